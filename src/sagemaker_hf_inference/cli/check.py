@@ -1,0 +1,40 @@
+"""`sagemaker-hf check`."""
+
+import sys
+
+from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.settings import Settings
+
+
+def check(
+    model: common.Model,
+    task: common.Task = None,
+    code: common.Code = None,
+    engine: common.Engine = None,
+    precision: common.Precision = None,
+) -> None:
+    """Load a model as the server would, and say which script, hooks, task and engine it gets, or what is wrong."""
+    settings = common.start(sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision)
+    for name, value in findings(model, settings).items():
+        print(f"{name:<12} {value}")
+
+
+def findings(source: str, settings: Settings) -> dict[str, str]:
+    import uvloop
+
+    from sagemaker_hf_inference.server.local import local_model
+
+    async def load() -> dict[str, str]:
+        async with local_model(source, settings) as model:
+            description = model.pool.description
+            assert description
+            return {
+                "Model": source,
+                "Script": description.script or "none",
+                **{step.capitalize(): function for step, function in description.steps.items()},
+                "Task": description.task or "the script's own",
+                "Engine": description.engine or "the model's own forward pass",
+                "Batching": f"up to {settings.batch_size} requests" if description.batches else "one request at a time",
+            }
+
+    return uvloop.run(load())

@@ -1,0 +1,48 @@
+"""The flags that several commands share, and how a command starts and fails."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, ParamSpec, TextIO
+
+from typer import Argument, Option
+
+from sagemaker_hf_inference import logs
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settings
+
+Parameters = ParamSpec("Parameters")
+
+Model = Annotated[str, Argument(help="A folder, a model.tar.gz or a Hub id.", show_default=False)]
+Task = Annotated[str | None, Option(help="The pipeline task, if not the one that the model's files imply.")]
+Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your inference.py, if not the model's code/.")]
+Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]
+Precision = Annotated[str | None, Option(metavar="|".join(PRECISIONS), show_default="as the weights were saved")]
+Server = Annotated[str | None, Option(metavar="|".join(SERVERS), help="What runs the workers.", show_default="native")]
+
+
+def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
+    """Read the settings and set up the log. Paths are made absolute, as workers run in the model's folder."""
+    settings = Settings.read(os.environ, **flags)
+    if settings.cache:
+        settings = replace(settings, cache=os.path.abspath(os.path.expanduser(settings.cache)))
+    if quiet and not os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL"):
+        settings = replace(settings, log_level=logging.WARNING)
+    logs.configure(settings, log_to)
+    return settings
+
+
+def without_traceback(command: Callable[Parameters, None]) -> Callable[Parameters, None]:
+    """Our own errors say what to change; a traceback would only bury that."""
+
+    @functools.wraps(command)
+    def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> None:
+        try:
+            command(*arguments, **keywords)
+        except (StartupError, InferenceError) as error:
+            sys.exit(f"Error: {error}")
+
+    return run

@@ -1,0 +1,25 @@
+"""`serve`, which SageMaker runs in the container."""
+
+import sys
+from pathlib import Path
+
+import typer
+
+from sagemaker_hf_inference.cli import common
+
+
+def serve() -> None:
+    """Serve /opt/ml/model, or the Hub model in HF_MODEL_ID, on 0.0.0.0:8080. For flags, use `sagemaker-hf serve`."""
+    import uvloop
+
+    from sagemaker_hf_inference.server import lifecycle
+
+    settings = common.start(sys.stdout)
+    source = settings.model_id or str(Path(settings.base_dir, "model").absolute())
+    uvloop.run(lifecycle.serve(source, settings, settings.host or "0.0.0.0"))
+
+
+def main() -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(common.without_traceback(serve))
+    app()

@@ -1,0 +1,123 @@
+"""`sagemaker-hf invoke`."""
+
+import json
+import mimetypes
+import sys
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from typer import Argument, Option
+
+from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.settings import Settings
+
+_BY_ENDING = {
+    ".jsonl": "application/jsonlines",
+    ".ndjson": "application/jsonlines",
+    ".tsv": "text/csv",
+    ".npy": "application/x-npy",
+    ".webp": "image/webp",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".m4a": "audio/mp4",
+}
+
+
+def invoke(
+    target: Annotated[
+        str, Argument(metavar="MODEL_OR_URL", help="A model, as for `serve`, or a running server's URL.")
+    ],
+    body: Annotated[str | None, Argument(help="JSON, or a plain text. Without it or --file, standard input.")] = None,
+    file: Annotated[
+        Path | None, Option("--file", "-f", exists=True, dir_okay=False, help="The body, in a file.")
+    ] = None,
+    content_type: Annotated[str | None, Option(show_default="by the file's ending, or the body")] = None,
+    accept: Annotated[str | None, Option(help="The type of the answer.", show_default="application/json")] = None,
+    task: common.Task = None,
+    code: common.Code = None,
+    engine: common.Engine = None,
+    precision: common.Precision = None,
+) -> None:
+    """Send one request and print its answer. A model needs no server running."""
+    settings = common.start(sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision)
+    data = _read(body, file)
+    headers = {"content-type": content_type or content_type_of(file, data), "accept": accept or "*/*"}
+    if target.startswith(("http://", "https://")):
+        _ask_server(target, data, headers)
+    else:
+        _ask_model(target, data, headers, settings)
+    if sys.stdout.isatty():
+        print()
+
+
+def _read(body: str | None, file: Path | None) -> bytes:
+    if body is not None and file:
+        raise StartupError("Give the request as an argument or with --file, not both.")
+    if file:
+        return file.read_bytes()
+    if body not in (None, "-"):
+        return str(body).encode(errors="surrogateescape")
+    if sys.stdin.isatty():
+        raise StartupError("""There is no request. Add one, such as '{"inputs": "some text"}', or use --file.""")
+    return sys.stdin.buffer.read()
+
+
+def content_type_of(file: Path | None, data: bytes) -> str:
+    if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
+        return known
+    return "application/json" if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else "text/plain"
+
+
+def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
+    import uvloop
+
+    from sagemaker_hf_inference.messages import Request, Response
+    from sagemaker_hf_inference.server.local import local_model
+
+    async def ask() -> None:
+        async with local_model(source, settings) as model:
+            answer = await model.answer(Request("invoke", data, headers))
+            if not isinstance(answer, Response):
+                async for chunk in answer:
+                    _write(chunk)
+            elif answer.status >= 400:
+                raise refusal(answer.status, answer.body)
+            else:
+                _write(answer.body)
+
+    uvloop.run(ask())
+
+
+def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:
+    from http.client import HTTPException
+    from urllib.error import HTTPError
+    from urllib.request import Request, urlopen
+
+    try:
+        with urlopen(Request(invocations_url(url), data, headers)) as reply:
+            while chunk := reply.read1():
+                _write(chunk)
+    except HTTPError as error:
+        raise refusal(error.code, error.read()) from None
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        raise StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.") from None
+
+
+def invocations_url(url: str) -> str:
+    return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/invocations"
+
+
+def refusal(status: int, body: bytes) -> InferenceError:
+    try:
+        message = json.loads(body)["message"]
+    except (ValueError, LookupError, TypeError):
+        message = body.decode(errors="replace")
+    return InferenceError(f"{message} (status {status})", status)
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()

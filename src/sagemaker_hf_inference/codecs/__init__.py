@@ -1,0 +1,1 @@
+"""Bytes to Python objects and back, one module per family of media types."""

@@ -1,0 +1,194 @@
+"""Read CSV as people and spreadsheets save it. Where a file could mean two things, refuse it and say why."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from sagemaker_hf_inference.codecs.text import LINE_END
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.settings import Settings
+
+Fields = tuple[str, ...]  # columns that make one input together, such as question and context
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+
+TEXT_COLUMNS = ("inputs", "text", "sentence")
+ANY_TASK_FIELDS: tuple[Fields, ...] = (("question", "context"), ("text", "text_pair"))
+
+_DELIMITERS = (",", ";", "\t")
+_HEADER_SEARCH_ROWS = 25
+_DELIMITER_LINE = re.compile(r'"?sep=([,;\t|])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)  # Excel reads and writes this
+_WHOLE_LINE_CELL = re.compile(rf'(?:[ \t]*"([^"]*(?:""[^"]*)*)"[ \t]*|([^\r\n]*))(?:{LINE_END.pattern}|\Z)')
+
+csv.field_size_limit(sys.maxsize)  # the limit on the body bounds a cell
+
+
+@dataclass
+class Table:
+    inputs: list[str | dict[str, str]]
+    rows: list[list[str]]  # all the cells of each input's row
+    names: list[str]  # of the columns; empty if there are none
+    has_header: bool  # in the text itself, rather than from the setting
+
+
+@dataclass
+class _Header:
+    line: int  # 0 when it comes from the setting
+    delimiter: str
+    names: list[str]
+    columns: dict[str, int]  # the ones that we read
+
+
+def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Table:
+    delimiters: tuple[str, ...] = _DELIMITERS
+    if not settings.batch_job and (named := _DELIMITER_LINE.match(text)):
+        delimiters, text = (named[1],), text[named.end() :]
+    if settings.csv_column:
+        wanted: list[Fields] = [(_normal(settings.csv_column),)]
+    else:
+        wanted = [*task_fields, *((name,) for name in TEXT_COLUMNS)]
+    header = _find_header(text, delimiters, wanted, settings) or _supplied_header(wanted, settings)
+    if header is None:
+        _require_one_column(text, delimiters, wanted, settings)
+        header = _Header(0, ",", [], {"inputs": 0})
+
+    rows = _rows(text, header.delimiter) if len(header.names) > 1 else _whole_lines(text)
+    table = Table([], [], header.names, has_header=header.line > 0)
+    for line, cells in rows:
+        blank = _is_blank(cells)
+        if line > header.line and (settings.batch_job or not blank):
+            values = {name: "" if blank else _cell(line, cells, header, name) for name in header.columns}
+            table.inputs.append(values if len(values) > 1 else values.popitem()[1])
+            table.rows.append(cells)
+    if not table.inputs and not settings.batch_job:
+        raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
+    return table
+
+
+def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], settings: Settings) -> _Header | None:
+    # A chunk of a batch job may start anywhere in the file, so nothing in it can be taken for a title.
+    depth = 1 if settings.batch_job or settings.csv_header else _HEADER_SEARCH_ROWS
+    found = []
+    for delimiter in delimiters:
+        rows = (row for row in _rows(text, delimiter, strict=False) if settings.batch_job or not _is_blank(row[1]))
+        for position, (line, cells) in enumerate(islice(rows, depth)):
+            columns = _match(cells, wanted)
+            # Below the first row, a lone "text" or "sentence" is more likely a text than a header.
+            if columns and (position == 0 or _width(cells) > 1 or "inputs" in columns or settings.csv_column):
+                found.append(_Header(line, delimiter, cells, columns))
+                break
+    header = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
+    if header and settings.csv_header and _names(header.names) != _names(_split_setting(settings.csv_header)[1]):
+        return None if settings.batch_job else header
+    return header
+
+
+def _supplied_header(wanted: list[Fields], settings: Settings) -> _Header | None:
+    if not settings.csv_header:
+        return None
+    delimiter, names = _split_setting(settings.csv_header)
+    if columns := _match(names, wanted):
+        return _Header(0, delimiter, names, columns)
+    raise InferenceError(f"SAGEMAKER_HF_CSV_HEADER names {_quoted(names)}. {_advice(wanted)}")
+
+
+def _split_setting(header: str) -> tuple[str, list[str]]:
+    delimiter = max(_DELIMITERS, key=header.count)
+    return delimiter, next(_rows(header, delimiter))[1]
+
+
+def _match(cells: list[str], wanted: list[Fields]) -> dict[str, int] | None:
+    names = _names(cells)
+    for fields in wanted:
+        if all(field in names for field in fields):
+            if repeated := [field for field in fields if names.count(field) > 1]:
+                raise InferenceError(f"The CSV has several columns named {repeated[0]!r}. Rename all but one.")
+            return {field: names.index(field) for field in fields}
+    return None
+
+
+def _require_one_column(text: str, delimiters: Sequence[str], wanted: list[Fields], settings: Settings) -> None:
+    cells_by_line = dict(_whole_lines(text))
+    for delimiter in delimiters:
+        rows = [row for row in _rows(text, delimiter, strict=False) if not _is_blank(row[1])]
+        # A line that is one quoted cell is one column under any delimiter.
+        wide = [(line, cells) for line, cells in rows if len(cells) > 1 and line in cells_by_line]
+        # Writers quote a comma in a text but not a semicolon or a tab, so those must part most rows to count.
+        prose = delimiter == ";" and len(rows) == 1 and "; " in text
+        if wide and (delimiter == "," or (2 * len(wide) > len(rows) and not prose)):
+            line, cells = wide[0]
+            found = f": {_quoted(cells)}" if all(_could_be_name(cell) for cell in cells) else ""
+            raise InferenceError(
+                f"The CSV has no known header, and line {line} has {len(cells)} columns{found}. {_advice(wanted)} "
+                "If the body cannot have a header, give one in SAGEMAKER_HF_CSV_HEADER."
+            )
+    if settings.csv_column and not settings.batch_job:
+        raise InferenceError(f"The CSV has no column {settings.csv_column!r}, which SAGEMAKER_HF_CSV_COLUMN names.")
+
+
+def _cell(line: int, cells: list[str], header: _Header, name: str) -> str:
+    width = max(_width(header.names), 1)
+    if _width(cells) > width or header.columns[name] >= len(cells):
+        raise InferenceError(
+            f"Line {line} of the CSV has {len(cells)} columns, but the header has {width}. "
+            f"Give each row all columns, and put double quotes around any text with {header.delimiter!r} in it."
+        )
+    return cells[header.columns[name]]
+
+
+def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[Row]:
+    lines = io.StringIO(text.replace("\r\r\n", "\r\n"), newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InferenceError(
+            f"Line {line} of the CSV has a stray quote ({error}). "
+            'Put double quotes around the whole cell, and write each quote inside it as "".'
+        ) from None
+
+
+def _whole_lines(text: str) -> Iterator[Row]:
+    """Rows of one cell each: a quoted cell, or else the line as it stands."""
+    line = 1
+    for match in _WHOLE_LINE_CELL.finditer(text):
+        if match[0]:
+            yield line, [match[2] if match[1] is None else match[1].replace('""', '"')]
+            line += len(LINE_END.findall(match[0]))
+
+
+def _normal(name: str) -> str:
+    return "_".join(name.replace("\ufeff", "").lower().split())
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [_normal(cell) for cell in cells]
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells, less the empty ones that spreadsheets add on the right."""
+    return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _could_be_name(cell: str) -> bool:
+    """Errors quote column names, but never what looks like the data itself."""
+    return len(cell) <= 30 and len(cell.split()) <= 3
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(repr(name) for name in names[:20])
+
+
+def _advice(wanted: list[Fields]) -> str:
+    choices = " or ".join(repr(",".join(fields)) for fields in wanted)
+    return f"The header must name {choices}; SAGEMAKER_HF_CSV_COLUMN picks another column."

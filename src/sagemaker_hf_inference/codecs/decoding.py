@@ -1,0 +1,89 @@
+"""The default preprocessing: a body becomes one or several records."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, read_csv
+from sagemaker_hf_inference.codecs.json_format import is_json_lines, read_json
+from sagemaker_hf_inference.codecs.media_types import MediaType
+from sagemaker_hf_inference.codecs.text import decode_text, split_lines
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.settings import Settings
+
+READABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
+
+_JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{"]')
+
+
+@dataclass
+class Record:
+    read: Callable[[], Any]  # gives a fresh value each time, as a hook may change the last one
+    line: int | None = None
+    blank: bool = False
+
+
+@dataclass
+class Decoded:
+    """A body's records, and what the answer needs to know of their layout."""
+
+    records: list[Record]
+    is_lines: bool = False
+    csv_rows: int | None = None
+    csv_has_header: bool = True
+
+
+def content_type_of(header: str | None, body: bytes) -> MediaType:
+    """The body's type. Clients that name none, or curl's default, usually mean JSON."""
+    content_type = MediaType.parse(header or "")
+    if content_type.name in ("", media_types.FORM) and _JSON_START.match(body):
+        return MediaType(media_types.JSON, content_type.parameters)
+    return content_type if content_type.name else MediaType(media_types.BYTES)
+
+
+def for_hook(body: bytes, content_type: MediaType) -> str | bytes:
+    """The body as a user's own preprocessing gets it."""
+    if content_type.name in (media_types.JSON, media_types.CSV):
+        return decode_text(body, content_type.parameter("charset"))
+    return body
+
+
+def decode(
+    body: bytes, content_type: MediaType, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS
+) -> Decoded:
+    kind = content_type.kind
+    if not body:
+        raise InferenceError('The body is empty. Send JSON such as {"inputs": "some text"}.')
+    if kind not in READABLE:
+        raise InferenceError(
+            f"The content type {content_type.name[:100]} cannot be read. Set Content-Type to one of "
+            f"{', '.join(READABLE)}, or read the body yourself in a preprocess_fn.",
+            415,
+        )
+    text = decode_text(body, content_type.parameter("charset"))
+    if kind == media_types.CSV:
+        table = read_csv(text, settings, task_fields)
+        record = Record(lambda: {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]})
+        return Decoded([record], csv_rows=len(table.inputs), csv_has_header=table.has_header)
+    if kind == media_types.TEXT:
+        return Decoded([Record(lambda: {"inputs": text})])
+    # The last chunk of a batch job may be a single line, and its answer is a line like the others'.
+    lone_line = settings.batch_job and len(split_lines(text)) == 1
+    if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings.max_json_depth):
+        return _json_lines(text, settings)
+    return Decoded([Record(partial(read_json, text, settings.max_json_depth))])
+
+
+def _json_lines(text: str, settings: Settings) -> Decoded:
+    records = [
+        Record(partial(read_json, line, settings.max_json_depth), number, blank=not line.strip())
+        for number, line in enumerate(split_lines(text), start=1)
+        # A batch job pairs answers with lines by position, so there a blank line keeps its place.
+        if line.strip() or settings.batch_job
+    ]
+    if not records:
+        raise InferenceError('The body is empty. Send a request such as {"inputs": "some text"} on each line.')
+    return Decoded(records, is_lines=True)

@@ -1,0 +1,1 @@
+"""Faster forward passes: compiled from a model, checked against it, and cached."""

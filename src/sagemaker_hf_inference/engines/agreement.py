@@ -1,0 +1,76 @@
+"""How closely an engine's outputs follow the original's, and whether that keeps a precision's promise."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from sagemaker_hf_inference.engines.base import Arrays
+
+FP32_DRIFT = 1e-3
+_SAME_LABEL = {"half": 0.997, "int8": 0.985}
+_COSINE = {"half": 0.999, "int8": 0.98}
+# Where the original's two best scores are this close, any rounding may swap them.
+_TIE = 0.1
+
+
+class Agreement(msgspec.Struct):
+    labels: int = 0
+    changed: int = 0
+    changed_clear: int = 0  # of those, the ones that were no tie in the original
+    drift: float = 0.0  # the largest difference in a score, or in an element of a vector
+    cosine: float | None = None  # the lowest
+
+    def holds_for(self, precision: str, *, count_ties: bool = False) -> bool:
+        if precision == "fp32" or not math.isfinite(self.drift):
+            return self.drift <= FP32_DRIFT
+        allowed = math.ceil((1 - _SAME_LABEL[precision]) * self.labels) if self.labels > 1 else 0
+        changed = self.changed if count_ties else self.changed_clear
+        return changed <= allowed and (self.cosine is None or self.cosine >= _COSINE[precision])
+
+    def __str__(self) -> str:
+        parts = [f"{self.labels - self.changed} of {self.labels} labels the same"] if self.labels else []
+        parts += [] if self.cosine is None else [f"cosine {self.cosine:.4f} or more"]
+        return ", ".join([*parts, f"drift up to {self.drift:.2g}"])
+
+
+def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
+    agreement = Agreement()
+    for original, other in zip(expected, actual, strict=True):
+        names = [name for name in original if name.endswith("logits")] or list(original)
+        for name in names:
+            if original[name].shape != other[name].shape or not np.isfinite(other[name]).all():
+                agreement.drift = math.inf
+            elif name.endswith("logits"):
+                _compare_scores(agreement, _scores(original[name]), _scores(other[name]))
+            else:
+                # Further vectors, such as an untrained pooler's, are not what embeddings are made of.
+                _compare_vectors(agreement, original[name], other[name], is_embedding=name == names[0])
+    return agreement
+
+
+def _scores(logits: NDArray[Any]) -> NDArray[Any]:
+    if logits.shape[-1] == 1:  # a softmax against zero is the sigmoid
+        logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
+    powers = np.exp(logits - logits.max(-1, keepdims=True)).reshape(-1, logits.shape[-1])
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def _compare_scores(agreement: Agreement, original: NDArray[Any], other: NDArray[Any]) -> None:
+    changed = original.argmax(-1) != other.argmax(-1)
+    best_two = np.partition(original, -2, axis=-1)[:, -2:]
+    agreement.labels += len(original)
+    agreement.changed += int(changed.sum())
+    agreement.changed_clear += int((changed & (best_two[:, 1] - best_two[:, 0] > _TIE)).sum())
+    agreement.drift = max(agreement.drift, float(np.abs(original - other).max()))
+
+
+def _compare_vectors(agreement: Agreement, original: NDArray[Any], other: NDArray[Any], *, is_embedding: bool) -> None:
+    agreement.drift = max(agreement.drift, float((np.abs(original - other) / np.maximum(1, np.abs(original))).max()))
+    if is_embedding:
+        left, right = (values.reshape(-1, values.shape[-1]).mean(0) for values in (original, other))
+        cosine = float(left @ right / max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
+        agreement.cosine = min(cosine, 1.0 if agreement.cosine is None else agreement.cosine)

@@ -1,0 +1,75 @@
+"""An engine maps named arrays to named arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]  # a batch, or one row of it without the batch axis
+TOKENS = "input_ids"
+
+
+class Signature(msgspec.Struct):
+    inputs: list[str]
+    outputs: list[str]
+    per_token: list[str] = []  # the outputs that have an axis of tokens
+    shapes: dict[str, tuple[int, ...]] = {}  # of a row, for the inputs that are not tokens
+    pad_id: int = 0
+    # Which rows can share a batch without changing one another's answers.
+    batching: Literal["any", "equal", "none"] = "any"
+    output_class: str = ""  # "module:name" of what the model's own forward returns
+
+
+class Engine(ABC):
+    name: str
+    precision: str
+    signature: Signature
+    skips_padding = False
+    on_accelerator = False
+    max_rows: int | None = None  # limits of an engine with fixed shapes
+    max_tokens: int | None = None
+
+    @abstractmethod
+    def run(self, batch: Arrays) -> Arrays:
+        """What the model's forward pass gives for a padded batch, at padded positions too."""
+
+    def run_rows(self, rows: Sequence[Arrays]) -> list[Arrays]:
+        """The outputs for each row, as if it had run alone."""
+        outputs = self.run(stack(rows, self.signature))
+        return [
+            {
+                name: values[index, : length_of(row)] if name in self.signature.per_token else values[index]
+                for name, values in outputs.items()
+            }
+            for index, row in enumerate(rows)
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.precision}" + (", without padding" if self.skips_padding else "")
+
+
+def length_of(row: Arrays) -> int:
+    return len(row[TOKENS]) if TOKENS in row else 1
+
+
+def stack(rows: Sequence[Arrays], signature: Signature) -> Arrays:
+    """Rows as one batch, padded on the right."""
+    longest = max(map(length_of, rows))
+    batch = {}
+    for name in signature.inputs:
+        values = [row[name] if name in row else default_input(name, row[TOKENS]) for row in rows]
+        if TOKENS not in rows[0]:
+            batch[name] = np.stack(values)
+            continue
+        batch[name] = np.full((len(rows), longest), signature.pad_id if name == TOKENS else 0, values[0].dtype)
+        for index, value in enumerate(values):
+            batch[name][index, : len(value)] = value
+    return batch
+
+
+def default_input(name: str, input_ids: NDArray[Any]) -> NDArray[Any]:
+    """What transformers' models assume for a mask or token types that were left out."""
+    return np.ones_like(input_ids) if name == "attention_mask" else np.zeros_like(input_ids)

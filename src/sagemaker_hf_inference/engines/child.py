@@ -1,0 +1,48 @@
+"""Run work in a forked copy of this process: it can be timed out, and its memory and its crashes stay its own."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class CompileError(Exception):
+    pass
+
+
+def first_line(error: BaseException) -> str:
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, CompileError) else f"{type(error).__name__}: {line}"
+
+
+def run_in_child(work: Callable[[], Result], seconds: float | None) -> Result:
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        try:
+            import torch
+
+            torch.set_num_threads(1)  # OpenMP's threads do not come along, and it would wait for them for ever
+            sender.send((work(), None))
+        except BaseException as error:
+            sender.send((None, first_line(error)))
+        finally:
+            os._exit(0)
+    sender.close()
+    try:
+        if not receiver.poll(seconds):
+            raise CompileError(f"it took more than {seconds:.0f} s")
+        result, failure = receiver.recv()
+    except EOFError:
+        raise CompileError("the compiler crashed, perhaps for lack of memory") from None
+    finally:
+        receiver.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    if failure:
+        raise CompileError(failure)
+    return result

@@ -1,0 +1,122 @@
+"""Find a model's engine in the cache, or compile it and check it against the original."""
+
+import logging
+import shutil
+import time
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sagemaker_hf_inference.engines import artifact
+from sagemaker_hf_inference.engines.agreement import Agreement, compare
+from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.batching import cut
+from sagemaker_hf_inference.engines.child import CompileError, first_line, run_in_child
+from sagemaker_hf_inference.engines.eager import eager_engine
+from sagemaker_hf_inference.engines.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+AUTO_SECONDS = 60
+_FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding needs many to be measured
+_REFERENCE_ROWS = 3
+
+
+def compiled_engine(
+    model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str
+) -> Engine:
+    # In a child, since hashing reads every weight, and this process need never have them in memory.
+    key = run_in_child(partial(artifact.key_of, model, runtime, precision), None)
+    folder = options.cache / "engines" / key
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if engine := _cached(folder, options):
+        return engine
+    with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
+        if engine := _cached(folder, options):
+            return engine
+        _compile_once(model, samples, options, folder, runtime, precision)
+    try:
+        return _opened(folder, options)
+    except Exception as error:
+        raise CompileError(first_line(error)) from error
+
+
+def _cached(folder: Path, options: EngineOptions) -> Engine | None:
+    if not (folder / artifact.MANIFEST).exists():
+        return None
+    try:
+        return _opened(folder, options)
+    except Exception as error:  # a damaged file fails in each library's own way
+        logger.warning("The engine in %s is not used: %s", folder, first_line(error))
+        return None
+
+
+def _opened(folder: Path, options: EngineOptions) -> Engine:
+    engine, manifest = artifact.load(folder, options.threads)
+    logger.info("Checked against the original model: %s", manifest.agreement)
+    return engine
+
+
+def _compile_once(
+    model: Any, samples: Sequence[Arrays], options: EngineOptions, folder: Path, runtime: str, precision: str
+) -> None:
+    """A failure is left in the scratch folder, so that other workers do not each wait for their own."""
+    note = options.scratch / f"{folder.name}.failed" if options.scratch else None
+    if note and note.exists():
+        raise CompileError(note.read_text())
+    logger.info("Compiling for %s at %s; the result is kept in %s", runtime, precision, folder.parent)
+    started, draft = time.monotonic(), folder.with_suffix(".draft")
+    try:
+        work = partial(_compile, model, samples, options, draft, runtime, precision)
+        run_in_child(work, AUTO_SECONDS if options.may_fall_back else None)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    except CompileError as error:
+        if note:
+            note.write_text(str(error))
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    logger.info("Compiled in %.1f s", time.monotonic() - started)
+
+
+def _compile(
+    model: Any, samples: Sequence[Arrays], options: EngineOptions, draft: Path, runtime: str, precision: str
+) -> None:
+    from sagemaker_hf_inference.engines.graphs.builder import UnlistedError
+    from sagemaker_hf_inference.engines.graphs.writers import WRITERS
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    rows = sorted(samples[:_FP32_ROWS] if precision == "fp32" else samples, key=length_of)
+    original = eager_engine(model.float(), rows)
+    answers = run_all(original, rows)
+    failures = []
+    for write in WRITERS:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            packing = write(model, original.signature, rows, draft / artifact.GRAPH)
+            manifest = artifact.Manifest(artifact.FORMAT, runtime, precision, original.signature, packing, Agreement())
+            engine = artifact.open_engine(draft, manifest, options.threads)
+            # Alone as well, since an exporter may have fixed a shape or dropped the mask.
+            manifest.agreement = compare([*answers, answers[0]], [*run_all(engine, rows), *engine.run_rows(rows[:1])])
+        except UnlistedError:
+            continue
+        except Exception as error:
+            failures.append(first_line(error))
+            continue
+        if manifest.agreement.holds_for(precision):
+            artifact.save(draft, manifest, rows[:_REFERENCE_ROWS], answers[:_REFERENCE_ROWS])
+            return
+        failures.append(f"its answers differ from the original's ({manifest.agreement})")
+    raise CompileError(failures[0])
+
+
+def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
+    """The outputs for rows that are sorted by length."""
+    return [outputs for part in cut(rows, engine) for outputs in engine.run_rows(rows[part])]

@@ -1,0 +1,116 @@
+"""Write an ONNX graph node by node, with its weights in a file beside it that runtimes map into memory."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+_OPSET, _IR_VERSION = 20, 9
+_WEIGHTS = "weights.bin"
+_PAGE = 4096
+_ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
+    "gelu": ("Gelu", {}),
+    "gelu_new": ("Gelu", {"approximate": "tanh"}),
+    "gelu_pytorch_tanh": ("Gelu", {"approximate": "tanh"}),
+    "relu": ("Relu", {}),
+    "tanh": ("Tanh", {}),
+}
+
+
+class UnlistedError(Exception):
+    """The model is not one that we know how to write."""
+
+
+class GraphBuilder:
+    """Values are the names of tensors in the graph."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._numbers = count()
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._inputs: dict[str, Any] = {}
+        self._outputs: list[Any] = []
+        path.with_name(_WEIGHTS).write_bytes(b"")
+
+    def input(self, name: str, shape: Sequence[str | int], *, is_float: bool = False) -> str:
+        self._inputs[name] = helper.make_tensor_value_info(
+            name, TensorProto.FLOAT if is_float else TensorProto.INT64, shape
+        )
+        return name
+
+    def output(self, name: str, value: str) -> None:
+        self._nodes.append(helper.make_node("Identity", [value], [name]))
+        self._outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{kind}_{next(self._numbers)}"
+        self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, values: Any) -> str:
+        array = values.detach().float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+        name = f"constant_{next(self._numbers)}"
+        self._constants.append(
+            numpy_helper.from_array(array, name) if array.nbytes < 4 * _PAGE else self._store(array, name)
+        )
+        return name
+
+    def _store(self, array: NDArray[Any], name: str) -> Any:
+        with self._path.with_name(_WEIGHTS).open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": _WEIGHTS, "offset": file.tell(), "length": array.nbytes}
+            file.write(np.ascontiguousarray(array).data)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+    def reshape(self, value: str, *shape: int) -> str:
+        return self.op("Reshape", value, self.constant(np.array(shape, np.int64)))
+
+    def embed(self, table: Any, indices: str) -> str:
+        return self.op("Gather", self.constant(_stock(table, torch.nn.Embedding).weight), indices)
+
+    def linear(self, value: str, *layers: Any, scales: Sequence[float] = ()) -> str:
+        """Several linear layers on one input as a single product, their outputs side by side and scaled."""
+        factors = [*scales, *[1.0] * (len(layers) - len(scales))]
+        pairs = [(_stock(layer, torch.nn.Linear), factor) for layer, factor in zip(layers, factors, strict=True)]
+        weight = torch.cat([layer.weight.float() * factor for layer, factor in pairs])
+        bias = torch.cat(
+            [torch.zeros(layer.out_features) if layer.bias is None else layer.bias * factor for layer, factor in pairs]
+        )
+        return self.op("Add", self.op("MatMul", value, self.constant(weight.T)), self.constant(bias))
+
+    def layer_norm(self, value: str, norm: Any) -> str:
+        _stock(norm, torch.nn.LayerNorm)
+        return self.op(
+            "LayerNormalization", value, self.constant(norm.weight), self.constant(norm.bias), epsilon=norm.eps
+        )
+
+    def activate(self, value: str, name: str) -> str:
+        if name not in _ACTIVATIONS:
+            raise UnlistedError(f"the activation {name}")
+        kind, attributes = _ACTIVATIONS[name]
+        return self.op(kind, value, **attributes)
+
+    def save(self) -> None:
+        graph = helper.make_graph(self._nodes, "model", list(self._inputs.values()), self._outputs, self._constants)
+        onnx.save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION),
+            self._path,
+        )
+
+
+def _stock(module: Any, kind: type) -> Any:
+    """An adapter such as LoRA looks like the layer that it wraps, but computes something else."""
+    if type(module) is not kind:
+        raise UnlistedError(f"a {type(module).__name__} in place of a {kind.__name__}")
+    return module

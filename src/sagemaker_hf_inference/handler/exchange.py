@@ -1,0 +1,72 @@
+"""One request on its way through the steps, and the records that it was split into."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.decoding import Decoded, Record, content_type_of
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.handler.context import RequestProcessor
+from sagemaker_hf_inference.messages import Request, Response, Usage
+from sagemaker_hf_inference.settings import Settings
+
+_FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
+_NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
+
+
+class Exchange:
+    def __init__(self, request: Request, settings: Settings) -> None:
+        self.request = request
+        self.content_type = content_type_of(request.headers.get("content-type"), request.body)
+        accept = request.headers.get("accept", "").strip()
+        self.accept = settings.default_accept if accept in ("", media_types.ANY) else accept
+        self.processor = RequestProcessor(request.id, request.headers)
+        self.usage = Usage()
+        self.decoded = Decoded([])
+        self.jobs: list[Job] = []
+        self.error: InferenceError | None = None
+        self._reports_bad_records = settings.bad_records == "report"
+
+    def fail(self, job: "Job", error: InferenceError) -> None:
+        """A bad record fails the request, or only its own line where that was asked for. Our own faults never hide."""
+        job.error = error
+        in_place = job.record.blank or (self._reports_bad_records and self.decoded.is_lines and error.status < 500)
+        if not in_place and self.error is None:
+            place = f"Line {job.record.line}: " if job.record.line else ""
+            self.error = InferenceError(place + error.message, error.status)
+
+    def response(self, body: bytes, content_type: str) -> Response:
+        headers = {"content-type": content_type, **self.processor.get_response_headers()}
+        if self.usage.truncated:
+            headers["x-input-truncated"] = "true"
+        # Hooks copy callers' text into headers, where a line break would start another header.
+        safe = {
+            _NOT_IN_NAME.sub("-", name): quote(value.strip(), _PRINTABLE, errors="replace")
+            for name, value in headers.items()
+            if name and name not in _FRAMING_HEADERS
+        }
+        return Response(self.processor.get_response_status_code(), body, safe, self.usage)
+
+    def release(self) -> None:
+        """Jobs and tracebacks point back here, and such cycles would keep large bodies alive for long."""
+        self.jobs, self.decoded, self.error = [], Decoded([]), None
+
+
+@dataclass
+class Job:
+    """A record, whose `value` is first what preprocessing gave and then the prediction."""
+
+    exchange: Exchange = field(repr=False)
+    record: Record
+    value: Any = None
+    error: InferenceError | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.error is None and self.exchange.error is None
+
+    def fail(self, error: InferenceError) -> None:
+        self.exchange.fail(self, InferenceError(error.message, error.status))  # a copy, without the traceback

@@ -1,0 +1,132 @@
+"""Find the hooks in a script, and refuse those that could not be called."""
+
+import difflib
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from sagemaker_hf_inference.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    names: tuple[str, ...]  # where a script has several, the last wins
+    parameters: tuple[str, ...]
+    fewest: int
+
+
+_KINDS = {
+    "load": _Kind(("load_fn", "model_fn"), ("model_dir",), 1),
+    "preprocess": _Kind(("preprocess_fn", "input_fn"), ("input_data", "content_type"), 1),
+    "predict": _Kind(("predict_fn",), ("processed_data", "model"), 2),
+    "predict_batch": _Kind(("predict_batch_fn",), ("batch", "model"), 2),
+    "postprocess": _Kind(("postprocess_fn", "output_fn"), ("prediction", "accept"), 1),
+    "transform": _Kind(("transform_fn",), ("model", "input_data", "content_type", "accept"), 4),
+}
+_NAMES = [name for kind in _KINDS.values() for name in kind.names]
+_STEPS_OF_TRANSFORM = ("preprocess", "predict", "predict_batch", "postprocess")
+_NEVER_BESIDE_TRANSFORM = ("input_fn", "predict_fn", "output_fn")
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    function: Callable[..., Any]
+    positional: int  # how many of the arguments it takes, the context being the last
+    context_by_keyword: bool = False
+
+    def __call__(self, *arguments: Any, context: object) -> Any:
+        keywords = {"context": context} if self.context_by_keyword else {}
+        return self.function(*(*arguments, context)[: self.positional], **keywords)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    load: Hook | None = None
+    preprocess: Hook | None = None
+    predict: Hook | None = None
+    predict_batch: Hook | None = None
+    postprocess: Hook | None = None
+    transform: Hook | None = None
+
+
+def find_hooks(script: ModuleType) -> Hooks:
+    names = {step: name for step, kind in _KINDS.items() if (name := _name_in(script, kind))}
+    if "transform" in names:
+        if clashes := [name for name in _NEVER_BESIDE_TRANSFORM if hasattr(script, name)]:
+            raise StartupError(
+                f"{script.__file__} has transform_fn beside {' and '.join(clashes)}. "
+                "transform_fn takes the place of those steps: keep either it or them."
+            )
+        for step in _STEPS_OF_TRANSFORM:
+            _give_way(names, step, "transform_fn")
+    if "predict_batch" in names:
+        _give_way(names, "predict", "predict_batch_fn")
+    if not names and inspect.isclass(endpoint_handler := getattr(script, "EndpointHandler", None)):
+        return Hooks(
+            load=Hook("EndpointHandler", endpoint_handler, 1),
+            predict=Hook("EndpointHandler", lambda data, handler: handler(data), 2),
+        )
+    _report_near_misses(script, names)
+    return Hooks(**{step: _bind(name, getattr(script, name), _KINDS[step]) for step, name in names.items()})
+
+
+def _name_in(script: ModuleType, kind: _Kind) -> str | None:
+    present = [name for name in kind.names if getattr(script, name, None) is not None]
+    if len(present) > 1:
+        logger.warning("The script has both %s and %s; %s is used", *present, present[-1])
+    return present[-1] if present else None
+
+
+def _give_way(names: dict[str, str], step: str, winner: str) -> None:
+    if name := names.pop(step, None):
+        logger.warning("The script has both %s and %s; %s is used", name, winner, winner)
+
+
+def _report_near_misses(script: ModuleType, found: dict[str, str]) -> None:
+    own = [name for name, value in vars(script).items() if getattr(value, "__module__", None) == script.__name__]
+    taken = [name for step in found for name in _KINDS[step].names]
+    misses = {name: meant for name in own if name not in _NAMES and (meant := _meant_by(name)) and meant not in taken}
+    advice = "; ".join(f"rename {name} to {meant}" for name, meant in misses.items())
+    if misses and not found:
+        raise StartupError(f"{script.__file__} has no hook, so it would do nothing. To use it, {advice}.")
+    if misses:
+        logger.warning("If the script means these as hooks, %s", advice)
+    elif not found:
+        logger.warning("%s has none of the hooks (%s)", script.__file__, ", ".join(_NAMES))
+
+
+def _meant_by(name: str) -> str | None:
+    stem = name.lower().removesuffix("_function").removesuffix("_func").removesuffix("_handler")
+    guesses = [stem + "_fn", stem.partition("_")[0] + "_fn", *difflib.get_close_matches(stem, _NAMES, 1, 0.8)]
+    return next((guess for guess in guesses if guess in _NAMES), None)
+
+
+def _bind(name: str, function: Any, kind: _Kind) -> Hook:
+    form = f"Write it as `def {name}({', '.join(kind.parameters)}):`; one more parameter receives the context."
+    if not callable(function):
+        raise StartupError(f"{name} is a {type(function).__name__}, not a function. {form}")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise StartupError(f"{name} is async, but hooks are plain functions. {form}")
+    usual = len(kind.parameters)
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # built-in functions have none
+        return Hook(name, function, usual)
+
+    parameters = list(signature.parameters.values())
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    count = min(len(positional), usual + 1)
+    if any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        count = max(count, usual)
+    by_keyword = any(p.kind == p.KEYWORD_ONLY and p.name == "context" for p in parameters)
+    try:
+        signature.bind(*range(max(count, kind.fewest)), **({"context": None} if by_keyword else {}))
+    except TypeError:
+        raise StartupError(f"{name}{signature} has the wrong parameters. {form}") from None
+    return Hook(name, function, count, by_keyword)

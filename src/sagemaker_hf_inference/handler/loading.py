@@ -1,0 +1,91 @@
+"""Start-up: import the script, load the model, and settle who runs each step."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.engines.options import EngineOptions, use_in_this_process
+from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.handler import aliases, script
+from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks
+from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import catalogue, compat
+from sagemaker_hf_inference.tasks.base import Task
+
+_OUR_PACKAGE = str(Path(__file__).parents[1])
+
+
+@dataclass
+class Loaded:
+    hooks: Hooks
+    task: Task  # holds the model, and is the default prediction on it
+    description: Description
+
+
+def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
+    use_in_this_process(options)
+    compat.install()
+    script.enter(model)
+    hooks = Hooks()
+    if model.script:
+        aliases.install()
+        with _blaming(f"Importing {model.script}"):
+            hooks = find_hooks(script.import_script(model.script))
+    if hooks.load:
+        with _blaming(hooks.load.name):
+            own_model = hooks.load(model.folder, context=context)
+        _require_prediction(own_model, hooks)
+        with _blaming(f"Preparing what {hooks.load.name} returned"):
+            task = catalogue.for_own_model(own_model, settings, options, predicts=not _own_prediction(hooks))
+    else:
+        with _blaming(f"Loading the model in {model.folder}"):
+            task = catalogue.load_default(Path(model.folder), settings, options)
+    return Loaded(hooks, task, _describe(model, hooks, task))
+
+
+def _own_prediction(hooks: Hooks) -> Hook | None:
+    return hooks.transform or hooks.predict_batch or hooks.predict
+
+
+def _require_prediction(own_model: Any, hooks: Hooks) -> None:
+    if hooks.load and not _own_prediction(hooks) and not callable(own_model):
+        raise StartupError(
+            f"{hooks.load.name} returned a {type(own_model).__name__}, which the default prediction cannot call. "
+            "Return a pipeline, or add `def predict_fn(processed_data, model):`."
+        )
+
+
+def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
+    by_step = {
+        "load": hooks.load,
+        "preprocess": hooks.transform or hooks.preprocess,
+        "predict": _own_prediction(hooks),
+        "postprocess": hooks.transform or hooks.postprocess,
+    }
+    steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
+    batches = hooks.predict_batch is not None or (task.batches and not _own_prediction(hooks))
+    return Description(model.script, steps, task.name, task.engine_name, batches)
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """Turn any failure into a StartupError that carries the traceback, less our own frames."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except (Exception, SystemExit) as error:
+        report = traceback.TracebackException.from_exception(error)
+        theirs = [frame for frame in report.stack if not frame.filename.startswith((_OUR_PACKAGE, "<frozen"))]
+        if theirs or isinstance(error, SyntaxError):
+            report.stack[:] = theirs
+        missing = isinstance(error, ModuleNotFoundError) and error.name
+        advice = f"\nInstall {missing}, or list its package in code/requirements.txt." if missing else ""
+        text = "".join(report.format()).rstrip()
+        raise StartupError(f"{what} failed:\n{text}{advice}", 507 if is_out_of_memory(error) else 500) from None

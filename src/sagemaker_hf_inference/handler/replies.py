@@ -1,0 +1,33 @@
+"""What `postprocess_fn` and `transform_fn` return, as bytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import write_json
+
+Body = bytes | Iterator[Any]
+
+
+def read_reply(result: Any, accept: str) -> tuple[Body, str]:
+    """The body and content type that a hook's result stands for."""
+    content_type = None
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str) and "/" in result[1]:
+        result, content_type = result
+    if isinstance(result, str | bytes | bytearray | memoryview | Iterator):
+        body = result if isinstance(result, Iterator) else chunk_bytes(result)
+        return body, content_type or media_types.first_choice(accept, media_types.JSON)
+    return write_json(result), content_type or media_types.JSON
+
+
+def chunk_bytes(chunk: Any) -> bytes:
+    if isinstance(chunk, str):
+        return chunk.encode(errors="backslashreplace")
+    if isinstance(chunk, bytes | bytearray | memoryview):
+        return bytes(chunk)
+    return write_json(chunk) + b"\n"
+
+
+def as_line(body: Body) -> bytes:
+    whole = body if isinstance(body, bytes) else b"".join(map(chunk_bytes, body))
+    return whole if whole.endswith(b"\n") else whole + b"\n"

@@ -1,0 +1,213 @@
+"""The three steps of a request. Each request has its own failure boundary, so none costs another its answer."""
+
+import logging
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from sagemaker_hf_inference import logs
+from sagemaker_hf_inference.codecs.decoding import Decoded, Record, decode, for_hook
+from sagemaker_hf_inference.codecs.encoding import encode
+from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.errors import InferenceError, classify
+from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.exchange import Exchange, Job
+from sagemaker_hf_inference.handler.hooks import Hook
+from sagemaker_hf_inference.handler.loading import Loaded
+from sagemaker_hf_inference.handler.replies import Body, as_line, chunk_bytes, read_reply
+from sagemaker_hf_inference.messages import Request, Response, Stream, error_response
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.base import Prediction
+
+logger = logging.getLogger(__name__)
+
+
+class HandlerService:
+    def __init__(self, loaded: Loaded, settings: Settings, context: Context) -> None:
+        self.description = loaded.description
+        self.context = context
+        self._hooks = loaded.hooks
+        self._task = loaded.task
+        self._settings = settings
+
+    def handle(self, requests: Sequence[Request]) -> list[Response | Stream]:
+        """A response for each request, in order. Never raises."""
+        exchanges = [Exchange(request, self._settings) for request in requests]
+        if not self._hooks.transform:
+            for exchange in exchanges:
+                self._preprocess(exchange)
+            self._predict([job for exchange in exchanges for job in exchange.jobs if job.is_live])
+        return [self._respond(exchange) for exchange in exchanges]
+
+    def _preprocess(self, exchange: Exchange) -> None:
+        if hook := self._hooks.preprocess:
+            exchange.decoded = Decoded([Record(partial(self._call_on_body, hook, exchange))])
+        else:
+            try:
+                with self._step("preprocess", exchange):
+                    body, fields = exchange.request.body, self._task.csv_fields
+                    exchange.decoded = decode(body, exchange.content_type, self._settings, fields)
+            except InferenceError as error:
+                exchange.error = error
+        exchange.jobs = [Job(exchange, record) for record in exchange.decoded.records]
+        self._read(exchange.jobs)
+
+    def _call_on_body(self, hook: Hook, exchange: Exchange) -> Any:
+        body = for_hook(exchange.request.body, exchange.content_type)
+        return hook(body, exchange.content_type.without("charset"), context=self.context)
+
+    def _read(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.record.blank:
+                job.fail(InferenceError("The line is blank."))
+            elif job.is_live:
+                try:
+                    with self._step("preprocess", job.exchange):
+                        job.value = job.record.read()
+                except InferenceError as error:
+                    job.fail(error)
+
+    def _predict(self, jobs: list[Job]) -> None:
+        size = max(len(jobs), 1)  # our tasks cut their own batches, by length
+        if self._hooks.predict or self._hooks.predict_batch:
+            size = self._settings.batch_size if self._hooks.predict_batch else 1
+        for start in range(0, len(jobs), size):
+            self._predict_together(jobs[start : start + size])
+
+    def _predict_together(self, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if job.is_live]
+        if not jobs:
+            return
+        try:
+            with self._step("predict", *(job.exchange for job in jobs)):
+                outcomes = self._outcomes([job.value for job in jobs])
+        except InferenceError as error:
+            if len(jobs) == 1:
+                jobs[0].fail(error)
+                return
+        else:
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                self._settle(job, outcome)
+            return
+        # Outside the handler, whose traceback would hold on to the memory that may have been the trouble.
+        self._read(jobs)
+        self._predict_together(jobs[: len(jobs) // 2])
+        self._predict_together(jobs[len(jobs) // 2 :])
+
+    def _outcomes(self, batch: list[Any]) -> Sequence[Prediction | BaseException]:
+        if self._hooks.predict:
+            return [Prediction(self._hooks.predict(batch[0], self._task.model, context=self.context))]
+        if not self._hooks.predict_batch:
+            return self._task.predict(batch)
+        count = len(batch)
+        results = self._hooks.predict_batch(batch, self._task.model, context=self.context)
+        if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != count:
+            raise InferenceError(f"predict_batch_fn must return a list as long as its batch, which had {count}.", 500)
+        return [result if isinstance(result, BaseException) else Prediction(result) for result in results]
+
+    def _settle(self, job: Job, outcome: Prediction | BaseException) -> None:
+        if isinstance(outcome, Prediction):
+            job.value = outcome.value
+            job.exchange.usage.truncated += outcome.truncated
+            return
+        try:
+            with self._step("predict", job.exchange):
+                raise outcome
+        except InferenceError as error:
+            job.fail(error)
+
+    def _respond(self, exchange: Exchange) -> Response | Stream:
+        try:
+            body, content_type = self._transform(exchange) if self._hooks.transform else self._postprocess(exchange)
+            if not isinstance(body, bytes):
+                chunks = self._chunks(body, exchange)
+                next(chunks)
+                return Stream(exchange.response(b"", content_type), chunks)
+            self._settings.check_response_size(len(body))
+            return exchange.response(body, content_type)
+        except InferenceError as error:
+            response = error_response(error)
+            response.usage = exchange.usage
+            return response
+        finally:
+            exchange.release()
+
+    def _transform(self, exchange: Exchange) -> tuple[Body, str]:
+        assert self._hooks.transform
+        with self._step("predict", exchange):
+            body = for_hook(exchange.request.body, exchange.content_type)
+            arguments = self._task.model, body, exchange.content_type.without("charset"), exchange.accept
+            return read_reply(self._hooks.transform(*arguments, context=self.context), exchange.accept)
+
+    def _postprocess(self, exchange: Exchange) -> tuple[Body, str]:
+        if exchange.error:
+            raise exchange.error
+        if not (hook := self._hooks.postprocess):
+            predictions = [{"error": job.error.message} if job.error else job.value for job in exchange.jobs]
+            with self._step("postprocess", exchange):
+                return encode(predictions, exchange.accept, exchange.decoded, self._settings)
+
+        lines, content_type = [], read_reply(b"", exchange.accept)[1]
+        for job in exchange.jobs:
+            try:
+                if job.is_live:
+                    with self._step("postprocess", exchange):
+                        result = hook(job.value, exchange.accept, context=self.context)
+                        body, content_type = read_reply(result, exchange.accept)
+                        if not exchange.decoded.is_lines:
+                            return body, content_type
+                        lines.append(as_line(body))
+            except InferenceError as error:
+                job.fail(error)
+            if job.error:
+                lines.append(as_line(write_json({"error": job.error.message})))
+        if exchange.error:
+            raise exchange.error
+        return b"".join(lines), content_type
+
+    def _chunks(self, parts: Iterator[Any], exchange: Exchange) -> Generator[bytes, None, None]:
+        """Yields once when the first part is ready, so that a failure up to there still gets its status."""
+
+        def pull() -> bytes | None:
+            with self._step("predict" if self._hooks.transform else "postprocess", exchange):
+                return next(map(chunk_bytes, parts), None)
+
+        try:
+            chunk = pull()
+            yield b""
+            while chunk is not None:
+                yield chunk
+                chunk = pull()
+        finally:
+            with self._step("postprocess", exchange):
+                getattr(parts, "close", lambda: None)()
+
+    @contextmanager
+    def _step(self, step: str, *exchanges: Exchange) -> Iterator[None]:
+        """Point the context and the log at `exchanges`, time the step, and give any failure its status."""
+        distinct = list(dict.fromkeys(exchanges))
+        self.context.request_processor = [exchange.processor for exchange in exchanges]
+        token = logs.request_id.set(",".join(exchange.request.id for exchange in distinct))
+        started = time.perf_counter()
+        try:
+            yield
+        except BaseException as error:  # sys.exit() in a hook must not end the worker either
+            raise self._reported(error, step) from None
+        finally:
+            logs.request_id.reset(token)
+            for exchange in distinct:
+                exchange.usage.seconds[step] = exchange.usage.seconds.get(step, 0) + time.perf_counter() - started
+
+    def _reported(self, error: BaseException, step: str) -> InferenceError:
+        hook_name = self.description.steps[step]
+        is_ours = hook_name == "default"
+        name = f"The default {step} step" if is_ours else hook_name
+        verdict = classify(error, name, reads_body=step == "preprocess")
+        level = logging.ERROR if verdict.status >= 500 else logging.WARNING
+        if is_ours and isinstance(error, InferenceError):
+            logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)
+        else:
+            logger.log(level, "%s failed, which gives %d", name, verdict.status, exc_info=error)
+        return verdict

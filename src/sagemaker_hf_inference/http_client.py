@@ -1,0 +1,63 @@
+"""A bare HTTP client for the two places where a general one's millisecond for each call would show."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+import httptools
+
+_BUFFER = 2**20
+
+
+class Connection:
+    """One call at a time, on a connection that is kept for as long as the server keeps it."""
+
+    def __init__(self, address: Path | tuple[str, int], *, tls: bool = False) -> None:
+        self._address, self._tls = address, tls
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._parts: list[bytes] = []
+        self._is_whole = self._is_kept = False
+
+    async def call(
+        self, method: str, target: str, body: bytes = b"", headers: Mapping[str, str] | None = None
+    ) -> tuple[int, bytes]:
+        host = "localhost" if isinstance(self._address, Path) else "{}:{}".format(*self._address)
+        fields = {"Host": host, "Content-Length": str(len(body)), **(headers or {})}
+        head = "".join([f"{method} {target} HTTP/1.1\r\n", *(f"{name}: {v}\r\n" for name, v in fields.items()), "\r\n"])
+        self._parts, self._is_whole, self._is_kept = [], False, False
+        self._parser = httptools.HttpResponseParser(self)
+        try:
+            reader, writer = await self._connect()
+            writer.writelines([head.encode(), body])
+            while not self._is_whole:
+                if not (data := await reader.read(_BUFFER)):
+                    raise ConnectionError("the server closed the connection")
+                self._parser.feed_data(data)
+            return self._parser.get_status_code(), b"".join(self._parts)
+        except httptools.HttpParserError:
+            raise ConnectionError("the answer is not HTTP") from None
+        finally:
+            self._parts = []
+            if not self._is_kept:
+                self.close()
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+            self._streams = None
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        if self._streams and not self._streams[0].at_eof():
+            return self._streams
+        self.close()
+        if isinstance(self._address, Path):
+            self._streams = await asyncio.open_unix_connection(self._address, limit=_BUFFER)
+        else:
+            self._streams = await asyncio.open_connection(*self._address, ssl=self._tls or None, limit=_BUFFER)
+        return self._streams
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_message_complete(self) -> None:
+        self._is_whole, self._is_kept = True, self._parser.should_keep_alive()

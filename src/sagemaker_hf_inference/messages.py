@@ -1,0 +1,84 @@
+"""What travels between the front and the handler."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+
+import msgspec
+
+from sagemaker_hf_inference.errors import InferenceError
+
+MAX_MESSAGE_LENGTH = 2000
+
+_ERROR_TYPES = {
+    401: "UnauthorizedException",
+    404: "ResourceNotFoundException",
+    405: "MethodNotAllowedException",
+    406: "NotAcceptableException",
+    409: "ConflictStatusException",
+    413: "PayloadTooLargeException",
+    415: "UnsupportedMediaTypeException",
+    503: "ServiceUnavailableException",
+    504: "TimeoutException",
+    507: "OutOfMemoryException",
+}
+
+
+class Request(msgspec.Struct):
+    id: str
+    body: bytes
+    headers: dict[str, str] = {}  # names in lower case
+
+
+class Usage(msgspec.Struct):
+    """What answering took, for the front's metrics."""
+
+    seconds: dict[str, float] = {}  # by step
+    truncated: int = 0  # texts cut to the model's limit
+
+
+class Response(msgspec.Struct):
+    status: int
+    body: bytes
+    headers: dict[str, str] = {}  # names in lower case
+    usage: Usage = msgspec.field(default_factory=Usage)
+
+
+class Description(msgspec.Struct):
+    """How a loaded model is served."""
+
+    script: str | None
+    steps: dict[str, str]  # whose function runs each step
+    task: str | None
+    engine: str | None
+    batches: bool  # whether several requests at once are quicker than one after another
+
+
+@dataclass
+class Stream:
+    """A response whose body is still to be made. Closing `chunks` stops the work behind it."""
+
+    head: Response
+    chunks: Generator[bytes, None, None]
+
+    def whole(self, check_size: Callable[[int], None]) -> Response:
+        body = bytearray()
+        try:
+            with closing(self.chunks):
+                for chunk in self.chunks:
+                    body += chunk
+                    check_size(len(body))
+        except InferenceError as error:
+            return error_response(error)
+        self.head.body = bytes(body)
+        return self.head
+
+
+def error_response(error: InferenceError) -> Response:
+    fallback = "BadRequestException" if error.status < 500 else "InternalServerException"
+    message = error.message[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    body = {"code": error.status, "type": _ERROR_TYPES.get(error.status, fallback), "message": message}
+    headers = {"content-type": "application/json"}
+    if error.status == 503:
+        headers["retry-after"] = "1"
+    return Response(error.status, msgspec.json.encode(body), headers)

@@ -1,0 +1,99 @@
+"""Turn what the user named as the model into a local folder, with the script that goes with it."""
+
+import logging
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_SCRIPT = "inference.py"
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
+_MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_config.json", "code")
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    folder: str
+    script: str | None = None
+
+
+def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
+    """Make `source` local. Archives are unpacked under `scratch`; the user's own files are only read."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        path = archive.unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
+    if path.is_dir():
+        folder = unwrap(path.resolve(), settings)
+        return _with_script(folder, find_script(folder, settings))
+    if not _HUB_ID.fullmatch(source) or source.endswith(_ARCHIVE_ENDINGS):
+        raise StartupError(
+            f"There is no folder or archive at {source}. Give a model folder, a model.tar.gz or a Hub id.", 404
+        )
+    return _from_hub(source, settings)
+
+
+def _from_hub(model_id: str, settings: Settings) -> LocalModel:
+    from sagemaker_hf_inference.models import hub  # huggingface_hub takes a while to import
+
+    folder = hub.download(model_id, settings)
+    script = find_script(folder, settings, mounted=Path(settings.base_dir, "model"))
+    if script and script.is_relative_to(folder) and not settings.trust_remote_code:
+        raise StartupError(
+            f"{model_id} comes with the script {script.relative_to(folder)}, which would run on this machine. "
+            "Read it, then set HF_TRUST_REMOTE_CODE=true to allow that, or give a script of your own with --code."
+        )
+    return _with_script(folder, script)
+
+
+def _with_script(folder: Path, script: Path | None) -> LocalModel:
+    return LocalModel(str(folder), str(script) if script else None)
+
+
+def unwrap(folder: Path, settings: Settings) -> Path:
+    """Step into the one folder that `tar czf model.tar.gz my-model/` wraps around a model."""
+    entries = [entry for entry in folder.iterdir() if not archive.is_litter(entry.name)]
+    if len(entries) != 1 or not entries[0].is_dir() or entries[0].name == "code":
+        return folder
+    # A lone folder with no sign of a model, such as `weights/`, is a layout that some load_fn expects.
+    inner = unwrap(entries[0], settings)
+    if any((inner / name).exists() for name in (*_MODEL_MARKS, _script_name(settings))):
+        logger.info("The model is wrapped in the folder %s; serving from there", entries[0].name)
+        return inner
+    return folder
+
+
+def find_script(folder: Path, settings: Settings, mounted: Path | None = None) -> Path | None:
+    """Find the user's script. `mounted` is SageMaker's model folder, which can hold the script for a Hub model."""
+    name = _script_name(settings)
+    places = [folder / "code", folder]
+    if mounted and settings.model_id:
+        places = [mounted / "code", mounted, *places]
+    if settings.submit_directory and not settings.submit_directory.startswith("s3://"):
+        places.append(Path(settings.submit_directory.removeprefix("file://")))
+    if settings.code:
+        code = Path(settings.code).expanduser()
+        if not code.is_dir():
+            raise StartupError(f"--code is {settings.code!r}, but must be the folder that holds {name}.")
+        places.insert(0, code)
+    for place in places:
+        if (place / name).is_file():
+            return (place / name).absolute()
+    if name != DEFAULT_SCRIPT or settings.code:
+        raise StartupError(
+            f"The script {name} is in none of these folders: {', '.join(map(str, places))}. "
+            "Put it in the first, or correct SAGEMAKER_PROGRAM."
+        )
+    if others := sorted(path.name for path in folder.glob("code/*.py")):
+        logger.warning("code/ has %s but no %s. To use one, name it in SAGEMAKER_PROGRAM", ", ".join(others), name)
+    return None
+
+
+def _script_name(settings: Settings) -> str:
+    return settings.program.removesuffix(".py") + ".py"

@@ -1,0 +1,84 @@
+"""A server's life, top to bottom: listen, load, serve until a signal or a failure, drain, clean up."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.server.app import create_app
+from sagemaker_hf_inference.server.registry import Registry, open_registry
+from sagemaker_hf_inference.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 26  # SageMaker kills the container 30 s after SIGTERM
+_LAST_REPLIES_SECONDS = 1
+_KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app, http="httptools", ws="none", lifespan="off", log_config=None, log_level="warning", access_log=False,
+            server_header=False, proxy_headers=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )  # fmt: skip
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+async def serve(source: str, settings: Settings, host: str) -> None:
+    """Returns after SIGTERM or SIGINT; raises StartupError if the model cannot be served, at first or later."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    with _listen(host, settings.port) as listener:
+        async with open_registry(settings) as registry:
+            server = _HttpServer(create_app(registry))
+            serving = asyncio.create_task(server.serve([listener]))
+            holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port)))
+            signalled = asyncio.create_task(signals.get())
+            await asyncio.wait([serving, holding, signalled], return_when=asyncio.FIRST_COMPLETED)
+            signalled.cancel()
+
+            server.should_exit = True
+            if not holding.done():
+                logger.info("Stopping, once the requests that were accepted have their answers")
+                impatient = asyncio.create_task(signals.get())
+                await asyncio.wait([serving, impatient], timeout=DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                impatient.cancel()
+            registry.refuse_all("The server is stopping. Send the request again.")
+            await asyncio.wait([serving], timeout=_LAST_REPLIES_SECONDS)
+            serving.cancel()
+            holding.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await holding
+
+
+async def _load_and_hold(registry: Registry, source: str, url: str) -> None:
+    """Ends only by raising the reason why nothing can be served."""
+    model = await registry.load(registry.settings.name, source, registry.settings)
+    logger.info("Ready: POST %s/invocations", url)
+    await model.pool.until(lambda: False)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise StartupError(f"Cannot listen on {_url(host, port)}: {reason}. Choose another --port or --host.") from None
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,1 @@
+"""Each protocol only translates, to a request for the queue and back."""

@@ -1,0 +1,69 @@
+"""Who goes next. There is no timer: a free worker takes what is waiting, so batches grow only when workers are busy."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.settings import MIB
+
+Ticket = TypeVar("Ticket")
+
+# A large request is a batch in itself, and small ones should not wait for several of them.
+BATCH_BYTES = 8 * MIB
+
+
+@dataclass
+class _Place:
+    size: int
+    alone: bool = False
+
+
+class Queue(Generic[Ticket]):
+    def __init__(self, most_requests: int, most_bytes: int) -> None:
+        self._most_requests, self._most_bytes = most_requests, most_bytes
+        self._waiting: OrderedDict[Ticket, _Place] = OrderedDict()
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def put(self, ticket: Ticket, size: int) -> None:
+        if len(self) >= self._most_requests:
+            raise _full(f"{self._most_requests} requests", "MMS_JOB_QUEUE_SIZE")
+        if self._waiting and self.bytes + size > self._most_bytes:
+            raise _full(f"{self._most_bytes} bytes", "SAGEMAKER_HF_QUEUE_BYTES")
+        self._waiting[ticket] = _Place(size)
+        self.bytes += size
+
+    def put_back(self, ticket: Ticket, size: int, *, alone: bool) -> None:
+        """For a request whose worker was lost. It was accepted once, so it goes first and no limit applies."""
+        self._waiting[ticket] = _Place(size, alone)
+        self._waiting.move_to_end(ticket, last=False)
+        self.bytes += size
+
+    def remove(self, ticket: Ticket) -> bool:
+        place = self._waiting.pop(ticket, None)
+        self.bytes -= place.size if place else 0
+        return place is not None
+
+    def take(self, most: int, free_workers: int = 1) -> list[Ticket]:
+        """The next batch: the oldest requests, and no more than a fair share among the workers that are free."""
+        most = min(most, math.ceil(len(self) / free_workers))
+        batch: list[Ticket] = []
+        size = 0
+        for ticket, place in self._waiting.items():
+            if batch and (len(batch) == most or place.alone or size + place.size > BATCH_BYTES):
+                break
+            batch.append(ticket)
+            size += place.size
+            if place.alone:
+                break
+        for ticket in batch:
+            self.remove(ticket)
+        return batch
+
+
+def _full(limit: str, variable: str) -> InferenceError:
+    return InferenceError(f"The queue is full, at {limit}. Try again shortly, add capacity, or raise {variable}.", 503)

@@ -1,0 +1,199 @@
+"""Every setting, parsed once. A flag beats a variable, which beats the default."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+
+MIB = 1024 * 1024
+SERVERS = ("native", "mms")
+ENGINES = ("auto", "torch", "onnx")
+PRECISIONS = ("fp32",)
+
+Parser = Callable[[str], Any]  # raises ValueError with the form that it expects
+
+
+def _whole_number(lowest: int = 1, highest: int | None = None) -> Parser:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest or (highest is not None and int(text) > highest):
+            raise ValueError(f"a whole number from {lowest}" + (f" to {highest}" if highest else " up"))
+        return int(text)
+
+    return parse
+
+
+def _duration(unit: str, seconds: int) -> Parser:
+    def parse(text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not 0 < number < 1e7:
+            raise ValueError(f"a number of {unit} above 0")
+        return number * seconds
+
+    return parse
+
+
+def _one_of(*choices: str) -> Parser:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def parse_switch(text: str) -> bool:
+    if text.lower() in ("y", "yes", "t", "true", "on", "1"):
+        return True
+    if text.lower() in ("n", "no", "f", "false", "off", "0"):
+        return False
+    raise ValueError("true or false")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError('a JSON object, such as {"top_k": 2}')
+    return value
+
+
+def _log_level(text: str) -> int:
+    level = int(text) if text.isdecimal() else logging.getLevelName(text.upper())
+    if not isinstance(level, int):
+        raise ValueError("debug, info, warning, error, or Python's number for one of them")
+    return level
+
+
+def _payload_megabytes(text: str) -> int:
+    # A batch job says 0 for "no limit"; the largest body that SageMaker sends anywhere stands in for that.
+    return (_whole_number(0)(text) or 1024) * MIB
+
+
+_count = _whole_number()
+_port = _whole_number(1, 65535)
+_seconds = _duration("seconds", 1)
+_minutes = _duration("minutes", 60)
+
+
+def _setting(default: Any, *, secret: bool = False, **variables: Parser) -> Any:
+    """Declare a setting with the variables that give it; the first one that is set wins."""
+    return field(default=default, repr=not secret, metadata={"variables": variables})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The model
+    model_id: str | None = _setting(None, HF_MODEL_ID=str)
+    revision: str | None = _setting(None, HF_MODEL_REVISION=str)
+    hub_token: str | None = _setting(None, secret=True, HF_API_TOKEN=str, HF_TOKEN=str, HUGGING_FACE_HUB_TOKEN=str)
+    trust_remote_code: bool = _setting(False, HF_TRUST_REMOTE_CODE=parse_switch)
+    base_dir: str = _setting("/opt/ml", SAGEMAKER_BASE_DIR=str)
+    task: str | None = _setting(None, SAGEMAKER_HF_TASK=str, HF_TASK=str)
+    parameters: dict[str, Any] | None = _setting(None, SAGEMAKER_HF_PARAMETERS=_json_object)
+    cache: str | None = _setting(None, SAGEMAKER_HF_CACHE=str)
+
+    # The script
+    code: str | None = _setting(None, SAGEMAKER_HF_CODE=str)
+    program: str = _setting("inference.py", SAGEMAKER_PROGRAM=str)
+    submit_directory: str | None = _setting(None, SAGEMAKER_SUBMIT_DIRECTORY=str)
+
+    # The server
+    host: str | None = _setting(None, SAGEMAKER_HF_HOST=str)
+    port: int = _setting(8080, SAGEMAKER_HF_PORT=_port, SAGEMAKER_BIND_TO_PORT=_port)
+    name: str = _setting("model", SAGEMAKER_HF_NAME=str)
+    server: str = _setting("native", SAGEMAKER_HF_SERVER=_one_of(*SERVERS))
+    vmargs: str = _setting("", SAGEMAKER_MODEL_SERVER_VMARGS=str)
+    log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=_log_level)
+
+    # Speed
+    engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=_one_of(*ENGINES))
+    precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=_one_of(*PRECISIONS))
+    workers: int | None = _setting(
+        None, SAGEMAKER_HF_WORKERS=_count, MMS_DEFAULT_WORKERS_PER_MODEL=_count, SAGEMAKER_MODEL_SERVER_WORKERS=_count
+    )
+    threads: int | None = _setting(None, SAGEMAKER_HF_THREADS=_count, OMP_NUM_THREADS=_count)
+    batch_size: int = _setting(32, SAGEMAKER_HF_BATCH_SIZE=_count)
+    batch_tokens: int | None = _setting(None, SAGEMAKER_HF_BATCH_TOKENS=_count)
+
+    # Formats
+    default_accept: str = _setting("application/json", SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT=str)
+    bad_records: str = _setting("fail", SAGEMAKER_HF_BAD_RECORDS=_one_of("fail", "report"))
+    csv_column: str | None = _setting(None, SAGEMAKER_HF_CSV_COLUMN=str)
+    csv_header: str | None = _setting(None, SAGEMAKER_HF_CSV_HEADER=str)
+    csv_escape_formulas: bool = _setting(True, SAGEMAKER_HF_CSV_ESCAPE_FORMULAS=parse_switch)
+    batch_job: bool = _setting(False, SAGEMAKER_BATCH=parse_switch)
+
+    # Limits
+    timeout: float = _setting(
+        3600.0,
+        MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS=_seconds,
+        SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS=_seconds,
+        MMS_DEFAULT_RESPONSE_TIMEOUT=_minutes,
+        SAGEMAKER_MODEL_SERVER_TIMEOUT=_minutes,
+    )
+    max_request_bytes: int = _setting(
+        100 * MIB, MMS_MAX_REQUEST_SIZE=_count, SAGEMAKER_MAX_PAYLOAD_IN_MB=_payload_megabytes
+    )
+    max_response_bytes: int = _setting(1024 * MIB, MMS_MAX_RESPONSE_SIZE=_count)
+    max_json_depth: int = _setting(200, SAGEMAKER_HF_MAX_JSON_DEPTH=_count)
+    queue_size: int = _setting(1024, MMS_JOB_QUEUE_SIZE=_count)
+    queue_bytes: int = _setting(1024 * MIB, SAGEMAKER_HF_QUEUE_BYTES=_count)
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str], **flags: object) -> "Settings":
+        """Parse the variables in `environ`, and `flags`, which are named as the fields are. None and "" are unset."""
+        values = {}
+        for setting in fields(cls):
+            variables: dict[str, Parser] = setting.metadata["variables"]
+            sources = [(name, environ.get(name, "").strip(), parse) for name, parse in variables.items()]
+            if (flag := flags.pop(setting.name, None)) is not None:
+                sources.insert(0, ("--" + setting.name.replace("_", "-"), str(flag), sources[0][2]))
+            if given := [source for source in sources if source[1]]:
+                values[setting.name] = _parse(*given[0])
+        if flags:
+            raise TypeError(f"No such settings: {', '.join(flags)}")
+        return cls(**values)
+
+    def cache_folder(self, scratch: Path) -> Path:
+        """For downloads and compiled engines: a folder that outlasts this run if there can be one."""
+        if self.cache:
+            chosen = Path(self.cache).expanduser().absolute()
+            if not is_writable(chosen):
+                raise StartupError(f"SAGEMAKER_HF_CACHE is {self.cache!r}, but must be a folder that we can write to.")
+            return chosen
+        usual = Path(os.path.expanduser("~/.cache/sagemaker-hf"))
+        return usual if usual.is_absolute() and is_writable(usual) else scratch / "cache"
+
+    def check_response_size(self, size: int) -> None:
+        if size > self.max_response_bytes:
+            raise InferenceError(
+                f"The answer is over the limit of {self.max_response_bytes} bytes. "
+                "Send less at a time, or raise MMS_MAX_RESPONSE_SIZE.",
+                413,
+            )
+
+
+def _parse(name: str, text: str, parse: Parser) -> Any:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise StartupError(f"{name} is {text!r}, but must be {error}.") from None
+
+
+def is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)

@@ -1,0 +1,1 @@
+"""The default load and prediction: transformers' pipelines, with their forward passes batched."""

@@ -1,0 +1,81 @@
+"""What every task shares: reading `inputs` and `parameters`, and keeping one record's failure from the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.settings import Settings
+
+
+@dataclass
+class Prediction:
+    value: Any
+    truncated: int = 0  # texts cut to the model's limit
+
+
+@dataclass
+class Call:
+    inputs: Any
+    parameters: dict[str, Any]
+
+
+class MisfitError(InferenceError):
+    """`inputs` has a form that the task does not know."""
+
+
+class Task:
+    """Calls a model as `model(inputs, **parameters)`, one record at a time. Subclasses know their task."""
+
+    batches = False
+    csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
+    example = '"some text"'  # of `inputs`, for error messages
+
+    def __init__(self, name: str | None, model: Any, settings: Settings, *, is_ours: bool = True) -> None:
+        self.name = name
+        self.model = model
+        self.engine_name: str | None = None
+        self.settings = settings
+        self.is_ours = is_ours  # rather than from the user's load_fn
+
+    def prepare(self, options: EngineOptions) -> None:
+        """Get ready to predict; `options` says on which engine."""
+
+    def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
+        """An outcome for each record. An exception from the call itself means that any of them may be at fault."""
+        outcomes: list[Prediction | BaseException] = []
+        for data in batch:
+            try:
+                outcomes.append(self.answer(self.read(data)))
+            except Exception as error:
+                outcomes.append(error)
+        return outcomes
+
+    def answer(self, call: Call) -> Prediction:
+        return Prediction(self.model(call.inputs, **call.parameters))
+
+    def read(self, data: Any) -> Call:
+        defaults = self.settings.parameters or {}
+        if not isinstance(data, dict):
+            return Call(data, dict(defaults))
+        parameters = data.get("parameters")
+        if not isinstance(parameters, dict | None):
+            raise InferenceError(f'"parameters" must be an object such as {{"top_k": 2}}, not {kind_of(parameters)}.')
+        inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
+        return Call(inputs, {**defaults, **(parameters or {})})
+
+    def misfit(self, value: Any) -> MisfitError:
+        return MisfitError(f'For {self.name}, send {{"inputs": {self.example}}}. This request has {kind_of(value)}.')
+
+
+def kind_of(value: Any) -> str:
+    """Describes a value without repeating it."""
+    if isinstance(value, dict):
+        keys = ", ".join(repr(str(key)[:30]) for key in list(value)[:5])
+        return f"an object with the keys {keys}" if keys else "an empty object"
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    names = {str: "a text", bool: "true or false", int: "a number", float: "a number", type(None): "null"}
+    return names.get(type(value), f"a value of type {type(value).__name__}")

@@ -1,0 +1,125 @@
+"""Tasks whose model runs once on each row. The rows of all waiting requests share its forward passes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.batching import cut
+from sagemaker_hf_inference.engines.choice import choose_engine
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
+
+
+@dataclass
+class Item:
+    """One input: the rows that the model reads for it, and what turns their outputs into its answer."""
+
+    rows: list[Arrays]
+    finish: Callable[[list[Arrays]], Any]
+    truncated: bool = False
+
+
+@dataclass
+class Plan:
+    """One record's items, and what turns their answers into its prediction."""
+
+    items: list[Item]
+    assemble: Callable[[list[Any]], Any] = list
+
+    @classmethod
+    def of(cls, inputs: Any, item_for: Callable[[Any], Item]) -> "Plan":
+        """A list of inputs gives a list of answers, and a single input its answer."""
+        if isinstance(inputs, list):
+            return cls([item_for(one) for one in inputs])
+        return cls([item_for(inputs)], lambda answers: answers[0])
+
+
+@dataclass
+class _Progress:
+    item: Item
+    outputs: dict[int, Arrays] = field(default_factory=dict)
+    answer: Any = None
+    error: Exception | None = None
+
+    def add(self, position: int, outputs: Arrays) -> None:
+        """Finishes the item as soon as it can: a vocabulary of logits for every token is too much to keep."""
+        self.outputs[position] = outputs
+        if len(self.outputs) == len(self.item.rows):
+            try:
+                self.answer = self.item.finish([self.outputs.pop(index) for index in range(len(self.item.rows))])
+            except Exception as error:
+                self.error = error
+
+
+class BatchedTask(Task, ABC):
+    batches = True
+    engine: Engine
+
+    @abstractmethod
+    def samples(self) -> list[Arrays]:
+        """Rows to check an engine on."""
+
+    @abstractmethod
+    def plan(self, call: Call) -> Plan: ...
+
+    def prepare(self, options: EngineOptions) -> None:
+        self.engine = choose_engine(self.model.model, self.samples(), options)
+        self.engine_name = str(self.engine)
+
+    def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
+        plans = [self._plan_or_outcome(data) for data in batch]
+        progress = [[_Progress(item) for item in plan.items] if isinstance(plan, Plan) else [] for plan in plans]
+        self._run([one for record in progress for one in record])
+        return [
+            _outcome(plan, done) if isinstance(plan, Plan) else plan for plan, done in zip(plans, progress, strict=True)
+        ]
+
+    def _plan_or_outcome(self, data: Any) -> Plan | Prediction | Exception:
+        try:
+            call = self.read(data)
+            try:
+                return self.plan(Call(call.inputs, dict(call.parameters)))
+            except MisfitError:
+                if self.is_ours:
+                    raise
+                return self.answer(call)  # the user's pipeline is the judge of what it takes
+        except Exception as error:
+            return error
+
+    def _run(self, progress: list[_Progress]) -> None:
+        places = [(one, position) for one in progress for position in range(len(one.item.rows))]
+        places.sort(key=lambda place: length_of(place[0].item.rows[place[1]]))
+        rows = [one.item.rows[position] for one, position in places]
+        for part in cut(rows, self.engine, self.settings.batch_tokens):
+            for (one, position), outputs in zip(places[part], self.engine.run_rows(rows[part]), strict=True):
+                one.add(position, outputs)
+
+    def split_parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The pipeline's own reading of `parameters`: those for its preprocessing, and for its postprocessing."""
+        for name in ("batch_size", "num_workers"):
+            parameters.pop(name, None)
+        before, _, after = self.model._sanitize_parameters(**parameters)
+        return self.model._preprocess_params | before, self.model._postprocess_params | after
+
+    def as_tensors(self, arrays: Arrays) -> dict[str, Any]:
+        """A row as the batch of one that a pipeline's postprocessing expects."""
+        if getattr(self.model, "framework", "pt") == "tf":
+            import tensorflow
+
+            return {name: tensorflow.constant(values[np.newaxis]) for name, values in arrays.items()}
+        import torch
+
+        return {name: torch.from_numpy(values[np.newaxis]) for name, values in arrays.items()}
+
+
+def _outcome(plan: Plan, progress: list[_Progress]) -> Prediction | Exception:
+    if error := next((one.error for one in progress if one.error), None):
+        return error
+    try:
+        return Prediction(plan.assemble([one.answer for one in progress]), sum(item.truncated for item in plan.items))
+    except Exception as error:
+        return error

@@ -1,0 +1,77 @@
+"""What happens in a worker of either kind: loading the model, and ending itself when it hangs."""
+
+import faulthandler
+import gc
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sagemaker_hf_inference import libraries, logs
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready, WorkerLink
+
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.handler.service import HandlerService
+
+
+def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerService", Assignment]:
+    """Ask the front what to serve, load it, and report how that went. Exits if it went badly."""
+    link.send(Hello(os.getpid()))
+    assignment = link.receive()
+    assert isinstance(assignment, Assignment)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, errors="backslashreplace")
+    logs.configure(assignment.settings, sys.stdout)
+    faulthandler.enable()
+    try:
+        service = load_service(assignment, server)
+    except StartupError as error:
+        link.send(Failed(str(error), error.status))
+        os._exit(1)
+    link.send(Ready(service.description))
+    return service, assignment
+
+
+def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
+    settings = assignment.settings
+    libraries.configure_worker(assignment.threads)
+    # Imported only now: NumPy reads its number of threads once.
+    from sagemaker_hf_inference.engines.options import EngineOptions
+    from sagemaker_hf_inference.handler import loading
+    from sagemaker_hf_inference.handler.context import Context
+    from sagemaker_hf_inference.handler.service import HandlerService
+
+    scratch, folder = Path(assignment.scratch), assignment.model.folder
+    properties = {"model_dir": folder, "gpu_id": assignment.gpu, "batch_size": settings.batch_size, **server}
+    context = Context(assignment.name, properties, manifest)
+    options = EngineOptions(
+        settings.engine,
+        settings.precision,
+        assignment.threads,
+        settings.cache_folder(scratch),
+        scratch,
+        Path(folder),
+        assignment.gpu,
+    )
+    # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
+    gc.disable()
+    try:
+        return HandlerService(loading.load(assignment.model, settings, options, context), settings, context)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Past `seconds`, print where each thread is and exit. It needs no GIL, so it also ends a hang in C."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

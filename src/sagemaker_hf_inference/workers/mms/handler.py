@@ -1,0 +1,109 @@
+"""The function handler that MMS calls: behind our front, or as the `default_service_handler` of any MMS."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.messages import Request, Response, Stream
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers import boot, link
+
+
+class _Handler:
+    def __init__(self, context: Any) -> None:
+        properties = context.system_properties
+        folder = Path(properties["model_dir"])
+        server = {key: properties[key] for key in ("server_name", "server_version")}
+        self._front = link.WorkerLink(folder) if (folder / link.SOCKET_NAME).is_socket() else None
+        if self._front:
+            _keep_metric_lines_bare()
+            self._service, assignment = boot.join_front(self._front, server)
+        else:
+            assignment = _assignment_from_environment(context, folder)
+            self._service = boot.load_service(assignment, server, context.manifest)
+        self._settings = assignment.settings
+
+    def __call__(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
+        if self._front:
+            batch = link.decode(items[0]["body"])
+            assert isinstance(batch, link.Batch)
+            self._front.send(link.Began(batch.number))
+            return [link.encode(link.Answers(self._answer(batch.requests, context)))]
+
+        responses = self._answer([_request(item, index, context) for index, item in enumerate(items)], context)
+        for index, response in enumerate(responses):
+            # Raising would give one request's error to the whole batch.
+            context.set_response_status(response.status, "", index)
+            for name, value in response.headers.items():
+                context.set_response_header(index, name, value)
+        return [response.body for response in responses]
+
+    def _answer(self, requests: list[Request], context: Any) -> list[Response]:
+        self._service.context.metrics = context.metrics
+        started = time.perf_counter()
+        with boot.deadline(self._settings.timeout):
+            answers = self._service.handle(requests)
+            responses = [a.whole(self._settings.check_response_size) if isinstance(a, Stream) else a for a in answers]
+        context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
+        return responses
+
+
+_handler: _Handler | None = None
+
+
+def handle(data: list[dict[str, Any]] | None, context: Any) -> list[bytes] | None:
+    """MMS calls this once with no data, to load the model, and then with each batch."""
+    global _handler
+    if _handler is None:
+        _handler = _Handler(context)
+    return None if data is None else _handler(data, context)
+
+
+def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
+    properties = context.system_properties
+    settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
+    scratch = Path(tempfile.gettempdir(), f"sagemaker-hf-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        scratch.mkdir(mode=0o700)
+    if scratch.stat().st_uid != os.getuid():
+        raise StartupError(f"{scratch} belongs to another user. Name another folder in TMPDIR.")
+    model = fetch(settings.model_id or str(folder), settings, scratch)
+    return link.Assignment(
+        context.model_name, model, settings, str(scratch), settings.threads or 1, properties["gpu_id"]
+    )
+
+
+def _request(item: dict[str, Any], index: int, context: Any) -> Request:
+    """Undo what MMS has done to a request: it may have parsed the body, or split it as a form."""
+    given = context.get_all_request_header(index)
+    headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
+    name = next((name for name in ("body", "data") if name in item), next(iter(item)) if len(item) == 1 else None)
+    if name is None:
+        body = urlencode({key: bytes(value) if isinstance(value, bytearray) else value for key, value in item.items()})
+        return Request(context.get_request_id(index), body.encode(), headers)
+    value, part_type = item[name], given[name]["content-type"] if isinstance(given.get(name), dict) else ""
+    if headers.get("content-type", "").startswith("multipart/"):
+        headers["content-type"] = part_type
+    if isinstance(value, str) and part_type != media_types.JSON:
+        value, headers["content-type"] = value.encode(), media_types.MediaType.parse(part_type).without("charset")
+    elif not isinstance(value, bytes | bytearray):
+        value = json.dumps(value).encode()
+    return Request(context.get_request_id(index), bytes(value), headers)
+
+
+def _keep_metric_lines_bare() -> None:
+    """MMS knows a worker's metric lines by how they begin, so they must not get our log format."""
+    logger = logging.getLogger("mms.service")
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

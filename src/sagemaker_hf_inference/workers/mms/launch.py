@@ -1,0 +1,72 @@
+"""The command, configuration and environment that start MMS where only the front can reach it."""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from importlib import resources
+from importlib.util import find_spec
+from pathlib import Path
+
+from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+INFERENCE_SOCKET, MANAGEMENT_SOCKET = "inference.sock", "management.sock"
+
+_JAVA_INT = 2**31 - 1
+# MMS only passes bytes along, so it is set up for a quick start and a small heap. No files are left in /tmp.
+_VMARGS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Xms32m"
+_LINE = "%d{ISO8601} [%-5p] %t %c - %m%n"
+# The front does what these ask for, or they would start models and ports behind its back.
+_TAKEN_BY_THE_FRONT = (
+    "config_file",
+    "default_response_timeout",
+    "default_service_handler",
+    "default_workers_per_model",
+    "load_models",
+    "model_store",
+)
+
+
+def require_mms(environ: Mapping[str, str]) -> None:
+    if find_spec("mms") is None:
+        raise MissingExtraError("--server mms", "mms")
+    home = environ.get("JAVA_HOME")
+    if not shutil.which(f"{home}/bin/java" if home else "java", path=environ.get("PATH")):
+        where = f"in JAVA_HOME ({home})" if home else "on the PATH"
+        raise StartupError(
+            f"--server mms needs a Java runtime, and there is none {where}. Install one "
+            "(on Debian: apt-get install default-jre-headless), or use --server native, which needs none."
+        )
+
+
+def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """Write MMS's configuration under `scratch`, and give the command and environment that use it."""
+    properties = {
+        "inference_address": f"unix:{scratch / INFERENCE_SOCKET}",
+        "management_address": f"unix:{scratch / MANAGEMENT_SOCKET}",
+        "decode_input_request": "false",
+        "preload_model": "false",
+        "enable_envvars_config": "true",
+        # The front enforces the limits for each request; what MMS sees is a whole batch.
+        "max_request_size": _JAVA_INT,
+        "max_response_size": _JAVA_INT,
+        "job_queue_size": 1000,
+        "default_response_timeout_seconds": _JAVA_INT // 1000,
+        "vmargs": f"{_VMARGS} {settings.vmargs}" if "GC" not in settings.vmargs else settings.vmargs,
+    }
+    config, log_config = scratch / "mms.properties", scratch / "log4j2.xml"
+    config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+    log_config.write_text(resources.files(__package__).joinpath("log4j2.xml").read_text().replace("@PATTERN@", _LINE))
+
+    ours = {f"MMS_{key.upper()}" for key in (*properties, *_TAKEN_BY_THE_FRONT)}
+    if os.environ.get("MMS_CONFIG_FILE"):
+        logger.warning("MMS_CONFIG_FILE is not read. Give each of its keys as a variable, such as MMS_JOB_QUEUE_SIZE")
+    environ = {
+        name: value for name, value in os.environ.items() if name not in ours and (value or not name.startswith("MMS_"))
+    }
+    command = [sys.executable, "-m", "mms.model_server", "--start", "--foreground", "--model-store", str(scratch)]
+    return [*command, "--mms-config", str(config), "--log-config", str(log_config)], environ | {"TEMP": str(scratch)}

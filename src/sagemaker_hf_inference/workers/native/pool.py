@@ -1,0 +1,85 @@
+"""Start, feed and replace worker processes of our own."""
+
+import asyncio
+import os
+import sys
+import time
+from functools import partial
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.pool import Backend, Deliver, Pool, Worker
+from sagemaker_hf_inference.workers.sizing import Sizing
+from sagemaker_hf_inference.workers.streams import LiveStream
+from sagemaker_hf_inference.workers.supervisor import Supervisor
+
+_BACK_OFF_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8)
+
+
+class NativePool(Pool):
+    def __init__(self, assignment: link.Assignment, sizing: Sizing, supervisor: Supervisor) -> None:
+        super().__init__(assignment, sizing, supervisor)
+        self._keepers: list[asyncio.Task[None]] = []
+        self._last_answer = 0.0
+
+    async def _launch(self) -> None:
+        while len(self._keepers) < self.sizing.workers:
+            self._keepers.append(asyncio.create_task(self._keep_one_running()))
+
+    async def _keep_one_running(self) -> None:
+        command = [sys.executable, "-m", f"{__package__}.worker", str(self._folder)]
+        fruitless = 0
+        while not self.failure:
+            started = time.monotonic()
+            try:
+                process = await self._supervisor.spawn(command, os.environ)
+            except OSError as error:
+                self.give_up(StartupError(f"A worker's process cannot be started: {error}", 507))
+                return
+            try:
+                status = await process.wait()
+            finally:
+                await self._supervisor.end(process)
+            fruitless = 0 if self._last_answer > started else fruitless + 1
+            await asyncio.sleep(_BACK_OFF_SECONDS[min(fruitless, len(_BACK_OFF_SECONDS) - 1)])
+            if not self._has_started:  # one that got as far as its greeting has given a better reason by now
+                self.give_up(StartupError(f"A worker exited with status {status} at start-up; see above for why.", 500))
+
+    async def _end_processes(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
+        number = next(self._batch_numbers)
+        worker.send(link.Batch(number, requests))
+        answers = await self._in_time(worker.inbox.get(), number, [worker])
+        assert isinstance(answers, link.Answers)
+        self._last_answer = time.monotonic()
+        streams = {
+            index: LiveStream(answers.responses[index], partial(worker.send, link.Cancel(number, index)))
+            for index in answers.streaming
+        }
+        for index, response in enumerate(answers.responses):
+            deliver(index, streams.get(index, response))
+        try:
+            for stream in streams.values():
+                while isinstance(message := await self._in_time(worker.inbox.get(), number, [worker]), link.Chunk):
+                    await stream.put(message.data, self.assignment.settings.timeout)
+                assert isinstance(message, link.End)
+                stream.end(message.error)
+        finally:
+            for stream in streams.values():
+                stream.end("The worker ended before the answer did.")
+
+
+class NativeBackend(Backend):
+    async def start(self) -> None:
+        pass
+
+    def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool:
+        return NativePool(assignment, sizing, self.supervisor)
+
+    async def stop(self) -> None:
+        pass

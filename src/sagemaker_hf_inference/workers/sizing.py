@@ -1,0 +1,44 @@
+"""How many workers a model gets, and how many threads each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.settings import MIB, Settings
+
+_THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
+_LIBRARIES_BYTES = 700 * MIB
+_WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    memory: int
+    gpus: int = 0
+
+    @classmethod
+    def this_one(cls) -> "Machine":
+        return cls(hardware.cpu_count(), hardware.memory_bytes())
+
+
+@dataclass(frozen=True)
+class Sizing:
+    workers: int
+    threads: int
+    gpus: int = 0
+
+
+def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
+    # A script may spend its time in Python, which only more processes speed up.
+    by_cpus = machine.cpus // (settings.threads or (1 if model.script else _THREADS_THAT_PAY))
+    by_memory = int(0.8 * machine.memory) // (_LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder)))
+    workers = settings.workers or machine.gpus or max(1, min(by_cpus, by_memory))
+    return Sizing(workers, settings.threads or max(1, machine.cpus // workers), machine.gpus)
+
+
+def weight_bytes(folder: Path) -> int:
+    """Of the largest set of weights, as a folder may hold the same ones in several formats."""
+    files = [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file()]
+    return max(sum(file.stat().st_size for file in files if file.suffix == suffix) for suffix in _WEIGHT_FILES)

@@ -1,0 +1,63 @@
+"""Owns all that a server leaves on the machine: its child processes and its scratch folder."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+from sagemaker_hf_inference.errors import StartupError
+
+_LONGEST_SCRATCH = 60  # a Unix socket's whole path must fit in about 100 bytes
+
+
+class Supervisor:
+    def __init__(self, *, output: int | None = None) -> None:
+        """`output` is the file descriptor for the children's standard output, if not ours."""
+        self._output = output
+        self._numbers = count()
+        try:
+            base = tempfile.gettempdir()
+            self.scratch = Path(tempfile.mkdtemp(prefix="smhf-", dir=base if len(base) < _LONGEST_SCRATCH else "/tmp"))
+        except OSError as error:
+            raise StartupError(f"There is no folder for temporary files ({error}). Name one in TMPDIR.") from None
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("warden.py")), str(self.scratch)]
+        self._warden = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def new_folder(self) -> Path:
+        folder = self.scratch / f"m{next(self._numbers)}"
+        folder.mkdir()
+        return folder
+
+    async def spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> asyncio.subprocess.Process:
+        """Start a process in a group of its own, which spares it the terminal's Ctrl-C while we drain."""
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            env={**environ, "TMPDIR": str(self.scratch)},
+            cwd=self.scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            start_new_session=True,
+        )
+        self._tell_warden(f"+{process.pid}")
+        return process
+
+    async def end(self, process: asyncio.subprocess.Process) -> None:
+        """End a process with all that it started, and wait until its memory is free."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        self._tell_warden(f"-{process.pid}")
+        await process.wait()
+
+    def close(self) -> None:
+        self._warden.communicate()
+
+    def _tell_warden(self, line: str) -> None:
+        assert self._warden.stdin
+        with contextlib.suppress(OSError):
+            self._warden.stdin.write(f"{line}\n".encode())
