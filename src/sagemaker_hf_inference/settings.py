@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -165,7 +166,7 @@ class Settings:
             raise TypeError(f"No such settings: {', '.join(flags)}")
         return cls(**values)
 
-    def cache_folder(self, scratch: Path) -> Path:
+    def cache_folder(self, scratch: Path | None) -> Path:
         """For downloads and compiled engines: a folder that outlasts this run if there can be one."""
         if self.cache:
             chosen = Path(self.cache).expanduser().absolute()
@@ -173,7 +174,9 @@ class Settings:
                 raise StartupError(f"SAGEMAKER_HF_CACHE is {self.cache!r}, but must be a folder that we can write to.")
             return chosen
         usual = Path(os.path.expanduser("~/.cache/sagemaker-hf"))
-        return usual if usual.is_absolute() and is_writable(usual) else scratch / "cache"
+        if usual.is_absolute() and is_writable(usual):
+            return usual
+        return scratch / "cache" if scratch else Path(tempfile.mkdtemp(prefix="sagemaker-hf-"))
 
     def check_response_size(self, size: int) -> None:
         if size > self.max_response_bytes:

@@ -1,7 +1,6 @@
 """What the user asked of the engines, and what this process has to run them on."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +17,13 @@ class EngineOptions:
     scratch: Path | None = None  # shared by the workers of one server, and gone with it
     folder: Path | None = None  # the model's
     gpu: int | None = None
+
+    @classmethod
+    def from_settings(
+        cls, settings: Settings, threads: int, scratch: Path | None, folder: Path | None = None, gpu: int | None = None
+    ) -> "EngineOptions":
+        cache = settings.cache_folder(scratch)
+        return cls(settings.engine, settings.precision, threads, cache, scratch, folder, gpu)
 
     @property
     def is_explicit(self) -> bool:
@@ -41,5 +47,4 @@ def of_this_process() -> EngineOptions:
     if _of_this_process:
         return _of_this_process
     settings = Settings.read(os.environ)
-    cache = settings.cache_folder(Path(tempfile.gettempdir(), f"sagemaker-hf-{os.getuid()}"))
-    return EngineOptions(settings.engine, settings.precision, settings.threads or hardware.cpu_count(), cache)
+    return EngineOptions.from_settings(settings, settings.threads or hardware.cpu_count(), None)

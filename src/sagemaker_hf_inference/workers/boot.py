@@ -46,18 +46,10 @@ def load_service(assignment: Assignment, server: dict[str, str], manifest: Any =
     from sagemaker_hf_inference.handler.context import Context
     from sagemaker_hf_inference.handler.service import HandlerService
 
-    scratch, folder = Path(assignment.scratch), assignment.model.folder
+    scratch, folder = Path(assignment.scratch) if assignment.scratch else None, assignment.model.folder
     properties = {"model_dir": folder, "gpu_id": assignment.gpu, "batch_size": settings.batch_size, **server}
     context = Context(assignment.name, properties, manifest)
-    options = EngineOptions(
-        settings.engine,
-        settings.precision,
-        assignment.threads,
-        settings.cache_folder(scratch),
-        scratch,
-        Path(folder),
-        assignment.gpu,
-    )
+    options = EngineOptions.from_settings(settings, assignment.threads, scratch, Path(folder), assignment.gpu)
     # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
     gc.disable()
     try:

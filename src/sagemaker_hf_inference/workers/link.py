@@ -25,7 +25,7 @@ class Assignment(msgspec.Struct, tag=True):
     name: str
     model: LocalModel
     settings: Settings
-    scratch: str
+    scratch: str | None
     threads: int
     gpu: int | None = None
     index: int = 0

@@ -1,6 +1,5 @@
 """The function handler that MMS calls: behind our front, or as the `default_service_handler` of any MMS."""
 
-import contextlib
 import json
 import logging
 import os
@@ -12,7 +11,6 @@ from typing import Any
 from urllib.parse import urlencode
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.messages import Request, Response, Stream
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
@@ -72,15 +70,8 @@ def handle(data: list[dict[str, Any]] | None, context: Any) -> list[bytes] | Non
 def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     properties = context.system_properties
     settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
-    scratch = Path(tempfile.gettempdir(), f"sagemaker-hf-{os.getuid()}")
-    with contextlib.suppress(FileExistsError):
-        scratch.mkdir(mode=0o700)
-    if scratch.stat().st_uid != os.getuid():
-        raise StartupError(f"{scratch} belongs to another user. Name another folder in TMPDIR.")
-    model = fetch(settings.model_id or str(folder), settings, scratch)
-    return link.Assignment(
-        context.model_name, model, settings, str(scratch), settings.threads or 1, properties["gpu_id"]
-    )
+    model = fetch(settings.model_id or str(folder), settings, Path(tempfile.gettempdir()))
+    return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, properties["gpu_id"])
 
 
 def _request(item: dict[str, Any], index: int, context: Any) -> Request:

@@ -1,0 +1,133 @@
+"""The servers under test: how each is installed, started on loopback, and stopped."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+JSON = {"Content-Type": "application/json"}
+_START_SECONDS = 600
+_INCUMBENT = [
+    "sagemaker-huggingface-inference-toolkit==2.6.0",
+    "multi-model-server",
+    "transformers==4.57.*",
+    "setuptools<80",
+]
+_ports = iter(range(24000, 32000))  # MMS refuses the range that the kernel picks from
+
+
+@dataclass
+class Contender:
+    name: str
+    command: Callable[[int, Path], list[str]]  # from a port and a scratch folder
+    environ: dict[str, str] = field(default_factory=dict)
+    path: str = "/invocations"
+    to_body: Callable[[Any], Any] = lambda request: request
+    from_body: Callable[[Any], Any] = lambda answer: answer
+
+
+@dataclass
+class Running:
+    contender: Contender
+    url: str
+    process: psutil.Process
+    first_answer_seconds: float
+
+    def memory_mb(self) -> float:
+        """Proportional set size, which counts shared pages once."""
+        return sum(one.memory_full_info().pss for one in [self.process, *self.process.children(recursive=True)]) / 1e6
+
+
+def environment(name: str, *requirements: str) -> str:
+    """The Python of an environment with these in it."""
+    folder = ROOT / "benchmarks/.envs" / name
+    subprocess.run([ROOT / "scripts/env", folder, *requirements], check=True)
+    return str(folder / "bin/python")
+
+
+def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
+    program = str(Path(sys.executable).with_name("sagemaker-hf"))
+    return Contender(name, lambda port, _: [program, "serve", str(model), "--port", str(port), *flags], environ)
+
+
+def incumbent(model: Path, workers: int, threads: int, **environ: str) -> Contender:
+    """Its handler under MMS, configured as its own launcher does, which would listen on every address."""
+    python = environment("incumbent", "torch", *_INCUMBENT)
+
+    def command(port: int, scratch: Path) -> list[str]:
+        (scratch / "model").symlink_to(model)
+        (scratch / "config.properties").write_text(
+            f"inference_address=http://127.0.0.1:{port}\nmanagement_address=http://127.0.0.1:{port}\n"
+            f"default_workers_per_model={workers}\ndecode_input_request=false\nvmargs=-XX:-UseContainerSupport\n"
+            "default_service_handler=sagemaker_huggingface_inference_toolkit.handler_service\n"
+        )
+        return [
+            python,
+            "-m",
+            "mms.model_server",
+            "--start",
+            "--foreground",
+            "--model-store",
+            ".",
+            "--models",
+            "model=model",
+        ]
+
+    return Contender(f"incumbent, {workers} x {threads}", command, {"OMP_NUM_THREADS": str(threads), **environ})
+
+
+def free_port() -> int:
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("No port is free.")
+
+
+@contextlib.contextmanager
+def started(contender: Contender, request: Any) -> Iterator[Running]:
+    """Yields once the server has answered `request`."""
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
+        port = free_port()
+        command, began = contender.command(port, Path(scratch)), time.perf_counter()
+        environ = os.environ | contender.environ | {"TMPDIR": scratch, "TEMP": scratch}
+        process = psutil.Popen(command, cwd=scratch, env=environ, stdout=log, stderr=log, start_new_session=True)
+        try:
+            url = f"http://127.0.0.1:{port}{contender.path}"
+            while not _answers(url, json.dumps(contender.to_body(request)).encode()):
+                if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
+                    sys.exit(f"{contender.name} did not start:\n{Path(log.name).read_text()[-3000:]}")
+                time.sleep(0.05)
+            yield Running(contender, url, process, time.perf_counter() - began)
+        finally:
+            _stop(process)
+
+
+def _answers(url: str, body: bytes) -> bool:
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, body, JSON), timeout=_START_SECONDS).close()
+    except OSError:
+        return False
+    return True
+
+
+def _stop(process: psutil.Popen) -> None:
+    with contextlib.suppress(psutil.Error):
+        family = process.children(recursive=True)
+        process.terminate()
+        psutil.wait_procs([process], timeout=10)
+        for member in [process, *family]:
+            with contextlib.suppress(psutil.Error):
+                member.kill()

@@ -1,0 +1,58 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+import sagemaker_hf_inference  # noqa: F401  (switches telemetry off before any library is imported)
+from tests.support import servers
+
+for name in [name for name in os.environ if name.startswith(("SAGEMAKER_", "MMS_", "AWS_", "HF_TASK", "HF_MODEL_"))]:
+    del os.environ[name]
+_cache = tempfile.TemporaryDirectory(prefix="engines-")
+os.environ.update(
+    SAGEMAKER_HF_CACHE=_cache.name,
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    TOKENIZERS_PARALLELISM="false",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=servers.needs_mms)])
+def server_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def serve(server_kind):
+    """Starts servers of each kind, and stops them after the test."""
+    started = []
+
+    def start(model, *flags, wait=True, **environ):
+        started.append(servers.Server(model, "--server", server_kind, *flags, **environ))
+        return started[-1].wait_until_healthy() if wait else started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Loads a HandlerService in this process, and undoes what that does to the process."""
+    from tests.support.services import loader
+
+    with loader(monkeypatch) as load_service:
+        yield load_service

@@ -1,0 +1,63 @@
+"""Model folders: small real ones from the Hub, tiny ones with random weights, and bare scripts."""
+
+import functools
+import textwrap
+from pathlib import Path
+
+from sagemaker_hf_inference.models import hub
+from sagemaker_hf_inference.settings import Settings
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+QUESTIONS = "distilbert/distilbert-base-cased-distilled-squad"
+EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"
+RANKING = "cross-encoder/ms-marco-MiniLM-L6-v2"
+GENERATION = "distilbert/distilgpt2"
+SEQ2SEQ = "google/flan-t5-small"
+SPEECH = "openai/whisper-tiny"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@functools.cache
+def from_hub(model_id):
+    return hub.download(model_id, Settings())
+
+
+def with_script(folder, source, model=None, name="inference.py"):
+    """A model folder whose code/ has this script, beside links to the files of the folder `model`."""
+    (folder / "code").mkdir(parents=True, exist_ok=True)
+    (folder / "code" / name).write_text(textwrap.dedent(source))
+    for file in Path(model).iterdir() if model else ():
+        (folder / file.name).symlink_to(file.resolve())
+    return folder
+
+
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(from_hub(EMBEDDINGS))
+
+
+def tiny(class_name, folder=None, **config):
+    """A two-layer model of that class. Its weights are large enough for a wrong graph to give wrong answers."""
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, class_name)
+    sizes = {
+        "vocab_size": 30522,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "pad_token_id": 0,
+    }
+    wide = {"intermediate_size": 64, "hidden_dim": 64, "initializer_range": 0.3, "max_position_embeddings": 130}
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**sizes | wide | config)).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith("bias") or "norm" in name.lower():
+                weight.add_(torch.randn_like(weight) * 0.1)
+    if folder:
+        model.save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+    return model

@@ -1,0 +1,74 @@
+"""A HandlerService in the tests' own process."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.handler import loading
+from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.service import HandlerService
+from sagemaker_hf_inference.messages import Request, Stream
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.settings import Settings
+
+
+def request(body, content_type="application/json", **headers):
+    if not isinstance(body, bytes):
+        body = (body if isinstance(body, str) else json.dumps(body)).encode()
+    return Request("id", body, {"content-type": content_type} | {k.replace("_", "-"): v for k, v in headers.items()})
+
+
+class Service(HandlerService):
+    def send(self, *arguments, **headers):
+        (answer,) = self.handle([request(*arguments, **headers)])
+        return answer.whole(lambda size: None) if isinstance(answer, Stream) else answer
+
+    def ask(self, inputs, **parameters):
+        response = self.send({"inputs": inputs, "parameters": parameters})
+        assert response.status == 200, response.body
+        return json.loads(response.body)
+
+    def refusal(self, inputs, **parameters):
+        response = self.send({"inputs": inputs, "parameters": parameters})
+        assert response.status == 400, response.body
+        return json.loads(response.body)["message"]
+
+    @property
+    def pipeline(self):
+        return self._task.model
+
+
+def load_service(folder, **environ):
+    settings = Settings.read(os.environ | environ)
+    model = fetch(str(folder), settings, Path(settings.cache))
+    options = EngineOptions.from_settings(settings, 2, None, Path(model.folder))
+    context = Context("model", {"model_dir": model.folder, "gpu_id": None})
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        return Service(loading.load(model, settings, options, context), settings, context)
+
+
+@contextlib.contextmanager
+def loader(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path_hooks", list(sys.path_hooks))
+    yield load_service
+    for name, module in list(sys.modules.items()):
+        if "pytest-of-" in str(getattr(module, "__dict__", {}).get("__file__")):
+            del sys.modules[name]
+
+
+def close_to(expected, tolerance=1e-3):
+    """`expected`, with every float in it compared approximately."""
+    import pytest
+
+    if hasattr(expected, "tolist"):
+        expected = expected.tolist()
+    if isinstance(expected, dict):
+        return {key: close_to(value, tolerance) for key, value in expected.items()}
+    if isinstance(expected, list | tuple):
+        return [close_to(value, tolerance) for value in expected]
+    return pytest.approx(expected, abs=tolerance) if isinstance(expected, float) else expected

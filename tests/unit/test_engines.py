@@ -1,0 +1,143 @@
+import copy
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from sagemaker_hf_inference.engines import adapter, compiler
+from sagemaker_hf_inference.engines.base import Engine, stack
+from sagemaker_hf_inference.engines.choice import choose_engine
+from sagemaker_hf_inference.engines.graphs import writers
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.samples import as_row, text_rows
+from sagemaker_hf_inference.errors import StartupError
+from tests.support import models
+
+HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM", "Model"]
+BART = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 64,
+    "decoder_ffn_dim": 64,
+    "init_std": 0.3,
+    "eos_token_id": 102,
+}
+TEXTS = ["Short.", "A rather longer text than the one before it, by some way.", "One between the two."]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return models.tokenizer()
+
+
+@pytest.fixture
+def choose(tmp_path, tokenizer):
+    def run(model, **options):
+        return choose_engine(
+            model, text_rows(tokenizer, model.config), replace(EngineOptions(None, None, 2, tmp_path), **options)
+        )
+
+    return run
+
+
+def assert_same_answers(engine: Engine, original, tokenizer):
+    rows = [as_row(tokenizer(text, "And its pair.")) for text in TEXTS]
+    for row, outputs in zip(rows, engine.run_rows(rows), strict=True):
+        expected = original(**{name: torch.tensor(row[name])[None] for name in engine.signature.inputs})
+        assert outputs
+        for name, values in outputs.items():
+            np.testing.assert_allclose(values, expected[name][0].detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [family + head for family in ("Bert", "DistilBert", "Roberta", "Electra") for head in HEADS]
+    + ["XLMRobertaForSequenceClassification", "CamembertModel", "BartForSequenceClassification"],
+)
+def test_listed_architectures_run_without_padding(choose, tokenizer, name):
+    original = models.tiny(name, **BART if name.startswith("Bart") else {})
+    engine = choose(copy.deepcopy(original), engine="onnx")
+    assert engine.skips_padding
+    assert_same_answers(engine, original, tokenizer)
+
+
+def test_another_architecture_is_exported(choose, tokenizer):
+    original = models.tiny("AlbertForSequenceClassification")
+    engine = choose(copy.deepcopy(original), engine="onnx")
+    assert (engine.name, engine.skips_padding) == ("onnx", False)
+    assert_same_answers(engine, original, tokenizer)
+
+
+def test_a_model_that_padding_would_change_is_never_padded(choose):
+    assert choose(models.tiny("FNetModel"), engine="torch").signature.batching == "equal"
+    assert (
+        choose(models.tiny("GPT2ForSequenceClassification", pad_token_id=None), engine="torch").signature.batching
+        == "none"
+    )
+
+
+def test_the_cache_serves_only_the_same_weights(choose, tmp_path, tokenizer, caplog):
+    caplog.set_level("INFO")
+    for _ in range(2):
+        choose(models.tiny("BertModel"))
+    assert caplog.text.count("Compiling") == 1
+    other = models.tiny("BertModel")
+    other.embeddings.word_embeddings.weight.data[20000, 3] += 1  # a word in none of the samples
+    choose(other)
+    assert caplog.text.count("Compiling") == 2
+
+
+def test_a_damaged_cache_is_compiled_again(choose, tmp_path, tokenizer):
+    choose(models.tiny("BertModel"))
+    (weights,) = tmp_path.rglob("weights.bin")
+    size = weights.stat().st_size
+    weights.unlink()
+    weights.write_bytes(bytes(size))
+    assert_same_answers(choose(models.tiny("BertModel")), models.tiny("BertModel"), tokenizer)
+
+
+def test_an_engine_with_other_answers_is_not_used(choose, monkeypatch, caplog):
+    monkeypatch.setattr(writers, "WRITERS", (writers.write_packed,))
+    model = models.tiny("BertForSequenceClassification")
+    model.classifier.register_forward_hook(lambda module, inputs, output: -output)
+    assert choose(model).name == "torch"
+    assert "answers differ" in caplog.text
+    with pytest.raises(StartupError, match="answers differ"):
+        choose(model, engine="onnx")
+
+
+def test_a_slow_compile_falls_back(choose, monkeypatch, caplog):
+    monkeypatch.setattr(writers, "WRITERS", (lambda *_: time.sleep(60),))
+    monkeypatch.setattr(compiler, "AUTO_SECONDS", 0.5)
+    assert choose(models.tiny("BertModel")).name == "torch"
+    assert "took more than" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["BertModel", "RobertaModel"])
+def test_the_models_own_calls_run_on_the_engine_padded_places_included(choose, tokenizer, name):
+    model, original = models.tiny(name), models.tiny(name)
+    engine = choose(model)
+    batch = {k: torch.tensor(v) for k, v in stack([as_row(tokenizer(t)) for t in TEXTS], engine.signature).items()}
+    outputs = model(**batch)
+    assert not outputs[0].requires_grad  # the original's would
+    torch.testing.assert_close(outputs.last_hidden_state, original(**batch).last_hidden_state, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model(batch["input_ids"])[1], original(batch["input_ids"])[1], atol=1e-3, rtol=0)
+
+
+def test_calls_that_the_engine_cannot_honour_run_on_the_original(choose, tokenizer):
+    model, batch = models.tiny("BertModel"), tokenizer(TEXTS[0], return_tensors="pt")
+    choose(model)
+    assert len(model(**batch, output_hidden_states=True).hidden_states) == 3
+    assert adapter.engine_of(model)
+
+    seen = []
+    with model.encoder.layer[0].register_forward_hook(lambda *_: seen.append(1)):
+        model(**batch)
+    assert seen
+
+    with torch.no_grad():
+        model.pooler.dense.weight.zero_()
+        model.pooler.dense.bias.zero_()
+    assert not model(**batch).pooler_output.any()

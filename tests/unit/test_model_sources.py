@@ -1,0 +1,64 @@
+import io
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models import hub
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.settings import Settings
+from tests.support.models import SENTIMENT, with_script
+
+
+def archive(path, files, links=()):
+    with tarfile.open(path, "w:gz") as tar:
+        for name, target in links:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            tar.addfile(link)
+        for name in files:
+            tar.addfile(tarfile.TarInfo(name), io.BytesIO())
+    return str(path)
+
+
+def test_an_archive_with_a_wrapping_folder_is_served_from_that_folder(tmp_path):
+    source = archive(tmp_path / "model.tar.gz", ["._mine", "mine/config.json", "mine/code/inference.py"])
+    model = fetch(source, Settings(), tmp_path)
+    assert (Path(model.folder).name, model.script) == ("mine", f"{model.folder}/code/inference.py")
+
+
+@pytest.mark.parametrize("how", ["absolute", "dots", "link"])
+def test_an_archive_cannot_write_outside_its_folder(tmp_path, how):
+    outside = tmp_path / "outside"
+    name = {"absolute": str(outside), "dots": "../outside", "link": "up/outside"}[how]
+    with pytest.raises(StartupError, match="is refused"):
+        fetch(archive(tmp_path / "model.tar.gz", [name], [("up", "..")] * (how == "link")), Settings(), tmp_path)
+    assert not outside.exists()
+
+
+def test_the_code_flag_comes_before_the_models_own_script(tmp_path):
+    model, other = with_script(tmp_path / "model", ""), with_script(tmp_path / "other", "")
+    assert fetch(str(model), Settings(code=str(other / "code")), tmp_path).script == str(other / "code/inference.py")
+
+
+def test_a_script_from_the_hub_needs_trust(tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "download", lambda *_: with_script(tmp_path, ""))
+    with pytest.raises(StartupError, match="HF_TRUST_REMOTE_CODE"):
+        fetch("someone/model", Settings(), tmp_path)
+    assert fetch("someone/model", Settings(trust_remote_code=True), tmp_path).script
+
+
+def test_a_hub_id_gives_a_folder_with_weights(tmp_path):
+    assert Path(fetch(SENTIMENT, Settings(), tmp_path).folder, "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize(("has_torch", "weights"), [(True, "model.safetensors"), (False, "tf_model.h5")])
+def test_only_one_set_of_weights_is_downloaded(has_torch, weights):
+    names = ["config.json", "model.safetensors", "pytorch_model.bin", "tf_model.h5", "rust_model.ot", "onnx/model.onnx"]
+    assert hub.files_to_load(names, has_torch=has_torch) == ["config.json", weights]
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(StartupError, match="no folder or archive at"):
+        fetch(str(tmp_path / "absent"), Settings(), tmp_path)

@@ -1,0 +1,30 @@
+import pytest
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.settings import MIB, Settings
+
+
+def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():
+    environ = {"SAGEMAKER_MODEL_SERVER_WORKERS": "3", "SAGEMAKER_PROGRAM": ""}
+    assert Settings.read(environ).workers == 3
+    assert Settings.read(environ, workers=5).workers == 5
+    assert Settings.read(environ).program == "inference.py"
+
+
+def test_existing_variables_keep_their_units():
+    settings = Settings.read({"SAGEMAKER_MODEL_SERVER_TIMEOUT": "2", "SAGEMAKER_MAX_PAYLOAD_IN_MB": "6"})
+    assert (settings.timeout, settings.max_request_bytes) == (120, 6 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("SAGEMAKER_HF_WORKERS", "0"), ("HF_TRUST_REMOTE_CODE", "maybe"), ("SAGEMAKER_HF_PARAMETERS", "[1]")],
+)
+def test_a_bad_value_is_quoted_with_its_name(name, value):
+    with pytest.raises(StartupError) as refusal:
+        Settings.read({name: value})
+    assert f"{name} is {value!r}" in str(refusal.value)
+
+
+def test_tokens_are_not_printed():
+    assert "hf_secret" not in repr(Settings.read({"HF_TOKEN": "hf_secret"}))
