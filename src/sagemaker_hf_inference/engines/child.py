@@ -1,5 +1,6 @@
 """Run work in a forked copy of this process: it can be timed out, and its memory and its crashes stay its own."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -22,7 +23,7 @@ def first_line(error: BaseException) -> str:
 def run_in_child(work: Callable[[], Result], seconds: float | None) -> Result:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
-    if (pid := os.fork()) == 0:
+    if (pid := _fork()) == 0:
         try:
             import torch
 
@@ -46,3 +47,13 @@ def run_in_child(work: Callable[[], Result], seconds: float | None) -> Result:
     if failure:
         raise CompileError(failure)
     return result
+
+
+def _fork() -> int:
+    """The child collects no garbage: freeing a runtime's session there would wait for threads that stayed behind."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    pid = os.fork()
+    if pid and was_collecting:
+        gc.enable()
+    return pid
