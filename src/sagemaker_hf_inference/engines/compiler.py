@@ -94,7 +94,7 @@ def _compile(
     logging.disable(logging.ERROR)
     rows = sorted(samples[:_FP32_ROWS] if precision == "fp32" else samples, key=length_of)
     original = eager_engine(model.float(), rows)
-    answers = run_all(original, rows)
+    answers = [original.run_rows([row])[0] for row in rows]
     failures = []
     for write in WRITERS:
         shutil.rmtree(draft, ignore_errors=True)
