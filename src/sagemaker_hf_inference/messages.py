@@ -35,6 +35,7 @@ class Usage(msgspec.Struct):
 
     seconds: dict[str, float] = {}  # by step
     truncated: int = 0  # texts cut to the model's limit
+    tokens: int = 0  # read by an encoder
 
 
 class Response(msgspec.Struct):

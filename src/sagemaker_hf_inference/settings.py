@@ -81,6 +81,14 @@ def _payload_megabytes(text: str) -> int:
     return (_whole_number(0)(text) or 1024) * MIB
 
 
+def _batch_strategy(text: str) -> str:
+    # The API spells it MultiRecord, and the container's contract MULTI_RECORD.
+    spellings = {"multirecord": "MULTI_RECORD", "singlerecord": "SINGLE_RECORD"}
+    if (strategy := spellings.get(text.lower().replace("_", ""))) is None:
+        raise ValueError("MULTI_RECORD or SINGLE_RECORD")
+    return strategy
+
+
 _count = _whole_number()
 _port = _whole_number(1, 65535)
 _seconds = _duration("seconds", 1)
@@ -108,6 +116,7 @@ class Settings:
     code: str | None = _setting(None, SAGEMAKER_HF_CODE=str)
     program: str = _setting("inference.py", SAGEMAKER_PROGRAM=str)
     submit_directory: str | None = _setting(None, SAGEMAKER_SUBMIT_DIRECTORY=str)
+    repository_arn: str | None = _setting(None, CA_REPOSITORY_ARN=str)
 
     # The server
     host: str | None = _setting(None, SAGEMAKER_HF_HOST=str)
@@ -133,7 +142,13 @@ class Settings:
     csv_column: str | None = _setting(None, SAGEMAKER_HF_CSV_COLUMN=str)
     csv_header: str | None = _setting(None, SAGEMAKER_HF_CSV_HEADER=str)
     csv_escape_formulas: bool = _setting(True, SAGEMAKER_HF_CSV_ESCAPE_FORMULAS=parse_switch)
+    media_hosts: str = _setting("", SAGEMAKER_HF_MEDIA_HOSTS=str)
+
+    # Batch transform
     batch_job: bool = _setting(False, SAGEMAKER_BATCH=parse_switch)
+    batch_strategy: str = _setting("MULTI_RECORD", SAGEMAKER_BATCH_STRATEGY=_batch_strategy)
+    concurrent_transforms: int | None = _setting(None, SAGEMAKER_MAX_CONCURRENT_TRANSFORMS=_whole_number(0))
+    payload_megabytes: int | None = _setting(None, SAGEMAKER_MAX_PAYLOAD_IN_MB=_whole_number(0))
 
     # Limits
     timeout: float = _setting(
@@ -148,6 +163,8 @@ class Settings:
     )
     max_response_bytes: int = _setting(1024 * MIB, MMS_MAX_RESPONSE_SIZE=_count)
     max_json_depth: int = _setting(200, SAGEMAKER_HF_MAX_JSON_DEPTH=_count)
+    max_image_pixels: int = _setting(128_000_000, SAGEMAKER_HF_MAX_IMAGE_PIXELS=_count)
+    max_audio_seconds: float = _setting(4 * 3600.0, SAGEMAKER_HF_MAX_AUDIO_SECONDS=_seconds)
     queue_size: int = _setting(1024, MMS_JOB_QUEUE_SIZE=_count)
     queue_bytes: int = _setting(1024 * MIB, SAGEMAKER_HF_QUEUE_BYTES=_count)
 

@@ -1,7 +1,9 @@
 """Model folders: small real ones from the Hub, tiny ones with random weights, and bare scripts."""
 
 import functools
+import json
 import textwrap
+import zipfile
 from pathlib import Path
 
 from sagemaker_hf_inference.models import hub
@@ -61,3 +63,19 @@ def tiny(class_name, folder=None, **config):
         model.save_pretrained(folder)
         tokenizer().save_pretrained(folder)
     return model
+
+
+def save_image_processor(folder, kind="ViTImageProcessor", **options):
+    config = {"image_processor_type": kind, "size": {"height": 32, "width": 32}, **options}
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
+
+
+def write_wheel(folder):
+    """Of a package whose module `greeting` has WORD."""
+    path = folder / "greeting-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr("greeting.py", "WORD = 'hello'")
+        wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
+        wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("greeting-1.0.dist-info/RECORD", "")
+    return path

@@ -7,14 +7,17 @@ from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.arrays import read_npy
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, read_csv
+from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.codecs.json_format import is_json_lines, read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
-READABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
+_TEXTUAL = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
+READABLE = (*_TEXTUAL, media_types.NPY, "image/*", "audio/*", "video/*")
 
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{"]')
 
@@ -52,12 +55,24 @@ def for_hook(body: bytes, content_type: MediaType) -> str | bytes:
 
 
 def decode(
-    body: bytes, content_type: MediaType, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS
+    body: bytes,
+    content_type: MediaType,
+    settings: Settings,
+    task_fields: Sequence[Fields] = ANY_TASK_FIELDS,
+    *,
+    takes_files: bool = False,
 ) -> Decoded:
+    """With `takes_files`, bytes of no named type are left for the task to make sense of."""
     kind = content_type.kind
     if not body:
         raise InferenceError('The body is empty. Send JSON such as {"inputs": "some text"}.')
-    if kind not in READABLE:
+    if kind == media_types.NPY:
+        return Decoded([Record(partial(read_npy, body))])
+    if kind.startswith("image/"):
+        return Decoded([Record(lambda: {"inputs": read_image(body, settings.max_image_pixels)})])
+    if kind.startswith(("audio/", "video/")) or (takes_files and kind in (media_types.BYTES, media_types.FORM)):
+        return Decoded([Record(lambda: {"inputs": body})])
+    if kind not in _TEXTUAL:
         raise InferenceError(
             f"The content type {content_type.name[:100]} cannot be read. Set Content-Type to one of "
             f"{', '.join(READABLE)}, or read the body yourself in a preprocess_fn.",

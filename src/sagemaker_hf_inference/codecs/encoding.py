@@ -1,10 +1,13 @@
 """The default postprocessing: predictions become a body of the type that the client accepts."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs import audio, images, media_types
+from sagemaker_hf_inference.codecs.arrays import write_npy
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, dicts_in, write_csv
 from sagemaker_hf_inference.codecs.decoding import Decoded
+from sagemaker_hf_inference.codecs.events import EventStream, write_events
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
 from sagemaker_hf_inference.settings import Settings
@@ -12,9 +15,16 @@ from sagemaker_hf_inference.settings import Settings
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 
-def encode(predictions: list[Any], accept: str, request: Decoded, settings: Settings) -> tuple[bytes, str]:
+def encode(
+    predictions: list[Any], accept: str, request: Decoded, settings: Settings
+) -> tuple[bytes | Iterator[bytes], str]:
     """The body and content type for a request's predictions, one for each of its records."""
-    chosen = negotiate(accept, WRITABLE)
+    only = None if request.is_lines else predictions[0]
+    if isinstance(only, EventStream):
+        return write_events(only), media_types.EVENTS
+    chosen = negotiate(accept, [*WRITABLE, *_also_writable(only)])
+    if chosen.kind not in WRITABLE:
+        return _in_own_form(only, chosen.kind), chosen.name
     if chosen.kind == media_types.CSV:
         return _csv(predictions, request, settings), chosen.name
     if chosen.kind == media_types.JSON_LINES or request.is_lines:
@@ -22,8 +32,31 @@ def encode(predictions: list[Any], accept: str, request: Decoded, settings: Sett
     return write_json(predictions[0]), chosen.name
 
 
+def _also_writable(prediction: Any) -> tuple[str, ...]:
+    if isinstance(prediction, Iterator):
+        return (media_types.EVENTS,)
+    if images.as_image(prediction):
+        return images.WRITABLE
+    if audio.is_sound(prediction):
+        return (audio.WAV,)
+    if isinstance(prediction, str):
+        return media_types.TEXT, media_types.NPY
+    return () if prediction is None else (media_types.NPY,)
+
+
+def _in_own_form(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
+    if kind == media_types.EVENTS:
+        return write_events(prediction)
+    if image := images.as_image(prediction):
+        return images.write_image(image, kind)
+    if kind == media_types.TEXT:
+        return prediction.encode(errors="backslashreplace")
+    return audio.write_wav(prediction) if kind == audio.WAV else write_npy(prediction)
+
+
 def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
-    if settings.batch_job and (request.is_lines or request.csv_rows is not None):
+    is_embeddings = isinstance(predictions[0], dict) and predictions[0].keys() == {"embeddings"}
+    if (settings.batch_job or is_embeddings) and (request.is_lines or request.csv_rows is not None):
         dicts = [as_one_dict(answer) for answer in _by_line(predictions, request)]
     else:
         dicts = [row for prediction in predictions for row in dicts_in(prediction)]
@@ -34,4 +67,6 @@ def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
 def _by_line(predictions: list[Any], request: Decoded) -> list[Any]:
     """One answer for each line of the request. A CSV is a single record, whose prediction lists its rows' answers."""
     whole = predictions[0]
+    if isinstance(whole, dict) and whole.keys() == {"embeddings"} and request.csv_rows is not None:
+        return [{"embeddings": vector} for vector in whole["embeddings"]]
     return whole if isinstance(whole, list) and len(whole) == request.csv_rows else predictions

@@ -25,6 +25,8 @@ _SPELLINGS = {
     **dict.fromkeys(["application/npy"], NPY),
     **dict.fromkeys(["image/jpg", "image/pjpeg"], "image/jpeg"),
     **dict.fromkeys(["image/x-image", "application/x-image"], "image/png"),
+    **dict.fromkeys(["audio/x-wav", "audio/wave", "audio/vnd.wave"], "audio/wav"),
+    **dict.fromkeys(["application/ogg", "application/x-audio"], "audio/ogg"),
     "*": ANY,
 }
 

@@ -47,8 +47,10 @@ class HandlerService:
         else:
             try:
                 with self._step("preprocess", exchange):
-                    body, fields = exchange.request.body, self._task.csv_fields
-                    exchange.decoded = decode(body, exchange.content_type, self._settings, fields)
+                    body, task = exchange.request.body, self._task
+                    exchange.decoded = decode(
+                        body, exchange.content_type, self._settings, task.csv_fields, takes_files=task.takes_files
+                    )
             except InferenceError as error:
                 exchange.error = error
         exchange.jobs = [Job(exchange, record) for record in exchange.decoded.records]
@@ -111,6 +113,7 @@ class HandlerService:
         if isinstance(outcome, Prediction):
             job.value = outcome.value
             job.exchange.usage.truncated += outcome.truncated
+            job.exchange.usage.tokens += outcome.tokens
             return
         try:
             with self._step("predict", job.exchange):

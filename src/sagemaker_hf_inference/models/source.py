@@ -22,6 +22,8 @@ _MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_conf
 class LocalModel:
     folder: str
     script: str | None = None
+    requirements: str | None = None
+    packages: str | None = None  # where those were installed
 
 
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
@@ -44,16 +46,21 @@ def _from_hub(model_id: str, settings: Settings) -> LocalModel:
 
     folder = hub.download(model_id, settings)
     script = find_script(folder, settings, mounted=Path(settings.base_dir, "model"))
-    if script and script.is_relative_to(folder) and not settings.trust_remote_code:
+    model = _with_script(folder, script)
+    code = Path(model.script or model.requirements or "")
+    if code.is_relative_to(folder) and not settings.trust_remote_code:
         raise StartupError(
-            f"{model_id} comes with the script {script.relative_to(folder)}, which would run on this machine. "
+            f"{model_id} comes with {code.relative_to(folder)}, which would run code on this machine. "
             "Read it, then set HF_TRUST_REMOTE_CODE=true to allow that, or give a script of your own with --code."
         )
-    return _with_script(folder, script)
+    return model
 
 
 def _with_script(folder: Path, script: Path | None) -> LocalModel:
-    return LocalModel(str(folder), str(script) if script else None)
+    requirements = (script.parent if script else folder / "code") / "requirements.txt"
+    return LocalModel(
+        str(folder), str(script) if script else None, str(requirements) if requirements.is_file() else None
+    )
 
 
 def unwrap(folder: Path, settings: Settings) -> Path:

@@ -7,6 +7,8 @@ from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
 
+TASKS_BEYOND_TRANSFORMERS = ("sentence-embeddings", "sentence-similarity", "text-ranking", "text-to-image")
+
 _ALIASES = {
     "sentiment-analysis": "text-classification",
     "ner": "token-classification",

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing
 from typing import TypeVar
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.served_model import ServedModel
 from sagemaker_hf_inference.settings import Settings
@@ -42,8 +43,8 @@ class Registry:
 
     async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
         """Returns when all the model's workers can answer; raises StartupError if they cannot."""
-        scratch = self.backend.supervisor.scratch
-        local = await _in_thread(lambda: fetch(source, settings, scratch))
+        scratch, watch = self.backend.supervisor.scratch, self.backend.supervisor.watching
+        local = await _in_thread(lambda: with_packages(fetch(source, settings, scratch), settings, scratch, watch))
         sizing = size(local, settings, Machine.this_one())
         logger.info("Loading %s: workers %d, threads in each %d", local.folder, sizing.workers, sizing.threads)
         pool = self.backend.pool(Assignment(name, local, settings, str(scratch), sizing.threads), sizing)

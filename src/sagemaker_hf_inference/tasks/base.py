@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
@@ -14,12 +16,14 @@ from sagemaker_hf_inference.settings import Settings
 class Prediction:
     value: Any
     truncated: int = 0  # texts cut to the model's limit
+    tokens: int = 0
 
 
 @dataclass
 class Call:
     inputs: Any
     parameters: dict[str, Any]
+    stream: bool = False
 
 
 class MisfitError(InferenceError):
@@ -29,7 +33,7 @@ class MisfitError(InferenceError):
 class Task:
     """Calls a model as `model(inputs, **parameters)`, one record at a time. Subclasses know their task."""
 
-    batches = False
+    batches = streams = takes_files = False
     csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
     example = '"some text"'  # of `inputs`, for error messages
 
@@ -58,16 +62,43 @@ class Task:
 
     def read(self, data: Any) -> Call:
         defaults = self.settings.parameters or {}
+        if isinstance(data, np.ndarray) and data.dtype.kind == "U":
+            data = data.tolist()
         if not isinstance(data, dict):
             return Call(data, dict(defaults))
         parameters = data.get("parameters")
         if not isinstance(parameters, dict | None):
             raise InferenceError(f'"parameters" must be an object such as {{"top_k": 2}}, not {kind_of(parameters)}.')
+        parameters = {**defaults, **(parameters or {})}
+        stream = data.get("stream") is True or (self.streams and parameters.pop("stream", None) is True)
+        if stream and self.is_ours and not self.streams:
+            raise InferenceError(f'{self.name} answers all at once. Leave out "stream".')
         inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
-        return Call(inputs, {**defaults, **(parameters or {})})
+        return Call(inputs, parameters, stream)
+
+    def text(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise self.misfit(value)
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InferenceError("A text has half of a surrogate pair, as when it is cut inside an emoji.") from None
+        return value
 
     def misfit(self, value: Any) -> MisfitError:
         return MisfitError(f'For {self.name}, send {{"inputs": {self.example}}}. This request has {kind_of(value)}.')
+
+
+def check_count(parameters: dict[str, Any], name: str, *, lowest: int = 1, highest: int | None = None) -> None:
+    value = parameters.get(name)
+    if value is not None and (type(value) is not int or value < lowest or (highest and value > highest)):
+        upper = f"to {highest}" if highest else "up"
+        raise InferenceError(f'The parameter "{name}" must be a whole number from {lowest} {upper}.')
+
+
+def check_names(parameters: dict[str, Any], known: Sequence[str]) -> None:
+    if unknown := [name for name in parameters if name not in (*known, "batch_size")]:
+        raise InferenceError(f"There is no parameter {unknown[0][:30]!r}. This task takes: {', '.join(known)}.")
 
 
 def kind_of(value: Any) -> str:
@@ -77,5 +108,12 @@ def kind_of(value: Any) -> str:
         return f"an object with the keys {keys}" if keys else "an empty object"
     if isinstance(value, list):
         return "a list" if value else "an empty list"
-    names = {str: "a text", bool: "true or false", int: "a number", float: "a number", type(None): "null"}
+    names = {
+        bytes: "a file",
+        str: "a text",
+        bool: "true or false",
+        int: "a number",
+        float: "a number",
+        type(None): "null",
+    }
     return names.get(type(value), f"a value of type {type(value).__name__}")

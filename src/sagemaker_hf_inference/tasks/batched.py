@@ -1,5 +1,6 @@
 """Tasks whose model runs once on each row. The rows of all waiting requests share its forward passes."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,10 @@ from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import cut
 from sagemaker_hf_inference.engines.choice import choose_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
 from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,6 +61,7 @@ class _Progress:
 
 class BatchedTask(Task, ABC):
     batches = True
+    needs_engine = False  # as its pipeline alone would give another kind of answer
     engine: Engine
 
     @abstractmethod
@@ -67,10 +72,18 @@ class BatchedTask(Task, ABC):
     def plan(self, call: Call) -> Plan: ...
 
     def prepare(self, options: EngineOptions) -> None:
-        self.engine = choose_engine(self.model.model, self.samples(), options)
-        self.engine_name = str(self.engine)
+        try:
+            self.engine = choose_engine(self.model.model, self.samples(), options)
+            self.engine_name = str(self.engine)
+        except Exception as error:
+            if isinstance(error, StartupError) or is_out_of_memory(error) or self.needs_engine:
+                raise
+            logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %r", error)
+            self.batches = False
 
     def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
+        if not self.batches:
+            return super().predict(batch)
         plans = [self._plan_or_outcome(data) for data in batch]
         progress = [[_Progress(item) for item in plan.items] if isinstance(plan, Plan) else [] for plan in plans]
         self._run([one for record in progress for one in record])
@@ -105,6 +118,11 @@ class BatchedTask(Task, ABC):
         before, _, after = self.model._sanitize_parameters(**parameters)
         return self.model._preprocess_params | before, self.model._postprocess_params | after
 
+    def row_of(self, tensors: Any) -> Arrays:
+        """The batch of one that a pipeline's preprocessing gave, as a row."""
+        arrays = {name: tensors[name][0] for name in self.engine.signature.inputs if name in tensors}
+        return {name: np.asarray(one.float() if "float16" in str(one.dtype) else one) for name, one in arrays.items()}
+
     def as_tensors(self, arrays: Arrays) -> dict[str, Any]:
         """A row as the batch of one that a pipeline's postprocessing expects."""
         if getattr(self.model, "framework", "pt") == "tf":
@@ -120,6 +138,9 @@ def _outcome(plan: Plan, progress: list[_Progress]) -> Prediction | Exception:
     if error := next((one.error for one in progress if one.error), None):
         return error
     try:
-        return Prediction(plan.assemble([one.answer for one in progress]), sum(item.truncated for item in plan.items))
+        tokens = sum(length_of(row) for item in plan.items for row in item.rows)
+        return Prediction(
+            plan.assemble([one.answer for one in progress]), sum(item.truncated for item in plan.items), tokens
+        )
     except Exception as error:
         return error

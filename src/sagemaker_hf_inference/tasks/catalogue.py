@@ -7,36 +7,73 @@ from typing import Any
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import compat
+from sagemaker_hf_inference.tasks import classification, compat, diffusion, media, sentences, tokens, vision
 from sagemaker_hf_inference.tasks.base import Task
-from sagemaker_hf_inference.tasks.classification import TextClassification, ZeroShotClassification
+from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
+from sagemaker_hf_inference.tasks.pooling import encoder_folder
 
-_BY_PIPELINE: dict[str, type[Task]] = {
-    "TextClassificationPipeline": TextClassification,
-    "ZeroShotClassificationPipeline": ZeroShotClassification,
+# By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
+_BATCHED: dict[str, type[Task]] = {
+    "TextClassification": classification.TextClassification,
+    "ZeroShotClassification": classification.ZeroShotClassification,
+    "TokenClassification": tokens.TokenClassification,
+    "QuestionAnswering": tokens.QuestionAnswering,
+    "FillMask": tokens.FillMask,
+    "FeatureExtraction": tokens.FeatureExtraction,
+    "ImageClassification": vision.ImageEncoder,
+    "ImageFeatureExtraction": vision.ImageEncoder,
+}
+_ON_IMAGES = (
+    "ImageClassification ImageFeatureExtraction ZeroShotImageClassification ObjectDetection ZeroShotObjectDetection "
+    "ImageSegmentation MaskGeneration DepthEstimation KeypointMatching ImageToImage ImageToText ImageTextToText "
+    "VisualQuestionAnswering DocumentQuestionAnswering"
+)
+# These only call the pipeline, so they also serve a user's subclass, which may compute anything.
+_CALLED: dict[str, type[Task]] = {
+    **dict.fromkeys(["TextGeneration", "Text2TextGeneration"], Generation),
+    **dict.fromkeys(_ON_IMAGES.split(), media.ImageTask),
+    **dict.fromkeys(["AudioClassification", "ZeroShotAudioClassification"], media.AudioTask),
+    **dict.fromkeys(["AnyToAny", "Decision"], media.MediaTask),
+    "AutomaticSpeechRecognition": media.SpeechRecognition,
+    "VideoClassification": media.VideoTask,
+}
+# Tasks beyond transformers' own, and the pipeline that each builds on.
+_OURS: dict[str, tuple[type[Task], str]] = {
+    "sentence-embeddings": (sentences.SentenceEmbeddings, "feature-extraction"),
+    "sentence-similarity": (sentences.SentenceEmbeddings, "feature-extraction"),
+    "text-ranking": (sentences.Ranking, "text-classification"),
 }
 
 
 def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Task:
     name = canonical(settings.task) if settings.task else infer_task(folder)
-    pipeline = load_pipeline(name, folder, settings, device=-1 if options.gpu is None else options.gpu)
-    task = _task_class(pipeline)(name, pipeline, settings)
+    if name == "text-to-image":
+        return diffusion.TextToImage(name, diffusion.Painter(folder, options.gpu), settings)
+    task_class, pipeline_name = _OURS.get(name, (None, name))
+    device = -1 if options.gpu is None else options.gpu
+    pipeline = load_pipeline(pipeline_name, encoder_folder(folder), settings, device=device)
+    task = (task_class or _task_class(pipeline))(name, pipeline, settings)
     task.prepare(options)
     return task
 
 
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
     """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
-    task_class = _task_class(model) if predicts else Task
+    task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)
     task.prepare(options if options.is_explicit else replace(options, engine="torch"))
     return task
 
 
-def _task_class(pipeline: Any) -> type[Task]:
-    """A subclass from the user may compute anything, so it is only ever called."""
-    kind = type(pipeline)
-    is_stock = kind.__module__.startswith(("transformers.pipelines.", compat.__name__))
-    return _BY_PIPELINE.get(kind.__name__, Task) if is_stock else Task
+def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
+    names = [
+        kind.__name__.removesuffix("Pipeline")
+        if kind.__module__.startswith(("transformers.pipelines.", compat.__name__))
+        else ""
+        for kind in type(pipeline).__mro__
+    ]
+    if may_batch and names[0] in _BATCHED:
+        return _BATCHED[names[0]]
+    return next((_CALLED[name] for name in names if name in _CALLED), Task)

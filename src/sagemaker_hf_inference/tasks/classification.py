@@ -7,7 +7,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.tasks.base import Call
+from sagemaker_hf_inference.tasks.base import Call, check_count
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.text import TextTask
 
@@ -41,9 +41,7 @@ class TextClassification(TextTask):
 
 
 def _check(parameters: dict[str, Any]) -> None:
-    top_k = parameters.get("top_k")
-    if top_k is not None and (type(top_k) is not int or top_k < 1):
-        raise InferenceError('The parameter "top_k" must be a whole number from 1 up, or null for every label.')
+    check_count(parameters, "top_k")
     if str(parameters.get("function_to_apply")).lower() not in _FUNCTIONS:
         raise InferenceError(f'The parameter "function_to_apply" must be one of {", ".join(_FUNCTIONS)}.')
 

@@ -5,22 +5,35 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS, read_json
 from sagemaker_hf_inference.settings import Settings
+
+_TORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) -> Any:
     if not find_spec("torch") and not find_spec("tensorflow"):
         raise MissingExtraError("Loading a model without a load_fn", "torch")
+    import transformers
     from transformers import pipelines
+
+    only_tensorflow = any(folder.glob("tf_model*")) and not any(any(folder.glob(one)) for one in _TORCH_WEIGHTS)
+    if only_tensorflow and not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
+        raise MissingExtraError("A model in tf_model.h5, which transformers 5 no longer reads,", "tensorflow")
+    config = read_json(folder / "config.json") or {}
 
     try:
         pipelines.check_task(task)
     except KeyError:
-        if f'"{task}"' not in (folder / "config.json").read_text():  # a model may bring a pipeline of its own
-            known = ", ".join(pipelines.get_supported_tasks())
+        if task not in config.get("custom_pipelines", ()):
+            known = ", ".join(sorted([*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]))
             raise StartupError(f"There is no task {task!r}. Set --task or HF_TASK to one of: {known}.") from None
+    model: Any = str(folder)
+    architecture = (config.get("architectures") or [""])[0]
+    if architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
+        model, keywords["tokenizer"] = getattr(transformers, architecture).from_pretrained(folder), str(folder)
     try:
-        return pipelines.pipeline(task, str(folder), trust_remote_code=settings.trust_remote_code, **keywords)
+        return pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)
     except ValueError as error:
         if "trust_remote_code" in str(error) and not settings.trust_remote_code:
             raise StartupError(

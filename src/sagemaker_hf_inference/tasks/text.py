@@ -7,6 +7,7 @@ from typing import Any
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.tasks.base import check_count
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 
 _NO_TRUNCATION = (False, "do_not_truncate")
@@ -23,21 +24,11 @@ class TextTask(BatchedTask, ABC):
         limits = [token_limit(self.model.tokenizer, self.model.model.config), self.engine.max_tokens]
         return min(filter(None, limits), default=None)
 
-    def text(self, value: Any) -> str:
-        if not isinstance(value, str):
-            raise self.misfit(value)
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise InferenceError("A text has half of a surrogate pair, as when it is cut inside an emoji.") from None
-        return value
-
     def tokenize(self, text: Any, pair: Any = None, /, **options: Any) -> tuple[Arrays, bool]:
         """The row for a text, and whether it was cut. `options` are the tokenizer's, from the request."""
         texts = [self.text(text)] if pair is None else [self.text(text), self.text(pair)]
+        check_count(options, "max_length", lowest=2)
         strategy, asked = options.pop("truncation", None), options.pop("max_length", None)
-        if asked is not None and (type(asked) is not int or asked < 2):
-            raise InferenceError('The parameter "max_length" must be a whole number from 2 up.')
         if strategy in _NO_TRUNCATION or (strategy is None and options.get("padding")):
             asked = None  # the tokenizer reads max_length as a limit only otherwise
         limit = min(filter(None, [asked, self.limit]), default=None)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sagemaker_hf_inference import libraries, logs
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models import requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready, WorkerLink
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
     settings = assignment.settings
     libraries.configure_worker(assignment.threads)
+    if assignment.model.packages:
+        requirements.activate(assignment.model.packages)
     # Imported only now: NumPy reads its number of threads once.
     from sagemaker_hf_inference.engines.options import EngineOptions
     from sagemaker_hf_inference.handler import loading

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -54,10 +54,19 @@ class Supervisor:
         self._tell_warden(f"-{process.pid}")
         await process.wait()
 
+    @contextlib.contextmanager
+    def watching(self, group: int) -> Iterator[None]:
+        """For a process group that was started elsewhere: should the server end first, it ends too."""
+        self._tell_warden(f"+{group}")
+        try:
+            yield
+        finally:
+            self._tell_warden(f"-{group}")
+
     def close(self) -> None:
         self._warden.communicate()
 
     def _tell_warden(self, line: str) -> None:
         assert self._warden.stdin
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             self._warden.stdin.write(f"{line}\n".encode())

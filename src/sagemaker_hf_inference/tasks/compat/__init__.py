@@ -39,6 +39,7 @@ def _restore(pipelines: Any) -> None:
     if sys.modules["transformers"].__version__.startswith("4.") or getattr(pipelines, "has_4_57_tasks", False):
         return
     pipelines.has_4_57_tasks = True
-    from sagemaker_hf_inference.tasks.compat import spellings
+    from sagemaker_hf_inference.tasks.compat import dropped, spellings
 
+    dropped.restore(pipelines)
     spellings.restore(pipelines)

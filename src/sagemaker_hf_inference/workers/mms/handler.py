@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.messages import Request, Response, Stream
+from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import boot, link
@@ -70,7 +71,8 @@ def handle(data: list[dict[str, Any]] | None, context: Any) -> list[bytes] | Non
 def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     properties = context.system_properties
     settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
-    model = fetch(settings.model_id or str(folder), settings, Path(tempfile.gettempdir()))
+    scratch = Path(tempfile.gettempdir())
+    model = with_packages(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
     return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, properties["gpu_id"])
 
 

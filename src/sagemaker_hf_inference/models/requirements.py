@@ -1,0 +1,101 @@
+"""Install a script's requirements.txt into a folder of its own, which needs no root and changes no other model."""
+
+import logging
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import quote
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+NAME = "requirements.txt"
+_ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/([^/]+)")
+_WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.bin", "*.h5", "*.onnx", "*.pt", "*.pth", ".git", ".venv")
+_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]+@")
+_REASON_LINES = 20
+
+Watch = Callable[[int], AbstractContextManager[object]]  # is told of pip's process group while that runs
+
+
+def with_packages(model: LocalModel, settings: Settings, scratch: Path, watch: Watch = nullcontext) -> LocalModel:
+    if model.requirements is None:
+        return model
+    return replace(model, packages=_install(Path(model.requirements), settings, scratch, watch))
+
+
+def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str:
+    """Gives the folder with the packages. What is installed already, such as torch, is used where it fits."""
+    logger.info("Installing %s", file)
+    root = Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
+    venv.create(root, symlinks=True, with_pip=find_spec("pip") is None)
+    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(root)}))
+    # Through this pip sees our packages, yet will not remove them, as they lie outside its environment.
+    ours = packages / "server.pth"
+    ours.write_text("".join(f"{path}\n" for path in sys.path if path.endswith(("site-packages", "dist-packages"))))
+    # pip builds a local package where it lies, and the model's folder is never written to.
+    copy = shutil.copytree(file.parent, root / "code", ignore=_WEIGHTS, copy_function=shutil.copyfile)
+    for folder in (copy, *(path for path in copy.rglob("*") if path.is_dir())):
+        folder.chmod(0o700)
+
+    environ = {**os.environ, "TMPDIR": str(root), "PIP_USER": "0"}
+    token = ""
+    if settings.repository_arn:
+        environ["PIP_INDEX_URL"], token = _code_artifact(settings.repository_arn)
+    command = [f"{root}/bin/python", "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", NAME]
+    with (
+        subprocess.Popen(
+            command, cwd=copy, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        ) as pip,
+        watch(pip.pid),
+    ):
+        output = pip.communicate()[0].decode(errors="replace")
+    lines = _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output).strip().splitlines()
+    if pip.returncode:
+        reason = "\n".join(lines[-_REASON_LINES:])
+        raise StartupError(f"{file} cannot be installed. Correct it; pip says:\n{reason}")
+    logger.info("pip: %s", lines[-1] if lines else "there was nothing to install")
+    ours.unlink()
+    return str(packages)
+
+
+def activate(packages: str) -> None:
+    """Put them ahead of the server's own, so that a version which the script pins is the one that it gets."""
+    sys.path.insert(0, packages)
+    site.addsitedir(packages)
+
+
+def _code_artifact(arn: str) -> tuple[str, str]:
+    """The URL of the repository's index, and the token that is in it."""
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    if not (match := _ARN.fullmatch(arn)):
+        form = "arn:aws:codeartifact:REGION:ACCOUNT:repository/DOMAIN/REPOSITORY"
+        raise StartupError(f"CA_REPOSITORY_ARN is {arn!r}, but must be of the form {form}.")
+    region, owner, domain, repository = match.groups()
+    logging.getLogger("botocore").setLevel(logging.WARNING)  # at DEBUG it logs replies, and so the token
+    try:
+        client, where = boto3.client("codeartifact", region_name=region), {"domain": domain, "domainOwner": owner}
+        token = client.get_authorization_token(**where)["authorizationToken"]
+        endpoint = client.get_repository_endpoint(**where, repository=repository, format="pypi")["repositoryEndpoint"]
+    except (BotoCoreError, ClientError) as error:
+        raise StartupError(
+            f"CodeArtifact did not let us in: {error}. The role needs codeartifact:GetAuthorizationToken, "
+            "GetRepositoryEndpoint and ReadFromRepository, and sts:GetServiceBearerToken."
+        ) from None
+    return endpoint.replace("://", f"://aws:{quote(token, safe='')}@", 1).rstrip("/") + "/simple/", token

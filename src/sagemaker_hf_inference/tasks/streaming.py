@@ -1,0 +1,102 @@
+"""Turn `generate`, which calls back, into events that are pulled, in the form of Text Generation Inference."""
+
+import queue
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+_CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
+
+
+class _Tap:
+    """What `generate` reports to. It runs in a thread, and stops at the next token once `is_unwanted` is set."""
+
+    def __init__(self) -> None:
+        self.reports: queue.SimpleQueue[tuple[int, float] | BaseException | None] = queue.SimpleQueue()
+        self.is_unwanted = threading.Event()
+        self.prompt: list[int] | None = None
+        self._scores: Any = None
+
+    def see_scores(self, ids: Any, scores: Any) -> Any:
+        self._scores = scores
+        return scores
+
+    def put(self, ids: Any) -> None:
+        if self.is_unwanted.is_set():
+            raise GeneratorExit
+        if self.prompt is None:
+            self.prompt = ids.reshape(-1).tolist()
+            return
+        for token in ids.reshape(-1).tolist():
+            self.reports.put((token, float(self._scores[0].log_softmax(-1)[token])))
+
+    def end(self) -> None:
+        pass
+
+    def run(self, generate: Callable[[dict[str, Any]], Any]) -> None:
+        from transformers import LogitsProcessorList
+
+        try:
+            generate({"streamer": self, "logits_processor": LogitsProcessorList([self.see_scores]), "num_beams": 1})
+            self.reports.put(None)
+        except BaseException as error:
+            self.reports.put(error)
+
+    def next_token(self) -> tuple[int, float] | None:
+        if isinstance(report := self.reports.get(), BaseException):
+            raise report
+        return report
+
+
+def stream_tokens(
+    pipeline: Any, generate: Callable[[dict[str, Any]], Any], options: dict[str, Any]
+) -> Generator[dict[str, Any], None, None]:
+    tap, special = _Tap(), set(pipeline.tokenizer.all_special_ids)
+    thread = threading.Thread(target=tap.run, args=[generate], daemon=True)
+    thread.start()
+    try:
+        current, index, text = tap.next_token(), 0, ""
+        prompt = tap.prompt or []
+        writer = _Writer(pipeline.tokenizer, prompt[-_CONTEXT_TOKENS:])
+        while current:
+            # The last event carries the whole text, so each waits to see whether another follows.
+            (token, logprob), current, index = current, tap.next_token(), index + 1
+            piece = writer.add(token, is_last=current is None)
+            text += piece
+            about = {"id": token, "text": piece, "logprob": logprob, "special": token in special}
+            event = {"index": index, "token": about, "generated_text": None, "details": None}
+            if current is None:
+                reason = _finish_reason(pipeline, token, text, options)
+                details = {"finish_reason": reason, "generated_tokens": index, "input_length": len(prompt)}
+                event |= {"generated_text": text, "details": details}
+            yield event
+    finally:
+        tap.is_unwanted.set()
+        thread.join()
+
+
+class _Writer:
+    """The text that each token adds. A character may take several tokens, and is held back until it is whole."""
+
+    def __init__(self, tokenizer: Any, context: list[int]) -> None:
+        self._tokenizer, self._context = tokenizer, context
+        self._pending: list[int] = []
+
+    def add(self, token: int, *, is_last: bool) -> str:
+        self._pending.append(token)
+        before, after = (
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in (self._context, self._context + self._pending)
+        )
+        if (after.endswith("\ufffd") or len(after) <= len(before)) and not is_last:
+            return ""
+        self._context, self._pending = self._pending, []
+        return after[len(before) :]
+
+
+def _finish_reason(pipeline: Any, token: int, text: str, options: dict[str, Any]) -> str:
+    ends = options.get("eos_token_id", pipeline.model.generation_config.eos_token_id)
+    if token in (ends if isinstance(ends, list) else [ends]):
+        return "eos_token"
+    stops = options.get("stop_strings") or []
+    return "stop_sequence" if any(stop in text for stop in ([stops] if isinstance(stops, str) else stops)) else "length"

@@ -1,0 +1,151 @@
+import io
+import json
+import threading
+
+import pytest
+import transformers
+from PIL import Image
+
+from tests.support import models
+from tests.support.media import file_of, in_base64, picture, tone
+from tests.support.services import load_service, request
+
+GREEDY = {"do_sample": False, "max_new_tokens": 8}
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
+SEEING = SMALL | {"image_size": 32, "patch_size": 16}
+
+
+def events_of(body):
+    return [json.loads(frame.removeprefix(b"data:")) for frame in body.split(b"\n\n") if frame]
+
+
+@pytest.fixture(scope="module")
+def writer():
+    return load_service(models.from_hub(models.GENERATION))
+
+
+@pytest.mark.parametrize("prompt", ["The harbour", "😀😀😀😀😀"])
+def test_a_stream_adds_up_to_the_whole_answer(writer, prompt):
+    response = writer.send({"inputs": prompt, "parameters": GREEDY, "stream": True})
+    events, whole = events_of(response.body), writer.ask(prompt, return_full_text=False, **GREEDY)[0]["generated_text"]
+    assert response.headers["content-type"] == "text/event-stream"
+    assert "".join(event["token"]["text"] for event in events) == events[-1]["generated_text"] == whole
+    assert [event["index"] for event in events] == list(range(1, 9))
+    assert events[-1]["details"]["finish_reason"] == "length"
+
+
+def test_closing_a_stream_stops_the_generation(writer):
+    passes, threads = [], threading.active_count()
+    hook = writer.pipeline.model.register_forward_hook(lambda *_: passes.append(1))
+    (stream,) = writer.handle([request({"inputs": "One", "parameters": {"min_new_tokens": 200}, "stream": True})])
+    next(stream.chunks)
+    stream.chunks.close()
+    hook.remove()
+    assert len(passes) < 100
+    assert threading.active_count() == threads
+
+
+def test_stop_and_seed(writer):
+    assert writer.ask("1, 2, 3,", stop=["5"], **GREEDY) == [{"generated_text": "1, 2, 3, 4, 5"}]
+    first, again, other = (writer.ask("Once", seed=seed, max_new_tokens=12) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_generation_refusals(writer):
+    assert "1024 tokens" in writer.refusal("word " * 1100, max_new_tokens=1)
+    assert "chat template" in writer.refusal([{"role": "user", "content": "Hello"}])
+    assert "num_beams" in writer.refusal("Once", stream=True, num_beams=2)
+    assert "no_such" in writer.refusal("Once", stream=True, no_such=1)
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "expected"),
+    [
+        ("translation_en_to_de", "My brother reads a book.", {"translation_text": "My brother reads a book."}),
+        ("text2text-generation", "What colour is the sky?", {"generated_text": "blue"}),
+        (
+            "summarization",
+            "The door is open.",
+            {
+                "summary_text": "The door opens and the door closes to a window, causing the door to open again and causing a squeezing of the door."
+            },
+        ),
+    ],
+)
+def test_sequence_tasks_have_the_defaults_of_4_57(load, task, text, expected):
+    service = load(models.from_hub(models.SEQ2SEQ), HF_TASK=task)
+    assert service.ask(text) == [expected]
+    assert service.ask([text, text]) == service.pipeline([text, text], batch_size=2) == [expected] * 2
+    streamed = events_of(service.send({"inputs": text, "stream": True}).body)[-1]
+    assert [streamed["generated_text"]] == list(service.ask(text, num_beams=1)[0].values())
+    assert streamed["details"]["finish_reason"] == "eos_token"
+
+
+def saved(model, folder, processor="ViTImageProcessor", **options):
+    model.eval().save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
+    models.save_image_processor(folder, processor, **options)
+    return folder
+
+
+def test_image_to_text(load, tmp_path):
+    config = transformers.BlipConfig(text_config=SMALL | {"encoder_hidden_size": 32}, vision_config=SEEING)
+    service = load(saved(transformers.BlipForConditionalGeneration(config), tmp_path, "BlipImageProcessor"))
+    pixels = service.pipeline.image_processor(picture(), return_tensors="pt")
+    ids = service.pipeline.model.generate(**pixels, max_new_tokens=4)[0]
+    expected = [{"generated_text": models.tokenizer().decode(ids, skip_special_tokens=True)}]
+    assert (service.description.task, service.ask(in_base64(picture()), max_new_tokens=4)) == (
+        "image-to-text",
+        expected,
+    )
+
+
+def test_visual_question_answering(load, tmp_path):
+    model = transformers.ViltForQuestionAnswering(
+        transformers.ViltConfig(**SEEING, num_labels=6, initializer_range=0.3)
+    )
+    service = load(saved(model, tmp_path))
+    answers = service.ask({"image": in_base64(picture()), "question": "What is it?"}, top_k=2)
+    inputs = {
+        **models.tokenizer()("What is it?", return_tensors="pt"),
+        **service.pipeline.image_processor(picture(), return_tensors="pt"),
+    }
+    scores, labels = model(**inputs).logits[0].sigmoid().topk(2)
+    assert [answer["answer"] for answer in answers] == [f"LABEL_{label}" for label in labels.tolist()]
+    assert [answer["score"] for answer in answers] == pytest.approx(scores.tolist(), abs=1e-3)
+    assert "base64" in service.refusal({"image": "config.json", "question": "What is it?"})
+
+
+def test_image_to_image(load, tmp_path):
+    config = transformers.Swin2SRConfig(image_size=32, embed_dim=8, depths=[1], num_heads=[2], upscale=2)
+    service = load(saved(transformers.Swin2SRForImageSuperResolution(config), tmp_path))
+    response = service.send(file_of(picture()), "image/png", accept="image/jpeg")
+    assert Image.open(io.BytesIO(response.body), formats=["JPEG"]).size == (64, 64)
+
+
+def test_a_long_recording_is_read_to_its_end(load):
+    service = load(models.from_hub(models.SPEECH))
+    windows = []
+    service.pipeline.model.model.encoder.register_forward_hook(lambda *_: windows.append(1))
+    options = {"generate_kwargs": {"max_new_tokens": 4, "num_beams": 1, "language": "en"}}
+    assert service.ask(in_base64(tone(31, 8000, 2)), **options).keys() == {"text"}
+    assert len(windows) >= 2
+    assert service.pipeline(tone(), **options) == service.ask(in_base64(tone()), **options)
+
+
+def test_text_to_image(load, tmp_path):
+    import diffusers
+
+    blocks = {"block_out_channels": [8], "norm_num_groups": 4}
+    unet = diffusers.UNet2DConditionModel(
+        8, down_block_types=["CrossAttnDownBlock2D"], up_block_types=["CrossAttnUpBlock2D"], cross_attention_dim=32,
+        attention_head_dim=2, **blocks,
+    )  # fmt: skip
+    text_encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**SMALL, max_position_embeddings=512))
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    parts = diffusers.AutoencoderKL(**blocks), text_encoder, models.tokenizer(), unet, scheduler, None, None
+    diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(tmp_path)
+    service, parameters = load(tmp_path), {"num_inference_steps": 2, "seed": 1, "width": 16, "height": 8}
+    response = service.send({"inputs": "a kite", "parameters": parameters}, accept="image/png")
+    assert Image.open(io.BytesIO(response.body), formats=["PNG"]).size == (16, 8)
+    assert service.ask("a kite", **parameters) == in_base64(response.body)
