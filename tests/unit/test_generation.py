@@ -67,7 +67,8 @@ def test_generation_refusals(writer):
             "summarization",
             "The door is open.",
             {
-                "summary_text": "The door opens and the door closes to a window, causing the door to open again and causing a squeezing of the door."
+                "summary_text": "The door opens and the door closes to a window, causing the door to open again "
+                "and causing a squeezing of the door."
             },
         ),
     ],

@@ -12,9 +12,10 @@ from sagemaker_hf_inference.errors import MissingExtraError
 class Session(ABC):
     runtime: str
     distribution: str
-    extra: str
+    precisions: tuple[str, ...]
     precision: str
-    inputs: list[str]
+    inputs: dict[str, str]  # each one's NumPy type
+    outputs: list[str]
 
     @abstractmethod
     def __init__(self, graph: Path, precision: str, threads: int) -> None: ...
@@ -27,11 +28,11 @@ class Session(ABC):
         try:
             return metadata.version(cls.distribution)
         except metadata.PackageNotFoundError:
-            raise MissingExtraError(f"The {cls.runtime} engine", cls.extra) from None
+            raise MissingExtraError(f"The {cls.runtime} engine", "torch") from None
 
 
 class OnnxRuntimeSession(Session):
-    runtime, distribution, extra = "onnx", "onnxruntime", "torch"
+    runtime, distribution, precisions = "onnx", "onnxruntime", ("fp32", "int8")
 
     def __init__(self, graph: Path, precision: str, threads: int) -> None:
         import onnxruntime
@@ -46,13 +47,40 @@ class OnnxRuntimeSession(Session):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self.precision = precision
-        self.inputs = [value.name for value in self._session.get_inputs()]
+        types = {value.name: value.type.removeprefix("tensor(")[:-1] for value in self._session.get_inputs()}
+        self.inputs = {name: "float32" if kind == "float" else kind for name, kind in types.items()}
+        self.outputs = [value.name for value in self._session.get_outputs()]
 
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
 
 
-RUNTIMES: dict[str, type[Session]] = {"onnx": OnnxRuntimeSession}
+class OpenVinoSession(Session):
+    runtime, distribution, precisions = "openvino", "openvino", ("fp32", "half")
+
+    def __init__(self, graph: Path, precision: str, threads: int) -> None:
+        import openvino
+
+        options = {
+            # Left to itself it would pick bf16 wherever the processor has that.
+            "INFERENCE_PRECISION_HINT": "bf16" if precision == "half" else "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_HYPER_THREADING": True,  # an instance's vCPUs are hyper-threads
+            "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
+        }
+        compiled = openvino.Core().compile_model(graph, "CPU", options)
+        self._request = compiled.create_infer_request()
+        self.precision = precision
+        self.inputs = {value.any_name: value.element_type.to_dtype().name for value in compiled.inputs}
+        self.outputs = [value.any_name for value in compiled.outputs]
+
+    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        results = self._request.infer(inputs)
+        return {name: results[name] for name in outputs}
+
+
+RUNTIMES: dict[str, type[Session]] = {"onnx": OnnxRuntimeSession, "openvino": OpenVinoSession}
 
 
 class PaddedEngine(Engine):
@@ -63,4 +91,5 @@ class PaddedEngine(Engine):
         self._session = session
 
     def run(self, batch: Arrays) -> Arrays:
-        return self._session.run({name: batch[name] for name in self._session.inputs}, self.signature.outputs)
+        inputs = {name: batch[name].astype(kind, copy=False) for name, kind in self._session.inputs.items()}
+        return self._session.run(inputs, self.signature.outputs)

@@ -1,0 +1,25 @@
+"""Two faults of transformers 4.57 that show only with TensorFlow."""
+
+import functools
+from typing import Any
+
+
+def mend_pipelines(pipelines: Any) -> None:
+    """`pipeline` looks its default dtype up in torch, even where that was never imported."""
+    if not hasattr(pipelines, "torch"):
+        pipelines.pipeline.__defaults__ = tuple(
+            None if one == "auto" else one for one in pipelines.pipeline.__defaults__
+        )
+
+
+def mend_weight_reading(module: Any) -> None:
+    """Reading PyTorch's safetensors into a TensorFlow model iterates over the open file, which cannot be done."""
+    load = module.load_pytorch_state_dict_in_tf2_model
+
+    @functools.wraps(load)
+    def load_from_file_or_dict(model: Any, weights: Any, *arguments: Any, **keywords: Any) -> Any:
+        if hasattr(weights, "get_tensor"):
+            weights = {name: weights.get_tensor(name) for name in weights.keys()}  # noqa: SIM118
+        return load(model, weights, *arguments, **keywords)
+
+    module.load_pytorch_state_dict_in_tf2_model = load_from_file_or_dict
