@@ -96,3 +96,8 @@ def test_a_refusal_lists_what_would_work():
     with pytest.raises(InferenceError, match="text/csv") as refusal:
         negotiate("application/xml", OFFERED)
     assert refusal.value.status == 406
+
+
+def test_a_code_fence_is_not_taken_for_data():
+    with pytest.raises(InferenceError, match="code fence"):
+        read(b"```csv\ninputs\nhello\n```\n", "text/csv")

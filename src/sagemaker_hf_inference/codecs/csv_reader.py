@@ -43,6 +43,8 @@ class _Header:
 
 
 def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Table:
+    if not settings.batch_job and re.match(r"\s*```\w*[\r\n]", text):
+        raise InferenceError("The CSV is wrapped in a Markdown code fence. Remove the lines with ``` on them.")
     delimiters: tuple[str, ...] = _DELIMITERS
     if not settings.batch_job and (named := _DELIMITER_LINE.match(text)):
         delimiters, text = (named[1],), text[named.end() :]
