@@ -1,17 +1,29 @@
-"""Send a text file's lines over HTTP to us and to the incumbent, in one run."""
+"""Compare us with AWS's toolkit, LitServe and Triton over HTTP, in one run. Nothing else should be running."""
 
 import argparse
-from contextlib import ExitStack
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-from benchmarks import contenders
-from benchmarks.race import likeness, print_table, race
+import numpy as np
+
+from benchmarks import contenders, peers
+from benchmarks.contenders import Contender, Running, incumbent, ours
+from benchmarks.race import ROUNDS, likeness, print_table, race, send
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.settings import Settings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CLIENTS = 32
+PARTS = ("classifier", "tasks", "costs")
 
 
 def read_texts(path: Path) -> list[str]:
@@ -19,32 +31,145 @@ def read_texts(path: Path) -> list[str]:
     return [max(line.split("\t"), key=len) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("texts", type=Path, help=read_texts.__doc__)
-    requests = [{"inputs": text} for text in read_texts(parser.parse_args().texts)]
-    model = hub.download(SENTIMENT, Settings())
-    entrants = [contenders.incumbent(model, hardware.cpu_count(), 1), contenders.ours("native, fp32", model)]
+def fetched(model_id: str) -> Path:
+    return hub.download(model_id, Settings())
+
+
+def incumbents(model: Path, **environ: str) -> list[Contender]:
+    """Its default, with a worker on each core, and one worker with all of them."""
+    return [incumbent(model, hardware.cpu_count(), 1, **environ), incumbent(model, 1, hardware.cpu_count(), **environ)]
+
+
+@contextmanager
+def all_started(entrants: Sequence[Contender], request: Any) -> Iterator[list[Running]]:
     with ExitStack() as stack:
-        results = race(
-            [stack.enter_context(contenders.started(one, requests[0])) for one in entrants], requests, CLIENTS
-        )
-    baseline = results[entrants[0].name]
+        yield [stack.enter_context(contenders.started(one, request)) for one in entrants]
+
+
+def saturation(title: str, servers: list[Running], requests: list[Any], clients: int) -> None:
+    """The first two servers are the incumbent's, and the better of them is the baseline."""
+    results = race(servers, requests, clients)
+    baseline = max(list(results.values())[:2], key=lambda result: result.per_second)
     rows = []
     for name, result in results.items():
         same, drift = likeness(result.answers, baseline.answers)
-        rows.append(
-            [
-                name,
-                f"{result.per_second:.1f}",
-                f"{result.per_second / baseline.per_second:.2f}x",
-                f"{same:.1%}",
-                f"{drift:.1g}",
-            ]
-        )
-    print_table(
-        f"{len(requests)} texts, {CLIENTS} clients", ["Server", "Requests/s", "Ratio", "Same label", "Drift"], rows
+        ratio = result.per_second / baseline.per_second
+        rows.append([name, f"{result.per_second:.1f}", f"{ratio:.2f}x", f"{same:.1%}", f"{drift:.1g}"])
+    header = ["Server", "Requests/s", "Ratio", "Same answer", "Drift"]
+    print_table(f"{title}: {len(requests)} requests, {clients} clients", header, rows)
+
+
+def classifier(requests: list[Any], scratch: Path) -> None:
+    model = fetched(SENTIMENT)
+    exported = peers.export(model, scratch / "exported")
+    entrants = [
+        *incumbents(model),
+        *(peers.tuned(peer, exported, requests, CLIENTS) for peer in (peers.litserve, peers.triton)),
+        ours("MMS, fp32", model, "--server", "mms"),
+        *(ours(f"native, {precision}", model, "--precision", precision) for precision in ("fp32", "half", "int8")),
+    ]
+    with all_started(entrants, requests[0]) as servers:
+        saturation("Sentiment", servers, requests, CLIENTS)
+        times = {name: result.milliseconds for name, result in race(servers, requests[:100], 1).items()}
+        best = min(list(times.values())[:2])
+        rows = [[name, f"{ms:.1f}", f"{best / ms:.2f}x"] for name, ms in times.items()]
+        print_table("Sentiment: 1 client", ["Server", "Median ms", "Lower by"], rows)
+
+        chosen, rows = [servers[1], *servers[-3:]], []
+        for tokens in (8, 16, 32, 64, 128, 256, 512):
+            results = race(chosen, [{"inputs": "word " * (tokens - 2)}] * 5, 1)
+            rows.append([tokens, *(f"{result.milliseconds:.1f}" for result in results.values())])
+        print_table("Median ms by length", ["Tokens", *(server.contender.name for server in chosen)], rows)
+        arithmetic(servers[-3], requests, model)
+
+
+def arithmetic(server: Running, requests: list[Any], model: Path) -> None:
+    """How much of the machine's matrix-multiply rate reaches the callers."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    config, texts = AutoConfig.from_pretrained(model), [request["inputs"] for request in requests]
+    tokens = np.mean([len(ids) for ids in AutoTokenizer.from_pretrained(model)(texts)["input_ids"]])
+    layer = 2 * (4 * config.dim**2 + 2 * config.dim * config.hidden_dim)
+    # The last layer computes keys and values for every token, and the rest for the first alone.
+    work = tokens * layer * (config.n_layers - 1) + layer + (tokens - 1) * 4 * config.dim**2
+    left, right = np.ones((1024, config.dim), np.float32), np.ones((config.dim, config.hidden_dim), np.float32)
+    peaks, served = [], []
+    for _ in range(ROUNDS):
+        started = time.perf_counter()
+        for _ in range(100):
+            left @ right
+        peaks.append(100 * 2 * left.size * config.hidden_dim / (time.perf_counter() - started) / 1e9)
+        served.append(work * send(server, requests, CLIENTS).per_second / 1e9)
+    print(f"\nfp32 GFLOP/s: {median(served):.0f} served, {median(peaks):.0f} in NumPy's matrix product")
+
+
+def tasks(requests: list[Any], questions: Path | None, scratch: Path) -> None:
+    def compare(title: str, entrants: list[Contender], asked: list[Any], clients: int = CLIENTS) -> None:
+        with all_started(entrants, asked[0]) as servers:
+            saturation(title, servers, asked, clients)
+
+    model, task = fetched("facebook/bart-large-mnli"), {"HF_TASK": "zero-shot-classification"}
+    asked = [
+        request | {"parameters": {"candidate_labels": ["praise", "complaint", "plot"]}} for request in requests[:16]
+    ]
+    compare("Zero-shot", [*incumbents(model, **task), ours("native, fp32", model, **task)], asked, 8)
+
+    if questions:
+        model, rows = fetched("distilbert/distilbert-base-cased-distilled-squad"), questions.read_text().splitlines()
+        asked = [{"inputs": {name: json.loads(row)[name] for name in ("question", "context")}} for row in rows]
+        compare("Question answering", [*incumbents(model), ours("native, fp32", model)], asked)
+
+    model, scripted = fetched("sentence-transformers/all-MiniLM-L6-v2"), scratch / "scripted"
+    scripted.mkdir()
+    for file in model.iterdir():
+        (scripted / file.name).symlink_to(file)
+    (scripted / "code").symlink_to(contenders.ROOT / "benchmarks/mean-pooling")
+    entrants = [ours("native, fp32", model), ours("the same script, --engine onnx", scripted, "--engine", "onnx")]
+    compare("Embeddings", [*incumbents(scripted), *entrants], requests[:400])
+
+
+def costs(requests: list[Any], scratch: Path) -> None:
+    model, optimized = fetched(SENTIMENT), scratch / "optimized"
+    subprocess.run([contenders.PROGRAM, "optimize", model, "--output", optimized], check=True, stdout=sys.stderr)
+    entrants = [
+        incumbents(model)[0],
+        ours("native, optimized", optimized),
+        ours("MMS, optimized", optimized, "--server", "mms"),
+    ]
+    rows = []
+    for entrant in entrants:
+        starts, memories = [], []
+        for _ in range(ROUNDS):
+            with contenders.started(entrant, requests[0]) as server:
+                send(server, requests[:128], CLIENTS)
+                starts.append(server.first_answer_seconds)
+                memories.append(server.memory_mb())
+        rows.append([entrant.name, f"{median(starts):.1f}", f"{median(memories):.0f}"])
+    print_table("Start and memory", ["Server", "First answer, s", "PSS after load, MB"], rows)
+
+    texts = [requests[number % len(requests)]["inputs"] for number in range(1000)]
+    with contenders.started(ours("native, int8", model, "--precision", "int8"), requests[0]) as server:
+        pairs = [[send(server, [{"inputs": texts * n}], 1).seconds for n in (1, 10)] for _ in range(ROUNDS)]
+    small, large = map(median, zip(*pairs, strict=True))
+    print(
+        f"\nOne request at int8: {small:.1f} s for 1,000 rows, {large:.1f} s for 10,000, which is {large / small:.1f}x"
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", type=Path, help=read_texts.__doc__)
+    parser.add_argument("--questions", type=Path, help="JSON Lines, each with a question and a context")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
+    requests = [{"inputs": text} for text in read_texts(arguments.texts)]
+    with tempfile.TemporaryDirectory() as scratch:
+        if "classifier" in arguments.only:
+            classifier(requests, Path(scratch))
+        if "tasks" in arguments.only:
+            tasks(requests, arguments.questions, Path(scratch))
+        if "costs" in arguments.only:
+            costs(requests, Path(scratch))
 
 
 if __name__ == "__main__":

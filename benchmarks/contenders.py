@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parents[1]
+PROGRAM = str(Path(sys.executable).with_name("sagemaker-hf"))
 JSON = {"Content-Type": "application/json"}
 _START_SECONDS = 600
 _INCUMBENT = [
@@ -58,8 +59,7 @@ def environment(name: str, *requirements: str) -> str:
 
 
 def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
-    program = str(Path(sys.executable).with_name("sagemaker-hf"))
-    return Contender(name, lambda port, _: [program, "serve", str(model), "--port", str(port), *flags], environ)
+    return Contender(name, lambda port, _: [PROGRAM, "serve", str(model), "--port", str(port), *flags], environ)
 
 
 def incumbent(model: Path, workers: int, threads: int, **environ: str) -> Contender:
@@ -102,7 +102,7 @@ def started(contender: Contender, request: Any) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         port = free_port()
         command, began = contender.command(port, Path(scratch)), time.perf_counter()
-        environ = os.environ | contender.environ | {"TMPDIR": scratch, "TEMP": scratch}
+        environ = os.environ | contender.environ | {"TMPDIR": scratch, "TEMP": scratch, "PYTHONDONTWRITEBYTECODE": "1"}
         process = psutil.Popen(command, cwd=scratch, env=environ, stdout=log, stderr=log, start_new_session=True)
         try:
             url = f"http://127.0.0.1:{port}{contender.path}"

@@ -1,7 +1,12 @@
 """What this container may use: a cgroup often grants far less than the machine has."""
 
+import functools
 import math
 import os
+import platform
+import subprocess
+from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -24,6 +29,35 @@ def cpu_count(cgroup: Path = CGROUP) -> int:
 def memory_bytes(cgroup: Path = CGROUP) -> int:
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
+
+
+def gpu_count(environ: Mapping[str, str] = os.environ) -> int:
+    """Asks the driver's tool, since importing a framework would take the front seconds."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, env=environ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (chosen := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, len(list(takewhile(lambda name: name.strip() not in ("", "-1"), chosen.split(",")))))
+
+
+def has_bf16() -> bool:
+    return bool(_cpu_flags() & {"avx512_bf16", "amx_bf16"})
+
+
+def has_exact_int8() -> bool:
+    """Older x86 processors add pairs of 8-bit products in 16 bits, which can overflow."""
+    return platform.machine() not in ("x86_64", "AMD64") or bool(_cpu_flags() & {"avx512_vnni", "avx_vnni"})
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
+    try:
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return frozenset()
 
 
 def _numbers(path: Path) -> list[int]:

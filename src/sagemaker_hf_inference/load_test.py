@@ -1,6 +1,7 @@
 """Send requests from several clients, each waiting for its answer before it sends the next, and time them."""
 
 import asyncio
+import math
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +35,11 @@ class Measurement:
 
     def milliseconds(self, percentile: int = 50) -> float:
         times = [reply.seconds * 1000 for reply in self.replies if reply.status == 200]
-        return statistics.quantiles(times, n=100, method="inclusive")[percentile - 1] if len(times) > 1 else times[0]
+        return (
+            statistics.quantiles(times, n=100, method="inclusive")[percentile - 1]
+            if len(times) > 1
+            else next(iter(times), math.nan)
+        )
 
 
 async def measure(url: str, bodies: Sequence[bytes], headers: Mapping[str, str], clients: int) -> Measurement:

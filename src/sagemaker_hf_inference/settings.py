@@ -14,8 +14,8 @@ from sagemaker_hf_inference.errors import InferenceError, StartupError
 
 MIB = 1024 * 1024
 SERVERS = ("native", "mms")
-ENGINES = ("auto", "torch", "onnx")
-PRECISIONS = ("fp32",)
+ENGINES = ("auto", "torch", "onnx", "openvino", "tensorflow", "neuron")
+PRECISIONS = ("fp32", "half", "int8")
 
 Parser = Callable[[str], Any]  # raises ValueError with the form that it expects
 
@@ -129,6 +129,7 @@ class Settings:
     # Speed
     engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=_one_of(*ENGINES))
     precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=_one_of(*PRECISIONS))
+    samples: str | None = _setting(None, SAGEMAKER_HF_SAMPLES=str)
     workers: int | None = _setting(
         None, SAGEMAKER_HF_WORKERS=_count, MMS_DEFAULT_WORKERS_PER_MODEL=_count, SAGEMAKER_MODEL_SERVER_WORKERS=_count
     )

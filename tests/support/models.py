@@ -79,3 +79,16 @@ def write_wheel(folder):
         wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("greeting-1.0.dist-info/RECORD", "")
     return path
+
+
+def save_as_onnx(model, source, folder):
+    """As a user would export it by hand: a graph with names of their own, config.json and tokenizer.json."""
+    import torch
+
+    folder.mkdir()
+    for name in ("config.json", "tokenizer.json"):
+        (folder / name).write_bytes((source / name).read_bytes())
+    inputs = dict(tokenizer()(["A text.", "A longer text than that."], padding=True, return_tensors="pt"))
+    axes = {name: {0: "rows", 1: "tokens"} for name in inputs}
+    torch.onnx.export(model, (), folder / "model.onnx", kwargs=inputs, dynamic_shapes=axes, output_names=["scores"])
+    return folder

@@ -6,8 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.handler import loading
+from sagemaker_hf_inference.handler import loading, speed
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.messages import Request, Stream
@@ -38,14 +37,14 @@ class Service(HandlerService):
 
     @property
     def pipeline(self):
-        return self._task.model
+        return self.task.model
 
 
-def load_service(folder, **environ):
+def load_service(folder, gpu=None, **environ):
     settings = Settings.read(os.environ | environ)
     model = fetch(str(folder), settings, Path(settings.cache))
-    options = EngineOptions.from_settings(settings, 2, None, Path(model.folder))
-    context = Context("model", {"model_dir": model.folder, "gpu_id": None})
+    options = speed.options_for(settings, 2, None, Path(model.folder), gpu)
+    context = Context("model", {"model_dir": model.folder, "gpu_id": gpu})
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         return Service(loading.load(model, settings, options, context), settings, context)
@@ -55,6 +54,7 @@ def load_service(folder, **environ):
 def loader(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "path_hooks", list(sys.path_hooks))
+    monkeypatch.setattr(speed, "current", None)
     yield load_service
     for name, module in list(sys.modules.items()):
         if "pytest-of-" in str(getattr(module, "__dict__", {}).get("__file__")):

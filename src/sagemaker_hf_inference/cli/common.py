@@ -21,6 +21,9 @@ Task = Annotated[str | None, Option(help="The pipeline task, if not the one that
 Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your inference.py, if not the model's code/.")]
 Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]
 Precision = Annotated[str | None, Option(metavar="|".join(PRECISIONS), show_default="as the weights were saved")]
+Samples = Annotated[
+    str | None, Option(metavar="FILE", help="Your own inputs to check an engine on: lines, CSV, or a folder of images.")
+]
 Server = Annotated[str | None, Option(metavar="|".join(SERVERS), help="What runs the workers.", show_default="native")]
 
 
@@ -29,6 +32,8 @@ def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
     settings = Settings.read(os.environ, **flags)
     if settings.cache:
         settings = replace(settings, cache=os.path.abspath(os.path.expanduser(settings.cache)))
+    if settings.samples:
+        settings = replace(settings, samples=os.path.abspath(os.path.expanduser(settings.samples)))
     if quiet and not os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL"):
         settings = replace(settings, log_level=logging.WARNING)
     logs.configure(settings, log_to)

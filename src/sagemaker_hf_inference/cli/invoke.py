@@ -1,7 +1,6 @@
 """`sagemaker-hf invoke`."""
 
 import json
-import mimetypes
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,19 +9,9 @@ from urllib.parse import urlsplit
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.settings import Settings
-
-_BY_ENDING = {
-    ".jsonl": "application/jsonlines",
-    ".ndjson": "application/jsonlines",
-    ".tsv": "text/csv",
-    ".npy": "application/x-npy",
-    ".webp": "image/webp",
-    ".flac": "audio/flac",
-    ".ogg": "audio/ogg",
-    ".m4a": "audio/mp4",
-}
 
 
 def invoke(
@@ -43,7 +32,7 @@ def invoke(
     """Send one request and print its answer. A model needs no server running."""
     settings = common.start(sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision)
     data = _read(body, file)
-    headers = {"content-type": content_type or content_type_of(file, data), "accept": accept or "*/*"}
+    headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
     if target.startswith(("http://", "https://")):
         _ask_server(target, data, headers)
     else:
@@ -62,12 +51,6 @@ def _read(body: str | None, file: Path | None) -> bytes:
     if sys.stdin.isatty():
         raise StartupError("""There is no request. Add one, such as '{"inputs": "some text"}', or use --file.""")
     return sys.stdin.buffer.read()
-
-
-def content_type_of(file: Path | None, data: bytes) -> str:
-    if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
-        return known
-    return "application/json" if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else "text/plain"
 
 
 def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:

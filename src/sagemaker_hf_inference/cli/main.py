@@ -1,8 +1,10 @@
 """`sagemaker-hf`."""
 
+from collections.abc import Callable
+
 import typer
 
-from sagemaker_hf_inference.cli import check, invoke, serve
+from sagemaker_hf_inference.cli import bench, check, invoke, optimize, serve
 from sagemaker_hf_inference.cli.common import without_traceback
 
 app = typer.Typer(
@@ -11,7 +13,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, invoke.invoke, check.check):
+_COMMANDS: list[Callable[..., None]] = [serve.serve, invoke.invoke, check.check, optimize.optimize, bench.bench]
+for command in _COMMANDS:
     app.command()(without_traceback(command))
 
 

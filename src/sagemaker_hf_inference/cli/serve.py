@@ -18,6 +18,7 @@ def serve(
     workers: Annotated[int | None, Option(help="Processes.", show_default="by the CPUs and the memory")] = None,
     engine: common.Engine = None,
     precision: common.Precision = None,
+    samples: common.Samples = None,
 ) -> None:
     """Serve a model until stopped. Each flag is also a variable: --precision is SAGEMAKER_HF_PRECISION."""
     import uvloop
@@ -34,5 +35,6 @@ def serve(
         workers=workers,
         engine=engine,
         precision=precision,
+        samples=samples,
     )
     uvloop.run(lifecycle.serve(model, settings, settings.host or "127.0.0.1"))

@@ -27,14 +27,20 @@ class Agreement(msgspec.Struct):
     def holds_for(self, precision: str, *, count_ties: bool = False) -> bool:
         if precision == "fp32" or not math.isfinite(self.drift):
             return self.drift <= FP32_DRIFT
-        allowed = math.ceil((1 - _SAME_LABEL[precision]) * self.labels) if self.labels > 1 else 0
+        # A few built-in samples cannot measure a rate, so they get the benefit of the doubt; the user's own do not.
+        share = round((1 - _SAME_LABEL[precision]) * self.labels, 6)
+        allowed = math.floor(share) if count_ties or self.labels == 1 else math.ceil(share)
         changed = self.changed if count_ties else self.changed_clear
         return changed <= allowed and (self.cosine is None or self.cosine >= _COSINE[precision])
 
-    def __str__(self) -> str:
+    @property
+    def likeness(self) -> str:
         parts = [f"{self.labels - self.changed} of {self.labels} labels the same"] if self.labels else []
         parts += [] if self.cosine is None else [f"cosine {self.cosine:.4f} or more"]
-        return ", ".join([*parts, f"drift up to {self.drift:.2g}"])
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        return f"{self.likeness}, drift up to {self.drift:.2g}"
 
 
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.agreement import Agreement, compare
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
 from sagemaker_hf_inference.engines.packed import PackedEngine, Packing
-from sagemaker_hf_inference.engines.runtimes import RUNTIMES, PaddedEngine
+from sagemaker_hf_inference.engines.runtimes import RUNTIMES, PaddedEngine, Session
 
 FORMAT = 1
 GRAPH = "model.onnx"
@@ -37,6 +38,8 @@ def key_of(model: Any, runtime: str, precision: str) -> str:
 
     config = {name: value for name, value in model.config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
     facts = [FORMAT, type(model).__qualname__, config, runtime, RUNTIMES[runtime].version(), precision]
+    if precision == "int8":
+        facts.append(hardware.has_exact_int8())
     digest = hashlib.sha256(json.dumps(facts, default=str, skipkeys=True).encode())
     for name, tensor in model.state_dict().items():
         digest.update(f"{name} {tuple(tensor.shape)}".encode())
@@ -45,7 +48,10 @@ def key_of(model: Any, runtime: str, precision: str) -> str:
 
 
 def open_engine(folder: Path, manifest: Manifest, threads: int) -> Engine:
-    session = RUNTIMES[manifest.runtime](folder / GRAPH, manifest.precision, threads)
+    return engine_on(RUNTIMES[manifest.runtime](folder / GRAPH, manifest.precision, threads), manifest)
+
+
+def engine_on(session: Session, manifest: Manifest) -> Engine:
     if manifest.packing:
         return PackedEngine(session, manifest.signature, manifest.packing)
     return PaddedEngine(session, manifest.signature)

@@ -39,6 +39,11 @@ def cut(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> It
         yield slice(start, len(rows))
 
 
+def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
+    """The outputs for rows that are sorted by length."""
+    return [outputs for part in cut(rows, engine) for outputs in engine.run_rows(rows[part])]
+
+
 def _can_join(first: Arrays, row: Arrays, engine: Engine) -> bool:
     if TOKENS in row and engine.signature.batching == "any":
         return True

@@ -4,6 +4,7 @@ import logging
 import shutil
 import time
 import warnings
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,11 +14,12 @@ from filelock import FileLock
 
 from sagemaker_hf_inference.engines import artifact
 from sagemaker_hf_inference.engines.agreement import Agreement, compare
-from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
-from sagemaker_hf_inference.engines.batching import cut
+from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.child import CompileError, first_line, run_in_child
-from sagemaker_hf_inference.engines.eager import eager_engine
+from sagemaker_hf_inference.engines.eager import eager_engine, reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.runtimes import Session
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +31,11 @@ _REFERENCE_ROWS = 3
 def compiled_engine(
     model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str
 ) -> Engine:
-    # In a child, since hashing reads every weight, and this process need never have them in memory.
-    key = run_in_child(partial(artifact.key_of, model, runtime, precision), None)
-    folder = options.cache / "engines" / key
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    if engine := _cached(folder, options):
+    folder = _place_of(model, samples, options, runtime, precision)
+    if engine := (options.prebuilt and _cached(options.prebuilt / folder.name, options)) or _cached(folder, options):
         return engine
+    if options.prebuilt and not options.samples:
+        logger.warning("The folder was optimized for other weights, versions or hardware, so it is compiled again")
     with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
         if engine := _cached(folder, options):
             return engine
@@ -43,6 +44,24 @@ def compiled_engine(
         return _opened(folder, options)
     except Exception as error:
         raise CompileError(first_line(error)) from error
+
+
+def compiled_folder(
+    model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str
+) -> Path:
+    """Compile afresh, and leave the engine unopened."""
+    folder = _place_of(model, samples, options, runtime, precision)
+    _compile_once(model, samples, options, folder, runtime, precision)
+    return folder
+
+
+def _place_of(model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str) -> Path:
+    # In a child, since hashing reads every weight, and this process need never have them in memory.
+    key = run_in_child(partial(artifact.key_of, model, runtime, precision), None)
+    if options.samples:  # an engine that passed on other inputs says nothing about these
+        key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples for values in row.values())):08x}"
+    (options.cache / "engines").mkdir(parents=True, exist_ok=True)
+    return options.cache / "engines" / key
 
 
 def _cached(folder: Path, options: EngineOptions) -> Engine | None:
@@ -88,13 +107,13 @@ def _compile(
     model: Any, samples: Sequence[Arrays], options: EngineOptions, draft: Path, runtime: str, precision: str
 ) -> None:
     from sagemaker_hf_inference.engines.graphs.builder import UnlistedError
+    from sagemaker_hf_inference.engines.graphs.quantization import quantize
     from sagemaker_hf_inference.engines.graphs.writers import WRITERS
 
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    rows = sorted(samples[:_FP32_ROWS] if precision == "fp32" else samples, key=length_of)
-    original = eager_engine(model.float(), rows)
-    answers = [original.run_rows([row])[0] for row in rows]
+    original = eager_engine(model.float().eval(), samples)
+    rows, answers = reference_answers(original, samples[:_FP32_ROWS] if precision == "fp32" else samples)
     failures = []
     for write in WRITERS:
         shutil.rmtree(draft, ignore_errors=True)
@@ -102,21 +121,24 @@ def _compile(
         try:
             packing = write(model, original.signature, rows, draft / artifact.GRAPH)
             manifest = artifact.Manifest(artifact.FORMAT, runtime, precision, original.signature, packing, Agreement())
+            if precision == "int8":  # tuned on few of the rows, so that most of the check is on unseen ones
+                quantize(draft / artifact.GRAPH, options.threads, partial(_exercise, manifest, rows[::4][:32]))
             engine = artifact.open_engine(draft, manifest, options.threads)
-            # Alone as well, since an exporter may have fixed a shape or dropped the mask.
-            manifest.agreement = compare([*answers, answers[0]], [*run_all(engine, rows), *engine.run_rows(rows[:1])])
+            # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
+            manifest.agreement = compare(answers, [*engine.run_rows(rows[:1]), *run_all(engine, rows[1:])])
         except UnlistedError:
             continue
         except Exception as error:
             failures.append(first_line(error))
             continue
-        if manifest.agreement.holds_for(precision):
+        if manifest.agreement.holds_for(precision, count_ties=options.samples is not None):
             artifact.save(draft, manifest, rows[:_REFERENCE_ROWS], answers[:_REFERENCE_ROWS])
             return
         failures.append(f"its answers differ from the original's ({manifest.agreement})")
+        if precision != "fp32":  # another graph would be rounded no better
+            break
     raise CompileError(failures[0])
 
 
-def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
-    """The outputs for rows that are sorted by length."""
-    return [outputs for part in cut(rows, engine) for outputs in engine.run_rows(rows[part])]
+def _exercise(manifest: artifact.Manifest, rows: Sequence[Arrays], session: Session) -> None:
+    run_all(artifact.engine_on(session, manifest), rows)

@@ -1,6 +1,6 @@
-"""Inputs to check an engine on: varied texts of many lengths, or pictures."""
+"""Inputs to check an engine on: the user's own, or else varied texts of many lengths, or pictures."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.errors import StartupError
 
 _LONGEST = 320  # tokens; longer rows cost more to check and show nothing new
 _PICTURES = 16
@@ -23,27 +24,50 @@ def token_limit(tokenizer: Any, config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def text_rows(tokenizer: Any, config: Any) -> list[Arrays]:
+def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
+    limit = token_limit(tokenizer, config) or _LONGEST
+    if own is not None:
+        texts = [_texts_in(request) for request in own]
+        return [as_row(tokenizer(*one, truncation=True, max_length=limit)) for several in texts for one in several]
     lines = resources.files(__package__).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
     singles = [line for line in lines if "\t" not in line]
     for count in (3, 6, 12, 24):
         lines.insert(count // 3 * 2, " ".join(singles[count : 2 * count]))
-    longest = min(token_limit(tokenizer, config) or _LONGEST, _LONGEST)
+    longest = min(limit, _LONGEST)
     return [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
+
+
+def _texts_in(value: Any) -> Iterator[list[str]]:
+    """Each text or pair in a request."""
+    if isinstance(value, str):
+        yield [value]
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, dict) and "inputs" in value:
+        yield from _texts_in(value["inputs"])
+    elif isinstance(value, dict) and (fields := [text for text in value.values() if isinstance(text, str)]):
+        yield fields[:2]
+    else:
+        raise StartupError("This model reads text, and a sample is none. Put a text or a request on each line.")
 
 
 def as_row(encoding: Mapping[str, Any]) -> Arrays:
     return {name: np.asarray(values, np.int64) for name, values in encoding.items()}
 
 
-def image_rows(image_processor: Any) -> list[Arrays]:
+def image_rows(image_processor: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
+    images = [request["inputs"] for request in own] if own else list(_made_up_pictures())
+    if not all(isinstance(image, Image.Image) for image in images):
+        raise StartupError("This model reads images. Give a folder of them in --samples.")
+    processed = (image_processor(images=image, return_tensors=None)["pixel_values"][0] for image in images)
+    return [{"pixel_values": np.asarray(pixels, np.float32)} for pixels in processed]
+
+
+def _made_up_pictures() -> Iterator[Image.Image]:
     """Smooth fields of colour with detail at several scales, which is how photographs look to a network."""
     random = np.random.default_rng(0)
-    rows = []
     for index in range(_PICTURES):
         size = (320 + 16 * index, 240)
         layers = [Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (2, 5, 17, 60)]
-        pixels = np.average(np.array(layers), axis=0, weights=random.random(4) ** 2).astype(np.uint8)
-        processed = image_processor(images=Image.fromarray(pixels), return_tensors=None)
-        rows.append({"pixel_values": np.asarray(processed["pixel_values"][0], np.float32)})
-    return rows
+        yield Image.fromarray(np.average(np.array(layers), axis=0, weights=random.random(4) ** 2).astype(np.uint8))

@@ -3,13 +3,14 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.options import EngineOptions, use_in_this_process
+from sagemaker_hf_inference.engines import devices
+from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
-from sagemaker_hf_inference.handler import aliases, script
+from sagemaker_hf_inference.handler import aliases, script, speed
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks
 from sagemaker_hf_inference.messages import Description
@@ -29,7 +30,7 @@ class Loaded:
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
-    use_in_this_process(options)
+    speed.current = options
     compat.install()
     script.enter(model)
     hooks = Hooks()
@@ -37,6 +38,9 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
             hooks = find_hooks(script.import_script(model.script))
+    gpu = options.gpu
+    if gpu is not None and not devices.make_current(gpu):
+        options, gpu = replace(options, gpu=None), None
     if hooks.load:
         with _blaming(hooks.load.name):
             own_model = hooks.load(model.folder, context=context)
@@ -46,6 +50,8 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     else:
         with _blaming(f"Loading the model in {model.folder}"):
             task = catalogue.load_default(Path(model.folder), settings, options)
+    if gpu is not None:
+        devices.warn_if_unused(task.model, gpu)
     return Loaded(hooks, task, _describe(model, hooks, task))
 
 

@@ -29,7 +29,7 @@ class HandlerService:
         self.description = loaded.description
         self.context = context
         self._hooks = loaded.hooks
-        self._task = loaded.task
+        self.task = loaded.task
         self._settings = settings
 
     def handle(self, requests: Sequence[Request]) -> list[Response | Stream]:
@@ -47,7 +47,7 @@ class HandlerService:
         else:
             try:
                 with self._step("preprocess", exchange):
-                    body, task = exchange.request.body, self._task
+                    body, task = exchange.request.body, self.task
                     exchange.decoded = decode(
                         body, exchange.content_type, self._settings, task.csv_fields, takes_files=task.takes_files
                     )
@@ -100,11 +100,11 @@ class HandlerService:
 
     def _outcomes(self, batch: list[Any]) -> Sequence[Prediction | BaseException]:
         if self._hooks.predict:
-            return [Prediction(self._hooks.predict(batch[0], self._task.model, context=self.context))]
+            return [Prediction(self._hooks.predict(batch[0], self.task.model, context=self.context))]
         if not self._hooks.predict_batch:
-            return self._task.predict(batch)
+            return self.task.predict(batch)
         count = len(batch)
-        results = self._hooks.predict_batch(batch, self._task.model, context=self.context)
+        results = self._hooks.predict_batch(batch, self.task.model, context=self.context)
         if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != count:
             raise InferenceError(f"predict_batch_fn must return a list as long as its batch, which had {count}.", 500)
         return [result if isinstance(result, BaseException) else Prediction(result) for result in results]
@@ -141,7 +141,7 @@ class HandlerService:
         assert self._hooks.transform
         with self._step("predict", exchange):
             body = for_hook(exchange.request.body, exchange.content_type)
-            arguments = self._task.model, body, exchange.content_type.without("charset"), exchange.accept
+            arguments = self.task.model, body, exchange.content_type.without("charset"), exchange.accept
             return read_reply(self._hooks.transform(*arguments, context=self.context), exchange.accept)
 
     def _postprocess(self, exchange: Exchange) -> tuple[Body, str]:

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
+from sagemaker_hf_inference.engines.acceleration import accelerate_within, encoders_within, models_within
+from sagemaker_hf_inference.engines.adapter import engine_of
+from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
@@ -46,6 +49,13 @@ class Task:
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
+        if options.is_explicit and options.engine != "tensorflow":
+            accelerate_within(self.model, options)
+        self.engine_name = "; ".join(map(str, filter(None, map(engine_of, models_within(self.model))))) or None
+
+    def encoders(self, options: EngineOptions) -> list[tuple[Any, list[Arrays]]]:
+        """The models that an engine could run, each with rows to check it on."""
+        return list(encoders_within(self.model, options))
 
     def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
         """An outcome for each record. An exception from the call itself means that any of them may be at fault."""

@@ -11,8 +11,9 @@ import numpy as np
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import cut
 from sagemaker_hf_inference.engines.choice import choose_engine
+from sagemaker_hf_inference.engines.eager import eager_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.errors import InferenceError, StartupError, is_out_of_memory
 from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class BatchedTask(Task, ABC):
     engine: Engine
 
     @abstractmethod
-    def samples(self) -> list[Arrays]:
+    def built_in_samples(self) -> list[Arrays]:
         """Rows to check an engine on."""
 
     @abstractmethod
@@ -73,13 +74,32 @@ class BatchedTask(Task, ABC):
 
     def prepare(self, options: EngineOptions) -> None:
         try:
-            self.engine = choose_engine(self.model.model, self.samples(), options)
+            self.engine = choose_engine(self.model.model, self._samples(options), options)
             self.engine_name = str(self.engine)
         except Exception as error:
-            if isinstance(error, StartupError) or is_out_of_memory(error) or self.needs_engine:
+            if (
+                isinstance(error, StartupError)
+                or is_out_of_memory(error)
+                or self.needs_engine
+                or (not options.may_fall_back and options.engine != "torch")
+            ):
                 raise
             logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %r", error)
             self.batches = False
+
+    def encoders(self, options: EngineOptions) -> list[tuple[Any, list[Arrays]]]:
+        return [(self.model.model, self._samples(options))] if self.batches else []
+
+    def _samples(self, options: EngineOptions) -> list[Arrays]:
+        if not options.samples:
+            return self.built_in_samples()
+        # Planning asks the engine for its limits, so the model itself stands in until one is chosen.
+        model = self.model.model
+        self.engine = getattr(model, "stored_engine", None) or eager_engine(model, self.built_in_samples())
+        try:
+            return [row for data in options.samples for item in self.plan(self.read(data)).items for row in item.rows]
+        except InferenceError as error:
+            raise StartupError(f"A sample does not fit the task. {error}") from None
 
     def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
         if not self.batches:

@@ -12,6 +12,7 @@ from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 from sagemaker_hf_inference.tasks.pooling import encoder_folder
+from sagemaker_hf_inference.tasks.stored import stored_pipeline
 
 # By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
 _BATCHED: dict[str, type[Task]] = {
@@ -51,8 +52,9 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Ta
     if name == "text-to-image":
         return diffusion.TextToImage(name, diffusion.Painter(folder, options.gpu), settings)
     task_class, pipeline_name = _OURS.get(name, (None, name))
-    device = -1 if options.gpu is None else options.gpu
-    pipeline = load_pipeline(pipeline_name, encoder_folder(folder), settings, device=device)
+    device = -1 if options.gpu is None or options.wants_cpu else options.gpu
+    pipeline = stored_pipeline(pipeline_name, encoder_folder(folder), settings, options)
+    pipeline = pipeline or load_pipeline(pipeline_name, encoder_folder(folder), settings, device=device)
     task = (task_class or _task_class(pipeline))(name, pipeline, settings)
     task.prepare(options)
     return task
@@ -63,7 +65,7 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)
-    task.prepare(options if options.is_explicit else replace(options, engine="torch"))
+    task.prepare(replace(options, engine="torch") if task.batches and not options.is_explicit else options)
     return task
 
 

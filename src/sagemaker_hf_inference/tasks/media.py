@@ -102,6 +102,7 @@ class AudioTask(MediaTask):
 
     def prepare(self, options: EngineOptions) -> None:
         """A predict_fn may hand the pipeline a file's bytes, which that would pipe through an ffmpeg program."""
+        super().prepare(options)
         module = sys.modules[type(self.model).__module__]
         if hasattr(module, "ffmpeg_read") and not shutil.which("ffmpeg"):
             vars(module)["ffmpeg_read"] = partial(audio.read_audio, max_seconds=self.settings.max_audio_seconds)

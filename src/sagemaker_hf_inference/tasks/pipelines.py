@@ -8,7 +8,9 @@ from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS, read_json
 from sagemaker_hf_inference.settings import Settings
 
-_TORCH_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+def has_torch_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) -> Any:
@@ -17,7 +19,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) 
     import transformers
     from transformers import pipelines
 
-    only_tensorflow = any(folder.glob("tf_model*")) and not any(any(folder.glob(one)) for one in _TORCH_WEIGHTS)
+    only_tensorflow = any(folder.glob("tf_model*")) and not has_torch_weights(folder)
     if only_tensorflow and not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
         raise MissingExtraError("A model in tf_model.h5, which transformers 5 no longer reads,", "tensorflow")
     config = read_json(folder / "config.json") or {}
@@ -28,9 +30,9 @@ def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) 
         if task not in config.get("custom_pipelines", ()):
             known = ", ".join(sorted([*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]))
             raise StartupError(f"There is no task {task!r}. Set --task or HF_TASK to one of: {known}.") from None
-    model: Any = str(folder)
+    model = keywords.pop("model", str(folder))
     architecture = (config.get("architectures") or [""])[0]
-    if architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
+    if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
         model, keywords["tokenizer"] = getattr(transformers, architecture).from_pretrained(folder), str(folder)
     try:
         return pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)

@@ -16,7 +16,7 @@ _KNOWN = ("add_special_tokens", "return_token_type_ids", "return_attention_mask"
 
 
 class TextTask(BatchedTask, ABC):
-    def samples(self) -> list[Arrays]:
+    def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
 
     @cached_property

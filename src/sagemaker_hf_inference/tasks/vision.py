@@ -12,7 +12,7 @@ from sagemaker_hf_inference.tasks.media import ImageTask
 
 
 class ImageEncoder(BatchedTask, ImageTask):
-    def samples(self) -> list[Arrays]:
+    def built_in_samples(self) -> list[Arrays]:
         return image_rows(self.model.image_processor)
 
     def plan(self, call: Call) -> Plan:

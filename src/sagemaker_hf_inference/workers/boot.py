@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sagemaker_hf_inference import libraries, logs
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models import requirements
+from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready, WorkerLink
 
 if TYPE_CHECKING:
@@ -39,20 +39,19 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
-    settings = assignment.settings
+    settings = optimized.with_stored_choice(assignment.settings, Path(assignment.model.folder))
     libraries.configure_worker(assignment.threads)
     if assignment.model.packages:
         requirements.activate(assignment.model.packages)
     # Imported only now: NumPy reads its number of threads once.
-    from sagemaker_hf_inference.engines.options import EngineOptions
-    from sagemaker_hf_inference.handler import loading
+    from sagemaker_hf_inference.handler import loading, speed
     from sagemaker_hf_inference.handler.context import Context
     from sagemaker_hf_inference.handler.service import HandlerService
 
     scratch, folder = Path(assignment.scratch) if assignment.scratch else None, assignment.model.folder
     properties = {"model_dir": folder, "gpu_id": assignment.gpu, "batch_size": settings.batch_size, **server}
     context = Context(assignment.name, properties, manifest)
-    options = EngineOptions.from_settings(settings, assignment.threads, scratch, Path(folder), assignment.gpu)
+    options = speed.options_for(settings, assignment.threads, scratch, Path(folder), assignment.gpu)
     # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
     gc.disable()
     try:

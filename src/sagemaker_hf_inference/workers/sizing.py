@@ -20,7 +20,7 @@ class Machine:
 
     @classmethod
     def this_one(cls) -> "Machine":
-        return cls(hardware.cpu_count(), hardware.memory_bytes())
+        return cls(hardware.cpu_count(), hardware.memory_bytes(), hardware.gpu_count())
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 _OPSET, _IR_VERSION = 20, 9
-_WEIGHTS = "weights.bin"
+WEIGHTS = "weights.bin"
 _PAGE = 4096
 _ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
     "gelu": ("Gelu", {}),
@@ -37,7 +37,7 @@ class GraphBuilder:
         self._constants: list[Any] = []
         self._inputs: dict[str, Any] = {}
         self._outputs: list[Any] = []
-        path.with_name(_WEIGHTS).write_bytes(b"")
+        path.with_name(WEIGHTS).write_bytes(b"")
 
     def input(self, name: str, shape: Sequence[str | int], *, is_float: bool = False) -> str:
         self._inputs[name] = helper.make_tensor_value_info(
@@ -63,9 +63,9 @@ class GraphBuilder:
         return name
 
     def _store(self, array: NDArray[Any], name: str) -> Any:
-        with self._path.with_name(_WEIGHTS).open("ab") as file:
+        with self._path.with_name(WEIGHTS).open("ab") as file:
             file.write(bytes(-file.tell() % _PAGE))
-            place = {"location": _WEIGHTS, "offset": file.tell(), "length": array.nbytes}
+            place = {"location": WEIGHTS, "offset": file.tell(), "length": array.nbytes}
             file.write(np.ascontiguousarray(array).data)
         tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
         tensor.data_location = TensorProto.EXTERNAL

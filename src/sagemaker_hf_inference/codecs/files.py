@@ -1,0 +1,62 @@
+"""Requests that lie in a local file."""
+
+import mimetypes
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.csv_reader import read_csv
+from sagemaker_hf_inference.codecs.text import decode_text, split_lines
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.settings import Settings
+
+_BY_ENDING = {
+    ".jsonl": media_types.JSON_LINES,
+    ".ndjson": media_types.JSON_LINES,
+    ".csv": media_types.CSV,
+    ".tsv": media_types.CSV,
+    ".npy": media_types.NPY,
+    ".webp": "image/webp",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".m4a": "audio/mp4",
+}
+_MOST_SAMPLES = 1000
+
+
+def content_type_of_file(file: Path | None, data: bytes) -> str:
+    if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
+        return known
+    return media_types.JSON if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else media_types.TEXT
+
+
+def read_samples(path: Path, settings: Settings) -> list[Any]:
+    """Decoded requests, one for each line or row of a file, or for each image in a folder."""
+    try:
+        images = (file for file in sorted(path.glob("*")) if content_type_of_file(file, b"").startswith("image/"))
+        files = list(images)[:_MOST_SAMPLES] if path.is_dir() else [path]
+        samples = [request for file in files for request in _requests_in(file, settings)]
+    except (OSError, InferenceError) as error:
+        raise StartupError(f"The samples in {path} cannot be read: {error}") from None
+    if len(samples) < 2:
+        raise StartupError(f"{path} has too few samples. Give a few hundred texts, a line each, or a folder of images.")
+    return samples[:_MOST_SAMPLES]
+
+
+def _requests_in(file: Path, settings: Settings) -> list[Any]:
+    from sagemaker_hf_inference.codecs.decoding import decode  # it brings NumPy, which `--help` need not wait for
+
+    data = file.read_bytes()
+    kind = content_type_of_file(file, data)
+    if kind == media_types.TEXT or (file.suffix == ".tsv" and not _has_header(data, settings)):
+        return [{"inputs": max(line.split("\t"), key=len)} for line in split_lines(decode_text(data)) if line.strip()]
+    requests = [record.read() for record in decode(data, media_types.MediaType(kind), settings).records]
+    whole = requests[0].get("inputs") if isinstance(requests[0], dict) else requests[0]
+    return [{"inputs": one} for one in whole] if len(requests) == 1 and isinstance(whole, list) else requests
+
+
+def _has_header(data: bytes, settings: Settings) -> bool:
+    try:
+        return bool(read_csv(decode_text(data), settings).names)
+    except InferenceError:
+        return False

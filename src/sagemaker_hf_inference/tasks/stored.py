@@ -1,0 +1,56 @@
+"""Pipelines over a model that came as a compiled graph, with no weights for transformers to load."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.engines import samples, stored
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.pipelines import has_torch_weights, load_pipeline
+
+_SPECIAL_TOKENS = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
+
+
+def stored_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    """None for a folder with weights."""
+    if has_torch_weights(folder) or any(folder.glob("tf_model*")) or not (graph := stored.find_onnx(folder)):
+        return None
+    if not find_spec("torch"):
+        raise MissingExtraError("An ONNX model", "torch")
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    if task.startswith("image-"):
+        parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder)}
+        rows = samples.image_rows(parts["image_processor"])
+    else:
+        parts = {"tokenizer": _tokenizer(folder, config)}
+        rows = samples.text_rows(parts["tokenizer"], config)
+    model = stored.as_model(stored.open_onnx(graph, config, rows, options), config)
+    return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
+
+
+def _tokenizer(folder: Path, config: Any) -> Any:
+    import transformers
+
+    if (folder / "tokenizer_config.json").exists():
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        raise StartupError(f"{folder} has no tokenizer.json. Save the tokenizer there with save_pretrained.")
+    # The model type's own class would put its defaults, such as lower-casing, over what the file says.
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 1) > 1)]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json"), model_input_names=names
+    )
+    known = tokenizer.get_vocab()
+    for role, spellings in _SPECIAL_TOKENS.items():
+        setattr(tokenizer, role, next((token for token in spellings if token in known), None))
+    return tokenizer

@@ -1,0 +1,54 @@
+import json
+import shutil
+
+import pytest
+
+from tests.support import models
+from tests.support.servers import Server, run_cli
+
+
+@pytest.fixture(scope="module")
+def optimized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("optimize")
+    models.tiny("BertModel", folder / "model", hidden_size=64, initializer_range=0.02)
+    result = run_cli(
+        "optimize",
+        folder / "model",
+        "--output",
+        folder / "fast",
+        "--precision",
+        "int8",
+        "--task",
+        "sentence-embeddings",
+    )
+    assert result.returncode == 0, result.stderr
+    return folder / "fast", result.stdout
+
+
+def test_it_reports_each_choice(optimized):
+    rows = {tuple(line.split()[:2]): line for line in optimized[1].splitlines()}
+    assert {("torch", "fp32"), ("onnx", "fp32"), ("openvino", "fp32"), ("openvino", "half")} <= rows.keys()
+    assert "cosine 0.99" in rows["onnx", "int8"] or "cosine 1.0" in rows["onnx", "int8"]
+
+
+def test_the_folder_starts_without_compiling_and_can_be_benchmarked(optimized, tmp_path):
+    with Server(optimized[0], SAGEMAKER_HF_CACHE=tmp_path) as server:
+        assert "Task: sentence-embeddings, on onnx, int8" in server.log
+        assert "Compiling" not in server.log
+        table = run_cli("bench", server.url, "--clients", 3, "--requests", 9).stdout.splitlines()
+        assert (table[1].split()[0], table[1].split()[-1]) == ("3", "0")
+        assert "status 400" in run_cli("bench", server.url, '{"inputs": 7}').stderr
+
+
+def test_other_weights_are_compiled_again(optimized, tmp_path):
+    folder = shutil.copytree(optimized[0], tmp_path / "retrained")
+    models.tiny("BertModel", folder, hidden_size=64, initializer_range=0.03)
+    result = run_cli("check", folder)
+    assert "compiled again" in result.stderr
+    assert "onnx, int8" in result.stdout
+
+
+def test_a_later_format_is_refused_by_name(optimized, tmp_path):
+    (tmp_path / "sagemaker-hf.json").write_text(json.dumps({"format": 2}))
+    assert "Upgrade" in run_cli("check", tmp_path).stderr
+    assert "in the way" in run_cli("optimize", optimized[0], "--output", tmp_path).stderr

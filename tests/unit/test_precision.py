@@ -1,0 +1,138 @@
+"""Precisions, runtimes, and the ways in which a user's own model gets onto them."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from sagemaker_hf_inference import accelerate, hardware
+from sagemaker_hf_inference.engines import adapter
+from sagemaker_hf_inference.errors import StartupError
+from tests.support import models
+from tests.support.services import close_to
+
+TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
+needs_bf16 = pytest.mark.skipif(not hardware.has_bf16(), reason="this processor has no bf16")
+OWN = """
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+    def load_fn(model_dir):
+        return {"network": AutoModel.from_pretrained(model_dir), "tokenizer": AutoTokenizer.from_pretrained(model_dir)}
+    def predict_fn(data, model):
+        return model["network"](**model["tokenizer"](data["inputs"], padding=True, return_tensors="pt"))[0][:, 0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("asked", "engine"),
+    [
+        ({"ENGINE": "openvino"}, "openvino, fp32"),
+        ({"PRECISION": "int8"}, "onnx, int8"),
+        pytest.param({"PRECISION": "half"}, "openvino, half", marks=needs_bf16),
+    ],
+)
+def test_embeddings_keep_their_promise(load, asked, engine):
+    folder = models.from_hub(models.EMBEDDINGS)
+    service = load(folder, **{f"SAGEMAKER_HF_{name}": value for name, value in asked.items()})
+    assert service.description.engine.startswith(engine)
+    vectors, original = (
+        np.array(one.ask(TEXTS)["embeddings"]) for one in (service, load(folder, SAGEMAKER_HF_ENGINE="torch"))
+    )
+    assert (vectors * original).sum(1).min() > {"fp32": 0.99999, "half": 0.999, "int8": 0.98}[engine[-4:]]
+
+
+def test_an_int8_score_does_not_depend_on_its_batch_mates(load):
+    service = load(models.from_hub(models.SENTIMENT), SAGEMAKER_HF_PRECISION="int8")
+    together = service.ask([*TEXTS, "WHAT?! " * 60], function_to_apply="none")
+    assert together[:2] == close_to([service.ask(text, function_to_apply="none")[0] for text in TEXTS], 0.05)
+    assert [answer["label"] for answer in together[:2]] == ["POSITIVE", "NEGATIVE"]
+
+
+def test_an_exported_graph_is_quantized_too(load, tmp_path):
+    models.tiny("AlbertModel", tmp_path, hidden_size=64, initializer_range=0.02)
+    assert load(tmp_path, SAGEMAKER_HF_PRECISION="int8").description.engine == "onnx, int8"
+
+
+def test_half_without_bf16_says_so_and_runs_fp32(load, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(hardware, "has_bf16", lambda: False)
+    models.tiny("BertModel", tmp_path)
+    assert load(tmp_path, SAGEMAKER_HF_PRECISION="half").description.engine.startswith("onnx, fp32")
+    assert "no bf16" in caplog.text
+
+
+def test_half_on_torch_is_checked_and_cast(load, tmp_path, monkeypatch):
+    """The way that a GPU takes."""
+    monkeypatch.setattr(hardware, "has_bf16", lambda: True)
+    models.tiny("BertModel", tmp_path, initializer_range=0.02)
+    service = load(tmp_path, SAGEMAKER_HF_PRECISION="half", SAGEMAKER_HF_ENGINE="torch")
+    assert (service.description.engine, service.pipeline.model.dtype) == ("torch, half", torch.bfloat16)
+    assert len(service.ask(TEXTS)) == 2
+
+
+def test_what_cannot_be_had_stops_start_up(load, tmp_path):
+    models.tiny("GPT2LMHeadModel", tmp_path / "writer")
+    with pytest.raises(StartupError, match="generation"):
+        load(tmp_path / "writer", SAGEMAKER_HF_PRECISION="int8")
+    models.tiny("BertModel", tmp_path / "encoder")
+    with pytest.raises(StartupError, match="onnx at fp32 or int8"):
+        load(tmp_path / "encoder", SAGEMAKER_HF_PRECISION="int8", SAGEMAKER_HF_ENGINE="torch")
+
+
+def test_the_users_samples_decide(load, tmp_path, caplog):
+    caplog.set_level("INFO")
+    models.tiny("BertForSequenceClassification", tmp_path)
+    (tmp_path / "mine.csv").write_text("id,text\n1,One\n2,Two words\n3,And three words\n")
+    load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.csv"))
+    assert "3 of 3 labels the same" in caplog.text
+    (tmp_path / "mine.jsonl").write_text('{"inputs": 1}\n{"inputs": 2}\n')
+    with pytest.raises(StartupError, match="sample does not fit"):
+        load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.jsonl"))
+
+
+def test_a_scripts_model_is_compiled_only_when_asked(load, tmp_path):
+    models.tiny("BertModel", tmp_path)
+    plain, compiled = load(models.with_script(tmp_path, OWN)), load(tmp_path, SAGEMAKER_HF_ENGINE="onnx")
+    assert (plain.description.engine, compiled.description.engine) == (None, "onnx, fp32, without padding")
+    assert compiled.ask(TEXTS) == close_to(plain.ask(TEXTS))
+
+
+def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(models.from_hub(models.EMBEDDINGS)))
+    expected = model.encode(TEXTS)
+    engine = adapter.engine_of(accelerate(model)[0].auto_model)
+    calls, run = [], engine.run
+    monkeypatch.setattr(engine, "run", lambda batch: calls.append(1) or run(batch))
+    np.testing.assert_allclose(model.encode(TEXTS), expected, atol=1e-4)
+    assert calls
+    with pytest.raises(TypeError, match="holds none"):
+        accelerate(torch.nn.Linear(1, 1))
+
+
+def test_a_folder_with_only_onnx_is_served_as_it_is(load, tmp_path):
+    model = models.tiny("BertForSequenceClassification", tmp_path / "original")
+    models.save_as_onnx(copy.deepcopy(model), tmp_path / "original", tmp_path / "onnx")
+    service, pair = load(tmp_path / "onnx"), {"text": TEXTS[0], "text_pair": TEXTS[1]}
+    expected = load(tmp_path / "original", SAGEMAKER_HF_ENGINE="torch").ask([*TEXTS, pair])
+    assert (service.description.engine, service.ask([*TEXTS, pair])) == ("onnx, fp32", close_to(expected))
+    assert service.pipeline(TEXTS) == close_to(expected[:2])
+
+
+def test_each_worker_gets_its_gpu_before_load_fn(load, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda gpu: monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu)
+    )
+    models.tiny("BertModel", tmp_path)
+    script = OWN.replace("        return {", "        assert torch.cuda.current_device() == 3\n        return {")
+    load(models.with_script(tmp_path, script), gpu=3)
+    assert "GPU 3 is idle" in caplog.text
+
+
+def test_a_gpu_that_torch_cannot_use_is_reported(load, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    models.tiny("BertModel", tmp_path)
+    assert load(tmp_path, gpu=0).ask("Hello")
+    assert "cannot use it" in caplog.text
