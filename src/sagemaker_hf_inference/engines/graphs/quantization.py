@@ -86,11 +86,15 @@ def _loudness(path: Path, threads: int, exercise: Callable[[Session], object]) -
 
 
 def _rounded(weight: NDArray[Any], loudness: NDArray[Any]) -> Arrays:
-    # Only loud channels are turned down: one that was quiet on the samples may be loud on other inputs.
-    damping = np.sqrt(np.maximum(loudness / max(float(np.median(loudness)), 1e-6), 1))
+    # A channel that was quiet on the samples counts as an average one, as it may be loud on other inputs.
+    damping = np.sqrt(np.maximum(_relative(loudness), 1) / np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1))
     weight = weight * damping[:, None]
     scale = np.maximum(np.abs(weight).max(axis=0), 1e-12) / (127 if hardware.has_exact_int8() else 63)
     return {"weight": np.round(weight / scale).astype(np.int8), "scale": scale, "gain": 1 / damping}
+
+
+def _relative(values: NDArray[Any]) -> NDArray[Any]:
+    return values / max(float(np.median(values)), 1e-6)
 
 
 def _integer_product(value: str, result: str) -> list[Any]:
