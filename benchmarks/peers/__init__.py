@@ -35,13 +35,13 @@ def _command(python: str, script: str, folder: Path, workers: int, batch: int) -
 
 
 def litserve(folder: Path, workers: int, batch: int) -> Contender:
-    python = contenders.environment("litserve", "litserve==0.2.19", "onnxruntime", "tokenizers")
+    python = contenders.environment("litserve", "litserve==0.2.19", "onnxruntime", "tokenizers<0.23")
     command = _command(python, "on_litserve.py", folder, workers, batch)
     return Contender(f"LitServe, {workers} workers, batch {batch}", command, path="/predict")
 
 
 def triton(folder: Path, workers: int, batch: int) -> Contender:
-    python = contenders.environment("triton", "nvidia-pytriton==0.7.0", "onnxruntime", "tokenizers")
+    python = contenders.environment("triton", "nvidia-pytriton==0.7.0", "onnxruntime", "tokenizers<0.23")
     return Contender(
         f"PyTriton, {workers} instances, batch {batch}",
         _command(python, "on_triton.py", folder, workers, batch),
