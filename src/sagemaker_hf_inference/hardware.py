@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -29,6 +30,16 @@ def cpu_count(cgroup: Path = CGROUP) -> int:
 def memory_bytes(cgroup: Path = CGROUP) -> int:
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
+
+
+def free_memory_bytes(cgroup: Path = CGROUP) -> int:
+    """Cached files count as free, since the kernel gives their pages up on demand."""
+    held = 0
+    for statistics in (cgroup / "memory.stat", cgroup / "memory/memory.stat"):
+        with suppress(OSError):
+            counts = dict(line.split() for line in statistics.read_text().splitlines())
+            held = int(counts.get("anon") or counts.get("total_rss") or 0)
+    return min(psutil.virtual_memory().available, memory_bytes(cgroup) - held)
 
 
 def gpu_count(environ: Mapping[str, str] = os.environ) -> int:

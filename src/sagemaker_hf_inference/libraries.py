@@ -2,6 +2,9 @@
 
 import os
 import sys
+from pathlib import Path
+
+from sagemaker_hf_inference.settings import is_writable
 
 
 def switch_off_telemetry() -> None:
@@ -20,3 +23,13 @@ def configure_worker(threads: int) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def move_unwritable_caches(scratch: Path) -> None:
+    """On a serverless endpoint only the temporary folder can be written. A cache baked into the image is still read."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
+    home = Path(os.environ.get("HF_HOME") or usual)
+    if not (home.is_absolute() and is_writable(home)):
+        os.environ.setdefault("HF_MODULES_CACHE", str(scratch / "modules"))
+        os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
+        os.environ["HF_HOME"] = str(home if os.access(home / "hub", os.R_OK) else scratch / "huggingface")

@@ -1,36 +1,62 @@
-"""One log format for the front and the workers."""
+"""One log format for the front and the workers, with no token in it."""
 
+import json
 import logging
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TextIO
+from datetime import datetime, timezone
+from typing import Any, TextIO
 
 from sagemaker_hf_inference.settings import Settings
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
-# At INFO these log every HTTP call or graph rewrite.
-_TALKATIVE_LIBRARIES = (
-    "httpx",
-    "httpx2",
-    "httpcore",
-    "httpcore2",
-    "urllib3",
-    "botocore",
-    "filelock",
-    "onnxscript",
-    "onnx_ir",
-)
+# At INFO these log every HTTP call or graph rewrite, and at DEBUG their credentials.
+_TALKATIVE_LIBRARIES = "httpx httpx2 httpcore httpcore2 urllib3 boto3 botocore s3transfer filelock onnxscript onnx_ir"
+# A line break in a caller's text must not start what looks like another entry, nor an escape drive a terminal.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), 127, 0x85, 0x9B) if code != 9} | {10: "\n    "}
 
 
 class _Formatter(logging.Formatter):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+
     def format(self, record: logging.LogRecord) -> str:
+        message = self._settings.without_secrets(super().format(record))
+        if self._settings.log_format == "json":
+            time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+            entry = {"time": time, "level": record.levelname, "logger": record.name, "message": message}
+            return json.dumps(entry | ({"request_id": request_id.get()} if request_id.get() else {}))
         about = f" [{request_id.get()}]" if request_id.get() else ""
-        return f"{self.formatTime(record)} {record.levelname}{about} {super().format(record)}"
+        return f"{self.formatTime(record)} {record.levelname}{about} {message.translate(_CONTROLS)}"
 
 
 def configure(settings: Settings, stream: TextIO) -> None:
     handler = logging.StreamHandler(stream)
-    handler.setFormatter(_Formatter())
+    handler.setFormatter(_Formatter(settings))
     logging.basicConfig(handlers=[handler], level=settings.log_level, force=True)
-    for name in _TALKATIVE_LIBRARIES:
+    for name in _TALKATIVE_LIBRARIES.split():
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def for_printing(stream: TextIO, settings: Settings) -> Any:
+    """What a hook prints to. Its lines stay as they are, unless they must become JSON or may hold a token."""
+    if settings.log_format == "json":
+        formatter, about = _Formatter(settings), {"name": "print", "levelname": "INFO"}
+        return _ByLine(stream, lambda line: formatter.format(logging.makeLogRecord({"msg": line, **about})))
+    return _ByLine(stream, settings.without_secrets) if settings.secrets else stream
+
+
+class _ByLine:
+    def __init__(self, stream: TextIO, rewrite: Callable[[str], str]) -> None:
+        self._stream, self._rewrite = stream, rewrite
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).replace("\r", "\n").split("\n")
+        self._stream.writelines(self._rewrite(line) + "\n" for line in lines if line)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -123,6 +123,10 @@ class Settings:
     port: int = _setting(8080, SAGEMAKER_HF_PORT=_port, SAGEMAKER_BIND_TO_PORT=_port)
     name: str = _setting("model", SAGEMAKER_HF_NAME=str)
     server: str = _setting("native", SAGEMAKER_HF_SERVER=_one_of(*SERVERS))
+    multi_model: bool = _setting(False, SAGEMAKER_HF_MULTI_MODEL=parse_switch, SAGEMAKER_MULTI_MODEL=parse_switch)
+    model_store: str | None = _setting(None, SAGEMAKER_HF_MODEL_STORE=str)
+    api_key: str | None = _setting(None, secret=True, SAGEMAKER_HF_API_KEY=str)
+    log_format: str = _setting("text", SAGEMAKER_HF_LOG_FORMAT=_one_of("text", "json"))
     vmargs: str = _setting("", SAGEMAKER_MODEL_SERVER_VMARGS=str)
     log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=_log_level)
 
@@ -183,6 +187,15 @@ class Settings:
         if flags:
             raise TypeError(f"No such settings: {', '.join(flags)}")
         return cls(**values)
+
+    @property
+    def secrets(self) -> list[str]:
+        return [value for setting in fields(self) if not setting.repr and (value := getattr(self, setting.name))]
+
+    def without_secrets(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "****")
+        return text
 
     def cache_folder(self, scratch: Path | None) -> Path:
         """For downloads and compiled engines: a folder that outlasts this run if there can be one."""

@@ -87,6 +87,10 @@ class Server:
     def invoke(self, json=None, **keywords):
         return self.client.post("/invocations", json=json, **keywords)
 
+    def metric(self, name):
+        lines = self.client.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"sagemaker_hf_{name}"))
+
     def stop(self):
         self.client.close()
         self.process.terminate()

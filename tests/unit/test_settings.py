@@ -1,3 +1,7 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
 import pytest
 
 from sagemaker_hf_inference.errors import StartupError
@@ -28,3 +32,14 @@ def test_a_bad_value_is_quoted_with_its_name(name, value):
 
 def test_tokens_are_not_printed():
     assert "hf_secret" not in repr(Settings.read({"HF_TOKEN": "hf_secret"}))
+
+
+def test_the_manual_lists_every_setting_with_its_default():
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text().partition("## Settings")[2]
+    rows = [line.split("|")[1:3] for line in manual.splitlines() if line.startswith("| `")]
+    documented = {tuple(re.findall(r"\w+", names)): default.strip(" `") for names, default in rows}
+    assert documented.keys() == {tuple(setting.metadata["variables"]) for setting in fields(Settings)}
+    for setting in fields(Settings):
+        names = tuple(setting.metadata["variables"])
+        assert bool(documented[names]) == (setting.default not in (None, "")), names
+        assert getattr(Settings.read({names[0]: documented[names]}), setting.name) == setting.default, names

@@ -33,11 +33,11 @@ def bench(
 
     from sagemaker_hf_inference.load_test import measure
 
-    common.start(sys.stderr, quiet=True)
+    settings = common.start(sys.stderr, quiet=True)
     if not url.startswith(("http://", "https://")):
         raise StartupError(f"{url} is no URL. Start `sagemaker-hf serve MODEL`, and give http://127.0.0.1:8080.")
     bodies, content_type = _bodies(body, file)
-    target, headers = invoke.invocations_url(url), {"Content-Type": content_type}
+    target, headers = invoke.invocations_url(url), {"Content-Type": content_type, **invoke.key_header(settings)}
     if refused := uvloop.run(measure(target, bodies[:1], headers, 1)).failures:
         if refused[0].status == 0:
             raise StartupError(

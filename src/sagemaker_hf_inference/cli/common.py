@@ -16,7 +16,9 @@ from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settin
 
 Parameters = ParamSpec("Parameters")
 
-Model = Annotated[str, Argument(help="A folder, a model.tar.gz or a Hub id.", show_default=False)]
+MODEL_HELP = "A folder, a model.tar.gz, an s3:// URI or a Hub id."
+
+Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
 Task = Annotated[str | None, Option(help="The pipeline task, if not the one that the model's files imply.")]
 Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your inference.py, if not the model's code/.")]
 Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]

@@ -16,7 +16,7 @@ def serve() -> None:
 
     settings = common.start(sys.stdout)
     source = settings.model_id or str(Path(settings.base_dir, "model").absolute())
-    uvloop.run(lifecycle.serve(source, settings, settings.host or "0.0.0.0"))
+    uvloop.run(lifecycle.serve(None if settings.multi_model else source, settings, settings.host or "0.0.0.0"))
 
 
 def main() -> None:

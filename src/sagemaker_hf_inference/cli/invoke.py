@@ -34,7 +34,7 @@ def invoke(
     data = _read(body, file)
     headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
     if target.startswith(("http://", "https://")):
-        _ask_server(target, data, headers)
+        _ask_server(target, data, headers | key_header(settings))
     else:
         _ask_model(target, data, headers, settings)
     if sys.stdout.isatty():
@@ -87,6 +87,10 @@ def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
         raise StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.") from None
+
+
+def key_header(settings: Settings) -> dict[str, str]:
+    return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
 
 
 def invocations_url(url: str) -> str:

@@ -2,8 +2,9 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Awaitable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -14,6 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import read_json
+from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.server.registry import Registry
@@ -23,6 +26,8 @@ from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 Result = TypeVar("Result")
 
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate")
+_EXPANDER = ThreadPoolExecutor(1)  # one body at a time, as each may swell to the limit
+_LARGEST_INLINE = 2**18  # bytes that the event loop parses itself
 _WITHOUT_BODY = (204, 205, 304)
 
 
@@ -31,7 +36,8 @@ def registry_of(http: HttpRequest) -> Registry:
 
 
 async def read_body(http: HttpRequest) -> bytes:
-    limit = registry_of(http).settings.max_request_bytes
+    registry = registry_of(http)
+    limit = registry.settings.max_request_bytes
     too_large = InferenceError(
         f"The body is over the limit of {limit} bytes. Send less at a time, or raise MMS_MAX_REQUEST_SIZE.", 413
     )
@@ -41,13 +47,25 @@ async def read_body(http: HttpRequest) -> bytes:
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     parts, size = [], 0
-    async for part in http.stream():
-        parts.append(part)
-        if (size := size + len(part)) > limit:
-            raise too_large
+
+    def count(more: int) -> None:
+        """The queue's limit on bytes also holds for bodies on their way to it."""
+        nonlocal size
+        size, registry.bytes_arriving = size + more, registry.bytes_arriving + more
+        if registry.bytes_arriving > max(registry.settings.queue_bytes, size):
+            raise InferenceError("Too much is arriving at once. Try again, or raise SAGEMAKER_HF_QUEUE_BYTES.", 503)
+
+    try:
+        async for part in http.stream():
+            parts.append(part)
+            count(len(part))
+            if size > limit:
+                raise too_large
+    finally:
+        registry.bytes_arriving -= size
     body = b"".join(parts)
     if compression in _COMPRESSIONS:
-        body = await asyncio.to_thread(_expand, body, limit + 1)
+        body = await asyncio.get_running_loop().run_in_executor(_EXPANDER, _expand, body, limit + 1)
     if len(body) > limit:
         raise too_large
     return body
@@ -67,9 +85,32 @@ def _expand(data: bytes, most: int) -> bytes:
     return bytes(body)
 
 
+async def read_object(http: HttpRequest, body: bytes | None = None) -> dict[str, Any]:
+    """The body, or this part of it, as a JSON object."""
+    body = await read_body(http) if body is None else body
+
+    def parse() -> Any:
+        return read_json(decode_text(body), registry_of(http).settings.max_json_depth)
+
+    value = parse() if len(body) < _LARGEST_INLINE else await asyncio.to_thread(parse)
+    if not isinstance(value, dict):
+        raise InferenceError("The body must be a JSON object.")
+    return value
+
+
+def whole_number(given: Mapping[str, Any], name: str, default: int, *, lowest: int = 0, highest: int = 10**9) -> int:
+    """From a query or a JSON object."""
+    text = str(default if given.get(name) is None else given[name])
+    if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+        raise InferenceError(f"{name} must be a whole number from {lowest} to {highest}.")
+    return int(text)
+
+
 def request_for(http: HttpRequest, body: bytes, **headers: str) -> Request:
     """`headers` replace the caller's; an underscore in a name stands for a hyphen."""
     given = dict(http.headers.items())
+    if registry_of(http).settings.api_key:  # so that no hook logs it
+        given.pop("authorization", None)
     if "accept" in given:
         given["accept"] = ", ".join(http.headers.getlist("accept"))
     return Request(logs.request_id.get(), body, given | {name.replace("_", "-"): v for name, v in headers.items()})

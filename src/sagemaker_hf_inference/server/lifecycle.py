@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.server.app import create_app
+from sagemaker_hf_inference.server.app import create_app, serving_routes
 from sagemaker_hf_inference.server.registry import Registry, open_registry
 from sagemaker_hf_inference.settings import Settings
 
@@ -35,7 +35,7 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-async def serve(source: str, settings: Settings, host: str) -> None:
+async def serve(source: str | None, settings: Settings, host: str) -> None:
     """Returns after SIGTERM or SIGINT; raises StartupError if the model cannot be served, at first or later."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -43,7 +43,7 @@ async def serve(source: str, settings: Settings, host: str) -> None:
 
     with _listen(host, settings.port) as listener:
         async with open_registry(settings) as registry:
-            server = _HttpServer(create_app(registry))
+            server = _HttpServer(create_app(registry, serving_routes(registry)))
             serving = asyncio.create_task(server.serve([listener]))
             holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port)))
             signalled = asyncio.create_task(signals.get())
@@ -64,11 +64,15 @@ async def serve(source: str, settings: Settings, host: str) -> None:
                 await holding
 
 
-async def _load_and_hold(registry: Registry, source: str, url: str) -> None:
+async def _load_and_hold(registry: Registry, source: str | None, url: str) -> None:
     """Ends only by raising the reason why nothing can be served."""
-    model = await registry.load(registry.settings.name, source, registry.settings)
-    logger.info("Ready: POST %s/invocations", url)
-    await model.pool.until(lambda: False)
+    if source:
+        registry.main_name = registry.settings.name
+        await registry.load(registry.main_name, source, registry.settings)
+    await registry.backend.until_started()
+    registry.has_started = True
+    logger.info("Ready: %s", f"POST {url}/invocations" if source else f"{url}, with no model yet")
+    raise await registry.backend.failure
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,8 +5,10 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Request, error_response
+from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.queue import Queue
 from sagemaker_hf_inference.workers.pool import Pool, Worker, WorkerLostError
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
@@ -35,13 +37,15 @@ class _Ticket:
 
 
 class ServedModel:
-    def __init__(self, name: str, source: str, pool: Pool) -> None:
+    def __init__(self, name: str, source: str, pool: Pool, metrics: Metrics) -> None:
         self.name, self.source, self.pool = name, source, pool
         self.settings = pool.assignment.settings
         self.queue: Queue[_Ticket] = Queue(self.settings.queue_size, self.settings.queue_bytes)
         self._running: dict[Worker, tuple[asyncio.Task[None], list[_Ticket]]] = {}
         self._closed_because: str | None = None
-        pool.on_change = self._dispatch
+        self._metrics = metrics
+        metrics.follow(name, lambda: len(self.queue), lambda: len(pool.ready))
+        pool.on_change, pool.on_loss = self._dispatch, metrics.restarts.labels(name).inc
 
     @property
     def is_healthy(self) -> bool:
@@ -49,10 +53,8 @@ class ServedModel:
 
     async def answer(self, request: Request) -> Answer:
         """Cancel this when the caller has gone: a request that is still waiting is then never run."""
-        if self._closed_because or self.pool.description is None:
-            raise InferenceError(
-                self._closed_because or "The model is still loading. Try again when /ping is 200.", 503
-            )
+        if self._closed_because or not self.pool.sizing.workers:
+            raise InferenceError(self._closed_because or "The model has no workers. Scale it up first.", 503)
         ticket = _Ticket(request, asyncio.get_running_loop().create_future())
         self.queue.put(ticket, len(request.body))
         self._dispatch()
@@ -64,9 +66,10 @@ class ServedModel:
                 ticket.settle(ticket.answer.result())
             raise
 
-    async def drain(self) -> None:
-        while self._running:
-            await asyncio.wait([task for task, _ in self._running.values()])
+    async def drain(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._running and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait([task for task, _ in self._running.values()], timeout=left)
 
     def close(self, reason: str) -> None:
         """Refuse all that is unanswered, and all that comes."""
@@ -78,19 +81,27 @@ class ServedModel:
             ticket.refuse(reason, 503)
 
     def _dispatch(self) -> None:
-        if self.pool.failure:
+        if self.pool.failure and not self._closed_because:
             self.close("The model can no longer be loaded. The server's log says why.")
         # Under MMS a batch may run on another worker than the one that it was counted against.
         free = [worker for worker in self.pool.ready if worker not in self._running]
-        while free and self.queue:
+        while free and self.queue and not self._closed_because:
             batches = self.pool.description and self.pool.description.batches
             batch = self.queue.take(self.settings.batch_size if batches else 1, len(free))
+            self._metrics.batch_size.labels(self.name).observe(len(batch))
+            for ticket in batch:
+                self._metrics.queue_seconds.labels(self.name).observe(time.monotonic() - ticket.queued)
             worker = free.pop()
             self._running[worker] = asyncio.create_task(self._run(worker, batch)), batch
 
     async def _run(self, worker: Worker, batch: list[_Ticket]) -> None:
+        def deliver(index: int, answer: Answer) -> None:
+            batch[index].settle(answer)
+            self._metrics.record(self.name, (answer.head if isinstance(answer, LiveStream) else answer).usage)
+
         try:
-            await self.pool.run(worker, [ticket.request for ticket in batch], lambda i, answer: batch[i].settle(answer))
+            logs.request_id.set(",".join(ticket.request.id for ticket in batch))  # this task has a context of its own
+            await self.pool.run(worker, [ticket.request for ticket in batch], deliver)
         except WorkerLostError as loss:
             for ticket in reversed(batch):
                 self._retry_or_refuse(ticket, loss, was_alone=len(batch) == 1)

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import io
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sagemaker_hf_inference import libraries, logs
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.messages import Request, Response, Stream
 from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready, WorkerLink
 
@@ -29,10 +31,11 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
             stream.reconfigure(line_buffering=True, errors="backslashreplace")
     logs.configure(assignment.settings, sys.stdout)
     faulthandler.enable()
+    sys.stdout, sys.stderr = (logs.for_printing(stream, assignment.settings) for stream in (sys.stdout, sys.stderr))
     try:
         service = load_service(assignment, server)
     except StartupError as error:
-        link.send(Failed(str(error), error.status))
+        link.send(Failed(assignment.settings.without_secrets(str(error)), error.status))
         os._exit(1)
     link.send(Ready(service.description))
     return service, assignment
@@ -59,6 +62,27 @@ def load_service(assignment: Assignment, server: dict[str, str], manifest: Any =
     finally:
         gc.freeze()
         gc.enable()
+
+
+def answer(service: "HandlerService", requests: list[Request], seconds: float) -> list[Response | Stream]:
+    with deadline(seconds):
+        answers = service.handle(requests)
+        if any(isinstance(one, Response) and one.status >= 400 for one in answers) and _gpu_is_broken():
+            # Without an answer, so that the front tries each request again on a sound worker.
+            logging.getLogger(__name__).error("The CUDA context is broken, which only a new process mends")
+            os._exit(1)
+    return answers
+
+
+def _gpu_is_broken() -> bool:
+    """After an illegal access or a failed assertion on the device, every later CUDA call fails."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 @contextmanager

@@ -64,6 +64,7 @@ class Pool(ABC):
         self.failure: StartupError | None = None  # set when the model cannot be loaded, at first or any more
         self.on_change: Callable[[], None] = lambda: None
         self.on_loss: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[StartupError], None] = lambda failure: None
         self._supervisor = supervisor
         self._folder = supervisor.new_folder()
         self._listener: asyncio.AbstractServer | None = None
@@ -109,8 +110,10 @@ class Pool(ABC):
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def give_up(self, failure: StartupError) -> None:
-        self.failure = self.failure or failure
-        self._announce()
+        if not self.failure:
+            self.failure = failure
+            self._announce()
+            self.on_failure(failure)
 
     def _announce(self) -> None:
         self._changed.set()
@@ -190,6 +193,9 @@ class Backend(ABC):
     @abstractmethod
     async def start(self) -> None:
         """Begin to start; pools wait for the rest."""
+
+    @abstractmethod
+    async def until_started(self) -> None: ...
 
     @abstractmethod
     def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool: ...

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import MIB, Settings
 
@@ -33,9 +34,24 @@ class Sizing:
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     # A script may spend its time in Python, which only more processes speed up.
     by_cpus = machine.cpus // (settings.threads or (1 if model.script else _THREADS_THAT_PAY))
-    by_memory = int(0.8 * machine.memory) // (_LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder)))
-    workers = settings.workers or machine.gpus or max(1, min(by_cpus, by_memory))
-    return Sizing(workers, settings.threads or max(1, machine.cpus // workers), machine.gpus)
+    by_memory = int(0.8 * machine.memory) // _worker_bytes(model)
+    workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
+    return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
+
+
+def require_room(model: LocalModel, sizing: Sizing) -> None:
+    """Refusing is better than trying: the kernel might end another model's worker to make room."""
+    needed, free = sizing.workers * _worker_bytes(model), hardware.free_memory_bytes()
+    if needed > free:
+        raise StartupError(
+            f"The model needs about {needed // MIB} MiB, and {free // MIB} MiB are free. "
+            "Unload another, use fewer workers, or use a larger instance.",
+            507,
+        )
+
+
+def _worker_bytes(model: LocalModel) -> int:
+    return _LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder))
 
 
 def weight_bytes(folder: Path) -> int:

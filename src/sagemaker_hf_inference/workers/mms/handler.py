@@ -50,11 +50,14 @@ class _Handler:
     def _answer(self, requests: list[Request], context: Any) -> list[Response]:
         self._service.context.metrics = context.metrics
         started = time.perf_counter()
-        with boot.deadline(self._settings.timeout):
-            answers = self._service.handle(requests)
-            responses = [a.whole(self._settings.check_response_size) if isinstance(a, Stream) else a for a in answers]
+        answers = boot.answer(self._service, requests, self._settings.timeout)
+        responses = [self._whole(answer) if isinstance(answer, Stream) else answer for answer in answers]
         context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
         return responses
+
+    def _whole(self, stream: Stream) -> Response:
+        with boot.deadline(self._settings.timeout):
+            return stream.whole(self._settings.check_response_size)
 
 
 _handler: _Handler | None = None

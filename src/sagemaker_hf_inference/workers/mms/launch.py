@@ -19,7 +19,10 @@ INFERENCE_SOCKET, MANAGEMENT_SOCKET = "inference.sock", "management.sock"
 _JAVA_INT = 2**31 - 1
 # MMS only passes bytes along, so it is set up for a quick start and a small heap. No files are left in /tmp.
 _VMARGS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Xms32m"
-_LINE = "%d{ISO8601} [%-5p] %t %c - %m%n"
+_LINES = {
+    "text": "%d{ISO8601} [%-5p] %t %c - %m%n",
+    "json": '{"time": "%d{ISO8601}", "level": "%p", "logger": "%c", "message": "%enc{%m %ex}{JSON}"}%n',
+}
 # The front does what these ask for, or they would start models and ports behind its back.
 _TAKEN_BY_THE_FRONT = (
     "config_file",
@@ -60,7 +63,12 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
     }
     config, log_config = scratch / "mms.properties", scratch / "log4j2.xml"
     config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
-    log_config.write_text(resources.files(__package__).joinpath("log4j2.xml").read_text().replace("@PATTERN@", _LINE))
+    log_config.write_text(
+        resources.files(__package__)
+        .joinpath("log4j2.xml")
+        .read_text()
+        .replace("@PATTERN@", _LINES[settings.log_format])
+    )
 
     ours = {f"MMS_{key.upper()}" for key in (*properties, *_TAKEN_BY_THE_FRONT)}
     if os.environ.get("MMS_CONFIG_FILE"):

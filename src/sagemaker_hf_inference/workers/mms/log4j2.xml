@@ -3,7 +3,13 @@
 <Configuration>
   <Appenders>
     <Console name="out" target="SYSTEM_OUT">
-      <PatternLayout pattern="@PATTERN@"/>
+      <RegexFilter regex='\{"time": .*' onMatch="DENY" onMismatch="ACCEPT"/>
+      <PatternLayout pattern='@PATTERN@'/>
+    </Console>
+    <!-- A worker's line that is JSON already. -->
+    <Console name="json" target="SYSTEM_OUT">
+      <RegexFilter regex='\{"time": .*' onMatch="ACCEPT" onMismatch="DENY"/>
+      <PatternLayout pattern="%m%n"/>
     </Console>
   </Appenders>
   <Loggers>
@@ -11,6 +17,7 @@
     <Logger name="org.apache" level="off"/>
     <Root level="info">
       <AppenderRef ref="out"/>
+      <AppenderRef ref="json"/>
     </Root>
   </Loggers>
 </Configuration>

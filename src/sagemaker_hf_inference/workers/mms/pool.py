@@ -37,10 +37,13 @@ class MmsBackend(Backend):
         self._process = await self.supervisor.spawn(*launch.prepare(self.supervisor.scratch, self._settings))
         self._watcher = asyncio.create_task(self._watch(self._process))
 
+    async def until_started(self) -> None:
+        await self.manage("GET", "/models")
+
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
         await process.wait()
         self.give_up(StartupError("Multi Model Server has exited; see its log above for why.", 500))
-        for pool in self.pools:
+        for pool in list(self.pools):
             pool.give_up(self.failure.result())
 
     async def manage(self, method: str, target: str) -> None:

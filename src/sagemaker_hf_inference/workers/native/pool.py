@@ -78,6 +78,9 @@ class NativeBackend(Backend):
     async def start(self) -> None:
         pass
 
+    async def until_started(self) -> None:
+        pass
+
     def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool:
         return NativePool(assignment, sizing, self.supervisor)
 

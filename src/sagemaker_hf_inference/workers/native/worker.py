@@ -21,8 +21,7 @@ def main(folder: Path) -> None:
         if not isinstance(batch, Batch):  # a Cancel that crossed its stream's end
             continue
         link.send(Began(batch.number))
-        with boot.deadline(timeout):
-            answers = service.handle(batch.requests)
+        answers = boot.answer(service, batch.requests, timeout)
         streams = {index: answer for index, answer in enumerate(answers) if isinstance(answer, Stream)}
         link.send(Answers([answer.head if isinstance(answer, Stream) else answer for answer in answers], list(streams)))
         cancelled: set[tuple[int, int]] = set()
