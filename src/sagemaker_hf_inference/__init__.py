@@ -1,11 +1,14 @@
 """Serve Hugging Face models on Amazon SageMaker. What this module exports is the public Python interface."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sagemaker_hf_inference import libraries as _libraries
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.errors import AwsError, InferenceError
 
-__all__ = ["InferenceError", "accelerate"]
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.aws.endpoints import delete, deploy
+
+__all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy"]
 
 _Model = TypeVar("_Model")
 
@@ -21,3 +24,12 @@ def accelerate(model: _Model) -> _Model:
 
     speed.accelerate(model)
     return model
+
+
+def __getattr__(name: str) -> Any:
+    """boto3 is imported only for those who deploy."""
+    if name not in ("delete", "deploy"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from sagemaker_hf_inference.aws import endpoints
+
+    return getattr(endpoints, name)

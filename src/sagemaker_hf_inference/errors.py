@@ -20,6 +20,10 @@ class StartupError(Exception):
         self.status = status
 
 
+class AwsError(Exception):
+    """A deployment, deletion or batch job did not succeed. The message says why."""
+
+
 class MissingExtraError(StartupError):
     def __init__(self, purpose: str, extra: str) -> None:
         super().__init__(

@@ -54,6 +54,11 @@ def gpu_count(environ: Mapping[str, str] = os.environ) -> int:
     return min(present, len(list(takewhile(lambda name: name.strip() not in ("", "-1"), chosen.split(",")))))
 
 
+def neuron_core_count(devices: Path = Path("/dev"), classes: Path = Path("/sys/class/neuron_device")) -> int:
+    """A container sees every chip in sysfs, but only its own in /dev. Inferentia 2 has two cores on each."""
+    return sum((_numbers(classes / chip.name / "core_count") or [2])[0] for chip in devices.glob("neuron[0-9]*"))
+
+
 def has_bf16() -> bool:
     return bool(_cpu_flags() & {"avx512_bf16", "amx_bf16"})
 

@@ -25,6 +25,14 @@ def configure_worker(threads: int) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None) -> None:
+    """Left alone, the first worker would take every core."""
+    os.environ["NEURON_RT_NUM_CORES"] = str(count)
+    if visible:  # this variable wins over the other
+        own = visible[worker * count : (worker + 1) * count]
+        os.environ["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, own))
+
+
 def move_unwritable_caches(scratch: Path) -> None:
     """On a serverless endpoint only the temporary folder can be written. A cache baked into the image is still read."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")

@@ -1,8 +1,10 @@
 """What travels between the front and the handler."""
 
+import json
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -44,6 +46,13 @@ class Response(msgspec.Struct):
     headers: dict[str, str] = {}  # names in lower case
     usage: Usage = msgspec.field(default_factory=Usage)
 
+    def value(self) -> Any:
+        """The body's JSON value, or else its text, as a hook may answer anything."""
+        try:
+            return json.loads(self.body)
+        except ValueError:
+            return self.body.decode(errors="replace")
+
 
 class Description(msgspec.Struct):
     """How a loaded model is served."""
@@ -83,3 +92,12 @@ def error_response(error: InferenceError) -> Response:
     if error.status == 503:
         headers["retry-after"] = "1"
     return Response(error.status, msgspec.json.encode(body), headers)
+
+
+def refusal(status: int, body: bytes) -> InferenceError:
+    """For a client: the error in a server's answer."""
+    try:
+        message = json.loads(body)["message"]
+    except (ValueError, LookupError, TypeError):
+        message = body.decode(errors="replace")
+    return InferenceError(f"{message} (status {status})", status)

@@ -89,6 +89,13 @@ def _batch_strategy(text: str) -> str:
     return strategy
 
 
+def _core_list(text: str) -> tuple[int, ...]:
+    spans = [part.strip().split("-") for part in text.split(",")]
+    if not all(end.isdecimal() and len(end) < 4 for span in spans for end in span):
+        raise ValueError("a core or a range of them, such as 0-3")
+    return tuple(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
+
+
 _count = _whole_number()
 _port = _whole_number(1, 65535)
 _seconds = _duration("seconds", 1)
@@ -140,6 +147,10 @@ class Settings:
     threads: int | None = _setting(None, SAGEMAKER_HF_THREADS=_count, OMP_NUM_THREADS=_count)
     batch_size: int = _setting(32, SAGEMAKER_HF_BATCH_SIZE=_count)
     batch_tokens: int | None = _setting(None, SAGEMAKER_HF_BATCH_TOKENS=_count)
+    neuron_batch_size: int = _setting(1, HF_OPTIMUM_BATCH_SIZE=_count)
+    neuron_sequence_length: int | None = _setting(None, HF_OPTIMUM_SEQUENCE_LENGTH=_count)
+    neuron_cores_each: int | None = _setting(None, NEURON_RT_NUM_CORES=_count)
+    neuron_cores: tuple[int, ...] | None = _setting(None, NEURON_RT_VISIBLE_CORES=_core_list)
 
     # Formats
     default_accept: str = _setting("application/json", SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT=str)

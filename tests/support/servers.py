@@ -51,8 +51,9 @@ class Server:
         self.temp = Path(tempfile.mkdtemp())
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         ours = {"SAGEMAKER_HF_HOST": "127.0.0.1", "SAGEMAKER_BIND_TO_PORT": str(self.port), "TMPDIR": str(self.temp)}
+        command = command or [BIN / "sagemaker-hf", "serve", *([model] if model else []), *flags]
         self.process = subprocess.Popen(
-            command or [BIN / "sagemaker-hf", "serve", *([str(model)] if model else []), *map(str, flags)],
+            [str(part).replace("{port}", str(self.port)) for part in command],
             env=os.environ | ours | {name: str(value) for name, value in environ.items()},
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -12,6 +12,7 @@ from sagemaker_hf_inference.cli import common, invoke
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.messages import refusal
 
 
 def bench(
@@ -43,7 +44,7 @@ def bench(
             raise StartupError(
                 f"{url} did not answer ({refused[0].body.decode()}). Start it with `sagemaker-hf serve`."
             )
-        raise invoke.refusal(refused[0].status, refused[0].body)
+        raise refusal(refused[0].status, refused[0].body)
 
     print(f"{'Clients':>7}{'Requests/s':>12}{'Median ms':>11}{'p95 ms':>9}{'p99 ms':>9}{'Failed':>8}")
     failures = []
@@ -54,7 +55,7 @@ def bench(
         failures += result.failures
     if failures:
         raise StartupError(
-            f"{len(failures)} requests failed. The first: {invoke.refusal(failures[0].status, failures[0].body)}"
+            f"{len(failures)} requests failed. The first: {refusal(failures[0].status, failures[0].body)}"
         )
 
 

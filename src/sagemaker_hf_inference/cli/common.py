@@ -11,7 +11,7 @@ from typing import Annotated, ParamSpec, TextIO
 from typer import Argument, Option
 
 from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.errors import AwsError, InferenceError, StartupError
 from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settings
 
 Parameters = ParamSpec("Parameters")
@@ -49,7 +49,7 @@ def without_traceback(command: Callable[Parameters, None]) -> Callable[Parameter
     def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> None:
         try:
             command(*arguments, **keywords)
-        except (StartupError, InferenceError) as error:
+        except (StartupError, InferenceError, AwsError) as error:
             sys.exit(f"Error: {error}")
 
     return run

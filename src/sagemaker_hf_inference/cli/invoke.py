@@ -1,6 +1,5 @@
 """`sagemaker-hf invoke`."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +7,16 @@ from urllib.parse import urlsplit
 
 from typer import Argument, Option
 
-from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.cli import aws_flags, common
 from sagemaker_hf_inference.codecs.files import content_type_of_file
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.messages import Request, Response, refusal
 from sagemaker_hf_inference.settings import Settings
 
 
 def invoke(
     target: Annotated[
-        str, Argument(metavar="MODEL_OR_URL", help="A model, as for `serve`, or a running server's URL.")
+        str, Argument(metavar="MODEL_OR_URL", help="A model, a running server's URL, or with --endpoint its name.")
     ],
     body: Annotated[str | None, Argument(help="JSON, or a plain text. Without it or --file, standard input.")] = None,
     file: Annotated[
@@ -28,12 +28,19 @@ def invoke(
     code: common.Code = None,
     engine: common.Engine = None,
     precision: common.Precision = None,
+    endpoint: Annotated[bool, Option("--endpoint", help="Call the SageMaker endpoint of that name.")] = False,
+    target_model: Annotated[str | None, Option(help="On a multi-model endpoint, such as one.tar.gz.")] = None,
+    region: aws_flags.Region = None,
 ) -> None:
     """Send one request and print its answer. A model needs no server running."""
     settings = common.start(sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision)
     data = _read(body, file)
     headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
-    if target.startswith(("http://", "https://")):
+    if endpoint:
+        from sagemaker_hf_inference.aws import runtime
+
+        _write(runtime.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
+    elif target.startswith(("http://", "https://")):
         _ask_server(target, data, headers | key_header(settings))
     else:
         _ask_model(target, data, headers, settings)
@@ -56,7 +63,6 @@ def _read(body: str | None, file: Path | None) -> bytes:
 def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
     import uvloop
 
-    from sagemaker_hf_inference.messages import Request, Response
     from sagemaker_hf_inference.server.local import local_model
 
     async def ask() -> None:
@@ -76,10 +82,10 @@ def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Sett
 def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:
     from http.client import HTTPException
     from urllib.error import HTTPError
-    from urllib.request import Request, urlopen
+    from urllib import request
 
     try:
-        with urlopen(Request(invocations_url(url), data, headers)) as reply:
+        with request.urlopen(request.Request(invocations_url(url), data, headers)) as reply:
             while chunk := reply.read1():
                 _write(chunk)
     except HTTPError as error:
@@ -95,14 +101,6 @@ def key_header(settings: Settings) -> dict[str, str]:
 
 def invocations_url(url: str) -> str:
     return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/invocations"
-
-
-def refusal(status: int, body: bytes) -> InferenceError:
-    try:
-        message = json.loads(body)["message"]
-    except (ValueError, LookupError, TypeError):
-        message = body.decode(errors="replace")
-    return InferenceError(f"{message} (status {status})", status)
 
 
 def _write(data: bytes) -> None:

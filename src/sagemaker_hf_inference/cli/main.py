@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from sagemaker_hf_inference.cli import bench, check, invoke, optimize, serve
+from sagemaker_hf_inference.cli import bench, check, deploy, invoke, optimize, package, serve, transform
 from sagemaker_hf_inference.cli.common import without_traceback
 
 app = typer.Typer(
@@ -13,7 +13,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Callable[..., None]] = [serve.serve, invoke.invoke, check.check, optimize.optimize, bench.bench]
+_COMMANDS: list[Callable[..., None]] = [
+    serve.serve,
+    invoke.invoke,
+    check.check,
+    optimize.optimize,
+    package.package,
+    deploy.deploy,
+    transform.transform,
+    deploy.delete,
+    bench.bench,
+]
 for command in _COMMANDS:
     app.command()(without_traceback(command))
 

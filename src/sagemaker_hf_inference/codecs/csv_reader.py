@@ -5,7 +5,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from sagemaker_hf_inference.codecs.text import LINE_END
@@ -13,6 +13,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
 Fields = tuple[str, ...]  # columns that make one input together, such as question and context
+Input = str | dict[str, str]
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 TEXT_COLUMNS = ("inputs", "text", "sentence")
@@ -28,26 +29,33 @@ csv.field_size_limit(sys.maxsize)  # the limit on the body bounds a cell
 
 @dataclass
 class Table:
-    inputs: list[str | dict[str, str]]
-    rows: list[list[str]]  # all the cells of each input's row
+    inputs: list[Input]
     names: list[str]  # of the columns; empty if there are none
     has_header: bool  # in the text itself, rather than from the setting
 
 
 @dataclass
-class _Header:
-    line: int  # 0 when it comes from the setting
+class Header:
+    line: int  # the last one above the data
     delimiter: str
     names: list[str]
     columns: dict[str, int]  # the ones that we read
+    is_in_text: bool = False
 
 
 def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Table:
+    header = find_layout(text, settings, task_fields)
+    inputs = [value for value, _ in read_rows(text, header, settings)]
+    if not inputs and not settings.batch_job:
+        raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
+    return Table(inputs, header.names, has_header=header.is_in_text)
+
+
+def find_layout(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Header:
     if not settings.batch_job and re.match(r"\s*```\w*[\r\n]", text):
         raise InferenceError("The CSV is wrapped in a Markdown code fence. Remove the lines with ``` on them.")
-    delimiters: tuple[str, ...] = _DELIMITERS
-    if not settings.batch_job and (named := _DELIMITER_LINE.match(text)):
-        delimiters, text = (named[1],), text[named.end() :]
+    named = None if settings.batch_job else _DELIMITER_LINE.match(text)
+    delimiters, text = ((named[1],), text[named.end() :]) if named else (_DELIMITERS, text)
     if settings.csv_column:
         wanted: list[Fields] = [(_normal(settings.csv_column),)]
     else:
@@ -55,22 +63,23 @@ def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_
     header = _find_header(text, delimiters, wanted, settings) or _supplied_header(wanted, settings)
     if header is None:
         _require_one_column(text, delimiters, wanted, settings)
-        header = _Header(0, ",", [], {"inputs": 0})
+        header = Header(0, ",", [], {"inputs": 0})
+    return replace(header, line=max(header.line, bool(named)), is_in_text=header.line > 0)
 
-    rows = _rows(text, header.delimiter) if len(header.names) > 1 else _whole_lines(text)
-    table = Table([], [], header.names, has_header=header.line > 0)
-    for line, cells in rows:
+
+def read_rows(
+    text: str, header: Header, settings: Settings, lines_before: int = 0
+) -> Iterator[tuple[Input, list[str]]]:
+    """Each input, with all the cells of its row. `text` may be a later part of the file."""
+    first = lines_before + 1
+    for line, cells in _rows(text, header.delimiter, first) if len(header.names) > 1 else _whole_lines(text, first):
         blank = _is_blank(cells)
         if line > header.line and (settings.batch_job or not blank):
             values = {name: "" if blank else _cell(line, cells, header, name) for name in header.columns}
-            table.inputs.append(values if len(values) > 1 else values.popitem()[1])
-            table.rows.append(cells)
-    if not table.inputs and not settings.batch_job:
-        raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
-    return table
+            yield values if len(values) > 1 else values.popitem()[1], cells
 
 
-def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], settings: Settings) -> _Header | None:
+def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], settings: Settings) -> Header | None:
     # A chunk of a batch job may start anywhere in the file, so nothing in it can be taken for a title.
     depth = 1 if settings.batch_job or settings.csv_header else _HEADER_SEARCH_ROWS
     found = []
@@ -80,7 +89,7 @@ def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], set
             columns = _match(cells, wanted)
             # Below the first row, a lone "text" or "sentence" is more likely a text than a header.
             if columns and (position == 0 or _width(cells) > 1 or "inputs" in columns or settings.csv_column):
-                found.append(_Header(line, delimiter, cells, columns))
+                found.append(Header(line, delimiter, cells, columns))
                 break
     header = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
     if header and settings.csv_header and _names(header.names) != _names(_split_setting(settings.csv_header)[1]):
@@ -88,12 +97,12 @@ def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], set
     return header
 
 
-def _supplied_header(wanted: list[Fields], settings: Settings) -> _Header | None:
+def _supplied_header(wanted: list[Fields], settings: Settings) -> Header | None:
     if not settings.csv_header:
         return None
     delimiter, names = _split_setting(settings.csv_header)
     if columns := _match(names, wanted):
-        return _Header(0, delimiter, names, columns)
+        return Header(0, delimiter, names, columns)
     raise InferenceError(f"SAGEMAKER_HF_CSV_HEADER names {_quoted(names)}. {_advice(wanted)}")
 
 
@@ -131,7 +140,7 @@ def _require_one_column(text: str, delimiters: Sequence[str], wanted: list[Field
         raise InferenceError(f"The CSV has no column {settings.csv_column!r}, which SAGEMAKER_HF_CSV_COLUMN names.")
 
 
-def _cell(line: int, cells: list[str], header: _Header, name: str) -> str:
+def _cell(line: int, cells: list[str], header: Header, name: str) -> str:
     width = max(_width(header.names), 1)
     if _width(cells) > width or header.columns[name] >= len(cells):
         raise InferenceError(
@@ -141,14 +150,14 @@ def _cell(line: int, cells: list[str], header: _Header, name: str) -> str:
     return cells[header.columns[name]]
 
 
-def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, first: int = 1, *, strict: bool = True) -> Iterator[Row]:
     lines = io.StringIO(text.replace("\r\r\n", "\r\n"), newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
+    line = first
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
+            line = reader.line_num + first
     except csv.Error as error:
         raise InferenceError(
             f"Line {line} of the CSV has a stray quote ({error}). "
@@ -156,9 +165,8 @@ def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[Row]:
         ) from None
 
 
-def _whole_lines(text: str) -> Iterator[Row]:
+def _whole_lines(text: str, line: int = 1) -> Iterator[Row]:
     """Rows of one cell each: a quoted cell, or else the line as it stands."""
-    line = 1
     for match in _WHOLE_LINE_CELL.finditer(text):
         if match[0]:
             yield line, [match[2] if match[1] is None else match[1].replace('""', '"')]

@@ -21,8 +21,12 @@ _ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv;
 LINE_END = re.compile(r"\r\r\n|\r\n|\n|\r")
 
 
+def encoding_of(start: bytes, charset: str | None) -> str:
+    return next((name for mark, name in _MARKS if start.startswith(mark)), charset or "utf-8")
+
+
 def decode_text(body: bytes, charset: str | None = None) -> str:
-    encoding = next((name for mark, name in _MARKS if body.startswith(mark)), charset or "utf-8")
+    encoding = encoding_of(body, charset)
     try:
         if codecs.lookup(encoding).name in _NOT_CHARSETS:
             raise LookupError(encoding)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -29,16 +29,23 @@ class LocalModel:
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     """Make `source` local. Archives are unpacked under `scratch`; the user's own files are only read."""
     path = Path(source).expanduser()
+    if source.startswith("s3://"):
+        path = s3.download(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
         path = archive.unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():
         folder = unwrap(path.resolve(), settings)
+        archive.require_known_format(folder)
         return _with_script(folder, find_script(folder, settings))
+    return _from_hub(require_hub_id(source), settings)
+
+
+def require_hub_id(source: str) -> str:
     if not _HUB_ID.fullmatch(source) or source.endswith(_ARCHIVE_ENDINGS):
         raise StartupError(
             f"There is no folder or archive at {source}. Give a model folder, a model.tar.gz or a Hub id.", 404
         )
-    return _from_hub(source, settings)
+    return source
 
 
 def _from_hub(model_id: str, settings: Settings) -> LocalModel:

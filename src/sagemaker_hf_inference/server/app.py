@@ -19,7 +19,7 @@ from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.messages import error_response
 from sagemaker_hf_inference.server import metrics
 from sagemaker_hf_inference.server.http import registry_of, reply_with
-from sagemaker_hf_inference.server.protocols import multi_model, sagemaker
+from sagemaker_hf_inference.server.protocols import multi_model, runtime, sagemaker
 from sagemaker_hf_inference.server.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ METRICS_ROUTES = [Route("/metrics", _scrape)]
 
 
 def serving_routes(registry: Registry) -> list[Route]:
-    routes = [*sagemaker.ROUTES, *METRICS_ROUTES]
+    routes = [*sagemaker.ROUTES, *runtime.ROUTES, *METRICS_ROUTES]
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request, error_response
+from sagemaker_hf_inference.messages import Request, Response, error_response
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.queue import Queue
 from sagemaker_hf_inference.workers.pool import Pool, Worker, WorkerLostError
@@ -53,17 +55,39 @@ class ServedModel:
 
     async def answer(self, request: Request) -> Answer:
         """Cancel this when the caller has gone: a request that is still waiting is then never run."""
+        with self._queued([request]) as (ticket,):
+            return await ticket.answer
+
+    async def answer_all(self, requests: Sequence[Request]) -> list[Response]:
+        """Whole answers, for any number of requests. They take only part of the queue at a time."""
+        responses = []
+        at_once = max(1, min(self.settings.batch_size * self.pool.sizing.workers, self.settings.queue_size // 4))
+        for start in range(0, len(requests), at_once):
+            with self._queued(requests[start : start + at_once]) as tickets:
+                for ticket in tickets:
+                    answer = await ticket.answer
+                    responses.append(
+                        await answer.whole(self.settings.check_response_size)
+                        if isinstance(answer, LiveStream)
+                        else answer
+                    )
+        return responses
+
+    @contextmanager
+    def _queued(self, requests: Sequence[Request]) -> Iterator[list[_Ticket]]:
         if self._closed_because or not self.pool.sizing.workers:
             raise InferenceError(self._closed_because or "The model has no workers. Scale it up first.", 503)
-        ticket = _Ticket(request, asyncio.get_running_loop().create_future())
-        self.queue.put(ticket, len(request.body))
-        self._dispatch()
+        tickets = [_Ticket(request, asyncio.get_running_loop().create_future()) for request in requests]
         try:
-            return await ticket.answer
-        except asyncio.CancelledError:
-            self.queue.remove(ticket)
-            if ticket.answer.done() and not ticket.answer.cancelled():
-                ticket.settle(ticket.answer.result())
+            for ticket in tickets:
+                self.queue.put(ticket, len(ticket.request.body))
+            self._dispatch()
+            yield tickets
+        except BaseException:
+            for ticket in tickets:
+                self.queue.remove(ticket)
+                if not ticket.answer.cancel() and not ticket.answer.cancelled():
+                    ticket.settle(ticket.answer.result())  # which closes a stream that nobody will read
             raise
 
     async def drain(self, seconds: float) -> None:

@@ -49,7 +49,7 @@ class Task:
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
-        if options.is_explicit and options.engine != "tensorflow":
+        if options.is_explicit and options.engine not in ("tensorflow", "neuron"):
             accelerate_within(self.model, options)
         self.engine_name = "; ".join(map(str, filter(None, map(engine_of, models_within(self.model))))) or None
 

@@ -55,7 +55,9 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Ta
     device = -1 if options.gpu is None or options.wants_cpu else options.gpu
     pipeline = stored_pipeline(pipeline_name, encoder_folder(folder), settings, options)
     pipeline = pipeline or load_pipeline(pipeline_name, encoder_folder(folder), settings, device=device)
-    task = (task_class or _task_class(pipeline))(name, pipeline, settings)
+    # optimum-neuron's pipelines hold models that are no transformers models, and can only be called.
+    is_foreign = type(pipeline.model).__module__.startswith("optimum.")
+    task = (task_class or _task_class(pipeline, may_batch=not is_foreign))(name, pipeline, settings)
     task.prepare(options)
     return task
 

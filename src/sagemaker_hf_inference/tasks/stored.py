@@ -4,7 +4,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines import samples, stored
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines import neuron, samples, stored
+from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.settings import Settings
@@ -20,14 +22,16 @@ _SPECIAL_TOKENS = {
 
 
 def stored_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    """None for a folder with weights."""
+    """None for a folder whose weights transformers is to load."""
+    if _is_for_neuron(folder, options):
+        return _on_neuron(task, folder, settings, options)
     if has_torch_weights(folder) or any(folder.glob("tf_model*")) or not (graph := stored.find_onnx(folder)):
         return None
     if not find_spec("torch"):
         raise MissingExtraError("An ONNX model", "torch")
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    config = _config(folder, settings)
     if task.startswith("image-"):
         parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder)}
         rows = samples.image_rows(parts["image_processor"])
@@ -36,6 +40,38 @@ def stored_pipeline(task: str, folder: Path, settings: Settings, options: Engine
         rows = samples.text_rows(parts["tokenizer"], config)
     model = stored.as_model(stored.open_onnx(graph, config, rows, options), config)
     return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
+
+
+def _is_for_neuron(folder: Path, options: EngineOptions) -> bool:
+    if options.engine in (None, "auto"):
+        return neuron.is_compiled(folder) or hardware.neuron_core_count() > 0
+    return options.engine == "neuron"
+
+
+def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    if task not in neuron.HEADS:  # generation, images and speech run in optimum-neuron's own pipelines
+        if neuron.is_compiled(folder):
+            return neuron.sdk().pipeline(task, model=str(folder))
+        shapes = neuron.export_shapes(settings)
+        return neuron.sdk().pipeline(
+            task, model=str(folder), export=True, **(shapes if task == "text-generation" else {"input_shapes": shapes})
+        )
+    config = _config(folder, settings)
+    tokenizer = _tokenizer(folder, config)
+
+    def rows_of(most_tokens: int) -> list[Arrays]:
+        tokenizer.model_max_length = most_tokens
+        return samples.text_rows(tokenizer, config, options.samples)
+
+    engine = neuron.open_neuron(task, folder, settings, options, rows_of)
+    tokenizer.model_max_length = engine.max_tokens
+    return load_pipeline(task, folder, settings, model=stored.as_model(engine, config), tokenizer=tokenizer, device=-1)
+
+
+def _config(folder: Path, settings: Settings) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
 
 
 def _tokenizer(folder: Path, config: Any) -> Any:

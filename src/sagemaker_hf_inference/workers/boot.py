@@ -44,6 +44,8 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
     settings = optimized.with_stored_choice(assignment.settings, Path(assignment.model.folder))
     libraries.configure_worker(assignment.threads)
+    if assignment.neuron_cores:
+        libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, settings.neuron_cores)
     if assignment.model.packages:
         requirements.activate(assignment.model.packages)
     # Imported only now: NumPy reads its number of threads once.

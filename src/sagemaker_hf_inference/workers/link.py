@@ -29,6 +29,7 @@ class Assignment(msgspec.Struct, tag=True):
     threads: int
     gpu: int | None = None
     index: int = 0
+    neuron_cores: int = 0
 
 
 class Ready(msgspec.Struct, tag=True):

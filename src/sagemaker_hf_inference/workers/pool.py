@@ -127,9 +127,8 @@ class Pool(ABC):
             index = next(n for n in count() if all(other.index != n for other in self.workers))
             worker = Worker(hello.pid, index, writer)
             self.workers.append(worker)
-            worker.send(
-                replace(self.assignment, index=index, gpu=index % self.sizing.gpus if self.sizing.gpus else None)
-            )
+            gpu = index % self.sizing.gpus if self.sizing.gpus else None
+            worker.send(replace(self.assignment, index=index, gpu=gpu, neuron_cores=self.sizing.neuron_cores))
             report = await link.read(reader)
             if isinstance(report, link.Ready):
                 self.description, self._bad_loads, worker.is_ready = report.description, 0, True

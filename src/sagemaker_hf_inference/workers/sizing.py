@@ -6,6 +6,7 @@ from pathlib import Path
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.models.task_inference import read_json
 from sagemaker_hf_inference.settings import MIB, Settings
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
@@ -18,10 +19,11 @@ class Machine:
     cpus: int
     memory: int
     gpus: int = 0
+    neuron_cores: int = 0
 
     @classmethod
     def this_one(cls) -> "Machine":
-        return cls(hardware.cpu_count(), hardware.memory_bytes(), hardware.gpu_count())
+        return cls(hardware.cpu_count(), hardware.memory_bytes(), hardware.gpu_count(), hardware.neuron_core_count())
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,31 @@ class Sizing:
     workers: int
     threads: int
     gpus: int = 0
+    neuron_cores: int = 0  # for each worker
 
 
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
+    if machine.neuron_cores:
+        return _by_neuron_cores(model, settings, machine)
     # A script may spend its time in Python, which only more processes speed up.
     by_cpus = machine.cpus // (settings.threads or (1 if model.script else _THREADS_THAT_PAY))
     by_memory = int(0.8 * machine.memory) // _worker_bytes(model)
     workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
+
+
+def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
+    """A core belongs to one process."""
+    folder, cores = Path(model.folder), len(settings.neuron_cores or ()) or machine.neuron_cores
+    compiled = read_json(folder / "neuron_config.json") or (read_json(folder / "config.json") or {}).get("neuron", {})
+    each = settings.neuron_cores_each or compiled.get("tp_degree") or compiled.get("tensor_parallel_size") or 1
+    workers = max(1, cores // each) if settings.workers is None else settings.workers
+    if workers * each > cores:
+        raise StartupError(
+            f"{workers} workers need {workers * each} NeuronCores, and there are {cores}. "
+            "Lower SAGEMAKER_MODEL_SERVER_WORKERS, or use a larger instance."
+        )
+    return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), neuron_cores=each)
 
 
 def require_room(model: LocalModel, sizing: Sizing) -> None:

@@ -41,6 +41,14 @@ class LiveStream:
             self._stop_worker()
         self.end(reason)
 
+    async def whole(self, check_size: Callable[[int], None]) -> Response:
+        body = bytearray()
+        async for chunk in self:
+            body += chunk
+            check_size(len(body))
+        self.head.body = bytes(body)
+        return self.head
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while (chunk := await self._chunks.get()) is not None:
             self._has_room.set()

@@ -1,0 +1,1 @@
+"""SageMaker endpoints and batch jobs, through boto3."""

@@ -1,0 +1,39 @@
+"""Download a model from S3: an archive, or the files under a prefix."""
+
+from pathlib import Path, PurePosixPath
+
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.progress import progress_bar
+
+
+def split(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def download(uri: str, target: Path) -> Path:
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, key = split(uri)
+    try:
+        client = boto3.client("s3")
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
+        sizes = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", [])}
+        is_file = key in sizes and not key.endswith("/")
+        prefix = key.rstrip("/") + "/" if key else ""
+        below = {name: name.removeprefix(prefix) for name in sizes if name.startswith(prefix) and name[-1] != "/"}
+        places = {key: "model.tar.gz"} if is_file else below
+        if not places:
+            raise StartupError(
+                f"There is nothing at {uri}. Give a model.tar.gz, or the prefix of a model's files.", 404
+            )
+        with progress_bar(f"Downloading {uri}", sum(sizes[name] for name in places)) as advance:
+            for name, place in places.items():
+                if place.startswith("/") or ".." in PurePosixPath(place).parts:
+                    raise StartupError(f"{uri} is refused: the key {name!r} would lead outside the model's folder.")
+                (target / place).parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(bucket, name, str(target / place), Callback=advance)
+    except (BotoCoreError, ClientError) as error:
+        raise StartupError(f"{uri} cannot be read: {error}. Check the URI and your AWS credentials.") from None
+    return target / "model.tar.gz" if is_file else target
