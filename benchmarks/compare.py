@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
+import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,6 +18,8 @@ from benchmarks import contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
 from benchmarks.race import ROUNDS, likeness, print_table, race, send
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines.graphs.builder import GraphBuilder
+from sagemaker_hf_inference.engines.runtimes import OnnxRuntimeSession
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.settings import Settings
 
@@ -92,15 +94,23 @@ def arithmetic(server: Running, requests: list[Any], model: Path) -> None:
     layer = 2 * (4 * config.dim**2 + 2 * config.dim * config.hidden_dim)
     # The last layer computes keys and values for every token, and the rest for the first alone.
     work = tokens * layer * (config.n_layers - 1) + layer + (tokens - 1) * 4 * config.dim**2
-    left, right = np.ones((1024, config.dim), np.float32), np.ones((config.dim, config.hidden_dim), np.float32)
     peaks, served = [], []
     for _ in range(ROUNDS):
-        started = time.perf_counter()
-        for _ in range(100):
-            left @ right
-        peaks.append(100 * 2 * left.size * config.hidden_dim / (time.perf_counter() - started) / 1e9)
+        peaks.append(matrix_rate(config.dim, config.hidden_dim))
         served.append(work * send(server, requests, CLIENTS).per_second / 1e9)
-    print(f"\nfp32 GFLOP/s: {median(served):.0f} served, {median(peaks):.0f} in NumPy's matrix product")
+    print(f"\nfp32 GFLOP/s: {median(served):.0f} served, {median(peaks):.0f} in a bare matrix product")
+
+
+def matrix_rate(width: int, outputs: int) -> float:
+    """GFLOP/s of nothing but one large product, in the runtime that we serve with; NumPy's is slower."""
+    with tempfile.TemporaryDirectory() as scratch:
+        graph, rows = GraphBuilder(Path(scratch, "product.onnx")), {"x": np.ones((2048, width), np.float32)}
+        weights = graph.constant(np.ones((width, outputs), np.float32))
+        graph.output("y", graph.op("MatMul", graph.input("x", ["rows", width], is_float=True), weights))
+        graph.save()
+        session = OnnxRuntimeSession(Path(scratch, "product.onnx"), "fp32", hardware.cpu_count())
+        seconds = median(timeit.repeat(lambda: session.run(rows, ["y"]), number=1, repeat=50))
+    return 2 * rows["x"].size * outputs / seconds / 1e9
 
 
 def tasks(requests: list[Any], questions: Path | None, scratch: Path) -> None:

@@ -62,9 +62,9 @@ def _with_own_status(error: BaseException) -> InferenceError | None:
     if isinstance(error, InferenceError):
         return error
     # A script that raises another package's error has imported that package, so we need not.
-    mms = sys.modules.get("mms.service")
-    if mms and isinstance(error, mms.PredictionException):
-        return InferenceError(error.message, error.error_code)
+    for server in filter(None, map(sys.modules.get, ["mms.service", "ts.utils.util"])):
+        if isinstance(error, server.PredictionException):
+            return InferenceError(error.message, error.error_code)
     toolkit = sys.modules.get("sagemaker_inference.errors")
     if toolkit and isinstance(error, toolkit.BaseInferenceToolkitError):
         return InferenceError(error.message, error.status_code)

@@ -62,6 +62,8 @@ class Description(msgspec.Struct):
     task: str | None
     engine: str | None
     batches: bool  # whether several requests at once are quicker than one after another
+    streams: bool = False  # whether tokens can be streamed, with no hook in their way
+    tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
 
 
 @dataclass
@@ -94,10 +96,14 @@ def error_response(error: InferenceError) -> Response:
     return Response(error.status, msgspec.json.encode(body), headers)
 
 
+def message_in(body: bytes) -> str:
+    """Of an error's body, which a hook may have written itself."""
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")
+
+
 def refusal(status: int, body: bytes) -> InferenceError:
     """For a client: the error in a server's answer."""
-    try:
-        message = json.loads(body)["message"]
-    except (ValueError, LookupError, TypeError):
-        message = body.decode(errors="replace")
-    return InferenceError(f"{message} (status {status})", status)
+    return InferenceError(f"{message_in(body)} (status {status})", status)

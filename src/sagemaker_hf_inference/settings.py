@@ -96,6 +96,10 @@ def _core_list(text: str) -> tuple[int, ...]:
     return tuple(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
 
 
+def _ports(text: str) -> tuple[int, ...]:
+    return tuple(_port(part.strip()) for part in text.split(","))
+
+
 _count = _whole_number()
 _port = _whole_number(1, 65535)
 _seconds = _duration("seconds", 1)
@@ -127,7 +131,10 @@ class Settings:
 
     # The server
     host: str | None = _setting(None, SAGEMAKER_HF_HOST=str)
-    port: int = _setting(8080, SAGEMAKER_HF_PORT=_port, SAGEMAKER_BIND_TO_PORT=_port)
+    port: tuple[int, ...] = _setting((8080,), SAGEMAKER_HF_PORT=_ports, SAGEMAKER_BIND_TO_PORT=_ports)
+    management_host: str = _setting("127.0.0.1", SAGEMAKER_HF_MANAGEMENT_HOST=str)
+    management_port: int | None = _setting(None, SAGEMAKER_HF_MANAGEMENT_PORT=_port)
+    metrics_port: int | None = _setting(None, SAGEMAKER_HF_METRICS_PORT=_port)
     name: str = _setting("model", SAGEMAKER_HF_NAME=str)
     server: str = _setting("native", SAGEMAKER_HF_SERVER=_one_of(*SERVERS))
     multi_model: bool = _setting(False, SAGEMAKER_HF_MULTI_MODEL=parse_switch, SAGEMAKER_MULTI_MODEL=parse_switch)

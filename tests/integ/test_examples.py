@@ -1,10 +1,14 @@
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.servers import BIN
-from tests.support.services import close_to
+import pytest
+
+from tests.support import models
 from tests.support.models import EXAMPLES, QUESTIONS, SENTIMENT
+from tests.support.servers import BIN, Server
+from tests.support.services import close_to
 
 
 def test_question_answering(serve):
@@ -31,3 +35,35 @@ def test_deploying_with_commands():
     command = [EXAMPLES / "deploy/with_commands.sh", "--dry-run"]
     calls = subprocess.run(command, env=environ, capture_output=True, text=True, check=True).stdout
     assert all(call in calls for call in ("s3.upload_file", "sagemaker.create_endpoint ", '"MaxCapacity": 4'))
+
+
+def run_example(path, *arguments):
+    return subprocess.check_output([sys.executable, EXAMPLES / path, *arguments], text=True).splitlines()
+
+
+def test_triton_classifier(tmp_path):
+    pytest.importorskip("tritonclient")
+    models.tiny("BertForSequenceClassification", tmp_path / "original")
+    run_example("triton-classifier/export.py", tmp_path / "original", tmp_path / "onnx")
+    assert sorted(path.name for path in (tmp_path / "onnx").iterdir()) == [
+        "config.json",
+        "model.onnx",
+        "tokenizer.json",
+    ]
+    with Server(tmp_path / "onnx", "--name", "pipeline") as server:
+        binary, in_json, _, *table = run_example("triton-classifier/client.py", f"127.0.0.1:{server.port}")
+        assert binary == in_json == server.invoke({"inputs": "The soup was lovely."}).text
+    assert [row.split()[0] for row in table] == ["8", "16", "32", "64", "128", "256", "512"]
+
+
+def test_triton_zero_shot(tmp_path):
+    pytest.importorskip("tritonclient")
+    labels = {0: "contradiction", 1: "entailment"}
+    models.tiny("BertForSequenceClassification", tmp_path, id2label=labels, label2id={v: k for k, v in labels.items()})
+    with Server(tmp_path, "--task", "zero-shot-classification", "--name", "BART", "--batch-size", 8) as server:
+        label, score = run_example("triton-zero-shot/client.py", f"127.0.0.1:{server.port}")[1].split()
+        parameters = {"candidate_labels": ["delivery", "billing", "cooking"]}
+        answer = server.invoke({"inputs": "I was charged twice", "parameters": parameters}).json()
+        assert (label, float(score)) == (answer["labels"][0], close_to(answer["scores"][0]))
+        config = server.client.get("/v2/models/BART/config").json()
+    assert (config["max_batch_size"], [tensor["dims"] for tensor in config["input"]]) == (8, [[1], [-1]])

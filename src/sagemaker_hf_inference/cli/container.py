@@ -16,7 +16,10 @@ def serve() -> None:
 
     settings = common.start(sys.stdout)
     source = settings.model_id or str(Path(settings.base_dir, "model").absolute())
-    uvloop.run(lifecycle.serve(None if settings.multi_model else source, settings, settings.host or "0.0.0.0"))
+    starts_empty = settings.multi_model or (
+        settings.management_port and not settings.model_id and not any(Path(source).glob("*"))
+    )
+    uvloop.run(lifecycle.serve(None if starts_empty else source, settings, settings.host or "0.0.0.0"))
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """`sagemaker-hf deploy` and `delete`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -40,7 +40,7 @@ def deploy(
     dry_run: aws_flags.DryRun = False,
 ) -> None:
     """Upload a model, create or update its SageMaker endpoint, and wait for it. A failure is taken back."""
-    arguments = locals() | {"env": aws_flags.variables(env)}
+    arguments: dict[str, Any] = locals() | {"env": aws_flags.variables(env)}
     from sagemaker_hf_inference.aws import endpoints
 
     common.start(sys.stderr, quiet=True)

@@ -81,8 +81,8 @@ def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Sett
 
 def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:
     from http.client import HTTPException
-    from urllib.error import HTTPError
     from urllib import request
+    from urllib.error import HTTPError
 
     try:
         with request.urlopen(request.Request(invocations_url(url), data, headers)) as reply:

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from sagemaker_hf_inference.workers.trials import Trial
 
 
+_OPENVINO_MARGIN = 1.25
+
+
 def optimize(
     model: common.Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new folder, to serve or package in the model's place.")],
@@ -72,16 +75,23 @@ async def _run(assignment: "Assignment", supervisor: "Supervisor") -> list["Tria
 
 
 def _table(trials: list["Trial"]) -> str:
-    lines = [f"{'Engine':<10}{'Precision':<11}{'ms alone':>9}{'Inputs/s':>10}{'Speed':>7}  {'Drift':<9}Agreement"]
+    lines = [f"{'Engine':<12}{'Precision':<11}{'ms alone':>9}{'Inputs/s':>10}{'Speed':>7}  {'Drift':<9}Agreement"]
     for trial in trials:
-        speed = f"{trial.milliseconds:>9.1f}{trial.per_second:>10.0f}{trial.per_second / trials[0].per_second:>6.1f}x"
-        result = f"not usable: {trial.failure}" if trial.failure else f"{speed}  {trial.drift:<9.2g}{trial.same}"
-        lines.append(f"{trial.engine:<10}{trial.precision:<11}{result}")
+        result = f"not usable: {trial.failure}"
+        if not trial.failure:
+            ratio = trial.per_second / trials[0].per_second
+            result = (
+                f"{trial.milliseconds:>9.1f}{trial.per_second:>10.0f}{ratio:>6.1f}x  {trial.drift:<9.2g}{trial.same}"
+            )
+        lines.append(f"{trial.engine:<12}{trial.precision:<11}{result}")
     return "\n".join(lines)
 
 
 def _best(trials: list["Trial"], engine: str | None, precision: str) -> "Trial":
     usable = [trial for trial in trials if not trial.failure and engine in (None, "auto", trial.engine)]
     if fitting := [trial for trial in usable if trial.precision == precision]:
-        return max(fitting, key=lambda trial: trial.per_second)
+        # OpenVINO needs much more memory, so it must win by more than a measurement's noise.
+        return max(
+            fitting, key=lambda trial: trial.per_second / (_OPENVINO_MARGIN if trial.engine == "openvino" else 1)
+        )
     raise StartupError(f"Nothing was written, as {engine or 'every engine'} fails at {precision}. Choose a usable row.")

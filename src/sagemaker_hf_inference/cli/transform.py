@@ -96,7 +96,7 @@ def _score_file(model: str, source: Path, output: Path | None, settings: Setting
 
 
 async def _score(source: str, settings: Settings, table: "TableFile", scored: "ScoredRows", size: int) -> None:
-    from sagemaker_hf_inference.messages import Request
+    from sagemaker_hf_inference.messages import Request, message_in
     from sagemaker_hf_inference.progress import progress_bar
     from sagemaker_hf_inference.server.local import local_model
 
@@ -107,10 +107,8 @@ async def _score(source: str, settings: Settings, table: "TableFile", scored: "S
                 requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in piece]
                 for row, response in zip(piece, await model.answer_all(requests), strict=True):
                     cut += bool(response.usage.truncated)
-                    text = response.value()
-                    failed = response.status >= 400
                     scored.add(
-                        row.kept, text, str(text.get("message") if isinstance(text, dict) else text) if failed else None
+                        row.kept, response.value(), message_in(response.body) if response.status >= 400 else None
                     )
                 advance(table.position - done)
                 done = table.position

@@ -1,6 +1,7 @@
 """Read a CSV or JSON Lines file of any size piece by piece."""
 
 import csv
+import io
 import json
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
@@ -54,11 +55,11 @@ class TableFile:
             raise StartupError(f"{self._path}: {error}") from None
 
     def _lines(self) -> Generator[str, None, None]:
-        with self._path.open(encoding=self.encoding, newline="") as file:
+        with self._path.open("rb") as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:
             for line in file:
                 if "\0" in line:
                     raise InferenceError("It has NUL bytes. Export it as CSV or JSON Lines, in UTF-8.")
-                self.position = file.buffer.tell()
+                self.position = raw.tell()
                 yield line
 
     def _json_rows(self, lines: Iterator[str]) -> Iterator[Row]:

@@ -92,6 +92,7 @@ class Context:
         self.model_name = model_name
         self.system_properties = system_properties
         self.manifest = manifest
+        self.model_yaml_config: dict[str, Any] = {}  # TorchServe's
         self.metrics: Any = LoggedMetrics()
         self.request_processor: Any = None  # a list while a request is handled
 

@@ -55,6 +55,10 @@ class Hooks:
     transform: Hook | None = None
 
 
+def has_hooks(script: ModuleType) -> bool:
+    return any(hasattr(script, name) for name in (*_NAMES, "EndpointHandler"))
+
+
 def find_hooks(script: ModuleType) -> Hooks:
     names = {step: name for step, kind in _KINDS.items() if (name := _name_in(script, kind))}
     if "transform" in names:

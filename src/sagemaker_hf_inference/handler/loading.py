@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
-from sagemaker_hf_inference.handler import aliases, script, speed
+from sagemaker_hf_inference.handler import aliases, script, speed, torchserve
 from sagemaker_hf_inference.handler.context import Context
-from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks
+from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks, has_hooks
 from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import catalogue, compat
@@ -37,7 +39,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     if model.script:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
-            hooks = find_hooks(script.import_script(model.script))
+            hooks = _hooks_in(script.import_script(model.script), Path(model.folder), context)
     gpu = options.gpu
     if gpu is not None and not devices.make_current(gpu):
         options, gpu = replace(options, gpu=None), None
@@ -53,6 +55,13 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     if gpu is not None:
         devices.warn_if_unused(task.model, gpu)
     return Loaded(hooks, task, _describe(model, hooks, task))
+
+
+def _hooks_in(module: ModuleType, folder: Path, context: Context) -> Hooks:
+    if has_hooks(module) or mar.manifest_of(folder) is None:
+        return find_hooks(module)
+    torchserve.prepare(context, folder)
+    return torchserve.hooks_for(module, folder)
 
 
 def _own_prediction(hooks: Hooks) -> Hook | None:
@@ -76,7 +85,8 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
     }
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
     batches = hooks.predict_batch is not None or (task.batches and not _own_prediction(hooks))
-    return Description(model.script, steps, task.name, task.engine_name, batches)
+    streams = getattr(task, "can_stream", False) and steps["predict"] == steps["postprocess"] == "default"
+    return Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
 
 
 @contextmanager

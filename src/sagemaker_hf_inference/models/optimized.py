@@ -15,6 +15,7 @@ from sagemaker_hf_inference.settings import Settings
 FORMAT = 1
 NOTE = "sagemaker-hf.json"
 ENGINES = "sagemaker-hf-engines"
+FIRST_VERSION = "1"  # the folder of a SavedModel, where TensorFlow Serving looks for it too
 
 
 def with_stored_choice(settings: Settings, folder: Path) -> Settings:
@@ -48,5 +49,8 @@ def write(model: LocalModel, output: Path, engines: Iterable[Path], **choice: st
     if model.script and not Path(model.script).is_relative_to(model.folder):
         copy(Path(model.script).parent, output / "code")
     for engine in engines:
-        copy(engine, output / ENGINES / engine.name.partition("+")[0])
+        copy(
+            engine,
+            output / (engine.name if engine.name == FIRST_VERSION else f"{ENGINES}/{engine.name.partition('+')[0]}"),
+        )
     (output / NOTE).write_text(json.dumps({"format": FORMAT, **choice}, indent=2) + "\n")

@@ -3,19 +3,19 @@
 import logging
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models import archive, s3
+from sagemaker_hf_inference.models import archive, mar, s3, saved_model
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_SCRIPT = "inference.py"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
-_MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_config.json", "code")
+_ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".mar", ".zip")
+_MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_config.json", "code", "MAR-INF")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class LocalModel:
     script: str | None = None
     requirements: str | None = None
     packages: str | None = None  # where those were installed
+    version: str = "1"
 
 
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
@@ -32,11 +33,12 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     if source.startswith("s3://"):
         path = s3.download(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
-        path = archive.unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
+        unpack = mar.unpack if mar.is_zip(path) else archive.unpack
+        path = unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():
         folder = unwrap(path.resolve(), settings)
         archive.require_known_format(folder)
-        return _with_script(folder, find_script(folder, settings))
+        return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
     return _from_hub(require_hub_id(source), settings)
 
 
@@ -63,11 +65,22 @@ def _from_hub(model_id: str, settings: Settings) -> LocalModel:
     return model
 
 
+def _from_mar(folder: Path, settings: Settings) -> LocalModel | None:
+    if not (facts := mar.model_facts(folder)):
+        return None
+    model = _with_script(folder, mar.own_file(folder, facts.get("handler")) or find_script(folder, settings))
+    requirements = mar.own_file(folder, facts.get("requirementsFile")) or model.requirements
+    return replace(
+        model, requirements=str(requirements) if requirements else None, version=facts.get("modelVersion", "1.0")
+    )
+
+
 def _with_script(folder: Path, script: Path | None) -> LocalModel:
     requirements = (script.parent if script else folder / "code") / "requirements.txt"
-    return LocalModel(
-        str(folder), str(script) if script else None, str(requirements) if requirements.is_file() else None
-    )
+    newest = saved_model.newest(folder)
+    version = str(int(newest.name)) if newest and newest.name.isdecimal() else "1"
+    listed = str(requirements) if requirements.is_file() else None
+    return LocalModel(str(folder), str(script) if script else None, listed, version=version)
 
 
 def unwrap(folder: Path, settings: Settings) -> Path:

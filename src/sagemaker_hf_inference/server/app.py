@@ -15,18 +15,27 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sagemaker_hf_inference import logs
+from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.messages import error_response
 from sagemaker_hf_inference.server import metrics
 from sagemaker_hf_inference.server.http import registry_of, reply_with
-from sagemaker_hf_inference.server.protocols import multi_model, runtime, sagemaker
+from sagemaker_hf_inference.server.protocols import (
+    multi_model,
+    open_inference,
+    openai,
+    runtime,
+    sagemaker,
+    tf_serving,
+    torchserve,
+)
 from sagemaker_hf_inference.server.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _CALLER_LEFT = 499  # as nginx logs it; nobody receives it
-_PROBES = ("/ping",)  # load balancers have no key
+_PROBES = ("/ping", *open_inference.PROBES)  # load balancers have no key
 
 
 async def _scrape(http: Request) -> Response:
@@ -37,14 +46,15 @@ METRICS_ROUTES = [Route("/metrics", _scrape)]
 
 
 def serving_routes(registry: Registry) -> list[Route]:
-    routes = [*sagemaker.ROUTES, *runtime.ROUTES, *METRICS_ROUTES]
+    protocols = (sagemaker, runtime, open_inference, torchserve, tf_serving, openai)
+    routes = [*(route for protocol in protocols for route in protocol.ROUTES), *METRICS_ROUTES]
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 
 
 def create_app(registry: Registry, routes: list[Route]) -> ASGIApp:
     handlers = dict.fromkeys([InferenceError, StartupError, HTTPException, ClientDisconnect, Exception], _refuse)
     app = Starlette(routes=routes, exception_handlers=handlers)
-    app.state.registry = registry
+    app.state.registry, app.state.notes = registry, {}
     return _Gate(app, registry)
 
 
@@ -60,7 +70,11 @@ async def _refuse(http: Request, error: Exception) -> Response:
         error = InferenceError(registry_of(http).settings.without_secrets(str(error)), error.status)
     elif not isinstance(error, InferenceError):
         error = InferenceError("The server failed. Its log has the traceback.", 500)
-    reply = reply_with(error_response(error))
+    response = error_response(error)
+    bodies = (protocol.error_body(path, error) for protocol in (open_inference, tf_serving, openai))
+    if own_shape := next(filter(None, bodies), None):
+        response.body = write_json(own_shape)
+    reply = reply_with(response)
     reply.headers.update(headers)
     return reply
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_json
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.messages import Request, Response
 from sagemaker_hf_inference.server.registry import Registry
 from sagemaker_hf_inference.server.served_model import ServedModel
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
@@ -125,8 +125,9 @@ async def while_connected(http: HttpRequest, work: Awaitable[Result]) -> Result:
             return working.result()
         raise ClientDisconnect
     finally:
-        working.cancel()
         leaving.cancel()
+        if working.cancel():
+            await asyncio.wait([working])  # so that it has let go of what it held
 
 
 async def pass_through(http: HttpRequest, model: ServedModel) -> HttpResponse:
@@ -137,7 +138,7 @@ async def pass_through(http: HttpRequest, model: ServedModel) -> HttpResponse:
 
 def reply_with(answer: Answer) -> HttpResponse:
     if isinstance(answer, LiveStream):
-        return StreamedReply(answer, _chunks(answer))
+        return StreamedReply(answer.head, _chunks(answer), answer.aclose)
     return HttpResponse(b"" if answer.status in _WITHOUT_BODY else answer.body, answer.status, answer.headers)
 
 
@@ -146,9 +147,10 @@ def json_reply(value: object, status: int = 200) -> HttpResponse:
 
 
 class StreamedReply(StreamingResponse):
-    def __init__(self, stream: LiveStream, chunks: AsyncIterator[bytes]) -> None:
-        super().__init__(chunks, stream.head.status, stream.head.headers)
-        self._stream = stream
+    def __init__(self, head: Response, chunks: AsyncIterator[bytes], close: Callable[[], Awaitable[None]]) -> None:
+        """`close` stops the work behind `chunks`."""
+        super().__init__(chunks, head.status, head.headers)
+        self._close = close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -156,7 +158,7 @@ class StreamedReply(StreamingResponse):
         except (ClientDisconnect, InferenceError):
             pass  # a reply left unfinished closes the connection, which is how its caller learns of the failure
         finally:
-            self._stream.close()
+            await self._close()
 
 
 async def _chunks(stream: LiveStream) -> AsyncIterator[bytes]:

@@ -11,7 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.server.app import create_app, serving_routes
+from sagemaker_hf_inference.server.app import METRICS_ROUTES, create_app, serving_routes
+from sagemaker_hf_inference.server.protocols import management
 from sagemaker_hf_inference.server.registry import Registry, open_registry
 from sagemaker_hf_inference.settings import Settings
 
@@ -41,16 +42,25 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
-    with _listen(host, settings.port) as listener:
+    with contextlib.ExitStack() as sockets:
+        # Before the model, so that a port which is taken shows at once.
+        main = [sockets.enter_context(_listen(host, port)) for port in settings.port]
+        extras = [
+            (settings.management_host, settings.management_port, management.ROUTES),
+            (host, settings.metrics_port, METRICS_ROUTES),
+        ]
+        others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
-            server = _HttpServer(create_app(registry, serving_routes(registry)))
-            serving = asyncio.create_task(server.serve([listener]))
-            holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port)))
+            doors = [(main, serving_routes(registry)), *others]
+            servers = {_HttpServer(create_app(registry, routes)): listeners for listeners, routes in doors}
+            serving = asyncio.create_task(_serve_all(servers))
+            holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port[0])))
             signalled = asyncio.create_task(signals.get())
             await asyncio.wait([serving, holding, signalled], return_when=asyncio.FIRST_COMPLETED)
             signalled.cancel()
 
-            server.should_exit = True
+            for server in servers:
+                server.should_exit = True
             if not holding.done():
                 logger.info("Stopping, once the requests that were accepted have their answers")
                 impatient = asyncio.create_task(signals.get())
@@ -62,6 +72,10 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
             holding.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await holding
+
+
+async def _serve_all(servers: dict[_HttpServer, list[socket.socket]]) -> None:
+    await asyncio.gather(*(server.serve(listeners) for server, listeners in servers.items()))
 
 
 async def _load_and_hold(registry: Registry, source: str | None, url: str) -> None:

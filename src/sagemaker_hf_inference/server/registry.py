@@ -66,10 +66,13 @@ class Registry:
         known = ", ".join(list(self.models)[:5]) or "none"
         raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {known}.", 404)
 
-    async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
-        """Returns when all the model's workers can answer; raises StartupError if they cannot."""
+    def require_free(self, name: str) -> None:
         if name in self.models or name in self._changing:
             raise InferenceError(f"A model named {name[:100]!r} is there already. Unload it first.", 409)
+
+    async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
+        """Returns when all the model's workers can answer; raises StartupError if they cannot."""
+        self.require_free(name)
         self._changing.add(name)
         scratch = self._scratches[name] = self.backend.supervisor.new_folder()
         try:
@@ -86,6 +89,8 @@ class Registry:
 
     async def scale(self, name: str, workers: int) -> None:
         """A new pool takes over once it is ready, so no request is lost, and a failure changes nothing."""
+        if self.named(name).pool.sizing.workers == workers:
+            return
         old = self._to_change(name)
         try:
             await self._start(name, old.source, old.pool.assignment.model, replace(old.settings, workers=workers))

@@ -41,7 +41,8 @@ class _Ticket:
 class ServedModel:
     def __init__(self, name: str, source: str, pool: Pool, metrics: Metrics) -> None:
         self.name, self.source, self.pool = name, source, pool
-        self.settings = pool.assignment.settings
+        self.settings, self.version = pool.assignment.settings, pool.assignment.model.version
+        self.loaded_at = int(time.time())
         self.queue: Queue[_Ticket] = Queue(self.settings.queue_size, self.settings.queue_bytes)
         self._running: dict[Worker, tuple[asyncio.Task[None], list[_Ticket]]] = {}
         self._closed_because: str | None = None

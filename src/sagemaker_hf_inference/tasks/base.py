@@ -53,6 +53,10 @@ class Task:
             accelerate_within(self.model, options)
         self.engine_name = "; ".join(map(str, filter(None, map(engine_of, models_within(self.model))))) or None
 
+    def tensors(self) -> dict[str, dict[str, int]]:
+        """What a request with token ids gives and gets, if the task takes those."""
+        return {}
+
     def encoders(self, options: EngineOptions) -> list[tuple[Any, list[Arrays]]]:
         """The models that an engine could run, each with rows to check it on."""
         return list(encoders_within(self.model, options))

@@ -72,6 +72,10 @@ class BatchedTask(Task, ABC):
     @abstractmethod
     def plan(self, call: Call) -> Plan: ...
 
+    def plan_any(self, call: Call) -> Plan:
+        """Also for the inputs that a family of tasks has in common."""
+        return self.plan(call)
+
     def prepare(self, options: EngineOptions) -> None:
         try:
             self.engine = choose_engine(self.model.model, self._samples(options), options)
@@ -115,7 +119,7 @@ class BatchedTask(Task, ABC):
         try:
             call = self.read(data)
             try:
-                return self.plan(Call(call.inputs, dict(call.parameters)))
+                return self.plan_any(Call(call.inputs, dict(call.parameters)))
             except MisfitError:
                 if self.is_ours:
                     raise

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.saved_model import SavedModelEngine
+from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import classification, compat, diffusion, media, sentences, tokens, vision
@@ -13,6 +15,7 @@ from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 from sagemaker_hf_inference.tasks.pooling import encoder_folder
 from sagemaker_hf_inference.tasks.stored import stored_pipeline
+from sagemaker_hf_inference.tasks.token_ids import TokenIds
 
 # By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
 _BATCHED: dict[str, type[Task]] = {
@@ -48,6 +51,10 @@ _OURS: dict[str, tuple[type[Task], str]] = {
 
 
 def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Task:
+    if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")):
+        ids_only = TokenIds("token-ids", SavedModelEngine(saved, None), settings)
+        ids_only.prepare(options)
+        return ids_only
     name = canonical(settings.task) if settings.task else infer_task(folder)
     if name == "text-to-image":
         return diffusion.TextToImage(name, diffusion.Painter(folder, options.gpu), settings)

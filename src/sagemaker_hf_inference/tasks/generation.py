@@ -34,10 +34,14 @@ class Generation(Task):
             raise InferenceError("A stream answers one text or one chat. Send each in a request of its own.")
         if options.get("num_beams", 1) != 1 or options.get("num_return_sequences", 1) != 1:
             raise InferenceError('A stream follows one sequence. Leave out "num_beams" and "num_return_sequences".')
-        if getattr(self.model, "framework", "pt") != "pt":
+        if not self.can_stream:
             raise InferenceError('TensorFlow models cannot stream. Leave out "stream".')
         events = stream_tokens(self.model, lambda hooks: self._generate(call.inputs, options | hooks), options)
         return Prediction(EventStream(events))
+
+    @property
+    def can_stream(self) -> bool:
+        return getattr(self.model, "framework", "pt") == "pt"
 
     def _generate(self, inputs: Any, options: dict[str, Any]) -> Any:
         try:

@@ -20,8 +20,11 @@ def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) 
     from transformers import pipelines
 
     only_tensorflow = any(folder.glob("tf_model*")) and not has_torch_weights(folder)
-    if only_tensorflow and not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
-        raise MissingExtraError("A model in tf_model.h5, which transformers 5 no longer reads,", "tensorflow")
+    if "model" not in keywords and (only_tensorflow or settings.engine == "tensorflow"):
+        if not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
+            raise MissingExtraError("Running on TensorFlow, which transformers 5 no longer does,", "tensorflow")
+        only_pickles = not any(folder.glob("tf_model*")) and not any(folder.glob("*.safetensors"))
+        keywords |= {"framework": "tf", "dtype": None, "model_kwargs": {"from_pt": True} if only_pickles else {}}
     config = read_json(folder / "config.json") or {}
 
     try:

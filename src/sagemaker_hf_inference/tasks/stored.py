@@ -8,7 +8,9 @@ from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines import neuron, samples, stored
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.saved_model import SavedModelEngine
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import has_torch_weights, load_pipeline
 
@@ -25,7 +27,15 @@ def stored_pipeline(task: str, folder: Path, settings: Settings, options: Engine
     """None for a folder whose weights transformers is to load."""
     if _is_for_neuron(folder, options):
         return _on_neuron(task, folder, settings, options)
-    if has_torch_weights(folder) or any(folder.glob("tf_model*")) or not (graph := stored.find_onnx(folder)):
+    has_weights = has_torch_weights(folder) or any(folder.glob("tf_model*"))
+    if (saved := saved_model.newest(folder)) and (options.engine == "tensorflow" or not has_weights):
+        config = _config(folder, settings)
+        tokenizer = _tokenizer(folder, config)
+        engine = stored.probed(SavedModelEngine(saved, config), config, samples.text_rows(tokenizer, config))
+        return load_pipeline(
+            task, folder, settings, model=stored.as_model(engine, config), tokenizer=tokenizer, device=-1
+        )
+    if has_weights or not (graph := stored.find_onnx(folder)):
         return None
     if not find_spec("torch"):
         raise MissingExtraError("An ONNX model", "torch")

@@ -7,8 +7,9 @@ from typing import Any
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.tasks.base import check_count
-from sagemaker_hf_inference.tasks.batched import BatchedTask
+from sagemaker_hf_inference.tasks.base import Call, check_count
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
+from sagemaker_hf_inference.tasks.token_ids import has_token_ids, plan_for_ids, tensors_of
 
 _NO_TRUNCATION = (False, "do_not_truncate")
 # Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
@@ -18,6 +19,14 @@ _KNOWN = ("add_special_tokens", "return_token_type_ids", "return_attention_mask"
 class TextTask(BatchedTask, ABC):
     def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
+
+    def plan_any(self, call: Call) -> Plan:
+        if has_token_ids(call.inputs):
+            return plan_for_ids(call.inputs, self.engine, self.limit, self.model.model.config.vocab_size)
+        return self.plan(call)
+
+    def tensors(self) -> dict[str, dict[str, int]]:
+        return tensors_of(self.engine) if self.batches else {}
 
     @cached_property
     def limit(self) -> int | None:

@@ -41,6 +41,9 @@ class LiveStream:
             self._stop_worker()
         self.end(reason)
 
+    async def aclose(self) -> None:
+        self.close()
+
     async def whole(self, check_size: Callable[[int], None]) -> Response:
         body = bytearray()
         async for chunk in self:

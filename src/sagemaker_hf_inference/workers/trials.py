@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ import msgspec
 
 from sagemaker_hf_inference import hardware, logs
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.workers import boot, link
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from sagemaker_hf_inference.engines.options import EngineOptions
 
 _TIMED_ROWS = 200
+_SAVED_MODEL_ROWS = 20
 
 
 class Trial(msgspec.Struct):
@@ -33,7 +36,8 @@ class Trial(msgspec.Struct):
 
 
 def try_all(assignment: link.Assignment) -> list[Trial]:
-    as_saved = replace(assignment.settings, engine="torch", precision="fp32")
+    framework = "tensorflow" if assignment.settings.engine == "tensorflow" else "torch"
+    as_saved = replace(assignment.settings, engine=framework, precision="fp32")
     service = boot.load_service(msgspec.structs.replace(assignment, settings=as_saved), {})
     from sagemaker_hf_inference.engines import eager, runtimes
     from sagemaker_hf_inference.handler import speed
@@ -41,6 +45,8 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     assert speed.current
     ours = speed.current
     targets = service.task.encoders(ours)
+    if framework == "tensorflow" and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
+        return [_try_saved_model(*targets[0], ours)]
     if not targets or any(hasattr(model, "stored_engine") or not eager.is_torch(model) for model, _ in targets):
         raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
     choices = [(name, precision) for name, session in runtimes.RUNTIMES.items() for precision in session.precisions]
@@ -72,6 +78,26 @@ def _try(targets: list[tuple[Any, list["Arrays"]]], options: "EngineOptions", ru
         return Trial(runtime, precision, str(error))
     trial.same, trial.drift = "; ".join(one.likeness for one in agreements), max(one.drift for one in agreements)
     return _timed(trial, speeds)
+
+
+def _try_saved_model(model: Any, samples: list["Arrays"], options: "EngineOptions") -> Trial:
+    import transformers
+
+    from sagemaker_hf_inference.engines import agreement, batching, eager, saved_model
+
+    folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples)
+    saved_model.write_saved_model(model, original.signature, folder)
+    engine = saved_model.SavedModelEngine(folder, model.config)
+    engine.signature = original.signature
+    if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
+        checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
+        original = eager.eager_engine(checkpoint, samples)
+    rows, answers = eager.reference_answers(original, samples[:_SAVED_MODEL_ROWS])
+    found = agreement.compare(answers, batching.run_all(engine, rows))
+    if not found.holds_for("fp32"):
+        return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")
+    trial = Trial("tensorflow", "fp32", same=found.likeness, drift=found.drift, folders=[str(folder)])
+    return _timed(trial, [_speed(engine, rows)])
 
 
 def _timed(trial: Trial, speeds: list[tuple[float, float]]) -> Trial:

@@ -1,4 +1,4 @@
-"""Make the modules that scripts for AWS's toolkit import, without shipping a package of that name."""
+"""Make the modules that scripts for other servers import, without shipping packages of those names."""
 
 import importlib
 import importlib.util
@@ -7,18 +7,25 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _INCUMBENT = "sagemaker_huggingface_inference_toolkit"
+_WHERE_NOT_INSTALLED = {
+    "mms": {"service": ".mms_service"},
+    "ts": {"torch_handler.base_handler": ".ts_base_handler", "context": "..context", "utils.util": ".mms_service"},
+}
 
 
 def install() -> None:
     for name in ("content_types", "decoder_encoder", "transformers_utils"):
-        _alias(_INCUMBENT, name, name)
-    if "mms" not in sys.modules and importlib.util.find_spec("mms") is None:
-        _alias("mms", "service", "mms_service")
+        _register(f"{_INCUMBENT}.{name}", importlib.import_module(f".{name}", __name__))
+    for package, modules in _WHERE_NOT_INSTALLED.items():
+        if package not in sys.modules and importlib.util.find_spec(package) is None:
+            for name, ours in modules.items():
+                _register(f"{package}.{name}", importlib.import_module(ours, __name__))
 
 
-def _alias(package_name: str, name: str, ours: str) -> None:
-    if package_name not in sys.modules:
-        sys.modules[package_name] = importlib.util.module_from_spec(ModuleSpec(package_name, None, is_package=True))
-    module: ModuleType = importlib.import_module(f"{__name__}.{ours}")
-    sys.modules[f"{package_name}.{name}"] = module
-    setattr(sys.modules[package_name], name, module)
+def _register(name: str, module: ModuleType) -> None:
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        if parent not in sys.modules:
+            _register(parent, importlib.util.module_from_spec(ModuleSpec(parent, None, is_package=True)))
+        setattr(sys.modules[parent], child, module)

@@ -39,7 +39,7 @@ async def invoke_with_stream(http: Request) -> HttpResponse:
         return _model_error(head)
     head.headers |= {"x-amzn-sagemaker-content-type": head.headers["content-type"], "content-type": _EVENTS}
     if isinstance(answer, LiveStream):
-        return StreamedReply(answer, _parts(answer))
+        return StreamedReply(head, _parts(answer), answer.aclose)
     return HttpResponse(_part(answer.body), headers=head.headers)
 
 

@@ -1,0 +1,89 @@
+"""Tensors of the Open Inference Protocol, in JSON or in the binary extension. All our inputs are texts."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from sagemaker_hf_inference.errors import InferenceError
+
+_LENGTH = struct.Struct("<I")
+_MOST_AXES = 4
+
+
+@dataclass
+class Tensor:
+    shape: list[int]
+    values: list[Any]  # in row-major order
+    datatype: str = "BYTES"
+
+    def rows(self) -> list[list[Any]]:
+        width = math.prod(self.shape[1:])
+        return [self.values[start : start + width] for start in range(0, len(self.values), width)]
+
+    def to_bytes(self) -> bytes:
+        if self.datatype == "FP32":
+            return struct.pack(f"<{len(self.values)}f", *self.values)
+        encoded = (text.encode(errors="backslashreplace") for text in self.values)
+        return b"".join(_LENGTH.pack(len(data)) + data for data in encoded)
+
+
+def read_tensors(descriptions: Any, binary: bytes) -> dict[str, Tensor]:
+    """`binary` is what follows the JSON in the body."""
+    if not isinstance(descriptions, list) or not all(isinstance(one, dict) for one in descriptions):
+        raise InferenceError('"inputs" must be a list of tensors, each with a name, shape, datatype and data.')
+    tensors, offset = {}, 0
+    for description in descriptions:
+        name, shape = str(description.get("name"))[:50], description.get("shape")
+        if description.get("datatype") != "BYTES" or name in tensors:
+            raise InferenceError(f"The input {name} must be given once, with the datatype BYTES.")
+        if not isinstance(shape, list) or not 0 < len(shape) <= _MOST_AXES or not all(_is_size(n, 1) for n in shape):
+            raise InferenceError(f"The shape of {name} must be a list of sizes from 1 up, such as [2].")
+        size = parameters_of(description).get("binary_data_size")
+        if size is None:
+            values = _flat(description.get("data"), name)
+        elif _is_size(size, 0) and offset + size <= len(binary):
+            values, offset = _texts(binary[offset : offset + size], name), offset + size
+        else:
+            raise InferenceError(
+                f"The binary_data_size of {name} must be a number up to the {len(binary) - offset} bytes left."
+            )
+        if len(values) != math.prod(shape):
+            raise InferenceError(f"The input {name} has {len(values)} elements, which its shape {shape} does not fit.")
+        tensors[name] = Tensor(shape, values)
+    if offset != len(binary):
+        raise InferenceError(f"{len(binary) - offset} bytes after the JSON belong to no input. Check binary_data_size.")
+    return tensors
+
+
+def parameters_of(holder: dict[str, Any]) -> dict[str, Any]:
+    parameters = holder.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise InferenceError('"parameters" must be an object.')
+    return parameters
+
+
+def _is_size(value: Any, lowest: int) -> bool:
+    return type(value) is int and lowest <= value < 2**40
+
+
+def _flat(data: Any, name: str) -> list[str]:
+    if not isinstance(data, list):
+        raise InferenceError(f'The "data" of {name} must be a list of texts.')
+    return [text for item in data for text in ([item] if isinstance(item, str) else _flat(item, name))]
+
+
+def _texts(data: bytes, name: str) -> list[str]:
+    texts, offset = [], 0
+    try:
+        while offset < len(data):
+            start = offset + _LENGTH.size
+            offset = start + _LENGTH.unpack_from(data, offset)[0]
+            texts.append(data[start:offset].decode())
+    except (struct.error, UnicodeDecodeError):
+        offset = -1
+    if offset != len(data):
+        raise InferenceError(
+            f"Each element of {name} must be a little-endian 4-byte length, then that many bytes of UTF-8."
+        )
+    return texts

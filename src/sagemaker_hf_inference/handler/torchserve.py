@@ -1,0 +1,63 @@
+"""A TorchServe handler as hooks: a function `handle`, or a class with `initialize` and `handle`."""
+
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.text import decode_text
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.hooks import Hook, Hooks
+from sagemaker_hf_inference.models import mar
+
+
+def prepare(context: Context, folder: Path) -> None:
+    """Give the context what TorchServe's has beyond MMS's."""
+    import yaml
+
+    context.manifest = mar.manifest_of(folder)
+    if config := mar.own_file(folder, mar.model_facts(folder).get("configFile")):
+        context.model_yaml_config = yaml.safe_load(config.read_text()) or {}
+
+
+def hooks_for(script: ModuleType, folder: Path) -> Hooks:
+    entry = mar.model_facts(folder).get("handler", "").partition(":")[2] or "handle"
+    function = getattr(script, entry, None)
+    own: list[Any] = [
+        value for value in vars(script).values() if inspect.isclass(value) and value.__module__ == script.__name__
+    ]
+    handlers = [one for one in own if hasattr(one, "handle")]
+    classes = [one for one in handlers if not any(one in other.__mro__[1:] for other in handlers)]
+    if function is None and len(classes) != 1:
+        raise StartupError(f"{script.__file__} must have a function {entry}, or one class with initialize and handle.")
+
+    def load(model_dir: str, context: Context) -> Callable[..., Any]:
+        if function:
+            function(None, context)
+            return function
+        handler = classes[0]()
+        handler.initialize(context)
+        return handler.handle
+
+    name = entry if function else classes[0].__name__
+    return Hooks(
+        load=Hook(name, load, 2),
+        preprocess=Hook(name, _item_for, 2),
+        predict_batch=Hook(name, lambda batch, handle, context: handle(batch, context), 3),
+        postprocess=Hook(name, lambda prediction: prediction, 1),
+    )
+
+
+def _item_for(body: str | bytes, content_type: str) -> dict[str, Any]:
+    """JSON comes parsed and text decoded; what fails at that, and all else, comes as bytes."""
+    with suppress(ValueError, InferenceError):
+        if content_type.startswith(media_types.JSON) and isinstance(body, str):
+            return {"body": json.loads(body)}
+        if content_type.startswith("text/"):
+            return {"body": body if isinstance(body, str) else decode_text(body)}
+    return {"body": bytearray(body.encode() if isinstance(body, str) else body)}

@@ -1,0 +1,60 @@
+"""TorchServe's model archives: a zip with a manifest."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from sagemaker_hf_inference.errors import StartupError
+
+_MANIFEST = "MAR-INF/MANIFEST.json"
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, OSError, ValueError, EOFError, RuntimeError)
+
+
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def unpack(archive: Path, target: Path) -> Path:
+    """zipfile writes links as plain files, so only the names can lead outside."""
+    try:
+        with zipfile.ZipFile(archive) as contents:
+            for name in contents.namelist():
+                if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                    raise ValueError(f"{name!r} has an absolute path or '..' in it")
+            contents.extractall(target)
+    except _UNREADABLE as error:
+        raise StartupError(f"{archive} is refused: {error}. Make it again with torch-model-archiver.") from None
+    return target
+
+
+def manifest_of(place: Path) -> dict[str, Any] | None:
+    """Of a folder or a zip."""
+    try:
+        if place.is_file() and is_zip(place):
+            with zipfile.ZipFile(place) as contents:
+                manifest = json.loads(contents.read(_MANIFEST))
+        else:
+            manifest = json.loads((place / _MANIFEST).read_bytes())
+        if not isinstance(manifest, dict):
+            raise ValueError("it is no JSON object")
+    except (KeyError, FileNotFoundError, NotADirectoryError):
+        return None
+    except _UNREADABLE as error:
+        raise StartupError(
+            f"The manifest of {place} cannot be read: {error}. Make it again with torch-model-archiver."
+        ) from None
+    return manifest
+
+
+def model_facts(place: Path) -> dict[str, str]:
+    facts = (manifest_of(place) or {}).get("model")
+    return {name: str(value) for name, value in facts.items()} if isinstance(facts, dict) else {}
+
+
+def own_file(folder: Path, name: str | None) -> Path | None:
+    """A handler may also be named as module:function, or be one of TorchServe's own, which is no file."""
+    base = Path((name or "").partition(":")[0]).name
+    return next((path for path in (folder / base, folder / f"{base}.py") if base and path.is_file()), None)

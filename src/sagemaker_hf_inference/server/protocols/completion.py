@@ -1,0 +1,147 @@
+"""From OpenAI's options to a generation request, and from its answer to pieces of text."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.server.http import whole_number
+from sagemaker_hf_inference.server.protocols.asking import request_with, require_answer, task_of
+from sagemaker_hf_inference.server.served_model import ServedModel
+from sagemaker_hf_inference.workers.streams import Answer
+
+# Ignoring one of these would give another answer than the caller asked for.
+_UNSUPPORTED = (
+    "tools",
+    "functions",
+    "logprobs",
+    "logit_bias",
+    "frequency_penalty",
+    "presence_penalty",
+    "echo",
+    "suffix",
+)
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+@dataclass
+class Piece:
+    choice: int
+    text: str
+    finish_reason: str | None = None  # the last piece of a choice has this, and the counts
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+
+
+Pieces = AsyncGenerator[Piece, None]
+
+
+def messages_in(call: dict[str, Any]) -> list[dict[str, str]]:
+    def text_of(content: Any) -> str:
+        return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+    try:
+        roles = [{"developer": "system"}.get(message["role"], message["role"]) for message in call["messages"]]
+        chat = [
+            {"role": role, "content": text_of(one["content"])}
+            for role, one in zip(roles, call["messages"], strict=True)
+        ]
+    except (KeyError, TypeError):
+        chat = []
+    if not chat:
+        raise InferenceError('"messages" must be a list of {"role", "content"}, with only text as content.')
+    return chat
+
+
+def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
+    refused = [name for name in _UNSUPPORTED if call.get(name)]
+    if refused := refused or ["response_format"] * (call.get("response_format") not in (None, {"type": "text"})):
+        raise InferenceError(f'"{refused[0]}" is not supported. Leave it out.')
+    options: dict[str, Any] = {
+        name: call[name] for name in ("temperature", "top_p", "seed") if call.get(name) is not None
+    }
+    if not all(type(value) in (int, float) and value >= 0 for value in options.values()):
+        raise InferenceError('"temperature", "top_p" and "seed" must be numbers from 0 up.')
+    sampling: dict[str, Any] = {name: float(options.pop(name)) for name in ("temperature", "top_p") if name in options}
+    if sampling:
+        options |= {"do_sample": True, **sampling} if all(sampling.values()) else {"do_sample": False}
+    length = next((name for name in ("max_completion_tokens", "max_tokens") if call.get(name) is not None), None)
+    if length or not is_chat:
+        options["max_new_tokens"] = whole_number(call, length or "max_tokens", _COMPLETION_TOKENS, lowest=1)
+    stops = [call["stop"]] if isinstance(call.get("stop"), str) else call.get("stop") or []
+    if not isinstance(stops, list) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise InferenceError('"stop" must be a text or a list of texts, none of them empty.')
+    return options | ({"stop": stops} if stops else {})
+
+
+async def generate(http: Request, model: ServedModel, prompts: list[Any], options: dict[str, Any]) -> Pieces:
+    streams = bool(model.pool.description and model.pool.description.streams)
+    if not streams and task_of(model) == "text-generation":
+        options = options | {"return_full_text": False}
+    for choice, prompt in enumerate(prompts):
+        own = options | ({"seed": options["seed"] + choice} if "seed" in options else {})
+        answer = await model.answer(request_with(http, prompt, own, **({"stream": True} if streams else {})))
+        try:
+            if isinstance(answer, Response):
+                require_answer(answer)
+            stops = _Stops(options.get("stop", []))
+            if not streams:  # hooks expect a whole prediction, and say nothing of tokens
+                whole = (
+                    answer if isinstance(answer, Response) else await answer.whole(model.settings.check_response_size)
+                )
+                yield Piece(choice, stops.release(_text_in(whole.value(), model.name), is_last=True), "stop")
+                continue
+            async for event in _events(answer):
+                details = event["details"]
+                text = stops.release(event["token"]["text"], is_last=bool(details))
+                if details:
+                    reason = "length" if details["finish_reason"] == "length" else "stop"
+                    yield Piece(choice, text, reason, details["input_length"], details["generated_tokens"])
+                elif text:
+                    yield Piece(choice, text)
+        finally:
+            if not isinstance(answer, Response):
+                answer.close()
+
+
+async def _events(answer: Answer) -> AsyncIterator[Any]:
+    """A worker's chunk is one whole event; under MMS they all come at once."""
+    if isinstance(answer, Response):
+        for frame in answer.body.split(b"\n\n")[:-1]:
+            yield json.loads(frame.removeprefix(b"data:"))
+    else:
+        async for frame in answer:
+            yield json.loads(frame.removeprefix(b"data:"))
+
+
+def _text_in(prediction: Any, model: str) -> str:
+    while not isinstance(prediction, str):
+        if isinstance(prediction, list) and prediction:
+            prediction = prediction[-1]
+        elif isinstance(prediction, dict) and (
+            keys := [key for key in prediction if key.endswith(("_text", "content"))]
+        ):
+            prediction = prediction[keys[-1]]
+        else:
+            raise InferenceError(f"{model} does not write text. Serve a text-generation model for this route.")
+    return prediction
+
+
+class _Stops:
+    """OpenAI leaves the stop text out, so whatever might be the start of one is held back."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops, self._held = stops, ""
+
+    def release(self, text: str, *, is_last: bool) -> str:
+        text = self._held + text
+        cuts = [text.index(stop) for stop in self._stops if stop in text]
+        if not is_last:
+            cuts += [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        cut = min(cuts, default=len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,156 @@
+"""The Open Inference Protocol, version 2, as Triton and KServe speak it over HTTP."""
+
+from importlib import metadata
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_tensors
+from sagemaker_hf_inference.codecs.text import decode_text
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.server.http import json_reply, read_body, read_object, registry_of, whole_number
+from sagemaker_hf_inference.server.protocols.asking import ask, model_in_path, reply_from, request_with, task_of
+from sagemaker_hf_inference.server.served_model import ServedModel
+
+_JSON_LENGTH = "inference-header-content-length"
+_PLATFORM = "sagemaker-hf-inference"
+_FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
+
+# Each tensor's name, datatype and shape.
+_TEXT = {"inputs": [("TEXT", "BYTES", [-1])], "outputs": [("PREDICTION", "BYTES", [-1])]}
+_ZERO_SHOT = {
+    "inputs": [("sequence", "BYTES", [-1, 1]), ("labels", "BYTES", [-1, -1])],
+    "outputs": [("scores", "FP32", [-1, -1]), ("ranked_labels", "BYTES", [-1, -1])],
+}
+
+
+def _layout(model: ServedModel) -> dict[str, list[tuple[str, str, list[int]]]]:
+    return _ZERO_SHOT if task_of(model) == "zero-shot-classification" else _TEXT
+
+
+async def server_metadata(http: Request) -> Response:
+    return json_reply({"name": _PLATFORM, "version": metadata.version(_PLATFORM), "extensions": ["binary_tensor_data"]})
+
+
+async def live(http: Request) -> Response:
+    return json_reply({"live": True})
+
+
+async def ready(http: Request) -> Response:
+    is_ready = model_in_path(http).is_healthy if http.path_params else registry_of(http).is_healthy
+    return json_reply({**http.path_params, "ready": is_ready}, 200 if is_ready else 503)
+
+
+async def model_metadata(http: Request) -> Response:
+    model = model_in_path(http)
+    tensors = {
+        side: [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in described]
+        for side, described in _layout(model).items()
+    }
+    return json_reply({"name": model.name, "versions": [model.version], "platform": _PLATFORM, **tensors})
+
+
+async def model_config(http: Request) -> Response:
+    model = model_in_path(http)
+    has_batch_axis = _layout(model) is _ZERO_SHOT
+    tensors = {
+        side.removesuffix("s"): [
+            {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape[has_batch_axis:]}
+            for name, datatype, shape in described
+        ]
+        for side, described in _layout(model).items()
+    }
+    most = model.settings.batch_size if has_batch_axis else 0
+    return json_reply(
+        {"name": model.name, "platform": _PLATFORM, "backend": "python", "max_batch_size": most, **tensors}
+    )
+
+
+async def infer(http: Request) -> Response:
+    model = model_in_path(http)
+    call, tensors = await _read_call(http)
+    layout, options = _layout(model), parameters_of(call)
+    if tensors.keys() != set(names := [name for name, *_ in layout["inputs"]]):
+        raise InferenceError(
+            f"{model.name} takes the inputs {' and '.join(names)}, not {', '.join(tensors) or 'none'}."
+        )
+    wanted = _wanted(call, [name for name, *_ in layout["outputs"]])
+    parameters = {name: value for name, value in options.items() if name not in _FOR_TRITON_ITSELF}
+    if layout is _TEXT:
+        responses = await ask(http, model, [request_with(http, text, parameters) for text in tensors["TEXT"].values])
+        outputs = {"PREDICTION": Tensor(tensors["TEXT"].shape, [write_json(one.value()).decode() for one in responses])}
+    else:
+        texts, labels = tensors["sequence"].values, tensors["labels"].rows()
+        if len(tensors["labels"].shape) != 2 or len(labels) != len(texts):
+            raise InferenceError(f"labels must have the shape [{len(texts)}, k]: a row for each sequence.")
+        asked = [parameters | {"candidate_labels": [label for label in row if label]} for row in labels]
+        responses = await ask(http, model, [request_with(http, *pair) for pair in zip(texts, asked, strict=True)])
+        outputs = _ranked([response.value() for response in responses], len(labels[0]))
+
+    described, binary = [], []
+    for name, is_binary in wanted.items():
+        tensor = outputs[name]
+        binary += [tensor.to_bytes()] if is_binary else []
+        data = {"parameters": {"binary_data_size": len(binary[-1])}} if is_binary else {"data": tensor.values}
+        described.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, **data})
+    echoed = {"id": str(call["id"])} if "id" in call else {}
+    head = {"model_name": model.name, "model_version": model.version, **echoed, "outputs": described}
+    if not binary:
+        return reply_from(head, responses)
+    reply = reply_from(b"".join([text := write_json(head), *binary]), responses)
+    reply.headers[_JSON_LENGTH] = str(len(text))
+    return reply
+
+
+async def _read_call(http: Request) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    body = await read_body(http)
+    length = whole_number(http.headers, _JSON_LENGTH, len(body), highest=len(body))
+    if length == 0 and _JSON_LENGTH in http.headers:
+        return {"parameters": {"binary_data_output": True}}, {"TEXT": Tensor([1], [decode_text(body)])}
+    call = await read_object(http, body[:length])
+    return call, read_tensors(call.get("inputs"), body[length:])
+
+
+def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:
+    """The outputs to send, and whether each goes in binary."""
+    outputs = call.get("outputs") or [{"name": name} for name in offered]
+    if not isinstance(outputs, list) or not all(
+        isinstance(one, dict) and one.get("name") in offered for one in outputs
+    ):
+        raise InferenceError(f'Each of "outputs" must name one of: {", ".join(offered)}.')
+    usually = parameters_of(call).get("binary_data_output", False)
+    return {output["name"]: bool(parameters_of(output).get("binary_data", usually)) for output in outputs}
+
+
+def _ranked(answers: list[Any], width: int) -> dict[str, Tensor]:
+    """A row with fewer labels is filled up with empty ones, which score 0."""
+    if not all(isinstance(answer, dict) and {"labels", "scores"} <= answer.keys() for answer in answers):
+        raise InferenceError('For this protocol, the hooks must answer with "labels" and "scores".', 500)
+    scores, labels = (
+        [value for answer in answers for value in [*answer[key], *[filler] * width][:width]]
+        for key, filler in (("scores", 0.0), ("labels", ""))
+    )
+    return {
+        "scores": Tensor([len(answers), width], scores, "FP32"),
+        "ranked_labels": Tensor([len(answers), width], labels),
+    }
+
+
+def error_body(path: str, error: InferenceError) -> Any:
+    return {"error": error.message} if path.startswith("/v2") else None
+
+
+PROBES = ("/v2/health/live", "/v2/health/ready")
+ROUTES = [
+    Route("/v2", server_metadata),
+    Route("/v2/health/live", live),
+    Route("/v2/health/ready", ready),
+    *(
+        Route(f"/v2/models/{{name}}{version}{action}", endpoint, methods=["POST" if endpoint is infer else "GET"])
+        for version in ("", "/versions/{version}")
+        for action, endpoint in [("/infer", infer), ("", model_metadata), ("/config", model_config), ("/ready", ready)]
+    ),
+]

@@ -1,0 +1,111 @@
+"""TensorFlow Serving's REST API."""
+
+import base64
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.server.http import json_reply, read_object
+from sagemaker_hf_inference.server.protocols import openai
+from sagemaker_hf_inference.server.protocols.asking import ask, model_in_path, reply_from, request_with
+
+_SIGNATURE = "serving_default"
+
+
+async def status(http: Request) -> Response:
+    """OpenAI's clients ask this same path about a model, so it has their fields too."""
+    model = model_in_path(http)
+    state = {
+        "state": "AVAILABLE" if model.is_healthy else "LOADING",
+        "status": {"error_code": "OK", "error_message": ""},
+    }
+    return json_reply({"model_version_status": [{"version": model.version, **state}], **openai.model_entry(model)})
+
+
+async def metadata(http: Request) -> Response:
+    model = model_in_path(http)
+    tensors = model.pool.description.tensors if model.pool.description else {}
+    inputs, outputs = tensors.get("inputs", {"text": 1}), tensors.get("outputs", {"predictions": 1})
+
+    def described(ranks: dict[str, int], dtype: str) -> dict[str, Any]:
+        shapes = {
+            name: {"dim": [{"size": "-1", "name": ""}] * rank, "unknown_rank": False} for name, rank in ranks.items()
+        }
+        return {
+            name: {"dtype": dtype if tensors else "DT_STRING", "tensor_shape": shapes[name], "name": f"{name}:0"}
+            for name in ranks
+        }
+
+    signature = {
+        "inputs": described(inputs, "DT_INT32"),
+        "outputs": described(outputs, "DT_FLOAT"),
+        "method_name": "tensorflow/serving/predict",
+    }
+    spec = {"name": model.name, "signature_name": "", "version": model.version}
+    return json_reply({"model_spec": spec, "metadata": {"signature_def": {"signature_def": {_SIGNATURE: signature}}}})
+
+
+async def predict(http: Request) -> Response:
+    model, call = model_in_path(http), await read_object(http)
+    if call.get("signature_name") not in (None, "", _SIGNATURE):
+        raise InferenceError(f'The only "signature_name" is {_SIGNATURE}.')
+    if ("instances" in call) == ("inputs" in call):
+        raise InferenceError('Send exactly one of "instances", a list of rows, and "inputs", their columns.')
+    rows = call["instances"] if "instances" in call else _rows_of(call["inputs"])
+    if not isinstance(rows, list) or not rows:
+        raise InferenceError('"instances" must be a list of texts, or of objects with "input_ids".')
+    inputs = [_input_of(row) for row in rows]
+    responses = await ask(http, model, [request_with(http, one) for one in inputs])
+    answers = [response.value() for response in responses]
+
+    are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)
+    names = list(answers[0]) if are_tensors and all(isinstance(answer, dict) for answer in answers) else []
+    if len(names) == 1:
+        answers = [answer[names[0]] for answer in answers]
+    if "instances" in call:
+        return reply_from({"predictions": answers}, responses)
+    return reply_from(
+        {"outputs": {n: [one[n] for one in answers] for n in names} if len(names) > 1 else answers}, responses
+    )
+
+
+def _rows_of(inputs: Any) -> Any:
+    if not isinstance(inputs, dict) or "b64" in inputs:
+        return inputs if isinstance(inputs, list) else [inputs]
+    if not all(isinstance(column, list) for column in inputs.values()) or len(set(map(len, inputs.values()))) != 1:
+        raise InferenceError('Each column of "inputs" must be a list, and all of one length.')
+    return [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
+
+
+def _input_of(row: Any) -> Any:
+    if isinstance(row, list) and row and isinstance(row[0], int):
+        return {"input_ids": row}
+    if not isinstance(row, dict):
+        return row
+    if row.keys() == {"b64"}:
+        try:
+            return base64.b64decode(row["b64"], validate=True).decode()
+        except UnicodeDecodeError:  # an image or a sound, which tasks take in base64
+            return row["b64"]
+        except (ValueError, TypeError):
+            raise InferenceError('A "b64" value is not base64.') from None
+    values = {name: _input_of(value) if isinstance(value, dict) else value for name, value in row.items()}
+    return values["text"] if values.keys() == {"text"} else values
+
+
+def error_body(path: str, error: InferenceError) -> Any:
+    return {"error": error.message} if path.startswith("/v1/models/") else None
+
+
+ROUTES = [
+    route
+    for model in ("/v1/models/{name}/versions/{version}", "/v1/models/{name}")
+    for route in (
+        Route(f"{model}:predict", predict, methods=["POST"]),
+        Route(f"{model}/metadata", metadata),
+        Route(model, status),
+    )
+]

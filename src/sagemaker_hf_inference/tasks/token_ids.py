@@ -1,0 +1,74 @@
+"""Requests that bring their own token ids, and get the model's raw outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
+from sagemaker_hf_inference.engines.eager import probe
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.tasks.base import Call
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+
+_HIGHEST_ID = 2**31
+
+
+def has_token_ids(inputs: Any) -> bool:
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+    return isinstance(first, dict) and TOKENS in first
+
+
+def raw_outputs(engine: Engine) -> list[str]:
+    """Some models give their hidden states beside the logits."""
+    return [name for name in engine.signature.outputs if name.endswith("logits")] or engine.signature.outputs
+
+
+def plan_for_ids(inputs: Any, engine: Engine, limit: int | None = None, vocabulary: int = _HIGHEST_ID) -> Plan:
+    highest = {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": _HIGHEST_ID}
+
+    def item_for(given: Any) -> Item:
+        if not has_token_ids(given) or isinstance(given, list) or not given.keys() <= highest.keys():
+            raise InferenceError(f"Token ids come as an object with {', '.join(highest)}; only the first is needed.")
+        for name, values in given.items():
+            if (
+                not values
+                or not isinstance(values, list)
+                or not all(type(n) is int and 0 <= n < highest[name] for n in values)
+            ):
+                raise InferenceError(f'"{name}" must be a list of whole numbers from 0 to {highest[name] - 1}.')
+        if len(set(map(len, given.values()))) > 1 or len(given[TOKENS]) > (limit or _HIGHEST_ID):
+            raise InferenceError(
+                "The lists of a row must be equally long" + (f", and {limit} at most." if limit else ".")
+            )
+        row = {name: np.array(values, np.int64) for name, values in given.items()}
+        return Item([row], lambda outputs: {name: outputs[0][name] for name in raw_outputs(engine)})
+
+    return Plan.of(inputs, item_for)
+
+
+class TokenIds(BatchedTask):
+    """For a graph that came with no tokenizer. Its `model` is the engine."""
+
+    example = '{"input_ids": [101, 102]}, as the model has no tokenizer.json and config.json beside it'
+
+    def built_in_samples(self) -> list[Arrays]:
+        return [{TOKENS: np.arange(1, length)} for length in (4, 9)]
+
+    def prepare(self, options: EngineOptions) -> None:
+        self.engine, self.engine_name = self.model, str(self.model)
+        probe(self.engine, self.built_in_samples())
+
+    def plan(self, call: Call) -> Plan:
+        if not has_token_ids(call.inputs):
+            raise self.misfit(call.inputs)
+        return plan_for_ids(call.inputs, self.engine)
+
+    def tensors(self) -> dict[str, dict[str, int]]:
+        return tensors_of(self.engine)
+
+
+def tensors_of(engine: Engine) -> dict[str, dict[str, int]]:
+    signature = engine.signature
+    ranks = {name: 2 + (name in signature.per_token and not name.endswith("_logits")) for name in raw_outputs(engine)}
+    return {"inputs": dict.fromkeys(signature.inputs, 2), "outputs": ranks}
