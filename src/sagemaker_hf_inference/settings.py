@@ -1,109 +1,21 @@
 """Every setting, parsed once. A flag beats a variable, which beats the default."""
 
-import json
 import logging
-import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference import parsers
 from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.parsers import Parser
 
-MIB = 1024 * 1024
+MIB = 2**20
 SERVERS = ("native", "mms")
 ENGINES = ("auto", "torch", "onnx", "openvino", "tensorflow", "neuron")
 PRECISIONS = ("fp32", "half", "int8")
-
-Parser = Callable[[str], Any]  # raises ValueError with the form that it expects
-
-
-def _whole_number(lowest: int = 1, highest: int | None = None) -> Parser:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < lowest or (highest is not None and int(text) > highest):
-            raise ValueError(f"a whole number from {lowest}" + (f" to {highest}" if highest else " up"))
-        return int(text)
-
-    return parse
-
-
-def _duration(unit: str, seconds: int) -> Parser:
-    def parse(text: str) -> float:
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
-        if not 0 < number < 1e7:
-            raise ValueError(f"a number of {unit} above 0")
-        return number * seconds
-
-    return parse
-
-
-def _one_of(*choices: str) -> Parser:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return text.lower()
-
-    return parse
-
-
-def parse_switch(text: str) -> bool:
-    if text.lower() in ("y", "yes", "t", "true", "on", "1"):
-        return True
-    if text.lower() in ("n", "no", "f", "false", "off", "0"):
-        return False
-    raise ValueError("true or false")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise ValueError('a JSON object, such as {"top_k": 2}')
-    return value
-
-
-def _log_level(text: str) -> int:
-    level = int(text) if text.isdecimal() else logging.getLevelName(text.upper())
-    if not isinstance(level, int):
-        raise ValueError("debug, info, warning, error, or Python's number for one of them")
-    return level
-
-
-def _payload_megabytes(text: str) -> int:
-    # A batch job says 0 for "no limit"; the largest body that SageMaker sends anywhere stands in for that.
-    return (_whole_number(0)(text) or 1024) * MIB
-
-
-def _batch_strategy(text: str) -> str:
-    # The API spells it MultiRecord, and the container's contract MULTI_RECORD.
-    spellings = {"multirecord": "MULTI_RECORD", "singlerecord": "SINGLE_RECORD"}
-    if (strategy := spellings.get(text.lower().replace("_", ""))) is None:
-        raise ValueError("MULTI_RECORD or SINGLE_RECORD")
-    return strategy
-
-
-def _core_list(text: str) -> tuple[int, ...]:
-    spans = [part.strip().split("-") for part in text.split(",")]
-    if not all(end.isdecimal() and len(end) < 4 for span in spans for end in span):
-        raise ValueError("a core or a range of them, such as 0-3")
-    return tuple(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
-
-
-def _ports(text: str) -> tuple[int, ...]:
-    return tuple(_port(part.strip()) for part in text.split(","))
-
-
-_count = _whole_number()
-_port = _whole_number(1, 65535)
-_seconds = _duration("seconds", 1)
-_minutes = _duration("minutes", 60)
 
 
 def _setting(default: Any, *, secret: bool = False, **variables: Parser) -> Any:
@@ -117,10 +29,10 @@ class Settings:
     model_id: str | None = _setting(None, HF_MODEL_ID=str)
     revision: str | None = _setting(None, HF_MODEL_REVISION=str)
     hub_token: str | None = _setting(None, secret=True, HF_API_TOKEN=str, HF_TOKEN=str, HUGGING_FACE_HUB_TOKEN=str)
-    trust_remote_code: bool = _setting(False, HF_TRUST_REMOTE_CODE=parse_switch)
+    trust_remote_code: bool = _setting(False, HF_TRUST_REMOTE_CODE=parsers.switch)
     base_dir: str = _setting("/opt/ml", SAGEMAKER_BASE_DIR=str)
     task: str | None = _setting(None, SAGEMAKER_HF_TASK=str, HF_TASK=str)
-    parameters: dict[str, Any] | None = _setting(None, SAGEMAKER_HF_PARAMETERS=_json_object)
+    parameters: dict[str, Any] | None = _setting(None, SAGEMAKER_HF_PARAMETERS=parsers.json_object)
     cache: str | None = _setting(None, SAGEMAKER_HF_CACHE=str)
 
     # The script
@@ -131,65 +43,68 @@ class Settings:
 
     # The server
     host: str | None = _setting(None, SAGEMAKER_HF_HOST=str)
-    port: tuple[int, ...] = _setting((8080,), SAGEMAKER_HF_PORT=_ports, SAGEMAKER_BIND_TO_PORT=_ports)
+    port: tuple[int, ...] = _setting((8080,), SAGEMAKER_HF_PORT=parsers.ports, SAGEMAKER_BIND_TO_PORT=parsers.ports)
     management_host: str = _setting("127.0.0.1", SAGEMAKER_HF_MANAGEMENT_HOST=str)
-    management_port: int | None = _setting(None, SAGEMAKER_HF_MANAGEMENT_PORT=_port)
-    metrics_port: int | None = _setting(None, SAGEMAKER_HF_METRICS_PORT=_port)
+    management_port: int | None = _setting(None, SAGEMAKER_HF_MANAGEMENT_PORT=parsers.port)
+    metrics_port: int | None = _setting(None, SAGEMAKER_HF_METRICS_PORT=parsers.port)
     name: str = _setting("model", SAGEMAKER_HF_NAME=str)
-    server: str = _setting("native", SAGEMAKER_HF_SERVER=_one_of(*SERVERS))
-    multi_model: bool = _setting(False, SAGEMAKER_HF_MULTI_MODEL=parse_switch, SAGEMAKER_MULTI_MODEL=parse_switch)
+    server: str = _setting("native", SAGEMAKER_HF_SERVER=parsers.one_of(*SERVERS))
+    multi_model: bool = _setting(False, SAGEMAKER_HF_MULTI_MODEL=parsers.switch, SAGEMAKER_MULTI_MODEL=parsers.switch)
     model_store: str | None = _setting(None, SAGEMAKER_HF_MODEL_STORE=str)
     api_key: str | None = _setting(None, secret=True, SAGEMAKER_HF_API_KEY=str)
-    log_format: str = _setting("text", SAGEMAKER_HF_LOG_FORMAT=_one_of("text", "json"))
+    log_format: str = _setting("text", SAGEMAKER_HF_LOG_FORMAT=parsers.one_of("text", "json"))
     vmargs: str = _setting("", SAGEMAKER_MODEL_SERVER_VMARGS=str)
-    log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=_log_level)
+    log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=parsers.log_level)
 
     # Speed
-    engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=_one_of(*ENGINES))
-    precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=_one_of(*PRECISIONS))
+    engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=parsers.one_of(*ENGINES))
+    precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=parsers.one_of(*PRECISIONS))
     samples: str | None = _setting(None, SAGEMAKER_HF_SAMPLES=str)
     workers: int | None = _setting(
-        None, SAGEMAKER_HF_WORKERS=_count, MMS_DEFAULT_WORKERS_PER_MODEL=_count, SAGEMAKER_MODEL_SERVER_WORKERS=_count
+        None,
+        SAGEMAKER_HF_WORKERS=parsers.count,
+        MMS_DEFAULT_WORKERS_PER_MODEL=parsers.count,
+        SAGEMAKER_MODEL_SERVER_WORKERS=parsers.count,
     )
-    threads: int | None = _setting(None, SAGEMAKER_HF_THREADS=_count, OMP_NUM_THREADS=_count)
-    batch_size: int = _setting(32, SAGEMAKER_HF_BATCH_SIZE=_count)
-    batch_tokens: int | None = _setting(None, SAGEMAKER_HF_BATCH_TOKENS=_count)
-    neuron_batch_size: int = _setting(1, HF_OPTIMUM_BATCH_SIZE=_count)
-    neuron_sequence_length: int | None = _setting(None, HF_OPTIMUM_SEQUENCE_LENGTH=_count)
-    neuron_cores_each: int | None = _setting(None, NEURON_RT_NUM_CORES=_count)
-    neuron_cores: tuple[int, ...] | None = _setting(None, NEURON_RT_VISIBLE_CORES=_core_list)
+    threads: int | None = _setting(None, SAGEMAKER_HF_THREADS=parsers.count, OMP_NUM_THREADS=parsers.count)
+    batch_size: int = _setting(32, SAGEMAKER_HF_BATCH_SIZE=parsers.count)
+    batch_tokens: int | None = _setting(None, SAGEMAKER_HF_BATCH_TOKENS=parsers.count)
+    neuron_batch_size: int = _setting(1, HF_OPTIMUM_BATCH_SIZE=parsers.count)
+    neuron_sequence_length: int | None = _setting(None, HF_OPTIMUM_SEQUENCE_LENGTH=parsers.count)
+    neuron_cores_each: int | None = _setting(None, NEURON_RT_NUM_CORES=parsers.count)
+    neuron_cores: tuple[int, ...] | None = _setting(None, NEURON_RT_VISIBLE_CORES=parsers.core_list)
 
     # Formats
     default_accept: str = _setting("application/json", SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT=str)
-    bad_records: str = _setting("fail", SAGEMAKER_HF_BAD_RECORDS=_one_of("fail", "report"))
+    bad_records: str = _setting("fail", SAGEMAKER_HF_BAD_RECORDS=parsers.one_of("fail", "report"))
     csv_column: str | None = _setting(None, SAGEMAKER_HF_CSV_COLUMN=str)
     csv_header: str | None = _setting(None, SAGEMAKER_HF_CSV_HEADER=str)
-    csv_escape_formulas: bool = _setting(True, SAGEMAKER_HF_CSV_ESCAPE_FORMULAS=parse_switch)
+    csv_escape_formulas: bool = _setting(True, SAGEMAKER_HF_CSV_ESCAPE_FORMULAS=parsers.switch)
     media_hosts: str = _setting("", SAGEMAKER_HF_MEDIA_HOSTS=str)
 
     # Batch transform
-    batch_job: bool = _setting(False, SAGEMAKER_BATCH=parse_switch)
-    batch_strategy: str = _setting("MULTI_RECORD", SAGEMAKER_BATCH_STRATEGY=_batch_strategy)
-    concurrent_transforms: int | None = _setting(None, SAGEMAKER_MAX_CONCURRENT_TRANSFORMS=_whole_number(0))
-    payload_megabytes: int | None = _setting(None, SAGEMAKER_MAX_PAYLOAD_IN_MB=_whole_number(0))
+    batch_job: bool = _setting(False, SAGEMAKER_BATCH=parsers.switch)
+    batch_strategy: str = _setting("MULTI_RECORD", SAGEMAKER_BATCH_STRATEGY=parsers.batch_strategy)
+    concurrent_transforms: int | None = _setting(None, SAGEMAKER_MAX_CONCURRENT_TRANSFORMS=parsers.whole_number(0))
+    payload_megabytes: int | None = _setting(None, SAGEMAKER_MAX_PAYLOAD_IN_MB=parsers.whole_number(0))
 
     # Limits
     timeout: float = _setting(
         3600.0,
-        MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS=_seconds,
-        SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS=_seconds,
-        MMS_DEFAULT_RESPONSE_TIMEOUT=_minutes,
-        SAGEMAKER_MODEL_SERVER_TIMEOUT=_minutes,
+        MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS=parsers.seconds,
+        SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS=parsers.seconds,
+        MMS_DEFAULT_RESPONSE_TIMEOUT=parsers.minutes,
+        SAGEMAKER_MODEL_SERVER_TIMEOUT=parsers.minutes,
     )
     max_request_bytes: int = _setting(
-        100 * MIB, MMS_MAX_REQUEST_SIZE=_count, SAGEMAKER_MAX_PAYLOAD_IN_MB=_payload_megabytes
+        100 * MIB, MMS_MAX_REQUEST_SIZE=parsers.count, SAGEMAKER_MAX_PAYLOAD_IN_MB=parsers.payload_megabytes
     )
-    max_response_bytes: int = _setting(1024 * MIB, MMS_MAX_RESPONSE_SIZE=_count)
-    max_json_depth: int = _setting(200, SAGEMAKER_HF_MAX_JSON_DEPTH=_count)
-    max_image_pixels: int = _setting(128_000_000, SAGEMAKER_HF_MAX_IMAGE_PIXELS=_count)
-    max_audio_seconds: float = _setting(4 * 3600.0, SAGEMAKER_HF_MAX_AUDIO_SECONDS=_seconds)
-    queue_size: int = _setting(1024, MMS_JOB_QUEUE_SIZE=_count)
-    queue_bytes: int = _setting(1024 * MIB, SAGEMAKER_HF_QUEUE_BYTES=_count)
+    max_response_bytes: int = _setting(1024 * MIB, MMS_MAX_RESPONSE_SIZE=parsers.count)
+    max_json_depth: int = _setting(200, SAGEMAKER_HF_MAX_JSON_DEPTH=parsers.count)
+    max_image_pixels: int = _setting(128_000_000, SAGEMAKER_HF_MAX_IMAGE_PIXELS=parsers.count)
+    max_audio_seconds: float = _setting(4 * 3600.0, SAGEMAKER_HF_MAX_AUDIO_SECONDS=parsers.seconds)
+    queue_size: int = _setting(1024, MMS_JOB_QUEUE_SIZE=parsers.count)
+    queue_bytes: int = _setting(1024 * MIB, SAGEMAKER_HF_QUEUE_BYTES=parsers.count)
 
     @classmethod
     def read(cls, environ: Mapping[str, str], **flags: object) -> "Settings":

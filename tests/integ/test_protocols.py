@@ -45,7 +45,7 @@ def test_tritonclient(server, expected, binary):
     text = triton.InferInput("TEXT", [2], "BYTES").set_data_from_numpy(np.array(TEXTS, object), binary)
     wanted = [triton.InferRequestedOutput("PREDICTION", binary)]
     result = client.infer(
-        "mood", [text], "1", wanted, "id-7", priority=1, headers=KEY, request_compression_algorithm="deflate"
+        "mood", [text], "1", wanted, "id-7", priority=1, headers=dict(KEY), request_compression_algorithm="deflate"
     )
     assert [json.loads(answer) for answer in result.as_numpy("PREDICTION")] == expected
     assert result.get_response()["id"] == "id-7"

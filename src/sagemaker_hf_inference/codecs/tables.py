@@ -52,7 +52,7 @@ class TableFile:
                 f"{self._path} is not {self.encoding}. Save it as UTF-8, or add --encoding cp1252."
             ) from None
         except (InferenceError, LookupError) as error:
-            raise StartupError(f"{self._path}: {error}") from None
+            raise StartupError(f"{self._path}: {error}".replace("SAGEMAKER_HF_CSV_COLUMN", "--column")) from None
 
     def _lines(self) -> Generator[str, None, None]:
         with self._path.open("rb") as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:

@@ -87,6 +87,6 @@ def _find(value: Any, kind: type, seen: set[int], depth: int) -> Iterator[Any]:
     if isinstance(value, kind):
         yield value
     elif not type(value).__module__.startswith(("transformers.models.", "logging")):
-        parts = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
+        parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
         for part in list(parts.values() if isinstance(parts, Mapping) else parts):
             yield from _find(part, kind, seen, depth - 1)

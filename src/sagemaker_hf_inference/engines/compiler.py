@@ -35,7 +35,7 @@ def compiled_engine(
     if engine := (options.prebuilt and _cached(options.prebuilt / folder.name, options)) or _cached(folder, options):
         return engine
     if options.prebuilt and not options.samples:
-        logger.warning("The folder was optimized for other weights, versions or hardware, so it is compiled again")
+        logger.warning("The folder's engines are for other weights, versions or settings, so it is compiled again")
     with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
         if engine := _cached(folder, options):
             return engine

@@ -89,13 +89,15 @@ async def read_object(http: HttpRequest, body: bytes | None = None) -> dict[str,
     """The body, or this part of it, as a JSON object."""
     body = await read_body(http) if body is None else body
 
-    def parse() -> Any:
-        return read_json(decode_text(body), registry_of(http).settings.max_json_depth)
-
-    value = parse() if len(body) < _LARGEST_INLINE else await asyncio.to_thread(parse)
+    value = await parsed(body, lambda: read_json(decode_text(body), registry_of(http).settings.max_json_depth))
     if not isinstance(value, dict):
         raise InferenceError("The body must be a JSON object.")
     return value
+
+
+async def parsed(body: bytes, parse: Callable[[], Result]) -> Result:
+    """A large body is parsed in a thread, so that /ping is still answered."""
+    return parse() if len(body) < _LARGEST_INLINE else await asyncio.to_thread(parse)
 
 
 def whole_number(given: Mapping[str, Any], name: str, default: int, *, lowest: int = 0, highest: int = 10**9) -> int:
@@ -113,6 +115,9 @@ def request_for(http: HttpRequest, body: bytes, **headers: str) -> Request:
         given.pop("authorization", None)
     if "accept" in given:
         given["accept"] = ", ".join(http.headers.getlist("accept"))
+    for name in ("content-type", "accept"):  # asynchronous and streaming callers send them under SageMaker's names
+        if own := given.get(f"x-amzn-sagemaker-{name}"):
+            given[name] = own
     return Request(logs.request_id.get(), body, given | {name.replace("_", "-"): v for name, v in headers.items()})
 
 

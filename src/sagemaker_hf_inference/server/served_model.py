@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError
@@ -59,12 +60,12 @@ class ServedModel:
         with self._queued([request]) as (ticket,):
             return await ticket.answer
 
-    async def answer_all(self, requests: Sequence[Request]) -> list[Response]:
+    async def answer_all(self, requests: Iterable[Request]) -> list[Response]:
         """Whole answers, for any number of requests. They take only part of the queue at a time."""
-        responses = []
+        responses, remaining = [], iter(requests)
         at_once = max(1, min(self.settings.batch_size * self.pool.sizing.workers, self.settings.queue_size // 4))
-        for start in range(0, len(requests), at_once):
-            with self._queued(requests[start : start + at_once]) as tickets:
+        while part := list(islice(remaining, at_once)):
+            with self._queued(part) as tickets:
                 for ticket in tickets:
                     answer = await ticket.answer
                     responses.append(

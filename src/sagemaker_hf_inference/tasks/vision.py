@@ -11,7 +11,7 @@ from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.media import ImageTask
 
 
-class ImageEncoder(BatchedTask, ImageTask):
+class ImageEncoder(ImageTask, BatchedTask):
     def built_in_samples(self) -> list[Arrays]:
         return image_rows(self.model.image_processor)
 

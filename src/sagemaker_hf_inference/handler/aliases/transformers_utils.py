@@ -6,11 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference import parsers
 from sagemaker_hf_inference.models.task_inference import infer_task
-from sagemaker_hf_inference.settings import Settings, parse_switch
+from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
-strtobool = parse_switch
+strtobool = parsers.switch
 
 
 def get_pipeline(task: str, device: int, model_dir: str | Path, **keywords: Any) -> Any:

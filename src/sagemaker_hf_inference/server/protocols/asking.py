@@ -1,7 +1,7 @@
 """How a protocol asks the model: with the requests that /invocations would get, so through the same queue and hooks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
@@ -32,7 +32,7 @@ def request_with(http: HttpRequest, inputs: Any, parameters: dict[str, Any] | No
     return request_for(http, body.encode(), content_type=media_types.JSON, accept=media_types.JSON)
 
 
-async def ask(http: HttpRequest, model: ServedModel, requests: Sequence[Request]) -> list[Response]:
+async def ask(http: HttpRequest, model: ServedModel, requests: Iterable[Request]) -> list[Response]:
     """These protocols have one status for a whole call, so the first refusal is raised."""
     responses = await while_connected(http, model.answer_all(requests))
     for number, response in enumerate(responses):

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_tensors
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http import json_reply, read_body, read_object, registry_of, whole_number
+from sagemaker_hf_inference.server.http import json_reply, parsed, read_body, read_object, registry_of, whole_number
 from sagemaker_hf_inference.server.protocols.asking import ask, model_in_path, reply_from, request_with, task_of
 from sagemaker_hf_inference.server.served_model import ServedModel
 
@@ -80,14 +80,14 @@ async def infer(http: Request) -> Response:
     wanted = _wanted(call, [name for name, *_ in layout["outputs"]])
     parameters = {name: value for name, value in options.items() if name not in _FOR_TRITON_ITSELF}
     if layout is _TEXT:
-        responses = await ask(http, model, [request_with(http, text, parameters) for text in tensors["TEXT"].values])
+        responses = await ask(http, model, (request_with(http, text, parameters) for text in tensors["TEXT"].values))
         outputs = {"PREDICTION": Tensor(tensors["TEXT"].shape, [write_json(one.value()).decode() for one in responses])}
     else:
         texts, labels = tensors["sequence"].values, tensors["labels"].rows()
         if len(tensors["labels"].shape) != 2 or len(labels) != len(texts):
             raise InferenceError(f"labels must have the shape [{len(texts)}, k]: a row for each sequence.")
         asked = [parameters | {"candidate_labels": [label for label in row if label]} for row in labels]
-        responses = await ask(http, model, [request_with(http, *pair) for pair in zip(texts, asked, strict=True)])
+        responses = await ask(http, model, (request_with(http, *pair) for pair in zip(texts, asked, strict=True)))
         outputs = _ranked([response.value() for response in responses], len(labels[0]))
 
     described, binary = [], []
@@ -111,7 +111,7 @@ async def _read_call(http: Request) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if length == 0 and _JSON_LENGTH in http.headers:
         return {"parameters": {"binary_data_output": True}}, {"TEXT": Tensor([1], [decode_text(body)])}
     call = await read_object(http, body[:length])
-    return call, read_tensors(call.get("inputs"), body[length:])
+    return call, await parsed(body, lambda: read_tensors(call.get("inputs"), body[length:]))
 
 
 def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:

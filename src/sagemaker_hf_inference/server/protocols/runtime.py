@@ -33,7 +33,7 @@ async def invoke(http: Request) -> HttpResponse:
 
 
 async def invoke_with_stream(http: Request) -> HttpResponse:
-    answer = await _ask(http, accept=http.headers.get("x-amzn-sagemaker-accept", "*/*"))
+    answer = await _ask(http)
     head = answer.head if isinstance(answer, LiveStream) else answer
     if head.status >= 400:
         return _model_error(head)
@@ -43,11 +43,11 @@ async def invoke_with_stream(http: Request) -> HttpResponse:
     return HttpResponse(_part(answer.body), headers=head.headers)
 
 
-async def _ask(http: Request, **headers: str) -> Answer:
+async def _ask(http: Request) -> Answer:
     registry, target = registry_of(http), http.headers.get("x-amzn-sagemaker-target-model")
     try:
         model = registry.named(target) if target else registry.main_model()
-        return await while_connected(http, model.answer(request_for(http, await read_body(http), **headers)))
+        return await while_connected(http, model.answer(request_for(http, await read_body(http))))
     except InferenceError as error:
         return error_response(error)
 

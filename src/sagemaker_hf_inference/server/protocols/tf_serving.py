@@ -58,7 +58,7 @@ async def predict(http: Request) -> Response:
     if not isinstance(rows, list) or not rows:
         raise InferenceError('"instances" must be a list of texts, or of objects with "input_ids".')
     inputs = [_input_of(row) for row in rows]
-    responses = await ask(http, model, [request_with(http, one) for one in inputs])
+    responses = await ask(http, model, (request_with(http, one) for one in inputs))
     answers = [response.value() for response in responses]
 
     are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)

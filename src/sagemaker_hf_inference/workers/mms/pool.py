@@ -94,6 +94,7 @@ class MmsPool(Pool):
         for connection in self._idle:
             connection.close()
         family = _family_of(self._folder)
+        sockets = _sockets_of(family)
         if self._is_registered and not self._backend.is_stopping:
             with contextlib.suppress(StartupError):
                 await self._backend.manage("DELETE", f"/models/{self._name}")
@@ -104,6 +105,8 @@ class MmsPool(Pool):
                 process.send_signal(signal.SIGKILL)
         while any(map(_holds_memory, family)):
             await asyncio.sleep(0.01)
+        for path in sockets:
+            Path(path).unlink(missing_ok=True)
 
     async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
         """MMS picks the worker; `worker` only stands for one being free."""
@@ -131,6 +134,15 @@ def _family_of(folder: Path) -> list[psutil.Process]:
             if str(folder) in process.cmdline():
                 family += [process, *process.children(recursive=True)]
     return family
+
+
+def _sockets_of(family: list[psutil.Process]) -> set[str]:
+    """MMS makes a socket file for each model, and never removes it."""
+    sockets = set()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            sockets |= {word for word in process.cmdline() if Path(word).name.startswith(".mms.sock.")}
+    return sockets
 
 
 def _holds_memory(process: psutil.Process) -> bool:
