@@ -53,7 +53,9 @@ def classify(error: BaseException, step: str, *, reads_body: bool = False) -> In
         return InferenceError(f"{step} ran out of memory. Send less at a time, or use a larger instance.", 507)
     if isinstance(error, KeyError):
         return InferenceError(f"{step} looked for the key {error}, which is missing.")
-    if reads_body or isinstance(error, ValueError | TypeError | LookupError) or type(error) is Exception:
+    if isinstance(error, TypeError | IndexError):  # Python's own words say little without where they come from
+        return InferenceError(f"{step} raised {type(error).__name__}: {error}")
+    if reads_body or isinstance(error, ValueError | LookupError) or type(error) is Exception:
         return InferenceError(str(error) or f"{step} raised {type(error).__name__}.")
     return InferenceError(f"{step} raised {type(error).__name__}. The server's log has the traceback.", 500)
 

@@ -76,7 +76,12 @@ def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Sett
             else:
                 _write(answer.body)
 
-    uvloop.run(ask())
+    try:
+        uvloop.run(ask())
+    except StartupError as error:
+        if error.status != 404 or "/" in source:
+            raise
+        raise StartupError(f"{error} For a SageMaker endpoint of that name, add --endpoint.") from None
 
 
 def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:

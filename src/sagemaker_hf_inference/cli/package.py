@@ -34,5 +34,6 @@ def package(
     with tempfile.TemporaryDirectory() as scratch:
         local = fetch(model, settings, Path(scratch))
         archive.pack(Path(local.folder), output, local.script)
-    more = f" --task {settings.task}" if settings.task else ""
-    print(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB. Next: sagemaker-hf deploy {output}{more} --help")
+    flags = f"--task {settings.task} " if settings.task else ""
+    flags += "--name NAME --role ROLE --image IMAGE --instance-type ml.c7i.xlarge --dry-run"
+    print(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB. Next:\n  sagemaker-hf deploy {output} {flags}")

@@ -37,7 +37,7 @@ def download(model_id: str, settings: Settings) -> Path:
     except errors.GatedRepoError:
         raise StartupError(f"{model_id} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
     except Exception as error:  # each major version of huggingface_hub raises another HTTP library's errors
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        reason = str(error).strip().partition("\n")[0].removesuffix(": None.") or type(error).__name__
     try:
         folder = Path(snapshot_download(**where, local_files_only=True, allow_patterns=["config.json"]))
     except (OSError, ValueError):
