@@ -52,3 +52,12 @@ def test_a_later_format_is_refused_by_name(optimized, tmp_path):
     (tmp_path / "sagemaker-hf.json").write_text(json.dumps({"format": 2}))
     assert "Upgrade" in run_cli("check", tmp_path).stderr
     assert "in the way" in run_cli("optimize", optimized[0], "--output", tmp_path).stderr
+
+
+def test_format_1_opens_whatever_became_of_its_engines(tmp_path):
+    """The notes are spelled out as the first release wrote them. Later ones must still read these."""
+    models.tiny("BertModel", tmp_path, hidden_size=64, initializer_range=0.02)
+    (tmp_path / "sagemaker-hf.json").write_text('{"format": 1, "engine": "onnx", "precision": "int8", "task": null}')
+    (tmp_path / "sagemaker-hf-archive.json").write_text('{"format": 1}')
+    (tmp_path / "sagemaker-hf-engines/of-another-runtime").mkdir(parents=True)
+    assert "onnx, int8" in run_cli("check", tmp_path).stdout

@@ -108,3 +108,8 @@ def test_cuda_compat_libraries_are_used_only_on_an_older_driver(tmp_path, driver
         [Path(__file__).parents[2] / "docker/entrypoint.sh", "env"], env=environ, text=True
     )
     assert (f"LD_LIBRARY_PATH={tmp_path}" in printed) == is_used
+
+
+def test_sagemakers_names_for_the_types_are_read(serve, model):
+    headers = {"X-Amzn-SageMaker-Content-Type": "text/plain", "X-Amzn-SageMaker-Accept": "text/csv"}
+    assert serve(model, "--workers", 1).invoke(content="a", headers=headers).text == "label,score\r\nA,0.5\r\n"

@@ -6,22 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.errors import InferenceError, MissingExtraError
+from sagemaker_hf_inference.engines.choice import usable_precision
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, check_count
 
 
 class Painter:
     """The `model` that hooks get. As in AWS's toolkit, a call gives an image, and `.pipeline` is diffusers' own."""
 
-    def __init__(self, folder: Path, gpu: int | None) -> None:
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        gpu = options.gpu
+        if options.engine not in (None, "auto", "torch") or options.precision == "int8":
+            raise StartupError("text-to-image runs on torch, at fp32 or half. Leave out --engine and --precision.")
         if not find_spec("diffusers"):
             raise MissingExtraError("text-to-image", "diffusers")
         import diffusers
         import torch
 
         dtype = torch.float32
-        if gpu is not None:
-            dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        if usable_precision(options.precision or ("fp32" if gpu is None else "half"), on_cpu=gpu is None) == "half":
+            has_bf16 = gpu is None or torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = torch.bfloat16 if has_bf16 else torch.float16
         self.pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
         self.pipeline.to("cpu" if gpu is None else f"cuda:{gpu}").set_progress_bar_config(disable=True)
 

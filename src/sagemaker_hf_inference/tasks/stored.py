@@ -63,9 +63,9 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
         if neuron.is_compiled(folder):
             return neuron.sdk().pipeline(task, model=str(folder))
         shapes = neuron.export_shapes(settings)
-        return neuron.sdk().pipeline(
-            task, model=str(folder), export=True, **(shapes if task == "text-generation" else {"input_shapes": shapes})
-        )
+        traced = {"input_shapes": shapes, "compiler_args": {"disable_neuron_cache": True}}
+        how = shapes if task == "text-generation" else traced
+        return neuron.sdk().pipeline(task, model=str(folder), export=True, **how)
     config = _config(folder, settings)
     tokenizer = _tokenizer(folder, config)
 
