@@ -73,6 +73,7 @@ def test_bad_questions(questions):
     assert '"context" is empty' in questions.refusal(KEY | {"context": " "})
     assert "doc_stride" in questions.refusal({"question": FILLER, "context": FILLER})
     assert "max_seq_len" in questions.refusal(KEY, max_seq_len=9999)
+    assert "doc_stride" in questions.refusal(KEY, doc_stride=10**30)
 
 
 def test_a_script_can_use_the_dropped_pipeline(questions):

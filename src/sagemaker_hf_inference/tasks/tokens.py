@@ -64,7 +64,7 @@ class QuestionAnswering(TextTask):
     def plan(self, call: Call) -> Plan:
         for name in ("top_k", "topk", "max_answer_len"):
             check_count(call.parameters, name)
-        check_count(call.parameters, "doc_stride", lowest=0)
+        check_count(call.parameters, "doc_stride", lowest=0, highest=self.limit)
         check_count(call.parameters, "max_seq_len", lowest=8, highest=self.limit)
         before, after = self.split_parameters(call.parameters)
         before.pop("padding", None)
