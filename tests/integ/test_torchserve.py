@@ -1,6 +1,6 @@
 """Archives from the real torch-model-archiver, through the management API."""
 
-import os
+import shutil
 import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,9 @@ import httpx
 import pytest
 
 from tests.support import models
-from tests.support.servers import BIN, Server, eventually, free_port
+from tests.support.servers import Server, eventually, free_port
+
+pytestmark = pytest.mark.skipif(not shutil.which("torch-model-archiver"), reason="scripts/test installs the archiver")
 
 FUNCTION = """
 def handle(data, context):
@@ -20,8 +22,8 @@ def handle(data, context):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory, traced):
-    store, environ = tmp_path_factory.mktemp("store"), os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    subprocess.run([models.EXAMPLES / "torchserve-paraphrase/archive.sh", traced[0], store], env=environ, check=True)
+    store = tmp_path_factory.mktemp("store")
+    subprocess.run([models.EXAMPLES / "torchserve-paraphrase/archive.sh", traced[0], store], check=True)
     source = traced[0].with_name("original")
     (store / "plain.py").write_text(FUNCTION)
     (store / "plain.yaml").write_text("greeting: hello")
@@ -39,7 +41,7 @@ def store(tmp_path_factory, traced):
             extras,
         ],
     ):
-        subprocess.run([BIN / "torch-model-archiver", "--version", "1.0", *flags], cwd=store, check=True)
+        subprocess.run(["torch-model-archiver", "--version", "1.0", *flags], cwd=store, check=True)
     with zipfile.ZipFile(store / "escapes.mar", "w") as archive:
         archive.writestr("../outside.py", "")
     return store

@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from itertools import count
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -84,6 +85,10 @@ class Pool(ABC):
     async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
         """Deliver an answer for each request, or raise WorkerLostError."""
 
+    def _files_of(self, worker: Worker) -> list[Path]:
+        """Those that it would leave behind if it were killed."""
+        return []
+
     @property
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.is_ready]
@@ -129,6 +134,7 @@ class Pool(ABC):
             self.workers.append(worker)
             gpu = index % self.sizing.gpus if self.sizing.gpus else None
             worker.send(replace(self.assignment, index=index, gpu=gpu, neuron_cores=self.sizing.neuron_cores))
+            leftovers = self._files_of(worker)
             report = await link.read(reader)
             if isinstance(report, link.Ready):
                 self.description, self._bad_loads, worker.is_ready = report.description, 0, True
@@ -136,6 +142,8 @@ class Pool(ABC):
                 await self._listen(worker, reader)
             self.workers.remove(worker)
             worker.is_ready = False
+        for path in leftovers:
+            path.unlink(missing_ok=True)
         if not isinstance(report, link.Ready):
             self._count_bad_load(report if isinstance(report, link.Failed) else None)
         elif not self._is_stopping and len(self.workers) < self.sizing.workers:

@@ -108,6 +108,11 @@ class MmsPool(Pool):
         for path in sockets:
             Path(path).unlink(missing_ok=True)
 
+    def _files_of(self, worker: Worker) -> list[Path]:
+        """The named pipes through which MMS reads its output."""
+        targets = [Path(os.path.realpath(f"/proc/{worker.pid}/fd/{number}")) for number in (1, 2)]
+        return [target for target in targets if target.parent == self._supervisor.scratch.resolve()]
+
     async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
         """MMS picks the worker; `worker` only stands for one being free."""
         batch = link.Batch(next(self._batch_numbers), requests)
