@@ -103,6 +103,13 @@ def test_a_function_handler_scaled_up_and_down(server):
         return len(server.manage.get("/models/plain").json()[0]["workers"]) == 1
 
     eventually(has_one_worker)
+
+    def body_that_spans_a_scaling():
+        yield b"a"
+        eventually(lambda: server.manage.put("/models/plain?min_worker=2&synchronous=true").status_code == 200)
+        yield b"b"
+
+    assert predict(content=body_that_spans_a_scaling()).text == "hello bytearray"
     assert "plain" in [model["modelName"] for model in server.manage.get("/models").json()["models"]]
 
 

@@ -88,12 +88,13 @@ class Registry:
         return model
 
     async def scale(self, name: str, workers: int) -> None:
-        """A new pool takes over once it is ready, so no request is lost, and a failure changes nothing."""
+        """A new pool takes over once it is ready, so answers go on, and a failure changes nothing."""
         if self.named(name).pool.sizing.workers == workers:
             return
         old = self._to_change(name)
         try:
-            await self._start(name, old.source, old.pool.assignment.model, replace(old.settings, workers=workers))
+            settings = replace(old.settings, workers=workers)
+            old.successor = await self._start(name, old.source, old.pool.assignment.model, settings)
             await self._retire(old)
         finally:
             self._changing.remove(name)

@@ -43,6 +43,7 @@ class ServedModel:
     def __init__(self, name: str, source: str, pool: Pool, metrics: Metrics) -> None:
         self.name, self.source, self.pool = name, source, pool
         self.settings, self.version = pool.assignment.settings, pool.assignment.model.version
+        self.successor: ServedModel | None = None
         self.loaded_at = int(time.time())
         self.queue: Queue[_Ticket] = Queue(self.settings.queue_size, self.settings.queue_bytes)
         self._running: dict[Worker, tuple[asyncio.Task[None], list[_Ticket]]] = {}
@@ -77,6 +78,10 @@ class ServedModel:
 
     @contextmanager
     def _queued(self, requests: Sequence[Request]) -> Iterator[list[_Ticket]]:
+        if self.successor:  # the request was still arriving when the model was scaled
+            with self.successor._queued(requests) as tickets:
+                yield tickets
+            return
         if self._closed_because or not self.pool.sizing.workers:
             raise InferenceError(self._closed_because or "The model has no workers. Scale it up first.", 503)
         tickets = [_Ticket(request, asyncio.get_running_loop().create_future()) for request in requests]
