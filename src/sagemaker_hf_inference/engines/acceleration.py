@@ -2,11 +2,11 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.choice import choose_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.samples import image_rows, text_rows
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _DEEPEST = 6
 
 
-def accelerate_within(holder: Any, options: EngineOptions) -> list[Engine]:
+def accelerate_within(holder: Any, options: EngineOptions) -> None:
     """Asked for by name, an engine or precision that nothing in `holder` can take stops start-up."""
     engines = [choose_engine(model, rows, options) for model, rows in encoders_within(holder, options)]
     others = [model for model in models_within(holder) if not _is_encoder(model)]
@@ -35,7 +35,6 @@ def accelerate_within(holder: Any, options: EngineOptions) -> list[Engine]:
             "--engine and --precision need a PyTorch encoder for text or images, and this model has none: "
             "generation and speech run as they were saved. Leave both out."
         )
-    return engines
 
 
 def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, list[Arrays]]]:
@@ -88,5 +87,5 @@ def _find(value: Any, kind: type, seen: set[int], depth: int) -> Iterator[Any]:
         yield value
     elif not type(value).__module__.startswith(("transformers.models.", "logging")):
         parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
-        for part in list(parts.values() if isinstance(parts, Mapping) else parts):
+        for part in list(parts.values() if isinstance(parts, dict) else parts):
             yield from _find(part, kind, seen, depth - 1)

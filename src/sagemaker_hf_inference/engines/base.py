@@ -51,6 +51,10 @@ class Engine(ABC):
         return f"{self.name}, {self.precision}" + (", without padding" if self.skips_padding else "")
 
 
+def signature_for(inputs: list[str], outputs: list[str], config: Any) -> Signature:
+    return Signature(inputs, outputs, pad_id=getattr(config, "pad_token_id", None) or 0)
+
+
 def length_of(row: Arrays) -> int:
     return len(row[TOKENS]) if TOKENS in row else 1
 

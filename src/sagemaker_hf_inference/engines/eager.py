@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.engines.agreement import compare
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, length_of, stack
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, length_of, signature_for, stack
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.child import CompileError
 
@@ -69,7 +69,7 @@ def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
     short = min(samples, key=length_of)
     accepted = inspect.signature(model.forward if is_torch(model) else model.call).parameters
     inputs = [name for name in short if name in accepted] or list(short)
-    signature = Signature(inputs, [], pad_id=getattr(model.config, "pad_token_id", None) or 0)
+    signature = signature_for(inputs, [], model.config)
     engine = TorchEngine(model, signature) if is_torch(model) else TensorFlowEngine(model, signature)
     outputs = engine.forward(stack([short], signature))
     if not isinstance(outputs, Mapping):

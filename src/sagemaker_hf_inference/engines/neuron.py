@@ -11,12 +11,11 @@ from typing import Any
 from filelock import FileLock
 
 from sagemaker_hf_inference.engines.agreement import compare
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Arrays, Engine, signature_for
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.eager import eager_engine, reference_answers
 from sagemaker_hf_inference.engines.fixed import FixedShapeEngine
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.stored import signature_for
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.settings import Settings
 

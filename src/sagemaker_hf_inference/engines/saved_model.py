@@ -4,8 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature
-from sagemaker_hf_inference.engines.stored import signature_for
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, signature_for
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 
 _SIGNATURE = "serving_default"

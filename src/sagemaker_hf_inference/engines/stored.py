@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, default_input, signature_for
 from sagemaker_hf_inference.engines.eager import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.runtimes import RUNTIMES, PaddedEngine
@@ -40,10 +40,6 @@ def open_onnx(graph: Path, config: Any, samples: list[Arrays], options: EngineOp
             f"inputs ({', '.join(sorted(_KNOWN_INPUTS))}), or run it in your own load_fn and predict_fn."
         )
     return probed(PaddedEngine(session, signature_for(list(session.inputs), session.outputs, config)), config, samples)
-
-
-def signature_for(inputs: list[str], outputs: list[str], config: Any) -> Signature:
-    return Signature(inputs, outputs, pad_id=getattr(config, "pad_token_id", None) or 0)
 
 
 def probed(engine: Engine, config: Any, samples: list[Arrays]) -> Engine:

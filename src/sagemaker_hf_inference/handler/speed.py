@@ -29,5 +29,9 @@ def accelerate(model: Any) -> None:
         raise TypeError(
             f"accelerate needs a PyTorch model from transformers, and this {type(model).__name__} holds none."
         )
+    accelerate_within(model, current or _outside_a_worker())
+
+
+def _outside_a_worker() -> EngineOptions:
     settings = Settings.read(os.environ)
-    accelerate_within(model, current or options_for(settings, settings.threads or hardware.cpu_count(), None))
+    return options_for(settings, settings.threads or hardware.cpu_count(), None)

@@ -25,6 +25,12 @@ def is_litter(name: str) -> bool:
     return name in _LITTER or name.startswith("._")
 
 
+def leads_outside(name: str) -> bool:
+    """Whether a file of this name could land outside the folder that it is written to."""
+    path = PurePosixPath(name)
+    return path.is_absolute() or ".." in path.parts
+
+
 def unpack(archive: Path, target: Path) -> Path:
     if not hasattr(tarfile, "data_filter"):
         raise StartupError("This Python cannot unpack archives safely. Use 3.10.12, 3.11.4 or a later one.")
@@ -44,8 +50,7 @@ def unpack(archive: Path, target: Path) -> Path:
 
 def _checked_member(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
     # The standard filter would quietly make an absolute path relative.
-    path = PurePosixPath(member.name)
-    if path.is_absolute() or ".." in path.parts:
+    if leads_outside(member.name):
         raise tarfile.FilterError(f"{member.name!r} has an absolute path or '..' in it")
     return tarfile.data_filter(member, target)
 

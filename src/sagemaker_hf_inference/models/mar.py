@@ -3,10 +3,11 @@
 import json
 import zipfile
 import zlib
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.archive import leads_outside
 
 _MANIFEST = "MAR-INF/MANIFEST.json"
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, OSError, ValueError, EOFError, RuntimeError)
@@ -22,7 +23,7 @@ def unpack(archive: Path, target: Path) -> Path:
     try:
         with zipfile.ZipFile(archive) as contents:
             for name in contents.namelist():
-                if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                if leads_outside(name):
                     raise ValueError(f"{name!r} has an absolute path or '..' in it")
             contents.extractall(target)
     except _UNREADABLE as error:

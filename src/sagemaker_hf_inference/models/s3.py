@@ -1,8 +1,9 @@
 """Download a model from S3: an archive, or the files under a prefix."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.progress import progress_bar
 
 
@@ -30,7 +31,7 @@ def download(uri: str, target: Path) -> Path:
             )
         with progress_bar(f"Downloading {uri}", sum(sizes[name] for name in places)) as advance:
             for name, place in places.items():
-                if place.startswith("/") or ".." in PurePosixPath(place).parts:
+                if leads_outside(place):
                     raise StartupError(f"{uri} is refused: the key {name!r} would lead outside the model's folder.")
                 (target / place).parent.mkdir(parents=True, exist_ok=True)
                 client.download_file(bucket, name, str(target / place), Callback=advance)

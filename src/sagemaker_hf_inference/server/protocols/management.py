@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.server.http import json_reply, read_body, read_object, registry_of, whole_number
 from sagemaker_hf_inference.server.protocols import multi_model
 from sagemaker_hf_inference.server.protocols.asking import model_in_path
@@ -106,13 +107,7 @@ def _delays(http: Request) -> dict[str, int]:
 def _in_store(store: str | None, url: Any) -> Path:
     if not store:
         raise InferenceError("Models are registered from the model store. Start the server with --model-store DIR.")
-    if (
-        not isinstance(url, str)
-        or not url.isprintable()
-        or "://" in url
-        or url[:1] in ("", "/")
-        or ".." in Path(url).parts
-    ):
+    if not isinstance(url, str) or not url.isprintable() or "://" in url or not url or leads_outside(url):
         raise InferenceError("url must be the name of an archive in the model store, such as url=reviews.mar.")
     if not Path(url).parts or not os.path.exists(path := Path(store, url).absolute()):
         raise InferenceError(f"The model store has no {url[:100]}.", 404)
