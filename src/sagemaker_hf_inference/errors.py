@@ -1,5 +1,6 @@
 """Our errors, and the one place where an exception's type decides its HTTP status."""
 
+import errno
 import sys
 
 
@@ -32,6 +33,7 @@ class MissingExtraError(StartupError):
         )
 
 
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 # torch's CPU allocator and ONNX Runtime raise general errors, which only their text sets apart.
 _OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "Failed to allocate memory", "bad_alloc", "CUDA out of memory")
@@ -41,6 +43,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     if any(kind.__name__ in _OUT_OF_MEMORY_TYPES for kind in type(error).__mro__):
         return True
     return not isinstance(error, ValueError | LookupError) and any(p in str(error) for p in _OUT_OF_MEMORY_PHRASES)
+
+
+def is_disk_error(error: BaseException) -> bool:
+    """Whether a file could not be written for lack of room or rights. Network errors are OSErrors too."""
+    return isinstance(error, OSError) and error.errno in _DISK_ERRORS
 
 
 def classify(error: BaseException, step: str, *, reads_body: bool = False) -> InferenceError:

@@ -1,8 +1,10 @@
 """One log format for the front and the workers, with no token in it."""
 
+import codecs
+import io
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any, TextIO
@@ -49,14 +51,43 @@ def for_printing(stream: TextIO, settings: Settings) -> Any:
 
 
 class _ByLine:
+    """A text stream that rewrites whole lines, so that a token is found however the writes divide it."""
+
     def __init__(self, stream: TextIO, rewrite: Callable[[str], str]) -> None:
         self._stream, self._rewrite = stream, rewrite
-        self._unfinished = ""
+        self._unfinished: list[str] = []
+        self.buffer = _Bytes(self)
 
     def write(self, text: str) -> int:
-        *lines, self._unfinished = (self._unfinished + text).replace("\r", "\n").split("\n")
-        self._stream.writelines(self._rewrite(line) + "\n" for line in lines if line)
+        *ends, rest = text.replace("\r", "\n").split("\n")
+        for end in ends:
+            line, self._unfinished = "".join([*self._unfinished, end]), []
+            if line:
+                self._stream.write(self._rewrite(line) + "\n")
+        self._unfinished.append(rest)
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+class _Bytes(io.BufferedIOBase):
+    """The `buffer` of a `_ByLine`, which scripts write to or wrap in a text stream of their own."""
+
+    def __init__(self, lines: _ByLine) -> None:
+        self._lines = lines
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._lines.write(self._decoder.decode(chunk := bytes(data)))
+        return len(chunk)
+
+    def fileno(self) -> int:
+        return self._lines.fileno()

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.engines.base import Engine, stack
 from sagemaker_hf_inference.engines.choice import choose_engine
 from sagemaker_hf_inference.engines.graphs import writers
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.samples import as_row, text_rows
+from sagemaker_hf_inference.engines.samples import Samples, as_row, text_rows
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
 
@@ -35,9 +35,8 @@ def tokenizer():
 @pytest.fixture
 def choose(tmp_path, tokenizer):
     def run(model, **options):
-        return choose_engine(
-            model, text_rows(tokenizer, model.config), replace(EngineOptions(None, None, 2, tmp_path), **options)
-        )
+        samples = Samples(text_rows(tokenizer, model.config))
+        return choose_engine(model, samples, replace(EngineOptions(None, None, 2, tmp_path), **options))
 
     return run
 

@@ -1,5 +1,8 @@
+import errno
 import io
+import socket
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,3 +65,25 @@ def test_only_one_set_of_weights_is_downloaded(has_torch, weights):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(StartupError, match="no folder or archive at"):
         fetch(str(tmp_path / "absent"), Settings(), tmp_path)
+
+
+def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch):
+    def download(**options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    with pytest.raises(StartupError, match=r"No space left on device\. Make room"):
+        hub.download(SENTIMENT, Settings())
+
+
+def test_only_a_network_error_falls_back_to_the_cached_copy(monkeypatch, caplog):
+    folder = hub.download(SENTIMENT, Settings())
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(hub, "HfApi", partial(hub.HfApi, f"http://127.0.0.1:{deaf.getsockname()[1]}"))
+        assert hub.download(SENTIMENT, Settings()) == folder
+    assert "The Hub did not answer" in caplog.text
+    monkeypatch.setattr(hub, "HfApi", None)
+    with pytest.raises(TypeError):
+        hub.download(SENTIMENT, Settings())

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import shutil
 import tempfile
 import time
 from collections.abc import Mapping
@@ -80,7 +79,7 @@ def _upload_code(bucket: uploads.Bucket, key: str, settings: Settings) -> str:
     with tempfile.TemporaryDirectory() as folder:
         script = find_script(Path(folder), settings)
         assert script
-        shutil.copytree(script.parent, Path(folder, "code"))
+        Path(folder, "code").symlink_to(script.parent)
         return bucket.upload(Path(folder), key, Settings(program=settings.program))
 
 

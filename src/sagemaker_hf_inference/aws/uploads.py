@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sagemaker_hf_inference.aws.account import Account, Undo, explained
 from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.models import archive, s3
+from sagemaker_hf_inference.models import archive, contents, s3
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.progress import progress_bar
 from sagemaker_hf_inference.settings import Settings
@@ -51,8 +51,9 @@ class Bucket:
 
     def upload_each(self, folder: Path, prefix: str, settings: Settings) -> str:
         """For a multi-model endpoint: each archive or folder in `folder` is a model."""
-        entries = [entry for entry in sorted(folder.glob("*")) if not archive.is_litter(entry.name)]
-        models = [entry for entry in entries if entry.is_dir() or entry.name.endswith(".tar.gz")]
+        entries = [entry for entry in sorted(folder.glob("*")) if entry.is_dir() or entry.name.endswith(".tar.gz")]
+        models = [entry for entry in entries if not contents.is_left_out(entry)]
+        contents.report_left_out([entry for entry in entries if entry not in models], folder)
         if not models or (folder / "config.json").exists():
             raise AwsError(f"With --multi-model, {folder} must hold a folder or a .tar.gz for each model.")
         for model in models:

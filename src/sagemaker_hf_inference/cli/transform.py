@@ -2,13 +2,15 @@
 
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from sagemaker_hf_inference.atomic import atomic_file
 from sagemaker_hf_inference.cli import aws_flags, common
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.settings import Settings
 
 if TYPE_CHECKING:
@@ -75,20 +77,21 @@ def _score_file(model: str, source: Path, output: Path | None, settings: Setting
     table = TableFile(source, settings, encoding)
     if not sum(map(len, table.pieces())):  # a fault on the last line should show now, not after an hour
         raise StartupError(f"{source} has no rows of data.")
-    with tempfile.TemporaryFile("w+") as spool:
-        scored = ScoredRows(table, spool)
-        uvloop.run(_score(model, settings, table, scored, source.stat().st_size))
-        # Excel reads UTF-8 rightly only with a mark, so a file that had one, or was not UTF-8, gets one.
-        form = "utf-8-sig" if output and table.is_csv and table.encoding != "utf-8" else "utf-8"
-        with open(
-            output or sys.stdout.fileno(),
-            "w",
-            encoding=form,
-            errors="backslashreplace",
-            newline="",
-            closefd=bool(output),
-        ) as file:
-            scored.write(file, escape_formulas=settings.csv_escape_formulas)
+    try:
+        with tempfile.TemporaryFile("w+") as spool:
+            scored = ScoredRows(table, spool)
+            uvloop.run(_score(model, settings, table, scored, source.stat().st_size))
+            # Excel reads UTF-8 rightly only with a mark, so a file that had one, or was not UTF-8, gets one.
+            form = "utf-8-sig" if output and table.is_csv and table.encoding != "utf-8" else "utf-8"
+            with (
+                atomic_file(output) if output else nullcontext(sys.stdout.fileno()) as draft,
+                open(draft, "w", encoding=form, errors="backslashreplace", newline="", closefd=bool(output)) as file,
+            ):
+                scored.write(file, escape_formulas=settings.csv_escape_formulas)
+    except OSError as error:
+        if not is_disk_error(error):
+            raise
+        raise StartupError(f"The predictions cannot be written: {error}. Make room there, and in TMPDIR.") from None
     if scored.errors:
         raise StartupError(
             f"{scored.errors} of {scored.count} rows have an error in place of a prediction; {scored.first_error}"

@@ -3,13 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.choice import choose_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.samples import image_rows, text_rows
+from sagemaker_hf_inference.engines.samples import Samples, image_rows, text_rows
 from sagemaker_hf_inference.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _DEEPEST = 6
 
 def accelerate_within(holder: Any, options: EngineOptions) -> None:
     """Asked for by name, an engine or precision that nothing in `holder` can take stops start-up."""
-    engines = [choose_engine(model, rows, options) for model, rows in encoders_within(holder, options)]
+    engines = [choose_engine(model, samples, options) for model, samples in encoders_within(holder, options)]
     others = [model for model in models_within(holder) if not _is_encoder(model)]
     on_gpu = [model for model in others if model.device.type != "cpu"]
     for model in others if options.precision == "fp32" else []:
@@ -37,16 +37,14 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
         )
 
 
-def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, list[Arrays]]]:
+def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, Samples]]:
     """Each with rows to check it on."""
     for model in filter(_is_encoder, models_within(holder)):
         if model.main_input_name == "pixel_values":
-            yield model, image_rows(_preprocessor(holder, model, options, "AutoImageProcessor"), options.samples)
+            rows_of = partial(image_rows, _preprocessor(holder, model, options, "AutoImageProcessor"))
         else:
-            yield (
-                model,
-                text_rows(_preprocessor(holder, model, options, "AutoTokenizer"), model.config, options.samples),
-            )
+            rows_of = partial(text_rows, _preprocessor(holder, model, options, "AutoTokenizer"), model.config)
+        yield model, Samples(rows_of(), options.samples and rows_of(options.samples))
 
 
 def models_within(holder: Any) -> list[Any]:

@@ -12,24 +12,25 @@ from sagemaker_hf_inference.engines.compiler import compiled_engine
 from sagemaker_hf_inference.engines.eager import eager_engine, halved_engine, is_torch
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.runtimes import RUNTIMES
+from sagemaker_hf_inference.engines.samples import Samples
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 
 logger = logging.getLogger(__name__)
 
 
-def choose_engine(model: Any, samples: Sequence[Arrays], options: EngineOptions) -> Engine:
+def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
     """The fastest engine that keeps the answers. A compiled one also takes the place of the model's `forward`."""
     if engine := adapter.engine_of(model) or getattr(model, "stored_engine", None):
         return engine
     if not is_torch(model):
         if options.engine not in (None, "auto", "tensorflow") or options.precision not in (None, "fp32"):
             raise StartupError("A TensorFlow model runs on tensorflow at fp32. Leave out --engine and --precision.")
-        return eager_engine(model, samples)
+        return eager_engine(model, samples.rows)
     precision = usable_precision(options.precision, on_cpu=model.device.type == "cpu")
     runtime = _runtime_for(model, options.engine, precision)
     try:
         if runtime == "torch":
-            return _on_torch(model, samples, options, precision)
+            return _on_torch(model, samples.rows, options, precision)
         engine = compiled_engine(model, samples, options, runtime, precision or "fp32")
     except (CompileError, MissingExtraError, OSError) as error:
         if not options.may_fall_back:
@@ -38,7 +39,7 @@ def choose_engine(model: Any, samples: Sequence[Arrays], options: EngineOptions)
                 "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
             ) from None
         logger.warning("The model runs on torch, which is slower, as compiling it for %s failed: %s", runtime, error)
-        return _on_torch(model, samples, options, precision)
+        return _on_torch(model, samples.rows, options, precision)
     adapter.install(model, engine)
     return engine
 

@@ -14,12 +14,13 @@ from filelock import FileLock
 
 from sagemaker_hf_inference.engines import artifact
 from sagemaker_hf_inference.engines.agreement import Agreement, compare
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.child import CompileError, first_line, run_in_child
 from sagemaker_hf_inference.engines.eager import eager_engine, reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.runtimes import Session
+from sagemaker_hf_inference.engines.samples import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +29,7 @@ _FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding ne
 _REFERENCE_ROWS = 3
 
 
-def compiled_engine(
-    model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str
-) -> Engine:
+def compiled_engine(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Engine:
     folder = _place_of(model, samples, options, runtime, precision)
     if engine := (options.prebuilt and _cached(options.prebuilt / folder.name, options)) or _cached(folder, options):
         return engine
@@ -46,20 +45,18 @@ def compiled_engine(
         raise CompileError(first_line(error)) from error
 
 
-def compiled_folder(
-    model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str
-) -> Path:
+def compiled_folder(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
     """Compile afresh, and leave the engine unopened."""
     folder = _place_of(model, samples, options, runtime, precision)
     _compile_once(model, samples, options, folder, runtime, precision)
     return folder
 
 
-def _place_of(model: Any, samples: Sequence[Arrays], options: EngineOptions, runtime: str, precision: str) -> Path:
+def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
     # In a child, since hashing reads every weight, and this process need never have them in memory.
     key = run_in_child(partial(artifact.key_of, model, runtime, precision), None)
     if options.samples:  # an engine that passed on other inputs says nothing about these
-        key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples for values in row.values())):08x}"
+        key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples.rows for values in row.values())):08x}"
     (options.cache / "engines").mkdir(parents=True, exist_ok=True)
     return options.cache / "engines" / key
 
@@ -81,7 +78,7 @@ def _opened(folder: Path, options: EngineOptions) -> Engine:
 
 
 def _compile_once(
-    model: Any, samples: Sequence[Arrays], options: EngineOptions, folder: Path, runtime: str, precision: str
+    model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: str, precision: str
 ) -> None:
     """A failure is left in the scratch folder, so that other workers do not each wait for their own."""
     note = options.scratch / f"{folder.name}.failed" if options.scratch else None
@@ -103,17 +100,15 @@ def _compile_once(
     logger.info("Compiled in %.1f s", time.monotonic() - started)
 
 
-def _compile(
-    model: Any, samples: Sequence[Arrays], options: EngineOptions, draft: Path, runtime: str, precision: str
-) -> None:
+def _compile(model: Any, samples: Samples, options: EngineOptions, draft: Path, runtime: str, precision: str) -> None:
     from sagemaker_hf_inference.engines.graphs.builder import UnlistedError
     from sagemaker_hf_inference.engines.graphs.quantization import quantize
     from sagemaker_hf_inference.engines.graphs.writers import WRITERS
 
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    original = eager_engine(model.float().eval(), samples)
-    rows, answers = reference_answers(original, samples[:_FP32_ROWS] if precision == "fp32" else samples)
+    original = eager_engine(model.float().eval(), samples.rows)
+    rows, answers = reference_answers(original, samples.rows[: _FP32_ROWS if precision == "fp32" else None])
     failures = []
     for write in WRITERS:
         shutil.rmtree(draft, ignore_errors=True)
@@ -132,12 +127,30 @@ def _compile(
             failures.append(first_line(error))
             continue
         if manifest.agreement.holds_for(precision, count_ties=options.samples is not None):
-            artifact.save(draft, manifest, rows[:_REFERENCE_ROWS], answers[:_REFERENCE_ROWS])
+            artifact.save(draft, manifest, *_reference(original, engine, samples.built_in))
             return
         failures.append(f"its answers differ from the original's ({manifest.agreement})")
         if precision != "fp32":  # another graph would be rounded no better
             break
     raise CompileError(failures[0])
+
+
+def _reference(original: Engine, engine: Engine, built_in: Sequence[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
+    """Short rows to store with an engine, and the original's outputs for them.
+
+    They show a later change in the engine, so they are ones that it agrees on now: rounding may have changed others.
+    """
+    rows, answers = [], []
+    for row in sorted(built_in, key=length_of):
+        answer = original.run_rows([row])
+        if compare(answer, engine.run_rows([row])).holds_for(engine.precision):
+            rows.append(row)
+            answers += answer
+        if len(rows) == _REFERENCE_ROWS:
+            break
+    if not rows:
+        raise CompileError("its answers differ from the original's on every built-in sample")
+    return rows, answers
 
 
 def _exercise(manifest: artifact.Manifest, rows: Sequence[Arrays], session: Session) -> None:

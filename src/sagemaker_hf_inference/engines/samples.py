@@ -1,6 +1,7 @@
 """Inputs to check an engine on: the user's own, or else varied texts of many lengths, or pictures."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
@@ -12,6 +13,17 @@ from sagemaker_hf_inference.errors import StartupError
 
 _LONGEST = 320  # tokens; longer rows cost more to check and show nothing new
 _PICTURES = 16
+
+
+@dataclass(frozen=True)
+class Samples:
+    built_in: list[Arrays]  # only these are ever stored, as the user's own may be private
+    own: list[Arrays] | None = None
+
+    @property
+    def rows(self) -> list[Arrays]:
+        """The rows that an engine must agree on."""
+        return self.own or self.built_in
 
 
 def token_limit(tokenizer: Any, config: Any) -> int | None:

@@ -213,4 +213,4 @@ class HandlerService:
             logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)
         else:
             logger.log(level, "%s failed, which gives %d", name, verdict.status, exc_info=error)
-        return verdict
+        return InferenceError(self._settings.without_secrets(verdict.message), verdict.status)

@@ -5,10 +5,11 @@ import io
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from sagemaker_hf_inference.atomic import atomic_file
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.task_inference import read_json
 from sagemaker_hf_inference.progress import progress_bar
 
@@ -16,13 +17,6 @@ FORMAT = 1
 NOTE = "sagemaker-hf-archive.json"
 
 _FIXED_TIME = 946684800  # in 2000; zip, and so pip, refuses times before 1980
-_PRIVATE = (".env", ".venv")
-_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__", ".ipynb_checkpoints", ".git", ".cache"}
-
-
-def is_litter(name: str) -> bool:
-    """Whether an operating system or a tool left this file, rather than the user."""
-    return name in _LITTER or name.startswith("._")
 
 
 def leads_outside(name: str) -> bool:
@@ -63,50 +57,26 @@ def require_known_format(folder: Path) -> None:
 
 
 def pack(folder: Path, output: Path, script: str | None = None) -> None:
-    """The same files give the same bytes. A script from outside `folder` takes the place of its code/."""
-    files = dict(_files_in(folder, "", ()))
-    if script and not Path(script).is_relative_to(folder):
-        files = {name: path for name, path in files.items() if not name.startswith("code/")}
-        files |= _files_in(Path(script).parent, "code/", ())
-    draft = output.with_name(f"._{output.name}")
-    files = {name: path for name, path in files.items() if name != NOTE and path.resolve() != output.resolve()}
+    """Write the model's archive. The same files give the same bytes."""
+    files = files_to_ship(folder, script, lambda path: path == folder / NOTE or path.resolve() == output.resolve())
     note = json.dumps({"format": FORMAT}).encode()
-    try:
-        with (
-            progress_bar(f"Packing {folder.name}", sum(path.stat().st_size for path in files.values())) as advance,
-            draft.open("wb") as file,
-            # Weights hardly compress, so a higher level would only take longer.
-            gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed,
-            tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as tar,
-        ):
-            tar.addfile(_member(NOTE, len(note), 0o644), io.BytesIO(note))
-            for name, path in sorted(files.items()):
-                status = path.stat()
-                with path.open("rb") as content:
-                    tar.addfile(_member(name, status.st_size, 0o755 if status.st_mode & 0o100 else 0o644), content)
-                advance(status.st_size)
-        draft.replace(output)
-    except OSError as error:
-        raise StartupError(f"{output} cannot be written: {error}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        atomic_file(output) as draft,
+        progress_bar(f"Packing {folder.name}", sum(path.stat().st_size for path in files.values())) as advance,
+        draft.open("wb") as file,
+        # Weights hardly compress, so a higher level would only take longer.
+        gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as tar,
+    ):
+        tar.addfile(_member(NOTE, len(note), 0o644), io.BytesIO(note))
+        for name, path in sorted(files.items()):
+            status = path.stat()
+            with path.open("rb") as content:
+                tar.addfile(_member(name, status.st_size, 0o755 if status.st_mode & 0o100 else 0o644), content)
+            advance(status.st_size)
 
 
 def _member(name: str, size: int, mode: int) -> tarfile.TarInfo:
     member = tarfile.TarInfo(name)
     member.size, member.mode, member.mtime = size, mode, _FIXED_TIME
     return member
-
-
-def _files_in(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Path]]:
-    if folder.resolve() in above:
-        raise StartupError(f"{folder} is a link to a folder that holds it. Remove the link.")
-    for path in folder.iterdir():
-        if is_litter(path.name) or path.name in _PRIVATE:
-            continue
-        if path.is_dir():
-            yield from _files_in(path, f"{prefix}{path.name}/", (*above, folder.resolve()))
-        elif path.is_file():
-            yield prefix + path.name, path
-        else:
-            raise StartupError(f"{path} is a broken link, or no ordinary file. Mend it or remove it.")

@@ -2,14 +2,15 @@
 
 import glob
 import logging
+import sys
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,15 @@ def download(model_id: str, settings: Settings) -> Path:
         raise StartupError(f"{model_id} has no revision {settings.revision!r}. Correct HF_MODEL_REVISION.") from None
     except errors.GatedRepoError:
         raise StartupError(f"{model_id} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
-    except Exception as error:  # each major version of huggingface_hub raises another HTTP library's errors
+    except errors.HFValidationError as error:
+        raise StartupError(f"{model_id} is neither a local folder nor a Hub id. {error}", 404) from None
+    except _transfer_errors() as error:
+        if is_disk_error(error):
+            raise StartupError(
+                f"{model_id} cannot be stored in {constants.HF_HUB_CACHE}: {error}. "
+                "Make room there, or name another folder in HF_HOME.",
+                507,
+            ) from None
         reason = str(error).strip().partition("\n")[0].removesuffix(": None.") or type(error).__name__
     try:
         folder = Path(snapshot_download(**where, local_files_only=True, allow_patterns=["config.json"]))
@@ -48,6 +57,11 @@ def download(model_id: str, settings: Settings) -> Path:
         ) from None
     logger.warning("The Hub did not answer (%s); using the copy of %s in the cache", reason, model_id)
     return folder
+
+
+def _transfer_errors() -> tuple[type[Exception], ...]:
+    """OSError, and the error of the HTTP library that this version of huggingface_hub uses."""
+    return OSError, *(library.HTTPError for name in ("httpx", "httpx2") if (library := sys.modules.get(name)))
 
 
 def files_to_load(names: Sequence[str], *, has_torch: bool) -> list[str]:

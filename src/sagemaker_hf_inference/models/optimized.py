@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from sagemaker_hf_inference.atomic import atomic_folder
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.archive import is_litter
+from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.models.task_inference import read_json
 from sagemaker_hf_inference.settings import Settings
@@ -35,22 +36,14 @@ def with_stored_choice(settings: Settings, folder: Path) -> Settings:
 
 
 def write(model: LocalModel, output: Path, engines: Iterable[Path], **choice: str | None) -> None:
-    """The original weights stay, so that another runtime version or processor can compile from them."""
-
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if is_litter(name) or name in (NOTE, ENGINES) or Path(folder, name) == output]
-
-    def copy(source: Path | str, target: Path) -> None:
-        shutil.copytree(source, target, ignore=left_out, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        for folder in (target, *(path for path in target.rglob("*") if path.is_dir())):
-            folder.chmod(0o755)
-
-    copy(model.folder, output)
-    if model.script and not Path(model.script).is_relative_to(model.folder):
-        copy(Path(model.script).parent, output / "code")
-    for engine in engines:
-        copy(
-            engine,
-            output / (engine.name if engine.name == FIRST_VERSION else f"{ENGINES}/{engine.name.partition('+')[0]}"),
-        )
-    (output / NOTE).write_text(json.dumps({"format": FORMAT, **choice}, indent=2) + "\n")
+    """Write the folder. The original weights stay, so that another runtime or processor can compile from them."""
+    folder = Path(model.folder)
+    files = files_to_ship(folder, model.script, lambda path: path in (output, folder / NOTE, folder / ENGINES))
+    with atomic_folder(output) as draft:
+        for name, path in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, draft / name)
+        for engine in engines:
+            place = engine.name if engine.name == FIRST_VERSION else f"{ENGINES}/{engine.name.partition('+')[0]}"
+            shutil.copytree(engine, draft / place, dirs_exist_ok=True)
+        (draft / NOTE).write_text(json.dumps({"format": FORMAT, **choice}, indent=2) + "\n")

@@ -37,4 +37,6 @@ def download(uri: str, target: Path) -> Path:
                 client.download_file(bucket, name, str(target / place), Callback=advance)
     except (BotoCoreError, ClientError) as error:
         raise StartupError(f"{uri} cannot be read: {error}. Check the URI and your AWS credentials.") from None
+    except OSError as error:
+        raise StartupError(f"{uri} cannot be stored: {error}. Make room in TMPDIR.", 507) from None
     return target / "model.tar.gz" if is_file else target

@@ -9,8 +9,8 @@ import numpy as np
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
 from sagemaker_hf_inference.engines.acceleration import accelerate_within, encoders_within, models_within
 from sagemaker_hf_inference.engines.adapter import engine_of
-from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.samples import Samples
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
@@ -57,7 +57,7 @@ class Task:
         """What a request with token ids gives and gets, if the task takes those."""
         return {}
 
-    def encoders(self, options: EngineOptions) -> list[tuple[Any, list[Arrays]]]:
+    def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         """The models that an engine could run, each with rows to check it on."""
         return list(encoders_within(self.model, options))
 

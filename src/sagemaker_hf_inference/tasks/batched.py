@@ -13,6 +13,7 @@ from sagemaker_hf_inference.engines.batching import cut
 from sagemaker_hf_inference.engines.choice import choose_engine
 from sagemaker_hf_inference.engines.eager import eager_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.samples import Samples
 from sagemaker_hf_inference.errors import InferenceError, StartupError, is_out_of_memory
 from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
 
@@ -91,19 +92,21 @@ class BatchedTask(Task, ABC):
             logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %r", error)
             self.batches = False
 
-    def encoders(self, options: EngineOptions) -> list[tuple[Any, list[Arrays]]]:
+    def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         return [(self.model.model, self._samples(options))] if self.batches else []
 
-    def _samples(self, options: EngineOptions) -> list[Arrays]:
+    def _samples(self, options: EngineOptions) -> Samples:
+        built_in = self.built_in_samples()
         if not options.samples:
-            return self.built_in_samples()
+            return Samples(built_in)
         # Planning asks the engine for its limits, so the model itself stands in until one is chosen.
         model = self.model.model
-        self.engine = getattr(model, "stored_engine", None) or eager_engine(model, self.built_in_samples())
+        self.engine = getattr(model, "stored_engine", None) or eager_engine(model, built_in)
         try:
-            return [row for data in options.samples for item in self.plan(self.read(data)).items for row in item.rows]
+            plans = [self.plan(self.read(data)) for data in options.samples]
         except InferenceError as error:
             raise StartupError(f"A sample does not fit the task. {error}") from None
+        return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
 
     def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
         if not self.batches:

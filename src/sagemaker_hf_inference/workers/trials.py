@@ -19,6 +19,7 @@ from sagemaker_hf_inference.workers import boot, link
 if TYPE_CHECKING:
     from sagemaker_hf_inference.engines.base import Arrays, Engine
     from sagemaker_hf_inference.engines.options import EngineOptions
+    from sagemaker_hf_inference.engines.samples import Samples
 
 _TIMED_ROWS = 200
 _SAVED_MODEL_ROWS = 20
@@ -51,11 +52,11 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
         raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
     choices = [(name, precision) for name, session in runtimes.RUNTIMES.items() for precision in session.precisions]
     trials = [_try(targets, ours, *choice) for choice in choices]
-    speeds = [_speed(eager.eager_engine(model, rows), rows) for model, rows in targets]
+    speeds = [_speed(eager.eager_engine(model, samples.rows), samples.rows) for model, samples in targets]
     return [_timed(Trial("torch", "fp32", same="the original"), speeds), *trials]
 
 
-def _try(targets: list[tuple[Any, list["Arrays"]]], options: "EngineOptions", runtime: str, precision: str) -> Trial:
+def _try(targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime: str, precision: str) -> Trial:
     from sagemaker_hf_inference.engines import artifact, child, compiler
 
     def measure(folder: Path, rows: Sequence["Arrays"]) -> tuple[Any, tuple[float, float]]:
@@ -67,10 +68,10 @@ def _try(targets: list[tuple[Any, list["Arrays"]]], options: "EngineOptions", ru
         return Trial(runtime, precision, "this processor has no bf16")
     print(f"Trying {runtime} at {precision}", file=sys.stderr)
     try:
-        for model, rows in targets:
-            folder = compiler.compiled_folder(model, rows, options, runtime, precision)
+        for model, samples in targets:
+            folder = compiler.compiled_folder(model, samples, options, runtime, precision)
             # In a child, so that no runtime's threads or memory weigh on the next one's figures.
-            agreement, speed = child.run_in_child(partial(measure, folder, rows), None)
+            agreement, speed = child.run_in_child(partial(measure, folder, samples.rows), None)
             agreements.append(agreement)
             speeds.append(speed)
             trial.folders.append(str(folder))
@@ -80,19 +81,19 @@ def _try(targets: list[tuple[Any, list["Arrays"]]], options: "EngineOptions", ru
     return _timed(trial, speeds)
 
 
-def _try_saved_model(model: Any, samples: list["Arrays"], options: "EngineOptions") -> Trial:
+def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -> Trial:
     import transformers
 
     from sagemaker_hf_inference.engines import agreement, batching, eager, saved_model
 
-    folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples)
+    folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples.rows)
     saved_model.write_saved_model(model, original.signature, folder)
     engine = saved_model.SavedModelEngine(folder, model.config)
     engine.signature = original.signature
     if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
         checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
-        original = eager.eager_engine(checkpoint, samples)
-    rows, answers = eager.reference_answers(original, samples[:_SAVED_MODEL_ROWS])
+        original = eager.eager_engine(checkpoint, samples.rows)
+    rows, answers = eager.reference_answers(original, samples.rows[:_SAVED_MODEL_ROWS])
     found = agreement.compare(answers, batching.run_all(engine, rows))
     if not found.holds_for("fp32"):
         return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")

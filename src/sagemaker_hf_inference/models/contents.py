@@ -1,0 +1,92 @@
+"""Which files of a model's folder may leave the machine: the one rule for `package`, `optimize` and uploads."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from sagemaker_hf_inference.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__", ".ipynb_checkpoints"}
+# Tools keep credentials in these too, such as a remote's URL in .git and the Hub's token in .cache.
+_TOOL_FOLDERS = {".git", ".hg", ".svn", ".cache", ".venv", ".idea", ".vscode", ".terraform"}
+_CREDENTIAL_FOLDERS = ".aws .azure .docker .gcloud .gnupg .gsutil .huggingface .kaggle .kube .oci .secrets .ssh"
+_CREDENTIAL_FILES = (
+    ".env .env[._-]* *.env .envrc .netrc _netrc .git-credentials .gitconfig .config .pypirc .pip pip.conf .npmrc "
+    ".yarnrc* .condarc .boto .s3cfg .passwd-s3fs .dockercfg .pgpass .my.cnf .htpasswd .vault-token .databrickscfg "
+    ".*_history *.tfstate *.tfstate.backup *.p12 *.pfx *.jks *.ppk id_rsa id_dsa id_ecdsa id_ed25519"
+)
+_KEY_ENDINGS = ("", ".pem", ".key", ".json")  # the last for a cloud account's key
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----")
+_LARGEST_KEY_FILE = 2**15
+_NAMES_SHOWN = 20
+
+
+def is_left_out(path: Path) -> bool:
+    return is_litter(path.name) or _is_credential(path)
+
+
+def is_litter(name: str) -> bool:
+    """Whether an operating system or a tool left this file, rather than the user."""
+    return name in _LITTER or name in _TOOL_FOLDERS or name.startswith("._")
+
+
+def _is_credential(path: Path) -> bool:
+    """Whether a file or folder holds secrets, by its name, by where it is a link to, or as a private key."""
+    folders, target = _CREDENTIAL_FOLDERS.split(), path.resolve()
+    patterns = [*folders, *_CREDENTIAL_FILES.split()]
+    if any(fnmatchcase(name.lower(), pattern) for name in {path.name, target.name} for pattern in patterns):
+        return True
+    if path.is_symlink() and not set(folders).isdisjoint(target.parts):
+        return True
+    if path.suffix not in _KEY_ENDINGS or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    return path.stat().st_size <= _LARGEST_KEY_FILE and bool(_PRIVATE_KEY.search(path.read_bytes()))
+
+
+def files_to_ship(folder: Path, script: str | None, is_output: Callable[[Path], bool]) -> dict[str, Path]:
+    """The model's files by their names in an archive, with a warning for what is left out.
+
+    A script from outside `folder` brings its own folder, in the place of code/.
+    """
+    left_out: list[Path] = []
+    files = dict(_files_in(folder, "", (), is_output, left_out))
+    if script and not Path(script).is_relative_to(folder):
+        files = {name: path for name, path in files.items() if not name.startswith("code/")}
+        files |= _files_in(Path(script).parent, "code/", (), is_output, left_out)
+    report_left_out(left_out, folder)
+    return files
+
+
+def report_left_out(paths: list[Path], folder: Path) -> None:
+    """Warn of each credential, and of litter once for each name."""
+    credentials = [path for path in sorted(paths) if not is_litter(path.name)]
+    if names := [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in credentials]:
+        logger.warning(
+            "Left out, as they may hold secrets: %s. Give the endpoint what it needs by its role or by --env",
+            ", ".join(names),
+        )
+    if litter := sorted({path.name for path in paths if is_litter(path.name)}):
+        logger.warning("Left out, as no part of a model: %s", ", ".join(litter[:_NAMES_SHOWN]))
+
+
+def _files_in(
+    folder: Path, prefix: str, above: tuple[Path, ...], is_output: Callable[[Path], bool], left_out: list[Path]
+) -> Iterator[tuple[str, Path]]:
+    if folder.resolve() in above:
+        raise StartupError(f"{folder} is a link to a folder that holds it. Remove the link.")
+    for path in folder.iterdir():
+        if is_output(path):
+            continue
+        if is_left_out(path):
+            left_out.append(path)
+        elif path.is_dir():
+            yield from _files_in(path, f"{prefix}{path.name}/", (*above, folder.resolve()), is_output, left_out)
+        elif path.is_file():
+            yield prefix + path.name, path
+        else:
+            raise StartupError(f"{path} is a broken link, or no ordinary file. Mend it or remove it.")
