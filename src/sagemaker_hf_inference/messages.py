@@ -1,7 +1,7 @@
 """What travels between the front and the handler."""
 
 import json
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
 MAX_MESSAGE_LENGTH = 2000
 
@@ -17,9 +19,11 @@ _ERROR_TYPES = {
     404: "ResourceNotFoundException",
     405: "MethodNotAllowedException",
     406: "NotAcceptableException",
+    408: "RequestTimeoutException",
     409: "ConflictStatusException",
     413: "PayloadTooLargeException",
     415: "UnsupportedMediaTypeException",
+    431: "HeadersTooLargeException",
     503: "ServiceUnavailableException",
     504: "TimeoutException",
     507: "OutOfMemoryException",
@@ -30,6 +34,7 @@ class Request(msgspec.Struct):
     id: str
     body: bytes
     headers: dict[str, str] = {}  # names in lower case
+    parts: int = 1  # how many requests like this one a protocol has made of one call
 
 
 class Usage(msgspec.Struct):
@@ -38,6 +43,7 @@ class Usage(msgspec.Struct):
     seconds: dict[str, float] = {}  # by step
     truncated: int = 0  # texts cut to the model's limit
     tokens: int = 0  # read by an encoder
+    spent: dict[str, float] = {}  # of the request's budget
 
 
 class Response(msgspec.Struct):
@@ -45,13 +51,6 @@ class Response(msgspec.Struct):
     body: bytes
     headers: dict[str, str] = {}  # names in lower case
     usage: Usage = msgspec.field(default_factory=Usage)
-
-    def value(self) -> Any:
-        """The body's JSON value, or else its text, as a hook may answer anything."""
-        try:
-            return json.loads(self.body)
-        except ValueError:
-            return self.body.decode(errors="replace")
 
 
 class Description(msgspec.Struct):
@@ -73,13 +72,13 @@ class Stream:
     head: Response
     chunks: Generator[bytes, None, None]
 
-    def whole(self, check_size: Callable[[int], None]) -> Response:
+    def whole(self, settings: Settings) -> Response:
         body = bytearray()
         try:
             with closing(self.chunks):
                 for chunk in self.chunks:
                     body += chunk
-                    check_size(len(body))
+                    Limit.ANSWER_BYTES.check(len(body), settings)
         except InferenceError as error:
             return error_response(error)
         self.head.body = bytes(body)
@@ -94,6 +93,14 @@ def error_response(error: InferenceError) -> Response:
     if error.status == 503:
         headers["retry-after"] = "1"
     return Response(error.status, msgspec.json.encode(body), headers)
+
+
+def value_in(body: bytes) -> Any:
+    """An answer's JSON value, or else its text, as a hook may answer anything."""
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
 
 
 def message_in(body: bytes) -> str:

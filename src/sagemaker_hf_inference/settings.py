@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference import parsers
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.parsers import Parser
 
 MIB = 2**20
 SERVERS = ("native", "mms")
 ENGINES = ("auto", "torch", "onnx", "openvino", "tensorflow", "neuron")
 PRECISIONS = ("fp32", "half", "int8")
+# For the user's own files, such as a batch job's, whose chunks SageMaker fills by their bytes alone.
+UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
+    ["max_values", "max_inputs", "max_tokens", "max_sequences", "max_generated_tokens", "max_generated_pixels"], 10**12
+)
 
 
 def _setting(default: Any, *, secret: bool = False, **variables: Parser) -> Any:
@@ -96,11 +100,27 @@ class Settings:
         MMS_DEFAULT_RESPONSE_TIMEOUT=parsers.minutes,
         SAGEMAKER_MODEL_SERVER_TIMEOUT=parsers.minutes,
     )
+    load_timeout: float = _setting(
+        3600.0, SAGEMAKER_HF_LOAD_TIMEOUT=parsers.seconds, SAGEMAKER_STARTUP_TIMEOUT=parsers.seconds
+    )
+    stall_seconds: float = _setting(20.0, SAGEMAKER_HF_STALL_SECONDS=parsers.seconds)
+    max_header_bytes: int = _setting(2**16, SAGEMAKER_HF_MAX_HEADER_BYTES=parsers.count)
     max_request_bytes: int = _setting(
         100 * MIB, MMS_MAX_REQUEST_SIZE=parsers.count, SAGEMAKER_MAX_PAYLOAD_IN_MB=parsers.payload_megabytes
     )
     max_response_bytes: int = _setting(1024 * MIB, MMS_MAX_RESPONSE_SIZE=parsers.count)
     max_json_depth: int = _setting(200, SAGEMAKER_HF_MAX_JSON_DEPTH=parsers.count)
+    max_values: int = _setting(20_000_000, SAGEMAKER_HF_MAX_VALUES=parsers.count)
+    max_form_fields: int = _setting(1000, SAGEMAKER_HF_MAX_FORM_FIELDS=parsers.count)
+    max_inputs: int = _setting(100_000, SAGEMAKER_HF_MAX_INPUTS=parsers.count)
+    max_text_length: int = _setting(1_000_000, SAGEMAKER_HF_MAX_TEXT_LENGTH=parsers.count)
+    max_tokens: int = _setting(20_000_000, SAGEMAKER_HF_MAX_TOKENS=parsers.count)
+    max_sequence_length: int | None = _setting(None, SAGEMAKER_HF_MAX_SEQUENCE_LENGTH=parsers.count)
+    max_beams: int = _setting(128, SAGEMAKER_HF_MAX_BEAMS=parsers.count)
+    max_beam_tokens: int = _setting(100_000, SAGEMAKER_HF_MAX_BEAM_TOKENS=parsers.count)
+    max_sequences: int = _setting(10_000, SAGEMAKER_HF_MAX_SEQUENCES=parsers.count)
+    max_generated_tokens: int = _setting(2_000_000, SAGEMAKER_HF_MAX_GENERATED_TOKENS=parsers.count)
+    max_generated_pixels: int = _setting(4096**2, SAGEMAKER_HF_MAX_GENERATED_PIXELS=parsers.count)
     max_image_pixels: int = _setting(128_000_000, SAGEMAKER_HF_MAX_IMAGE_PIXELS=parsers.count)
     max_audio_seconds: float = _setting(4 * 3600.0, SAGEMAKER_HF_MAX_AUDIO_SECONDS=parsers.seconds)
     queue_size: int = _setting(1024, MMS_JOB_QUEUE_SIZE=parsers.count)
@@ -119,7 +139,7 @@ class Settings:
                 values[setting.name] = _parse(*given[0])
         if flags:
             raise TypeError(f"No such settings: {', '.join(flags)}")
-        return cls(**values)
+        return cls(**(UNLIMITED_ROWS if values.get("batch_job") else {}) | values)
 
     @property
     def secrets(self) -> list[str]:
@@ -141,14 +161,6 @@ class Settings:
         if usual.is_absolute() and is_writable(usual):
             return usual
         return scratch / "cache" if scratch else Path(tempfile.mkdtemp(prefix="sagemaker-hf-"))
-
-    def check_response_size(self, size: int) -> None:
-        if size > self.max_response_bytes:
-            raise InferenceError(
-                f"The answer is over the limit of {self.max_response_bytes} bytes. "
-                "Send less at a time, or raise MMS_MAX_RESPONSE_SIZE.",
-                413,
-            )
 
 
 def _parse(name: str, text: str, parse: Parser) -> Any:

@@ -23,7 +23,7 @@ def request(body, content_type="application/json", **headers):
 class Service(HandlerService):
     def send(self, *arguments, **headers):
         (answer,) = self.handle([request(*arguments, **headers)])
-        return answer.whole(lambda size: None) if isinstance(answer, Stream) else answer
+        return answer.whole(self._settings) if isinstance(answer, Stream) else answer
 
     def ask(self, inputs, **parameters):
         response = self.send({"inputs": inputs, "parameters": parameters})

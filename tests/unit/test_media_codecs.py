@@ -12,30 +12,38 @@ from sagemaker_hf_inference.codecs.audio import read_audio, write_wav
 from sagemaker_hf_inference.codecs.embedded import file_bytes
 from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.settings import Settings
 from tests.support.media import file_of, in_base64, picture, tone
 
 PNG = file_of(picture())
 
 
+def budget(**settings):
+    return Budget(Settings(**settings))
+
+
 def test_a_photo_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
     stored = picture().transpose(Image.Transpose.ROTATE_90)
-    assert np.array_equal(read_image(file_of(stored, exif=exif), 10**6), picture())
+    assert np.array_equal(read_image(file_of(stored, exif=exif), Settings()), picture())
 
 
 @pytest.mark.parametrize(
     ("mode", "kind"), [("RGBA", "PNG"), ("P", "GIF"), ("LA", "PNG"), ("CMYK", "JPEG"), ("RGB", "WEBP"), ("L", "TIFF")]
 )
 def test_every_mode_becomes_rgb(mode, kind):
-    image = read_image(file_of(Image.new("RGB", (8, 8), (153,) * 3).convert(mode), kind), 64)
+    image = read_image(file_of(Image.new("RGB", (8, 8), (153,) * 3).convert(mode), kind), Settings(max_image_pixels=64))
     assert image.mode == "RGB"
     assert image.getpixel((3, 3)) == pytest.approx((153,) * 3, abs=3)
 
 
 def test_sixteen_bit_grey_keeps_its_shades():
-    assert read_image(file_of(Image.fromarray(np.full((2, 2), 2**15, np.uint16))), 4).getpixel((0, 0)) == (128,) * 3
+    assert (
+        read_image(file_of(Image.fromarray(np.full((2, 2), 2**15, np.uint16))), Settings()).getpixel((0, 0))
+        == (128,) * 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +56,7 @@ def test_sixteen_bit_grey_keeps_its_shades():
 )
 def test_bad_images(data, status, word):
     with pytest.raises(InferenceError, match=word) as refusal:
-        read_image(data, 2000)
+        read_image(data, Settings(max_image_pixels=2000))
     assert refusal.value.status == status
 
 
@@ -64,7 +72,7 @@ def test_bad_images(data, status, word):
     ],
 )
 def test_any_recording_keeps_its_pitch_length_and_loudness(rate, channels, container, codec):
-    samples = read_audio(tone(1, rate, channels, container, codec), 16000, 60)
+    samples = read_audio(tone(1, rate, channels, container, codec), 16000, budget())
     assert len(samples) == pytest.approx(16000, rel=0.1)
     assert np.abs(np.fft.rfft(samples, 16000)).argmax() == 440
     assert np.abs(samples[4000:8000]).max() == pytest.approx(0.5, abs=0.06)
@@ -72,15 +80,15 @@ def test_any_recording_keeps_its_pitch_length_and_loudness(rate, channels, conta
 
 def test_audio_limits(tmp_path):
     with pytest.raises(InferenceError, match="SAGEMAKER_HF_MAX_AUDIO_SECONDS"):
-        read_audio(tone(3), 16000, 2)
+        read_audio(tone(3), 16000, budget(max_audio_seconds=2))
     (tmp_path / "a.wav").write_bytes(tone())
     with pytest.raises(InferenceError, match="audio cannot be read"):
-        read_audio(f"ffconcat version 1.0\nfile {tmp_path}/a.wav\n".encode(), 16000, 2)
+        read_audio(f"ffconcat version 1.0\nfile {tmp_path}/a.wav\n".encode(), 16000, budget(max_audio_seconds=2))
 
 
 def test_wav_round_trip():
     samples = np.linspace(-1, 1, 800, dtype=np.float32)
-    assert read_audio(write_wav({"audio": samples[None], "sampling_rate": 8000}), 8000, 1) == pytest.approx(
+    assert read_audio(write_wav({"audio": samples[None], "sampling_rate": 8000}), 8000, budget()) == pytest.approx(
         samples, abs=1e-3
     )
 
@@ -100,7 +108,7 @@ def test_base64_in_its_usual_spellings():
     plain = in_base64(PNG)
     url_safe = plain.replace("+", "-").replace("/", "_").rstrip("=")
     for text in (plain, "data:image/png;base64," + plain, plain[:76] + "\r\n" + plain[76:], url_safe):
-        assert file_bytes(text, "image", Settings()) == PNG
+        assert file_bytes(text, "image", budget()) == PNG
 
 
 @pytest.fixture
@@ -121,9 +129,9 @@ def host():
 
 
 def test_urls_are_fetched_only_from_listed_hosts(host):
-    url, listed = f"http://127.0.0.1:{host.server_port}", Settings(media_hosts="127.0.0.1")
+    url, listed = f"http://127.0.0.1:{host.server_port}", budget(media_hosts="127.0.0.1")
     assert file_bytes(url + "/a.png", "image", listed) == PNG
-    for address, settings in [(url + "/b.png", Settings()), (url + "/moved", listed)]:
+    for address, limits in [(url + "/b.png", budget()), (url + "/moved", listed)]:
         with pytest.raises(InferenceError, match="SAGEMAKER_HF_MEDIA_HOSTS"):
-            file_bytes(address, "image", settings)
+            file_bytes(address, "image", limits)
     assert host.paths == ["/a.png", "/moved"]

@@ -35,7 +35,8 @@ def test_tokens_are_not_printed():
 
 
 def test_the_manual_lists_every_setting_with_its_default():
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text().partition("## Settings")[2]
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "operations.md").read_text().partition("## Settings")[2] + (docs / "limits.md").read_text()
     rows = [line.split("|")[1:3] for line in manual.splitlines() if line.startswith("| `")]
     documented = {tuple(re.findall(r"\w+", names)): default.strip(" `") for names, default in rows}
     assert documented.keys() == {tuple(setting.metadata["variables"]) for setting in fields(Settings)}

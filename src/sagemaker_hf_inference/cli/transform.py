@@ -99,7 +99,7 @@ def _score_file(model: str, source: Path, output: Path | None, settings: Setting
 
 
 async def _score(source: str, settings: Settings, table: "TableFile", scored: "ScoredRows", size: int) -> None:
-    from sagemaker_hf_inference.messages import Request, message_in
+    from sagemaker_hf_inference.messages import Request, message_in, value_in
     from sagemaker_hf_inference.progress import progress_bar
     from sagemaker_hf_inference.server.local import local_model
 
@@ -108,11 +108,11 @@ async def _score(source: str, settings: Settings, table: "TableFile", scored: "S
         with progress_bar("Predicting", size) as advance:
             for piece in table.pieces():
                 requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in piece]
-                for row, response in zip(piece, await model.answer_all(requests), strict=True):
+                responses = [response async for response in model.answer_all(requests)]
+                for row, response in zip(piece, responses, strict=True):
                     cut += bool(response.usage.truncated)
-                    scored.add(
-                        row.kept, response.value(), message_in(response.body) if response.status >= 400 else None
-                    )
+                    error = message_in(response.body) if response.status >= 400 else None
+                    scored.add(row.kept, value_in(response.body), error)
                 advance(table.position - done)
                 done = table.position
     if cut:

@@ -24,7 +24,7 @@ def read_npy(data: bytes) -> NDArray[Any]:
             raise ValueError("it is shorter than its header says")
         file.seek(0)
         return np.load(file, allow_pickle=False)
-    except (ValueError, SyntaxError, TokenError, EOFError) as error:
+    except (ValueError, TypeError, LookupError, SyntaxError, TokenError, EOFError, RecursionError) as error:
         reason = str(error).partition(":")[0].partition(";")[0]
         raise InferenceError(f"The NPY body cannot be read: {reason}. Send numbers or texts by numpy.save.") from None
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
 
 WAV = "audio/wav"
 
@@ -33,30 +34,42 @@ def opened(data: bytes, kind: str) -> Iterator[Any]:
         raise InferenceError(f"The {kind} cannot be read. {advice}") from None
 
 
-def read_audio(data: bytes, rate: int, max_seconds: float) -> NDArray[np.float32]:
-    """One channel at `rate`, with samples from -1 to 1."""
+def read_audio(data: bytes, rate: int, budget: Budget) -> NDArray[np.float32]:
+    """One channel at `rate`, with samples from -1 to 1. Its real length is spent, whatever its header claims."""
     import av
 
-    parts, length = [], 0
+    parts = []
     with opened(data, "audio") as container:
         # Channels are averaged here: FFmpeg's own mix of float samples would make stereo louder.
         resampler = av.AudioResampler(format="flt", rate=rate)
         for frame in chain(container.decode(audio=0), [None]):
-            for piece in resampler.resample(frame):
-                parts.append(piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1))
-                length += piece.samples
-                check_duration(length / rate, max_seconds)
-    if not length:
+            if frame is not None:  # before resampling, which makes hours of one frame at a rate of 1
+                budget.spend(Limit.AUDIO_SECONDS, frame.samples / (frame.sample_rate or 1))
+            parts += [piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1) for piece in resampler.resample(frame)]
+    if not parts:
         raise InferenceError("The audio is empty. Send a recording with sound in it.")
     return np.concatenate(parts)
 
 
-def check_duration(seconds: float, max_seconds: float) -> None:
-    if seconds > max_seconds:
-        raise InferenceError(
-            f"The audio is longer than {max_seconds:g} s. Send it in parts, or raise SAGEMAKER_HF_MAX_AUDIO_SECONDS.",
-            413,
-        )
+def to_mono(samples: NDArray[Any], rate: int, wanted_rate: int) -> NDArray[np.float32]:
+    """Samples as one channel at `wanted_rate`. Of two axes, the shorter is that of the channels."""
+    import av
+
+    mono = (samples.mean(axis=int(np.argmin(samples.shape))) if samples.ndim == 2 else samples).astype(np.float32)
+    if rate == wanted_rate:
+        return mono
+    frame = av.AudioFrame.from_ndarray(mono[np.newaxis], format="flt", layout="mono")
+    frame.sample_rate, resampler = rate, av.AudioResampler(format="flt", layout="mono", rate=wanted_rate)
+    pieces = [piece.to_ndarray()[0] for given in (frame, None) for piece in resampler.resample(given)]
+    return np.concatenate(pieces or [mono[:1]])
+
+
+def seconds_of(data: bytes) -> float:
+    """A recording's length by its header, or 0 if that does not say."""
+    import av
+
+    with opened(data, "audio") as container:
+        return max(0, container.duration or 0) / av.time_base
 
 
 def is_sound(prediction: Any) -> bool:

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from sagemaker_hf_inference.codecs.text import LINE_END
+from sagemaker_hf_inference.codecs.text import LINE_END, check_line_count
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.settings import Settings
 
 Fields = tuple[str, ...]  # columns that make one input together, such as question and context
@@ -44,8 +45,11 @@ class Header:
 
 
 def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Table:
+    check_line_count(text, settings)
+    Limit.VALUES.check(max(map(text.count, (*_DELIMITERS, "|"))), settings)
     header = find_layout(text, settings, task_fields)
-    inputs = [value for value, _ in read_rows(text, header, settings)]
+    inputs = [value for value, _ in islice(read_rows(text, header, settings), settings.max_inputs + 1)]
+    Limit.INPUTS.check(len(inputs), settings)
     if not inputs and not settings.batch_job:
         raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
     return Table(inputs, header.names, has_header=header.is_in_text)
@@ -71,11 +75,11 @@ def read_rows(
     text: str, header: Header, settings: Settings, lines_before: int = 0
 ) -> Iterator[tuple[Input, list[str]]]:
     """Each input, with all the cells of its row. `text` may be a later part of the file."""
-    first = lines_before + 1
+    first, width = lines_before + 1, max(_width(header.names), 1)
     for line, cells in _rows(text, header.delimiter, first) if len(header.names) > 1 else _whole_lines(text, first):
         blank = _is_blank(cells)
         if line > header.line and (settings.batch_job or not blank):
-            values = {name: "" if blank else _cell(line, cells, header, name) for name in header.columns}
+            values = {name: "" if blank else _cell(line, cells, header, name, width) for name in header.columns}
             yield values if len(values) > 1 else values.popitem()[1], cells
 
 
@@ -84,7 +88,7 @@ def _find_header(text: str, delimiters: Sequence[str], wanted: list[Fields], set
     depth = 1 if settings.batch_job or settings.csv_header else _HEADER_SEARCH_ROWS
     found = []
     for delimiter in delimiters:
-        rows = (row for row in _rows(text, delimiter, strict=False) if settings.batch_job or not _is_blank(row[1]))
+        rows = _rows(text, delimiter, strict=False, with_blank=settings.batch_job)
         for position, (line, cells) in enumerate(islice(rows, depth)):
             columns = _match(cells, wanted)
             # Below the first row, a lone "text" or "sentence" is more likely a text than a header.
@@ -122,11 +126,11 @@ def _match(cells: list[str], wanted: list[Fields]) -> dict[str, int] | None:
 
 
 def _require_one_column(text: str, delimiters: Sequence[str], wanted: list[Fields], settings: Settings) -> None:
-    cells_by_line = dict(_whole_lines(text))
-    for delimiter in delimiters:
-        rows = [row for row in _rows(text, delimiter, strict=False) if not _is_blank(row[1])]
+    for delimiter in (one for one in delimiters if one in text):
+        rows = list(islice(_rows(text, delimiter, strict=False, with_blank=False), settings.max_inputs))
+        starts = {line for line, _ in islice(_whole_lines(text), rows[-1][0] if rows else 0)}
         # A line that is one quoted cell is one column under any delimiter.
-        wide = [(line, cells) for line, cells in rows if len(cells) > 1 and line in cells_by_line]
+        wide = [(line, cells) for line, cells in rows if len(cells) > 1 and line in starts]
         # Writers quote a comma in a text but not a semicolon or a tab, so those must part most rows to count.
         prose = delimiter == ";" and len(rows) == 1 and "; " in text
         if wide and (delimiter == "," or (2 * len(wide) > len(rows) and not prose)):
@@ -140,8 +144,7 @@ def _require_one_column(text: str, delimiters: Sequence[str], wanted: list[Field
         raise InferenceError(f"The CSV has no column {settings.csv_column!r}, which SAGEMAKER_HF_CSV_COLUMN names.")
 
 
-def _cell(line: int, cells: list[str], header: Header, name: str) -> str:
-    width = max(_width(header.names), 1)
+def _cell(line: int, cells: list[str], header: Header, name: str, width: int) -> str:
     if _width(cells) > width or header.columns[name] >= len(cells):
         raise InferenceError(
             f"Line {line} of the CSV has {len(cells)} columns, but the header has {width}. "
@@ -150,13 +153,14 @@ def _cell(line: int, cells: list[str], header: Header, name: str) -> str:
     return cells[header.columns[name]]
 
 
-def _rows(text: str, delimiter: str, first: int = 1, *, strict: bool = True) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, first: int = 1, *, strict: bool = True, with_blank: bool = True) -> Iterator[Row]:
     lines = io.StringIO(text.replace("\r\r\n", "\r\n"), newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = first
     try:
         for cells in reader:
-            yield line, cells
+            if with_blank or (cells and not _is_blank(cells)):
+                yield line, cells
             line = reader.line_num + first
     except csv.Error as error:
         raise InferenceError(
@@ -170,7 +174,7 @@ def _whole_lines(text: str, line: int = 1) -> Iterator[Row]:
     for match in _WHOLE_LINE_CELL.finditer(text):
         if match[0]:
             yield line, [match[2] if match[1] is None else match[1].replace('""', '"')]
-            line += len(LINE_END.findall(match[0]))
+            line += 1 if match[1] is None else len(LINE_END.findall(match[0]))
 
 
 def _normal(name: str) -> str:
@@ -187,7 +191,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _is_blank(cells: list[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
+    return not any(map(str.strip, cells))
 
 
 def _could_be_name(cell: str) -> bool:

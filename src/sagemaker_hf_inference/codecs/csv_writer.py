@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
 VALUE_COLUMN = "prediction"  # for what is not a dict, and so has no name
 
 _FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def dicts_in(prediction: Any) -> Iterator[Mapping[str, Any]]:
@@ -31,9 +33,10 @@ def as_one_dict(prediction: Any) -> Mapping[str, Any]:
     return dicts[0] if len(dicts) == 1 else {VALUE_COLUMN: prediction}
 
 
-def write_csv(dicts: Iterable[Mapping[str, Any]], *, header: bool = True, escape_formulas: bool = True) -> bytes:
-    rows = list(dicts)
+def write_csv(dicts: Iterable[Mapping[str, Any]], settings: Settings, *, header: bool = True) -> bytes:
+    rows, escape_formulas = list(dicts), settings.csv_escape_formulas
     names = list(dict.fromkeys(name for row in rows for name in row))
+    Limit.ANSWER_BYTES.check(len(rows) * len(names), settings)  # each row has a cell for every other row's keys
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     if header:

@@ -10,10 +10,11 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.arrays import read_npy
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, read_csv
 from sagemaker_hf_inference.codecs.images import read_image
-from sagemaker_hf_inference.codecs.json_format import is_json_lines, read_json
+from sagemaker_hf_inference.codecs.json_format import check_total_values, is_json_lines, read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
-from sagemaker_hf_inference.codecs.text import decode_text, split_lines
+from sagemaker_hf_inference.codecs.text import check_line_count, decode_text, split_lines
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.settings import Settings
 
 _TEXTUAL = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
@@ -69,7 +70,7 @@ def decode(
     if kind == media_types.NPY:
         return Decoded([Record(partial(read_npy, body))])
     if kind.startswith("image/"):
-        return Decoded([Record(lambda: {"inputs": read_image(body, settings.max_image_pixels)})])
+        return Decoded([Record(lambda: {"inputs": read_image(body, settings)})])
     if kind.startswith(("audio/", "video/")) or (takes_files and kind in (media_types.BYTES, media_types.FORM)):
         return Decoded([Record(lambda: {"inputs": body})])
     if kind not in _TEXTUAL:
@@ -87,18 +88,18 @@ def decode(
         return Decoded([Record(lambda: {"inputs": text})])
     # The last chunk of a batch job may be a single line, and its answer is a line like the others'.
     lone_line = settings.batch_job and len(split_lines(text)) == 1
-    if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings.max_json_depth):
+    if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings):
         return _json_lines(text, settings)
-    return Decoded([Record(partial(read_json, text, settings.max_json_depth))])
+    return Decoded([Record(partial(read_json, text, settings))])
 
 
 def _json_lines(text: str, settings: Settings) -> Decoded:
-    records = [
-        Record(partial(read_json, line, settings.max_json_depth), number, blank=not line.strip())
-        for number, line in enumerate(split_lines(text), start=1)
-        # A batch job pairs answers with lines by position, so there a blank line keeps its place.
-        if line.strip() or settings.batch_job
-    ]
+    check_line_count(text, settings)
+    check_total_values(text, settings)
+    # A batch job pairs answers with lines by position, so there a blank line keeps its place.
+    lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if line.strip() or settings.batch_job]
+    Limit.INPUTS.check(len(lines), settings)
+    records = [Record(partial(read_json, line, settings), number, blank=not line.strip()) for number, line in lines]
     if not records:
         raise InferenceError('The body is empty. Send a request such as {"inputs": "some text"} on each line.')
     return Decoded(records, is_lines=True)

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 
 _FETCH_SECONDS = 30
@@ -18,9 +19,13 @@ _SHORTEST_FILE = 24  # bytes; a short word or path can be valid base64 by chance
 _STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
 
 
-def file_bytes(text: str, kind: str, settings: Settings) -> bytes:
-    if text[:8].lower().startswith(("http://", "https://")):
-        return _fetch(text, settings)
+def is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def file_bytes(text: str, kind: str, budget: Budget) -> bytes:
+    if is_url(text):
+        return _fetch(text, budget)
     prefix = _DATA_URI.match(text)
     digits = text[prefix.end() if prefix else 0 :].translate(_STANDARD_ALPHABET).rstrip("=")
     try:
@@ -35,36 +40,35 @@ def file_bytes(text: str, kind: str, settings: Settings) -> bytes:
     return data
 
 
-def _require_listed(url: str, settings: Settings) -> None:
-    parts = urlsplit(url)
+def require_listed(url: str, settings: Settings) -> None:
     listed = {host.strip().lower() for host in settings.media_hosts.split(",")} - {""}
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        parts = urlsplit("")
     has_plain_host = "@" not in parts.netloc and "\\" not in parts.netloc
-    if (
-        parts.scheme not in ("http", "https")
-        or not has_plain_host
-        or not listed & {parts.hostname, parts.netloc.lower()}
-    ):
+    if not (is_url(url) and has_plain_host and listed & {parts.hostname, parts.netloc.lower()}):
         raise InferenceError(
             "URLs are fetched only from the hosts in SAGEMAKER_HF_MEDIA_HOSTS, also after a redirect. "
             "List this one there, or send the file in base64."
         )
 
 
-def _fetch(url: str, settings: Settings) -> bytes:
+def _fetch(url: str, budget: Budget) -> bytes:
+    settings = budget.settings
+
     class ListedRedirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> Any:
-            _require_listed(arguments[-1], settings)
+            require_listed(arguments[-1], settings)
             return super().redirect_request(*arguments)
 
-    _require_listed(url, settings)
+    require_listed(url, settings)
     data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:
         with urllib.request.build_opener(ListedRedirects).open(url, timeout=_FETCH_SECONDS) as reply:
             while part := reply.read1(2**16):
                 data += part
-                if len(data) > settings.max_request_bytes:
-                    limit = f"the limit of {settings.max_request_bytes} bytes, which MMS_MAX_REQUEST_SIZE raises"
-                    raise InferenceError(f"The file at the URL is over {limit}.", 413)
+                budget.spend(Limit.BODY_BYTES, len(part))
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took more than {_FETCH_SECONDS} s")
     except (HTTPException, ValueError) as error:  # their messages would repeat the URL, which may be signed

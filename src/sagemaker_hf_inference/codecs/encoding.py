@@ -61,7 +61,7 @@ def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
     else:
         dicts = [row for prediction in predictions for row in dicts_in(prediction)]
     header = request.csv_has_header or not settings.batch_job
-    return write_csv(dicts, header=header, escape_formulas=settings.csv_escape_formulas)
+    return write_csv(dicts, settings, header=header)
 
 
 def _by_line(predictions: list[Any], request: Decoded) -> list[Any]:

@@ -1,6 +1,7 @@
 """Requests that lie in a local file."""
 
 import mimetypes
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
 _BY_ENDING = {
     ".jsonl": media_types.JSON_LINES,
@@ -32,6 +33,7 @@ def content_type_of_file(file: Path | None, data: bytes) -> str:
 
 def read_samples(path: Path, settings: Settings) -> list[Any]:
     """Decoded requests, one for each line or row of a file, or for each image in a folder."""
+    settings = replace(settings, **UNLIMITED_ROWS)
     try:
         images = (file for file in sorted(path.glob("*")) if content_type_of_file(file, b"").startswith("image/"))
         files = list(images)[:_MOST_SAMPLES] if path.is_dir() else [path]

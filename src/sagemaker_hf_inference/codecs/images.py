@@ -1,12 +1,16 @@
 """Read and write pictures."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
 WRITABLE = tuple(f"image/{name}" for name in ("png", "jpeg", "webp", "tiff", "bmp", "gif"))
 
@@ -14,21 +18,32 @@ WRITABLE = tuple(f"image/{name}" for name in ("png", "jpeg", "webp", "tiff", "bm
 _READABLE = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "ICO")
 
 
-def read_image(data: bytes, max_pixels: int) -> Image.Image:
+def read_image(data: bytes, settings: Settings) -> Image.Image:
     """The picture upright and in RGB, whatever its bytes are: the type that a client names is often wrong."""
+    with _opened(data, settings) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
+
+
+def size_of(data: bytes, settings: Settings) -> tuple[int, int]:
+    """A picture's width and height, from its header alone."""
+    with _opened(data, settings) as image:
+        return image.size
+
+
+@contextmanager
+def _opened(data: bytes, settings: Settings) -> Iterator[Image.Image]:
     Image.init()
-    too_large = InferenceError(
-        f"The image has more than {max_pixels} pixels. Scale it down, or raise SAGEMAKER_HF_MAX_IMAGE_PIXELS.", 413
-    )
-    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, max_pixels)
+    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, settings.max_image_pixels)
     try:
         image = Image.open(io.BytesIO(data), formats=[name for name in _READABLE if name in Image.OPEN])
-        if image.width * image.height > max_pixels:
-            raise too_large
-        return _in_rgb(ImageOps.exif_transpose(image))
+        Limit.PIXELS.check(image.width * image.height, settings)
+        yield image
     except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise Limit.PIXELS.refusal(settings) from None
+    except (InferenceError, MemoryError):
+        raise
+    except Exception as error:  # on a damaged file, Pillow's decoders raise nearly every kind there is
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InferenceError(f"The image cannot be read: {reason}. Send a whole JPEG, PNG or WebP file.") from None
 

@@ -8,50 +8,89 @@ import io
 import json
 import re
 import uuid
+from array import array
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
 from PIL import Image
 
-from sagemaker_hf_inference.codecs.text import LINE_END, split_lines
+from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
-_BRACKET = re.compile(r"[\[\]{}]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_LINE_WITHOUT_OBJECT = re.compile(r"(?:\A|[\r\n])(?!\{)[^\S\r\n]*\S")
 
 
-def read_json(text: str, max_depth: int) -> Any:
-    too_deep = InferenceError(
-        f"The JSON is nested more than {max_depth} deep. SAGEMAKER_HF_MAX_JSON_DEPTH raises the limit."
-    )
-    if text.count("[") + text.count("{") > max_depth and _is_deeper(text, max_depth):
-        raise too_deep
+def read_json(text: str, settings: Settings) -> Any:
+    check_json_limits(text, settings)
     try:
         # Files joined with `cat` keep each one's byte-order mark.
         return json.loads(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
         raise InferenceError(f"Not valid JSON: {error.msg.removesuffix(' at')} at {place}.") from None
+    except ValueError:
+        raise InferenceError("The JSON has a number with thousands of digits. Send it as a text.") from None
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(settings) from None
 
 
-def _is_deeper(text: str, limit: int) -> bool:
-    steps = (1 if bracket[0] in "[{" else -1 for bracket in _BRACKET.finditer(_STRING.sub("", text)))
-    return any(depth > limit for depth in accumulate(steps))
+def read_object(body: bytes, settings: Settings) -> dict[str, Any]:
+    if not isinstance(value := read_json(decode_text(body), settings), dict):
+        raise InferenceError("The body must be a JSON object.")
+    return value
 
 
-def is_json_lines(text: str, max_depth: int) -> bool:
+def check_json_limits(text: str, settings: Settings) -> None:
+    """Refuse JSON that is too deep or has too many values, before parsing makes 25 times its bytes of them."""
+    if len(text) > settings.max_values or text.count("[") + text.count("{") > settings.max_json_depth:
+        structure = _structure_of(text)
+        Limit.VALUES.check(_count_values(structure), settings)
+        steps = array("b", structure.translate(_DEPTH_STEPS, b","))
+        if max(accumulate(steps), default=0) > settings.max_json_depth:
+            raise _too_deep(settings)
+
+
+def check_total_values(lines: str, settings: Settings) -> None:
+    """Refuse JSON Lines with too many values in all."""
+    if len(lines) > settings.max_values:
+        Limit.VALUES.check(_count_values(_structure_of(lines)), settings)
+
+
+def _structure_of(text: str) -> bytes:
+    """The brackets and commas that stand outside strings."""
+    data = text.encode("ascii", "ignore")
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    data = data.translate(None, _NOT_STRUCTURE)
+    # Most strings have none of these in them, and dropping those first saves splitting at each.
+    return b"".join(data.replace(b'""', b"").split(b'"')[::2]) if b'"' in data else data
+
+
+def _count_values(structure: bytes) -> int:
+    return len(structure.translate(None, b"]}"))
+
+
+def _too_deep(settings: Settings) -> InferenceError:
+    limit = settings.max_json_depth
+    return InferenceError(f"The JSON is nested more than {limit} deep. SAGEMAKER_HF_MAX_JSON_DEPTH raises the limit.")
+
+
+def is_json_lines(text: str, settings: Settings) -> bool:
     """Whether a body that was sent as JSON has a value on each of several lines, as a batch job's does."""
-    first, *rest = LINE_END.split(text.strip(), maxsplit=1)
-    if not rest:
+    stripped = text.strip()
+    ends = [end for end in map(stripped.find, "\r\n") if end >= 0]
+    if not ends:
         return False
     try:
-        read_json(first, max_depth)
+        read_json(stripped[: min(ends)], settings)
     except InferenceError:
         # A broken first record: a single value spread over lines does not open an object on every one.
-        return all(line.startswith("{") for line in split_lines(text) if line.strip())
+        return not _LINE_WITHOUT_OBJECT.search(text)
     return True
 
 

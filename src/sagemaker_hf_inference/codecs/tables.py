@@ -16,7 +16,7 @@ from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.json_format import read_json, write_json
 from sagemaker_hf_inference.codecs.text import LINE_END, encoding_of
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
 _HEAD_LINES = 2000  # in which the header and the delimiter must show
 _PIECE_ROWS = 256
@@ -36,7 +36,7 @@ class TableFile:
         kind = content_type_of_file(path, start)
         self.is_csv = kind not in (media_types.JSON, media_types.JSON_LINES)
         self.encoding = encoding_of(start, encoding)
-        self._path, self._settings = path, replace(settings, batch_job=False)
+        self._path, self._settings = path, replace(settings, batch_job=False, **UNLIMITED_ROWS)
         self.header: Header | None = None
         self._is_plain_text = kind == media_types.TEXT
         self.position = 0  # in bytes
@@ -68,7 +68,7 @@ class TableFile:
             if not line.strip():
                 continue
             try:
-                record = request = read_json(line.rstrip(), self._settings.max_json_depth)
+                record = request = read_json(line.rstrip(), self._settings)
             except InferenceError as error:
                 raise InferenceError(f"Line {number}: {error} Put one JSON value on each line.") from None
             # A record with no "inputs" may have its text under a column's name, beside an id or a label.

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.settings import Settings
 
 _LENGTH = struct.Struct("<I")
 _MOST_AXES = 4
@@ -28,28 +30,34 @@ class Tensor:
         return b"".join(_LENGTH.pack(len(data)) + data for data in encoded)
 
 
-def read_tensors(descriptions: Any, binary: bytes) -> dict[str, Tensor]:
+def read_tensors(descriptions: Any, binary: bytes, settings: Settings) -> dict[str, Tensor]:
     """`binary` is what follows the JSON in the body."""
     if not isinstance(descriptions, list) or not all(isinstance(one, dict) for one in descriptions):
         raise InferenceError('"inputs" must be a list of tensors, each with a name, shape, datatype and data.')
-    tensors, offset = {}, 0
+    tensors, offset, budget = {}, 0, Budget(settings)
     for description in descriptions:
         name, shape = str(description.get("name"))[:50], description.get("shape")
         if description.get("datatype") != "BYTES" or name in tensors:
             raise InferenceError(f"The input {name} must be given once, with the datatype BYTES.")
         if not isinstance(shape, list) or not 0 < len(shape) <= _MOST_AXES or not all(_is_size(n, 1) for n in shape):
             raise InferenceError(f"The shape of {name} must be a list of sizes from 1 up, such as [2].")
+        count = math.prod(shape)
         size = parameters_of(description).get("binary_data_size")
         if size is None:
             values = _flat(description.get("data"), name)
         elif _is_size(size, 0) and offset + size <= len(binary):
-            values, offset = _texts(binary[offset : offset + size], name), offset + size
+            values, offset = (
+                _texts(binary[offset : offset + size], name, min(count, settings.max_inputs)),
+                offset + size,
+            )
         else:
             raise InferenceError(
                 f"The binary_data_size of {name} must be a number up to the {len(binary) - offset} bytes left."
             )
-        if len(values) != math.prod(shape):
-            raise InferenceError(f"The input {name} has {len(values)} elements, which its shape {shape} does not fit.")
+        budget.spend(Limit.INPUTS, len(values))
+        if len(values) != count:
+            found = len(values) if len(values) < count else "more"
+            raise InferenceError(f"The shape {shape} of {name} needs {count} elements, and it has {found}.")
         tensors[name] = Tensor(shape, values)
     if offset != len(binary):
         raise InferenceError(f"{len(binary) - offset} bytes after the JSON belong to no input. Check binary_data_size.")
@@ -68,15 +76,25 @@ def _is_size(value: Any, lowest: int) -> bool:
 
 
 def _flat(data: Any, name: str) -> list[str]:
-    if not isinstance(data, list):
-        raise InferenceError(f'The "data" of {name} must be a list of texts.')
-    return [text for item in data for text in ([item] if isinstance(item, str) else _flat(item, name))]
+    texts, pending = list[str](), list[Any]([data if isinstance(data, list) else None])
+    while pending:
+        if isinstance(item := pending.pop(), list):
+            pending += reversed(item)
+        elif isinstance(item, str):
+            texts.append(item)
+        else:
+            raise InferenceError(f'The "data" of {name} must be a list of texts.')
+    return texts
 
 
-def _texts(data: bytes, name: str) -> list[str]:
-    texts, offset = [], 0
+def _texts(data: bytes, name: str, count: int) -> list[str]:
+    """The elements of a binary tensor, but no more than shows that it has more than `count`."""
+    texts: list[str] = []
+    offset = 0
     try:
         while offset < len(data):
+            if len(texts) > count:
+                return texts
             start = offset + _LENGTH.size
             offset = start + _LENGTH.unpack_from(data, offset)[0]
             texts.append(data[start:offset].decode())

@@ -4,6 +4,8 @@ import codecs
 import re
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -15,6 +17,7 @@ _MARKS = (
 )
 # Python knows these as codecs, but they are no charsets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
+_LINES_PER_ROW = 8
 _ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=windows-1252'."
 
 # str.splitlines would also split at characters that may stand inside a JSON string or a cell.
@@ -46,3 +49,8 @@ def decode_text(body: bytes, charset: str | None = None) -> str:
 def split_lines(text: str) -> list[str]:
     lines = LINE_END.split(text)
     return lines[:-1] if not lines[-1] else lines
+
+
+def check_line_count(text: str, settings: Settings) -> None:
+    """Refuse a table of far more lines than it may have rows, without reading it. A row may take several lines."""
+    Limit.INPUTS.check(max(text.count("\n"), text.count("\r") // 2) // _LINES_PER_ROW, settings)

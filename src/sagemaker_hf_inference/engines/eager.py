@@ -11,12 +11,17 @@ import numpy as np
 from sagemaker_hf_inference.engines.agreement import compare
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, length_of, signature_for, stack
 from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.child import CompileError
+from sagemaker_hf_inference.engines.child import CompileError, first_line
+from sagemaker_hf_inference.errors import InputError, is_out_of_memory, raised_in
 
 logger = logging.getLogger(__name__)
 
 _MOST_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
 _PRECISIONS = {"torch.float16": "half", "torch.bfloat16": "half"}
+
+
+class UnusualModelError(Exception):
+    """The model does not take the usual inputs, or gives no named outputs, so that only its own pipeline can run it."""
 
 
 class TorchEngine(Engine):
@@ -71,9 +76,14 @@ def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
     inputs = [name for name in short if name in accepted] or list(short)
     signature = signature_for(inputs, [], model.config)
     engine = TorchEngine(model, signature) if is_torch(model) else TensorFlowEngine(model, signature)
-    outputs = engine.forward(stack([short], signature))
+    try:
+        outputs = engine.forward(stack([short], signature))
+    except Exception as error:
+        if not _is_refusal(error):
+            raise
+        raise UnusualModelError(first_line(error)) from error
     if not isinstance(outputs, Mapping):
-        raise TypeError(f"{type(model).__name__} returns a {type(outputs).__name__}, not named outputs")
+        raise UnusualModelError(f"{type(model).__name__} returns a {type(outputs).__name__}, not named outputs")
     signature.output_class = f"{type(outputs).__module__}:{type(outputs).__qualname__}"
     signature.outputs = [name for name, value in outputs.items() if getattr(value, "ndim", 0) and len(value) == 1]
     probe(engine, samples)
@@ -125,6 +135,18 @@ def probe(engine: Engine, samples: Sequence[Arrays]) -> None:
 
 def _keeps_answer(engine: Engine, alone: list[Arrays], batch: list[Arrays]) -> bool:
     try:
-        return compare(alone, engine.run_rows(batch)[:1]).holds_for(engine.precision)
-    except Exception:  # models refuse batches in many ways, as when they have no padding token
+        outputs = engine.run_rows(batch)
+    except Exception as error:
+        if not _is_refusal(error):
+            raise
         return False
+    return compare(alone, outputs[:1]).holds_for(engine.precision)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the model turned its inputs down, as one with no padding token does a batch.
+
+    Each framework has its own errors for that, so it is told by exclusion: not from our code, nor for lack of memory.
+    """
+    is_ours = raised_in(error).startswith(__package__.partition(".")[0])
+    return isinstance(error, InputError) or not (is_ours or is_out_of_memory(error))

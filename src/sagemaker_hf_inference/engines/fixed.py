@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature
+from sagemaker_hf_inference.errors import InputError
 
 
 class FixedShapeEngine(Engine):
@@ -26,7 +27,7 @@ class FixedShapeEngine(Engine):
     def run(self, batch: Arrays) -> Arrays:
         rows, tokens = batch[TOKENS].shape
         if tokens > self._shape[1]:
-            raise ValueError(
+            raise InputError(
                 f"The model was compiled for {self._shape[1]} tokens, and got {tokens}. Truncate the text."
             )
         step = self._shape[0]

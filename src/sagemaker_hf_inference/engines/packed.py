@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
 from sagemaker_hf_inference.engines.runtimes import Session
+from sagemaker_hf_inference.errors import InputError
 
 _HIDDEN = np.float32(-1e9)
 
@@ -80,7 +81,7 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing) -> Arrays:
     if packing.picked_id is not None:
         last = np.where(is_real & (ids[spread] == packing.picked_id), columns, -1).max(axis=1)
         if last.min() < 0:
-            raise ValueError("Each text must end in the end-of-sequence token. Leave add_special_tokens on.")
+            raise InputError("Each text must end in the end-of-sequence token. Leave add_special_tokens on.")
         feed["picked"], feed["picked_mask"] = starts + last, _bias(columns <= last[:, None])[:, None, None, :]
     if packing.decoder_start_id is not None:
         feed["decoder_input_ids"] = np.where(place == 0, packing.decoder_start_id, np.roll(ids, 1))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, signature_for
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.errors import InputError, MissingExtraError, StartupError
 
 _SIGNATURE = "serving_default"
 
@@ -36,7 +36,7 @@ class SavedModelEngine(Engine):
         try:
             return {name: tensor.numpy() for name, tensor in self._function(**tensors).items()}
         except tensorflow.errors.InvalidArgumentError:
-            raise ValueError(
+            raise InputError(
                 "The model refused these inputs: a token id may be unknown, or the row too long."
             ) from None
 

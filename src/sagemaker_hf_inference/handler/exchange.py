@@ -9,37 +9,52 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Record, content_type_of
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import RequestProcessor
+from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Request, Response, Usage
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.guards.caller import Caller
 
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
 _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
+_NPY_NUMBER_BYTES, _TEXT_NUMBER_BYTES = 4, 16  # the second is low: a float32 takes about 20 in JSON
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
 class Exchange:
-    def __init__(self, request: Request, settings: Settings) -> None:
+    def __init__(self, request: Request, settings: Settings, *, has_own_postprocess: bool) -> None:
         self.request = request
         self.content_type = content_type_of(request.headers.get("content-type"), request.body)
         accept = request.headers.get("accept", "").strip()
         self.accept = settings.default_accept if accept in ("", media_types.ANY) else accept
         self.processor = RequestProcessor(request.id, request.headers)
         self.usage = Usage()
+        # Each limit is checked twice: on an estimate before any of the work, and on the real amounts as it is done.
+        self.estimate, self.budget = Budget(settings, request.parts), Budget(settings, request.parts)
+        for budget in () if has_own_postprocess else (self.estimate, self.budget):
+            budget.answer_limit = Limit.ANSWER_BYTES
+            budget.bytes_per_number = _NPY_NUMBER_BYTES if "npy" in self.accept.lower() else _TEXT_NUMBER_BYTES
+        self.caller = Caller([request], self.budget)
         self.decoded = Decoded([])
         self.jobs: list[Job] = []
         self.error: InferenceError | None = None
         self._reports_bad_records = settings.bad_records == "report"
 
     def fail(self, job: "Job", error: InferenceError) -> None:
-        """A bad record fails the request, or only its own line where that was asked for. Our own faults never hide."""
+        """A bad record fails the request, or only its own line where that was asked for.
+
+        Our own faults never hide in a line, and nor does a limit on the whole request.
+        """
         job.error = error
-        in_place = job.record.blank or (self._reports_bad_records and self.decoded.is_lines and error.status < 500)
+        is_own_fault = error.status < 500 and max(self.estimate.used_share, self.budget.used_share) <= 1
+        in_place = job.record.blank or (self._reports_bad_records and self.decoded.is_lines and is_own_fault)
         if not in_place and self.error is None:
             place = f"Line {job.record.line}: " if job.record.line else ""
             self.error = InferenceError(place + error.message, error.status)
 
     def response(self, body: bytes, content_type: str) -> Response:
         headers = {"content-type": content_type, **self.processor.get_response_headers()}
+        spent = self.estimate.spent
+        self.usage.spent = spent | {name: max(amount, spent.get(name, 0)) for name, amount in self.budget.spent.items()}
         if self.usage.truncated:
             headers["x-input-truncated"] = "true"
         # Hooks copy callers' text into headers, where a line break would start another header.
@@ -57,7 +72,7 @@ class Exchange:
 
 @dataclass
 class Job:
-    """A record, whose `value` is first what preprocessing gave and then the prediction."""
+    """A record, whose `value` is first the input of the prediction, and then the prediction."""
 
     exchange: Exchange = field(repr=False)
     record: Record

@@ -54,6 +54,19 @@ class Hooks:
     postprocess: Hook | None = None
     transform: Hook | None = None
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether several requests may be between their first and last step at once.
+
+        A script may keep a request's state in a global, from one hook to the next. So requests overlap only if it has
+        asked for that, or if a single call of a single hook is all that it sees of each.
+        """
+        if self.predict_batch:
+            return True
+        if self.predict or self.transform or (self.preprocess and (self.load or self.postprocess)):
+            return False
+        return not (self.postprocess and inspect.isgeneratorfunction(self.postprocess.function))
+
 
 def has_hooks(script: ModuleType) -> bool:
     return any(hasattr(script, name) for name in (*_NAMES, "EndpointHandler"))

@@ -18,7 +18,7 @@ from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import catalogue, compat
+from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
@@ -34,12 +34,13 @@ class Loaded:
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     speed.current = options
     compat.install()
+    guards.install(model.script, settings)
     script.enter(model)
     hooks = Hooks()
     if model.script:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
-            hooks = _hooks_in(script.import_script(model.script), Path(model.folder), context)
+            hooks = _hooks_in(script.import_script(model.script), Path(model.folder), context, settings)
     gpu = options.gpu
     if gpu is not None and not devices.make_current(gpu):
         options, gpu = replace(options, gpu=None), None
@@ -57,11 +58,11 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     return Loaded(hooks, task, _describe(model, hooks, task))
 
 
-def _hooks_in(module: ModuleType, folder: Path, context: Context) -> Hooks:
+def _hooks_in(module: ModuleType, folder: Path, context: Context, settings: Settings) -> Hooks:
     if has_hooks(module) or mar.manifest_of(folder) is None:
         return find_hooks(module)
     torchserve.prepare(context, folder)
-    return torchserve.hooks_for(module, folder)
+    return torchserve.hooks_for(module, folder, settings)
 
 
 def _own_prediction(hooks: Hooks) -> Hook | None:
@@ -84,7 +85,7 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
         "postprocess": hooks.transform or hooks.postprocess,
     }
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
-    batches = hooks.predict_batch is not None or (task.batches and not _own_prediction(hooks))
+    batches = hooks.may_overlap and (hooks.predict_batch is not None or task.batches)
     streams = getattr(task, "can_stream", False) and steps["predict"] == steps["postprocess"] == "default"
     return Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
 

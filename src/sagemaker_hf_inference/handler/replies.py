@@ -5,6 +5,8 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 
 Body = bytes | Iterator[Any]
 
@@ -28,6 +30,9 @@ def chunk_bytes(chunk: Any) -> bytes:
     return write_json(chunk) + b"\n"
 
 
-def as_line(body: Body) -> bytes:
-    whole = body if isinstance(body, bytes) else b"".join(map(chunk_bytes, body))
-    return whole if whole.endswith(b"\n") else whole + b"\n"
+def as_line(body: Body, settings: Settings) -> bytes:
+    line = bytearray()
+    for chunk in [body] if isinstance(body, bytes) else map(chunk_bytes, body):
+        line += chunk
+        Limit.ANSWER_BYTES.check(len(line), settings)
+    return bytes(line if line.endswith(b"\n") else line + b"\n")

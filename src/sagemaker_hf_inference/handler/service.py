@@ -1,27 +1,26 @@
 """The three steps of a request. Each request has its own failure boundary, so none costs another its answer."""
 
-import logging
-import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs.decoding import Decoded, Record, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.errors import InferenceError, classify
+from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Job
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
 from sagemaker_hf_inference.handler.replies import Body, as_line, chunk_bytes, read_reply
+from sagemaker_hf_inference.handler.steps import Steps
+from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Request, Response, Stream, error_response
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Prediction
+from sagemaker_hf_inference.tasks.base import Call, Prediction
+from sagemaker_hf_inference.tasks.guards import caller
 
-logger = logging.getLogger(__name__)
+_HEAVY_SHARE = 0.25  # of what one request may cost
 
 
 class HandlerService:
@@ -31,15 +30,42 @@ class HandlerService:
         self._hooks = loaded.hooks
         self.task = loaded.task
         self._settings = settings
+        self._step = Steps(loaded.description, settings, context).running
+        self._has_own_prediction = bool(self._hooks.predict or self._hooks.predict_batch)
+        # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
+        self._predicts_by_record = bool(self._hooks.postprocess) and not self.description.batches
 
     def handle(self, requests: Sequence[Request]) -> list[Response | Stream]:
         """A response for each request, in order. Never raises."""
-        exchanges = [Exchange(request, self._settings) for request in requests]
-        if not self._hooks.transform:
-            for exchange in exchanges:
+        answers: list[Response | Stream] = []
+        for group in self._groups(requests):
+            if not self._predicts_by_record:
+                self._predict([job for exchange in group for job in exchange.jobs if job.is_live])
+            for exchange in group:
+                answers.append(answer := self._respond(exchange))
+                # A hook that streams has not ended, and must before the script sees the next request.
+                if isinstance(answer, Stream) and len(answers) < len(requests) and not self._hooks.predict_batch:
+                    answers[-1] = answer.whole(self._settings)
+        if not any(isinstance(answer, Stream) for answer in answers):
+            caller.current = None
+        return answers
+
+    def _groups(self, requests: Sequence[Request]) -> Iterator[list[Exchange]]:
+        """Preprocess the requests, and give them in the groups that are predicted together.
+
+        Each request is within the limits, but a batch of heavy ones would not fit in memory, so those go in turn.
+        """
+        group, weight = [], 0.0
+        for request in requests:
+            exchange = Exchange(request, self._settings, has_own_postprocess=bool(self._hooks.postprocess))
+            group.append(exchange)
+            if not self._hooks.transform:
                 self._preprocess(exchange)
-            self._predict([job for exchange in exchanges for job in exchange.jobs if job.is_live])
-        return [self._respond(exchange) for exchange in exchanges]
+            if (weight := weight + exchange.estimate.used_share) > _HEAVY_SHARE or not self.description.batches:
+                yield group
+                group, weight = [], 0.0
+        if group:
+            yield group
 
     def _preprocess(self, exchange: Exchange) -> None:
         if hook := self._hooks.preprocess:
@@ -68,12 +94,22 @@ class HandlerService:
                 try:
                     with self._step("preprocess", job.exchange):
                         job.value = job.record.read()
+                    if not self._has_own_prediction:
+                        with self._step("predict", job.exchange):
+                            job.value = self._admitted(job.value, job.exchange)
                 except InferenceError as error:
                     job.fail(error)
 
+    def _admitted(self, data: Any, exchange: Exchange) -> Call:
+        """Check a record for the default prediction, and spend its estimate, before any record is worked on."""
+        is_callers = exchange.caller.names if self._hooks.preprocess else lambda name: True
+        call = self.task.read(data, exchange.budget, is_callers)
+        self.task.estimate(call, exchange.estimate)
+        return call
+
     def _predict(self, jobs: list[Job]) -> None:
         size = max(len(jobs), 1)  # our tasks cut their own batches, by length
-        if self._hooks.predict or self._hooks.predict_batch:
+        if self._has_own_prediction or not self.task.batches:
             size = self._settings.batch_size if self._hooks.predict_batch else 1
         for start in range(0, len(jobs), size):
             self._predict_together(jobs[start : start + size])
@@ -82,6 +118,7 @@ class HandlerService:
         jobs = [job for job in jobs if job.is_live]
         if not jobs:
             return
+        spent = {exchange: dict(exchange.budget.spent) for exchange in {job.exchange for job in jobs}}
         try:
             with self._step("predict", *(job.exchange for job in jobs)):
                 outcomes = self._outcomes([job.value for job in jobs])
@@ -94,7 +131,10 @@ class HandlerService:
                 self._settle(job, outcome)
             return
         # Outside the handler, whose traceback would hold on to the memory that may have been the trouble.
-        self._read(jobs)
+        for exchange, before in spent.items():
+            exchange.budget.spent = before
+        if self._has_own_prediction:  # which may have changed what it was given
+            self._read(jobs)
         self._predict_together(jobs[: len(jobs) // 2])
         self._predict_together(jobs[len(jobs) // 2 :])
 
@@ -128,7 +168,7 @@ class HandlerService:
                 chunks = self._chunks(body, exchange)
                 next(chunks)
                 return Stream(exchange.response(b"", content_type), chunks)
-            self._settings.check_response_size(len(body))
+            Limit.ANSWER_BYTES.check(len(body), self._settings)
             return exchange.response(body, content_type)
         except InferenceError as error:
             response = error_response(error)
@@ -152,8 +192,10 @@ class HandlerService:
             with self._step("postprocess", exchange):
                 return encode(predictions, exchange.accept, exchange.decoded, self._settings)
 
-        lines, content_type = [], read_reply(b"", exchange.accept)[1]
+        lines, size, content_type = [], 0, read_reply(b"", exchange.accept)[1]
         for job in exchange.jobs:
+            if self._predicts_by_record:
+                self._predict([job])
             try:
                 if job.is_live:
                     with self._step("postprocess", exchange):
@@ -161,11 +203,13 @@ class HandlerService:
                         body, content_type = read_reply(result, exchange.accept)
                         if not exchange.decoded.is_lines:
                             return body, content_type
-                        lines.append(as_line(body))
+                        lines.append(as_line(body, self._settings))
+                        size += len(lines[-1])
             except InferenceError as error:
                 job.fail(error)
             if job.error:
-                lines.append(as_line(write_json({"error": job.error.message})))
+                lines.append(write_json({"error": job.error.message}) + b"\n")
+            Limit.ANSWER_BYTES.check(size, self._settings)
         if exchange.error:
             raise exchange.error
         return b"".join(lines), content_type
@@ -186,31 +230,4 @@ class HandlerService:
         finally:
             with self._step("postprocess", exchange):
                 getattr(parts, "close", lambda: None)()
-
-    @contextmanager
-    def _step(self, step: str, *exchanges: Exchange) -> Iterator[None]:
-        """Point the context and the log at `exchanges`, time the step, and give any failure its status."""
-        distinct = list(dict.fromkeys(exchanges))
-        self.context.request_processor = [exchange.processor for exchange in exchanges]
-        token = logs.request_id.set(",".join(exchange.request.id for exchange in distinct))
-        started = time.perf_counter()
-        try:
-            yield
-        except BaseException as error:  # sys.exit() in a hook must not end the worker either
-            raise self._reported(error, step) from None
-        finally:
-            logs.request_id.reset(token)
-            for exchange in distinct:
-                exchange.usage.seconds[step] = exchange.usage.seconds.get(step, 0) + time.perf_counter() - started
-
-    def _reported(self, error: BaseException, step: str) -> InferenceError:
-        hook_name = self.description.steps[step]
-        is_ours = hook_name == "default"
-        name = f"The default {step} step" if is_ours else hook_name
-        verdict = classify(error, name, reads_body=step == "preprocess")
-        level = logging.ERROR if verdict.status >= 500 else logging.WARNING
-        if is_ours and isinstance(error, InferenceError):
-            logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)
-        else:
-            logger.log(level, "%s failed, which gives %d", name, verdict.status, exc_info=error)
-        return InferenceError(self._settings.without_secrets(verdict.message), verdict.status)
+            caller.current = None

@@ -4,16 +4,19 @@ import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import check_json_limits
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks
 from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.settings import Settings
 
 
 def prepare(context: Context, folder: Path) -> None:
@@ -25,7 +28,7 @@ def prepare(context: Context, folder: Path) -> None:
         context.model_yaml_config = yaml.safe_load(config.read_text()) or {}
 
 
-def hooks_for(script: ModuleType, folder: Path) -> Hooks:
+def hooks_for(script: ModuleType, folder: Path, settings: Settings) -> Hooks:
     entry = mar.model_facts(folder).get("handler", "").partition(":")[2] or "handle"
     function = getattr(script, entry, None)
     own: list[Any] = [
@@ -47,17 +50,19 @@ def hooks_for(script: ModuleType, folder: Path) -> Hooks:
     name = entry if function else classes[0].__name__
     return Hooks(
         load=Hook(name, load, 2),
-        preprocess=Hook(name, _item_for, 2),
+        preprocess=Hook(name, partial(_item_for, settings), 2),
         predict_batch=Hook(name, lambda batch, handle, context: handle(batch, context), 3),
         postprocess=Hook(name, lambda prediction: prediction, 1),
     )
 
 
-def _item_for(body: str | bytes, content_type: str) -> dict[str, Any]:
+def _item_for(settings: Settings, body: str | bytes, content_type: str) -> dict[str, Any]:
     """JSON comes parsed and text decoded; what fails at that, and all else, comes as bytes."""
-    with suppress(ValueError, InferenceError):
-        if content_type.startswith(media_types.JSON) and isinstance(body, str):
+    if content_type.startswith(media_types.JSON) and isinstance(body, str):
+        check_json_limits(body, settings)
+        with suppress(ValueError):
             return {"body": json.loads(body)}
-        if content_type.startswith("text/"):
+    elif content_type.startswith("text/"):
+        with suppress(InferenceError):
             return {"body": body if isinstance(body, str) else decode_text(body)}
     return {"body": bytearray(body.encode() if isinstance(body, str) else body)}

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import lzma
 import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,10 @@ from sagemaker_hf_inference.progress import progress_bar
 FORMAT = 1
 NOTE = "sagemaker-hf-archive.json"
 
+# What the standard library raises for a damaged archive, beside each format's own error.
+DAMAGE = (zlib.error, lzma.LZMAError, OSError, ValueError, EOFError, RuntimeError, LookupError, OverflowError)
+
+_UNREADABLE = (tarfile.TarError, *DAMAGE)
 _FIXED_TIME = 946684800  # in 2000; zip, and so pip, refuses times before 1980
 
 
@@ -35,7 +40,7 @@ def unpack(archive: Path, target: Path) -> Path:
         raise StartupError(
             f"{archive} is refused: {error}. Pack it again from inside the model folder, with links resolved."
         ) from None
-    except (tarfile.TarError, EOFError, zlib.error, OSError, KeyError) as error:
+    except _UNREADABLE as error:
         raise StartupError(
             f"{archive} cannot be unpacked: {str(error).splitlines()[0]} Give a model folder or a whole model.tar.gz."
         ) from None

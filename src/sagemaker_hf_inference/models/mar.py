@@ -2,15 +2,14 @@
 
 import json
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.archive import leads_outside
+from sagemaker_hf_inference.models.archive import DAMAGE, leads_outside
 
 _MANIFEST = "MAR-INF/MANIFEST.json"
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, OSError, ValueError, EOFError, RuntimeError)
+_UNREADABLE = (zipfile.BadZipFile, *DAMAGE)
 
 
 def is_zip(path: Path) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -63,7 +64,15 @@ def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str
         ) as pip,
         watch(pip.pid),
     ):
-        output = pip.communicate()[0].decode(errors="replace")
+        try:
+            output = pip.communicate(timeout=settings.load_timeout)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            os.killpg(pip.pid, signal.SIGKILL)
+            raise StartupError(
+                f"{file} was not installed within {settings.load_timeout:g} s. "
+                "See that the index can be reached, or raise SAGEMAKER_HF_LOAD_TIMEOUT.",
+                504,
+            ) from None
     lines = _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output).strip().splitlines()
     if pip.returncode:
         reason = "\n".join(lines[-_REASON_LINES:])

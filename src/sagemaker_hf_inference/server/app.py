@@ -76,6 +76,8 @@ async def _refuse(http: Request, error: Exception) -> Response:
         response.body = write_json(own_shape)
     reply = reply_with(response)
     reply.headers.update(headers)
+    if error.status == 408:
+        reply.headers["connection"] = "close"
     return reply
 
 

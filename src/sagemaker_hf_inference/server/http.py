@@ -1,9 +1,8 @@
-"""What all protocols do with HTTP: read a body within its limit, wait for the answer, and send it."""
+"""What all protocols do with HTTP: read a body, wait for the answer, and send it."""
 
 import asyncio
-import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,8 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.json_format import read_json
-from sagemaker_hf_inference.codecs.text import decode_text
+from sagemaker_hf_inference.codecs.json_format import read_object
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Request, Response
 from sagemaker_hf_inference.server.registry import Registry
@@ -25,9 +23,7 @@ from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 Result = TypeVar("Result")
 
-_COMPRESSIONS = ("gzip", "x-gzip", "deflate")
-_EXPANDER = ThreadPoolExecutor(1)  # one body at a time, as each may swell to the limit
-_LARGEST_INLINE = 2**18  # bytes that the event loop parses itself
+_LARGEST_OPTIONS = 2**16
 _WITHOUT_BODY = (204, 205, 304)
 
 
@@ -35,75 +31,28 @@ def registry_of(http: HttpRequest) -> Registry:
     return http.app.state.registry
 
 
+def body_of(http: HttpRequest) -> AbstractAsyncContextManager[bytes]:
+    """The body, which counts against the limit on all bodies until the block ends."""
+    return registry_of(http).uploads.body_of(http)
+
+
 async def read_body(http: HttpRequest) -> bytes:
-    registry = registry_of(http)
-    limit = registry.settings.max_request_bytes
-    too_large = InferenceError(
-        f"The body is over the limit of {limit} bytes. Send less at a time, or raise MMS_MAX_REQUEST_SIZE.", 413
-    )
-    compression = http.headers.get("content-encoding", "identity").strip().lower()
-    if compression not in ("identity", "", *_COMPRESSIONS):
-        raise InferenceError(f"The Content-Encoding {compression[:30]!r} cannot be read. Use gzip or deflate.", 415)
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise too_large
-    parts, size = [], 0
-
-    def count(more: int) -> None:
-        """The queue's limit on bytes also holds for bodies on their way to it."""
-        nonlocal size
-        size, registry.bytes_arriving = size + more, registry.bytes_arriving + more
-        if registry.bytes_arriving > max(registry.settings.queue_bytes, size):
-            raise InferenceError("Too much is arriving at once. Try again, or raise SAGEMAKER_HF_QUEUE_BYTES.", 503)
-
-    try:
-        async for part in http.stream():
-            parts.append(part)
-            count(len(part))
-            if size > limit:
-                raise too_large
-    finally:
-        registry.bytes_arriving -= size
-    body = b"".join(parts)
-    if compression in _COMPRESSIONS:
-        body = await asyncio.get_running_loop().run_in_executor(_EXPANDER, _expand, body, limit + 1)
-    if len(body) > limit:
-        raise too_large
-    return body
+    """The body, for a route that hands it straight to a queue, where it is counted again."""
+    async with body_of(http) as body:
+        return body
 
 
-def _expand(data: bytes, most: int) -> bytes:
-    body = bytearray()
-    try:
-        while data and len(body) < most:  # a gzip file may have several members
-            expander = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            body += expander.decompress(data, most - len(body))
-            if not expander.eof and len(body) < most:
-                raise zlib.error("it is cut short")
-            data = expander.unused_data
-    except zlib.error as error:
-        raise InferenceError(f"The body cannot be expanded as its Content-Encoding says: {error}.") from None
-    return bytes(body)
-
-
-async def read_object(http: HttpRequest, body: bytes | None = None) -> dict[str, Any]:
-    """The body, or this part of it, as a JSON object."""
-    body = await read_body(http) if body is None else body
-
-    value = await parsed(body, lambda: read_json(decode_text(body), registry_of(http).settings.max_json_depth))
-    if not isinstance(value, dict):
-        raise InferenceError("The body must be a JSON object.")
-    return value
-
-
-async def parsed(body: bytes, parse: Callable[[], Result]) -> Result:
-    """A large body is parsed in a thread, so that /ping is still answered."""
-    return parse() if len(body) < _LARGEST_INLINE else await asyncio.to_thread(parse)
+async def read_options(http: HttpRequest) -> dict[str, Any]:
+    """The small JSON object of a call that manages models. An empty body has no options."""
+    if len(body := await read_body(http)) > _LARGEST_OPTIONS:
+        raise InferenceError(f"This call takes a few options, in up to {_LARGEST_OPTIONS} bytes.", 413)
+    return read_object(body, registry_of(http).settings) if body else {}
 
 
 def whole_number(given: Mapping[str, Any], name: str, default: int, *, lowest: int = 0, highest: int = 10**9) -> int:
     """From a query or a JSON object."""
     text = str(default if given.get(name) is None else given[name])
-    if not (text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
+    if not (text.isascii() and text.isdecimal() and len(text) < 20 and lowest <= int(text) <= highest):
         raise InferenceError(f"{name} must be a whole number from {lowest} to {highest}.")
     return int(text)
 

@@ -6,12 +6,15 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.server.app import METRICS_ROUTES, create_app, serving_routes
+from sagemaker_hf_inference.server.connection import LimitedConnection
 from sagemaker_hf_inference.server.protocols import management
 from sagemaker_hf_inference.server.registry import Registry, open_registry
 from sagemaker_hf_inference.settings import Settings
@@ -24,9 +27,10 @@ _KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so th
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        connection: Any = partial(LimitedConnection, settings)
         config = uvicorn.Config(
-            app, http="httptools", ws="none", lifespan="off", log_config=None, log_level="warning", access_log=False,
+            app, http=connection, ws="none", lifespan="off", log_config=None, log_level="warning", access_log=False,
             server_header=False, proxy_headers=False, timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )  # fmt: skip
         super().__init__(config)
@@ -52,7 +56,7 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
         others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
             doors = [(main, serving_routes(registry)), *others]
-            servers = {_HttpServer(create_app(registry, routes)): listeners for listeners, routes in doors}
+            servers = {_HttpServer(create_app(registry, routes), settings): listeners for listeners, routes in doors}
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port[0])))
             signalled = asyncio.create_task(signals.get())

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.served_model import ServedModel
+from sagemaker_hf_inference.server.uploads import Uploads
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.mms.pool import MmsBackend
@@ -41,7 +42,7 @@ class Registry:
         self.models: dict[str, ServedModel] = {}
         self.main_name: str | None = None  # of the model that the server was started for
         self.has_started = False
-        self.bytes_arriving = 0  # of bodies that are still being read
+        self.uploads = Uploads(settings)
         self.pools: set[Pool] = set()
         self.chores: set[asyncio.Task[Any]] = set()
         self._changing: set[str] = set()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -61,20 +61,15 @@ class ServedModel:
         with self._queued([request]) as (ticket,):
             return await ticket.answer
 
-    async def answer_all(self, requests: Iterable[Request]) -> list[Response]:
-        """Whole answers, for any number of requests. They take only part of the queue at a time."""
-        responses, remaining = [], iter(requests)
+    async def answer_all(self, requests: Iterable[Request]) -> AsyncGenerator[Response, None]:
+        """Whole answers, in order, for any number of requests. They take only part of the queue at a time."""
+        remaining = iter(requests)
         at_once = max(1, min(self.settings.batch_size * self.pool.sizing.workers, self.settings.queue_size // 4))
         while part := list(islice(remaining, at_once)):
             with self._queued(part) as tickets:
                 for ticket in tickets:
                     answer = await ticket.answer
-                    responses.append(
-                        await answer.whole(self.settings.check_response_size)
-                        if isinstance(answer, LiveStream)
-                        else answer
-                    )
-        return responses
+                    yield await answer.whole(self.settings) if isinstance(answer, LiveStream) else answer
 
     @contextmanager
     def _queued(self, requests: Sequence[Request]) -> Iterator[list[_Ticket]]:

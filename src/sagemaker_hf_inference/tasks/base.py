@@ -1,18 +1,28 @@
 """What every task shares: reading `inputs` and `parameters`, and keeping one record's failure from the others."""
 
-from collections.abc import Sequence
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.checks import Check, check_parameters
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
 from sagemaker_hf_inference.engines.acceleration import accelerate_within, encoders_within, models_within
 from sagemaker_hf_inference.engines.adapter import engine_of
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.samples import Samples
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.clipping import require_encodable
+from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
+
+CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
+_WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")
 
 
 @dataclass
@@ -26,11 +36,16 @@ class Prediction:
 class Call:
     inputs: Any
     parameters: dict[str, Any]
+    budget: Budget  # of its request, for what shows only once the work has begun
     stream: bool = False
 
 
 class MisfitError(InferenceError):
     """`inputs` has a form that the task does not know."""
+
+
+class UserModelError(Exception):
+    """The user's own model or pipeline has raised this error's cause, which gets the status that a hook's would."""
 
 
 class Task:
@@ -46,6 +61,7 @@ class Task:
         self.engine_name: str | None = None
         self.settings = settings
         self.is_ours = is_ours  # rather than from the user's load_fn
+        self.kind = kind_of_pipeline(model)
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
@@ -61,58 +77,90 @@ class Task:
         """The models that an engine could run, each with rows to check it on."""
         return list(encoders_within(self.model, options))
 
-    def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
-        """An outcome for each record. An exception from the call itself means that any of them may be at fault."""
+    @cached_property
+    def known_parameters(self) -> Mapping[str, Check] | None:
+        """None for a model that is no stock pipeline, and may take anything. The guards then stand behind it."""
+        return of_pipeline(self.model) if kinds_of(self.model)[0] else None
+
+    def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
+        """Check a record. `is_callers` says whether a parameter's name came from the request, and not from a hook."""
+        if isinstance(data, np.ndarray) and data.dtype.kind == "U":
+            Limit.INPUTS.check(data.size, self.settings)
+            data = data.tolist()
+        if not isinstance(data, dict):
+            data = {"inputs": data}
+        if not isinstance(given := data.get("parameters"), dict | None):
+            raise InferenceError(f'"parameters" must be an object such as {{"top_k": 2}}, not {kind_of(given)}.')
+        given, defaults = dict(given or {}), copy.deepcopy(self.settings.parameters or {})
+        asks_stream = self.streams and given.pop("stream", defaults.pop("stream", None)) is True
+        if (stream := data.get("stream") is True or asks_stream) and self.is_ours and not self.streams:
+            raise InferenceError(f'{self.name} answers all at once. Leave out "stream".')
+        if (known := self.known_parameters) is not None:
+            given = check_parameters(given, known, is_callers)
+            defaults = check_parameters(defaults, known, lambda name: False)
+        inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
+        return Call(inputs, defaults | given, budget, stream)
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        """Spend what a call will cost, as far as that shows without doing the work."""
+        if self.known_parameters is not None:
+            budget.spend(Limit.INPUTS, len(each_input(call.inputs)) * count_labels(call.parameters))
+
+    def predict(self, calls: Sequence[Call]) -> list[Prediction | BaseException]:
+        """An outcome for each call. An exception from this method itself means that any of them may be at fault."""
         outcomes: list[Prediction | BaseException] = []
-        for data in batch:
+        for call in calls:
             try:
-                outcomes.append(self.answer(self.read(data)))
-            except Exception as error:
+                outcomes.append(self.answer(call))
+            except Exception as error:  # the handler gives it a status
                 outcomes.append(error)
         return outcomes
 
     def answer(self, call: Call) -> Prediction:
-        return Prediction(self.model(call.inputs, **call.parameters))
+        return Prediction(self.call_model(call.inputs, call.parameters))
 
-    def read(self, data: Any) -> Call:
-        defaults = self.settings.parameters or {}
-        if isinstance(data, np.ndarray) and data.dtype.kind == "U":
-            data = data.tolist()
-        if not isinstance(data, dict):
-            return Call(data, dict(defaults))
-        parameters = data.get("parameters")
-        if not isinstance(parameters, dict | None):
-            raise InferenceError(f'"parameters" must be an object such as {{"top_k": 2}}, not {kind_of(parameters)}.')
-        parameters = {**defaults, **(parameters or {})}
-        stream = data.get("stream") is True or (self.streams and parameters.pop("stream", None) is True)
-        if stream and self.is_ours and not self.streams:
-            raise InferenceError(f'{self.name} answers all at once. Leave out "stream".')
-        inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
-        return Call(inputs, parameters, stream)
+    def call_model(self, inputs: Any, parameters: Mapping[str, Any]) -> Any:
+        try:
+            return self.model(inputs, **parameters)
+        except Exception as error:
+            if not self.is_ours or self.known_parameters is None:
+                raise UserModelError from error
+            # The task's parameters are known, but one kind of model may lack one or set it itself.
+            match = isinstance(error, TypeError) and _WRONG_KEYWORD.search(str(error))
+            if match and match[1] in flattened(parameters):
+                raise InferenceError(f'This model does not take the parameter "{match[1]}". Leave it out.') from None
+            raise
 
     def text(self, value: Any) -> str:
         if not isinstance(value, str):
             raise self.misfit(value)
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise InferenceError("A text has half of a surrogate pair, as when it is cut inside an emoji.") from None
+        require_encodable(value)
         return value
 
     def misfit(self, value: Any) -> MisfitError:
         return MisfitError(f'For {self.name}, send {{"inputs": {self.example}}}. This request has {kind_of(value)}.')
 
 
-def check_count(parameters: dict[str, Any], name: str, *, lowest: int = 1, highest: int | None = None) -> None:
-    value = parameters.get(name)
-    if value is not None and (type(value) is not int or value < lowest or (highest and value > highest)):
-        upper = f"to {highest}" if highest else "up"
-        raise InferenceError(f'The parameter "{name}" must be a whole number from {lowest} {upper}.')
+def flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters, with those that they hold in objects such as "generate_kwargs"."""
+    nested = (value for value in parameters.values() if isinstance(value, dict))
+    return {name: value for level in (parameters, *nested) for name, value in level.items()}
 
 
-def check_names(parameters: dict[str, Any], known: Sequence[str]) -> None:
-    if unknown := [name for name in parameters if name not in (*known, "batch_size")]:
-        raise InferenceError(f"There is no parameter {unknown[0][:30]!r}. This task takes: {', '.join(known)}.")
+def each_input(inputs: Any) -> list[Any]:
+    """The inputs of a call, which has a list of them or one alone. A chat is one."""
+    return inputs if isinstance(inputs, list) and not is_chat(inputs) else [inputs]
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "role" in one for one in value)
+
+
+def count_characters(value: Any) -> int:
+    """The length of all the texts in an input. Any other value, such as a token id, counts as a token's worth."""
+    if isinstance(value, dict | list):
+        return sum(map(count_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else CHARACTERS_PER_TOKEN
 
 
 def kind_of(value: Any) -> str:

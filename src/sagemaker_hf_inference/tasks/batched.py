@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import cut
 from sagemaker_hf_inference.engines.choice import choose_engine
-from sagemaker_hf_inference.engines.eager import eager_engine
+from sagemaker_hf_inference.engines.eager import UnusualModelError, eager_engine
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.samples import Samples
-from sagemaker_hf_inference.errors import InferenceError, StartupError, is_out_of_memory
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
+from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class _Progress:
         if len(self.outputs) == len(self.item.rows):
             try:
                 self.answer = self.item.finish([self.outputs.pop(index) for index in range(len(self.item.rows))])
-            except Exception as error:
+            except Exception as error:  # it fails this item's request alone, and the handler gives it a status
                 self.error = error
 
 
@@ -79,18 +81,25 @@ class BatchedTask(Task, ABC):
 
     def prepare(self, options: EngineOptions) -> None:
         try:
-            self.engine = choose_engine(self.model.model, self._samples(options), options)
-            self.engine_name = str(self.engine)
-        except Exception as error:
-            if (
-                isinstance(error, StartupError)
-                or is_out_of_memory(error)
-                or self.needs_engine
-                or (not options.may_fall_back and options.engine != "torch")
-            ):
+            samples = self._samples(options)
+            self.engine = choose_engine(self.model.model, samples, options)
+        except UnusualModelError as error:
+            if self.needs_engine or (not options.may_fall_back and options.engine != "torch"):
                 raise
-            logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %r", error)
+            logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %s", error)
             self.batches = False
+            return
+        self.engine_name = str(self.engine)
+        self.measure_outputs(samples.built_in)
+
+    def measure_outputs(self, samples: Sequence[Arrays]) -> None:
+        row, per_token = min(samples, key=length_of), self.engine.signature.per_token
+        outputs = self.engine.run_rows([row])[0]
+        self._widths = {name: one.size // (len(one) if name in per_token else 1) for name, one in outputs.items()}
+
+    def count_outputs(self, name: str, tokens: float) -> float:
+        """The numbers in one of the model's outputs, for a row of so many tokens."""
+        return self._widths[name] * (tokens if name in self.engine.signature.per_token else 1)
 
     def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         return [(self.model.model, self._samples(options))] if self.batches else []
@@ -103,31 +112,31 @@ class BatchedTask(Task, ABC):
         model = self.model.model
         self.engine = getattr(model, "stored_engine", None) or eager_engine(model, built_in)
         try:
-            plans = [self.plan(self.read(data)) for data in options.samples]
+            self.measure_outputs(built_in)
+            plans = [self.plan(self.read(data, Budget(self.settings))) for data in options.samples]
         except InferenceError as error:
             raise StartupError(f"A sample does not fit the task. {error}") from None
         return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
 
-    def predict(self, batch: Sequence[Any]) -> list[Prediction | BaseException]:
+    def predict(self, calls: Sequence[Call]) -> list[Prediction | BaseException]:
         if not self.batches:
-            return super().predict(batch)
-        plans = [self._plan_or_outcome(data) for data in batch]
+            return super().predict(calls)
+        plans = [self._plan_or_outcome(call) for call in calls]
         progress = [[_Progress(item) for item in plan.items] if isinstance(plan, Plan) else [] for plan in plans]
         self._run([one for record in progress for one in record])
         return [
             _outcome(plan, done) if isinstance(plan, Plan) else plan for plan, done in zip(plans, progress, strict=True)
         ]
 
-    def _plan_or_outcome(self, data: Any) -> Plan | Prediction | Exception:
+    def _plan_or_outcome(self, call: Call) -> Plan | Prediction | Exception:
         try:
-            call = self.read(data)
             try:
-                return self.plan_any(Call(call.inputs, dict(call.parameters)))
+                return self.plan_any(replace(call, parameters=dict(call.parameters)))
             except MisfitError:
                 if self.is_ours:
                     raise
                 return self.answer(call)  # the user's pipeline is the judge of what it takes
-        except Exception as error:
+        except Exception as error:  # the handler gives it a status
             return error
 
     def _run(self, progress: list[_Progress]) -> None:
@@ -140,7 +149,7 @@ class BatchedTask(Task, ABC):
 
     def split_parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The pipeline's own reading of `parameters`: those for its preprocessing, and for its postprocessing."""
-        for name in ("batch_size", "num_workers"):
+        for name in COMMON:
             parameters.pop(name, None)
         before, _, after = self.model._sanitize_parameters(**parameters)
         return self.model._preprocess_params | before, self.model._postprocess_params | after

@@ -9,9 +9,20 @@ from sagemaker_hf_inference.engines.saved_model import SavedModelEngine
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import classification, compat, diffusion, media, sentences, tokens, vision
+from sagemaker_hf_inference.tasks import (
+    classification,
+    diffusion,
+    media,
+    sentences,
+    sound,
+    speaking,
+    tables,
+    tokens,
+    vision,
+)
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.generation import Generation
+from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 from sagemaker_hf_inference.tasks.pooling import encoder_folder
 from sagemaker_hf_inference.tasks.stored import stored_pipeline
@@ -37,10 +48,12 @@ _ON_IMAGES = (
 _CALLED: dict[str, type[Task]] = {
     **dict.fromkeys(["TextGeneration", "Text2TextGeneration"], Generation),
     **dict.fromkeys(_ON_IMAGES.split(), media.ImageTask),
-    **dict.fromkeys(["AudioClassification", "ZeroShotAudioClassification"], media.AudioTask),
+    **dict.fromkeys(["AudioClassification", "ZeroShotAudioClassification"], sound.AudioTask),
     **dict.fromkeys(["AnyToAny", "Decision"], media.MediaTask),
-    "AutomaticSpeechRecognition": media.SpeechRecognition,
+    "AutomaticSpeechRecognition": sound.SpeechRecognition,
     "VideoClassification": media.VideoTask,
+    "TextToAudio": speaking.TextToAudio,
+    "TableQuestionAnswering": tables.TableQuestions,
 }
 # Tasks beyond transformers' own, and the pipeline that each builds on.
 _OURS: dict[str, tuple[type[Task], str]] = {
@@ -79,12 +92,7 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
 
 
 def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
-    names = [
-        kind.__name__.removesuffix("Pipeline")
-        if kind.__module__.startswith(("transformers.pipelines.", compat.__name__))
-        else ""
-        for kind in type(pipeline).__mro__
-    ]
+    names = kinds_of(pipeline)
     if may_batch and names[0] in _BATCHED:
         return _BATCHED[names[0]]
     return next((_CALLED[name] for name in names if name in _CALLED), Task)

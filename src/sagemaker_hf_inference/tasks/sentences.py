@@ -7,22 +7,30 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.tasks.base import Call, check_count, check_names
+from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
+from sagemaker_hf_inference.tasks.parameters.tables import COMMON, LENGTH
 from sagemaker_hf_inference.tasks.pooling import Recipe, normalized
 from sagemaker_hf_inference.tasks.text import TextTask
 
-_TOKENIZING = ("truncation", "max_length")
-_EMBEDDING = ("prompt", "prompt_name", "normalize", "normalize_embeddings", "dimensions", "truncate_dim")
+_EMBEDDING = {
+    **dict.fromkeys(["prompt", "prompt_name"], checks.text()),
+    **dict.fromkeys(["normalize", "normalize_embeddings"], checks.FLAG),
+    **dict.fromkeys(["dimensions", "truncate_dim"], checks.whole()),
+}
+_RANKING = {"top_k": checks.whole(), "return_documents": checks.FLAG}
 
 
 class SentenceEmbeddings(TextTask):
     csv_fields: Sequence[Fields] = ()
     needs_engine = True
+    known_parameters = _EMBEDDING | LENGTH | COMMON
     example = '"some text"}, a list of texts, or {"inputs": {"source_sentence": "one", "sentences": ["another"]}'
 
     def prepare(self, options: EngineOptions) -> None:
@@ -30,13 +38,32 @@ class SentenceEmbeddings(TextTask):
         super().prepare(options)
 
     @cached_property
-    def limit(self) -> int | None:
-        return min(filter(None, [super().limit, self._recipe.max_tokens]), default=None)
+    def limit(self) -> int:
+        limit = super().limit
+        return min(limit, self._recipe.max_tokens or limit)
+
+    def estimate_texts(self, call: Call, budget: Budget) -> None:
+        is_comparison = isinstance(call.inputs, dict)
+        texts = each_input(call.inputs.get("sentences") if is_comparison else call.inputs)
+        self.estimate_rows(texts, budget, shared=len(self._prompt(call.parameters)))
+        if not is_comparison:
+            budget.spend_answer(numbers=len(texts) * min(self._width, self._dimensions(call.parameters) or self._width))
+
+    @cached_property
+    def _width(self) -> int:
+        return len(self._recipe.embed(np.ones((1, int(self.count_outputs(self._output, 1))), np.float32)))
+
+    @property
+    def _output(self) -> str:
+        return self.engine.signature.outputs[0]
+
+    def _dimensions(self, parameters: dict[str, Any]) -> int | None:
+        return parameters.get("dimensions") or parameters.get("truncate_dim") or self._recipe.dimensions
 
     def plan(self, call: Call) -> Plan:
         inputs = call.inputs
         if not isinstance(inputs, dict):
-            items = self._items(inputs if isinstance(inputs, list) else [inputs], call.parameters)
+            items = self._items(inputs if isinstance(inputs, list) else [inputs], call)
             return Plan(items, lambda vectors: {"embeddings": vectors if isinstance(inputs, list) else vectors[0]})
         if "source_sentence" not in inputs or not isinstance(inputs.get("sentences"), list):
             raise self.misfit(inputs)
@@ -44,28 +71,25 @@ class SentenceEmbeddings(TextTask):
         def compared(vectors: list[Any]) -> Any:
             return {"similarities": self._recipe.similarities(vectors[0], np.array(vectors))[1:]}
 
-        return Plan(self._items([inputs["source_sentence"], *inputs["sentences"]], call.parameters), compared)
+        return Plan(self._items([inputs["source_sentence"], *inputs["sentences"]], call), compared)
 
-    def _items(self, texts: list[Any], parameters: dict[str, Any]) -> list[Item]:
-        check_names(parameters, (*_EMBEDDING, *_TOKENIZING))
-        for name in ("dimensions", "truncate_dim"):
-            check_count(parameters, name)
-        recipe, prompt = self._recipe, self._prompt(parameters)
-        dimensions = parameters.get("dimensions") or parameters.get("truncate_dim") or recipe.dimensions
+    def _items(self, texts: list[Any], call: Call) -> list[Item]:
+        recipe, parameters = self._recipe, call.parameters
+        prompt, dimensions = self._prompt(parameters), self._dimensions(parameters)
         normalize = parameters.get("normalize") or parameters.get("normalize_embeddings")
-        tokenizing = {name: parameters[name] for name in _TOKENIZING if name in parameters}
+        tokenizing = {name: parameters[name] for name in LENGTH if name in parameters}
         skipped = 0
         if prompt and not recipe.pools_prompt:
-            ids = self.tokenize(prompt)[0][TOKENS]
+            ids = self.tokenize(call.budget, prompt)[0][TOKENS]
             skipped = len(ids) - (ids[-1] in self.model.tokenizer.all_special_ids)
 
         def finish(outputs: list[Arrays]) -> Any:
-            vector = recipe.embed(outputs[0][self.engine.signature.outputs[0]], skipped)[:dimensions]
+            vector = recipe.embed(outputs[0][self._output], skipped)[:dimensions]
             return normalized(vector) if normalize else vector
 
         def item_for(text: Any) -> Item:
             whole = prompt + self.text(text)
-            row, truncated = self.tokenize(whole.lower() if recipe.lower_case else whole, **tokenizing)
+            row, truncated = self.tokenize(call.budget, whole.lower() if recipe.lower_case else whole, **tokenizing)
             return Item([row], finish, truncated)
 
         return [item_for(text) for text in texts]
@@ -83,6 +107,7 @@ class SentenceEmbeddings(TextTask):
 class Ranking(TextTask):
     csv_fields: Sequence[Fields] = ()
     needs_engine = True
+    known_parameters = _RANKING | LENGTH | COMMON
     example = '{"query": "a question", "texts": ["one", "another"]}'
 
     def prepare(self, options: EngineOptions) -> None:
@@ -97,20 +122,22 @@ class Ranking(TextTask):
         self._gives_logits = str(named).endswith("Identity")
         super().prepare(options)
 
+    def estimate_texts(self, call: Call, budget: Budget) -> None:
+        if isinstance(inputs := call.inputs, dict):
+            self.estimate_rows(each_input(inputs.get("texts")), budget, shared=count_characters(inputs.get("query")))
+
     def plan(self, call: Call) -> Plan:
         inputs, parameters = call.inputs, call.parameters
         if not isinstance(inputs, dict) or "query" not in inputs or not isinstance(inputs.get("texts"), list):
             raise self.misfit(inputs)
-        check_names(parameters, ("top_k", "return_documents", *_TOKENIZING))
-        check_count(parameters, "top_k")
-        tokenizing = {name: parameters[name] for name in _TOKENIZING if name in parameters}
+        tokenizing = {name: parameters[name] for name in LENGTH if name in parameters}
 
         def score(outputs: list[Arrays]) -> float:
             logit = float(outputs[0]["logits"][0])
             return logit if self._gives_logits else float(np.exp(-np.logaddexp(0, -logit)))
 
         def item_for(text: Any) -> Item:
-            row, truncated = self.tokenize(inputs["query"], self.text(text), **tokenizing)
+            row, truncated = self.tokenize(call.budget, inputs["query"], self.text(text), **tokenizing)
             return Item([row], score, truncated)
 
         def best_first(scores: list[float]) -> Any:

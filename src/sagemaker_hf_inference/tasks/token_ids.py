@@ -8,8 +8,10 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
 from sagemaker_hf_inference.engines.eager import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.tasks.base import Call
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+from sagemaker_hf_inference.tasks.context_length import WITHOUT_OWN_LIMIT
 
 _HIGHEST_ID = 2**31
 
@@ -24,8 +26,12 @@ def raw_outputs(engine: Engine) -> list[str]:
     return [name for name in engine.signature.outputs if name.endswith("logits")] or engine.signature.outputs
 
 
-def plan_for_ids(inputs: Any, engine: Engine, limit: int | None = None, vocabulary: int = _HIGHEST_ID) -> Plan:
-    highest = {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": _HIGHEST_ID}
+def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) -> Plan:
+    vocabulary, types = (getattr(config, name, 0) or _HIGHEST_ID for name in ("vocab_size", "type_vocab_size"))
+    highest, outputs_wanted = (
+        {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": types},
+        raw_outputs(task.engine),
+    )
 
     def item_for(given: Any) -> Item:
         if not has_token_ids(given) or isinstance(given, list) or not given.keys() <= highest.keys():
@@ -37,14 +43,14 @@ def plan_for_ids(inputs: Any, engine: Engine, limit: int | None = None, vocabula
                 or not all(type(n) is int and 0 <= n < highest[name] for n in values)
             ):
                 raise InferenceError(f'"{name}" must be a list of whole numbers from 0 to {highest[name] - 1}.')
-        if len(set(map(len, given.values()))) > 1 or len(given[TOKENS]) > (limit or _HIGHEST_ID):
-            raise InferenceError(
-                "The lists of a row must be equally long" + (f", and {limit} at most." if limit else ".")
-            )
+        if len(set(map(len, given.values()))) > 1 or (length := len(given[TOKENS])) > limit:
+            raise InferenceError(f"The lists of a row must be equally long, and {limit} at most.")
+        call.budget.spend(Limit.TOKENS, length)
+        call.budget.spend_answer(numbers=sum(task.count_outputs(name, length) for name in outputs_wanted))
         row = {name: np.array(values, np.int64) for name, values in given.items()}
-        return Item([row], lambda outputs: {name: outputs[0][name] for name in raw_outputs(engine)})
+        return Item([row], lambda outputs: {name: outputs[0][name] for name in outputs_wanted})
 
-    return Plan.of(inputs, item_for)
+    return Plan.of(call.inputs, item_for)
 
 
 class TokenIds(BatchedTask):
@@ -58,11 +64,15 @@ class TokenIds(BatchedTask):
     def prepare(self, options: EngineOptions) -> None:
         self.engine, self.engine_name = self.model, str(self.model)
         probe(self.engine, self.built_in_samples())
+        self.measure_outputs(self.built_in_samples())
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        budget.spend(Limit.INPUTS, len(each_input(call.inputs)))
 
     def plan(self, call: Call) -> Plan:
         if not has_token_ids(call.inputs):
             raise self.misfit(call.inputs)
-        return plan_for_ids(call.inputs, self.engine)
+        return plan_for_ids(call, self, self.settings.max_sequence_length or WITHOUT_OWN_LIMIT)
 
     def tensors(self) -> dict[str, dict[str, int]]:
         return tensors_of(self.engine)

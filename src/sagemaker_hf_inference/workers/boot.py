@@ -6,6 +6,9 @@ import io
 import logging
 import os
 import sys
+import threading
+import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +23,10 @@ from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready
 if TYPE_CHECKING:
     from sagemaker_hf_inference.handler.service import HandlerService
 
+logger = logging.getLogger(__name__)
+
+_SLOW_LOAD_SECONDS = 60
+
 
 def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerService", Assignment]:
     """Ask the front what to serve, load it, and report how that went. Exits if it went badly."""
@@ -33,12 +40,32 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
     faulthandler.enable()
     sys.stdout, sys.stderr = (logs.for_printing(stream, assignment.settings) for stream in (sys.stdout, sys.stderr))
     try:
-        service = load_service(assignment, server)
+        with deadline(assignment.settings.load_timeout), _reporting_slow_load(assignment.settings.timeout):
+            service = load_service(assignment, server)
     except StartupError as error:
         link.send(Failed(assignment.settings.without_secrets(str(error)), error.status))
         os._exit(1)
     link.send(Ready(service.description))
     return service, assignment
+
+
+@contextmanager
+def _reporting_slow_load(timeout: float) -> Iterator[None]:
+    """Log where a load is after a minute, or a request's `timeout` if that is less, and at doubling intervals."""
+    loader, is_done, started = threading.get_ident(), threading.Event(), time.monotonic()
+
+    def report() -> None:
+        interval = min(timeout, _SLOW_LOAD_SECONDS)
+        while not is_done.wait(interval):
+            stack = "".join(traceback.format_stack(sys._current_frames()[loader])).rstrip()
+            logger.warning("The model is still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
+            interval *= 2
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
@@ -71,7 +98,7 @@ def answer(service: "HandlerService", requests: list[Request], seconds: float) -
         answers = service.handle(requests)
         if any(isinstance(one, Response) and one.status >= 400 for one in answers) and _gpu_is_broken():
             # Without an answer, so that the front tries each request again on a sound worker.
-            logging.getLogger(__name__).error("The CUDA context is broken, which only a new process mends")
+            logger.error("The CUDA context is broken, which only a new process mends")
             os._exit(1)
     return answers
 

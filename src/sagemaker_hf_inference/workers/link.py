@@ -72,13 +72,17 @@ class Cancel(msgspec.Struct, tag=True):
 
 Message = Hello | Assignment | Ready | Failed | Batch | Began | Answers | Chunk | End | Cancel
 
-encode = msgspec.msgpack.encode
+_ENCODER = msgspec.msgpack.Encoder()
+encode = _ENCODER.encode
 decode = msgspec.msgpack.Decoder(Message).decode
 
 
-def frame(message: Message) -> bytes:
-    body = encode(message)
-    return _LENGTH.pack(len(body)) + body
+def frame(message: Message) -> bytearray:
+    """A message behind its length, in one buffer, as copying a large body holds up the front."""
+    buffer = bytearray(_LENGTH.size)
+    _ENCODER.encode_into(message, buffer, _LENGTH.size)
+    _LENGTH.pack_into(buffer, 0, len(buffer) - _LENGTH.size)
+    return buffer
 
 
 async def read(reader: asyncio.StreamReader) -> Message | None:

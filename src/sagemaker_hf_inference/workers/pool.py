@@ -135,7 +135,7 @@ class Pool(ABC):
             gpu = index % self.sizing.gpus if self.sizing.gpus else None
             worker.send(replace(self.assignment, index=index, gpu=gpu, neuron_cores=self.sizing.neuron_cores))
             leftovers = self._files_of(worker)
-            report = await link.read(reader)
+            report = await self._load_report(worker, reader)
             if isinstance(report, link.Ready):
                 self.description, self._bad_loads, worker.is_ready = report.description, 0, True
                 self._announce()
@@ -151,6 +151,18 @@ class Pool(ABC):
             self.on_loss()
         self._announce()
         await worker.inbox.put(None)
+
+    async def _load_report(self, worker: Worker, reader: asyncio.StreamReader) -> link.Message | None:
+        """How a worker's load went, or None if it died. One that hangs ends itself, so the time tells the two apart."""
+        started, timeout, report = time.monotonic(), self.assignment.settings.load_timeout, None
+        try:
+            report = await asyncio.wait_for(link.read(reader), timeout + _GRACE_SECONDS)
+        except asyncio.TimeoutError:
+            worker.kill()
+        if report is None and time.monotonic() - started >= timeout:
+            advice = "The log shows where it was. If it needs longer, raise SAGEMAKER_HF_LOAD_TIMEOUT."
+            return link.Failed(f"The model did not load within {timeout:g} s. {advice}", 504)
+        return report
 
     async def _listen(self, worker: Worker, reader: asyncio.StreamReader) -> None:
         while (message := await link.read(reader)) is not None:

@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.settings import Settings
 
-_BUFFERED_CHUNKS = 256
+_BUFFERED_CHUNKS, _BUFFERED_BYTES = 256, 2**22
 
 
 class LiveStream:
@@ -14,13 +16,14 @@ class LiveStream:
         self.head = head
         self._stop_worker = stop_worker
         self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._bytes = 0
         self._has_room = asyncio.Event()
         self._error: str | None = None
         self._is_open = True
 
     async def put(self, chunk: bytes, patience: float) -> None:
         """Waits for a slow caller, which slows the worker in turn; one that reads nothing at all is dropped."""
-        if self._is_open and self._chunks.qsize() >= _BUFFERED_CHUNKS:
+        while self._is_open and (self._chunks.qsize() >= _BUFFERED_CHUNKS or self._bytes >= _BUFFERED_BYTES):
             self._has_room.clear()
             try:
                 await asyncio.wait_for(self._has_room.wait(), patience)
@@ -28,6 +31,7 @@ class LiveStream:
                 self.close("The stream was not read in time.")
         if self._is_open:
             self._chunks.put_nowait(chunk)
+            self._bytes += len(chunk)
 
     def end(self, error: str | None = None) -> None:
         if self._is_open:
@@ -44,16 +48,17 @@ class LiveStream:
     async def aclose(self) -> None:
         self.close()
 
-    async def whole(self, check_size: Callable[[int], None]) -> Response:
+    async def whole(self, settings: Settings) -> Response:
         body = bytearray()
         async for chunk in self:
             body += chunk
-            check_size(len(body))
+            Limit.ANSWER_BYTES.check(len(body), settings)
         self.head.body = bytes(body)
         return self.head
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while (chunk := await self._chunks.get()) is not None:
+            self._bytes -= len(chunk)
             self._has_room.set()
             yield chunk
         if self._error:

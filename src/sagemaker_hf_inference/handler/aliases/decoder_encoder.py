@@ -1,7 +1,8 @@
 """The incumbent's `decoder_encoder`, on our codecs. As there, JSON and CSV are written as `str`."""
 
 import json
-from functools import partial
+import os
+from functools import cache, partial
 from typing import Any
 
 from sagemaker_hf_inference.codecs import decoding, encoding, json_format, media_types
@@ -14,17 +15,24 @@ class _JSONEncoder(json.JSONEncoder):
         return json_format.plain(value)
 
 
+@cache
+def _settings() -> Settings:
+    """The defaults for formats, as the incumbent has no settings for them, and the server's own limits."""
+    own = Settings.read(os.environ)
+    return Settings(**{name: value for name, value in vars(own).items() if name.startswith("max_")})
+
+
 def decode(content: str | bytes, content_type: str = media_types.JSON) -> Any:
     parsed = MediaType.parse(content_type)
     if isinstance(content, str):
         content, parsed = content.encode(), MediaType(parsed.name)
-    decoded = decoding.decode(bytes(content), parsed, Settings())
+    decoded = decoding.decode(bytes(content), parsed, _settings())
     values = [record.read() for record in decoded.records]
     return values if decoded.is_lines else values[0]
 
 
 def encode(content: Any, accept_type: str = media_types.JSON) -> str | bytes:
-    body, content_type = encoding.encode([content], accept_type, decoding.Decoded([]), Settings())
+    body, content_type = encoding.encode([content], accept_type, decoding.Decoded([]), _settings())
     assert isinstance(body, bytes)
     is_text = MediaType(content_type).kind in (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
     return body.decode() if is_text else body

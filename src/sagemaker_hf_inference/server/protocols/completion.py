@@ -7,10 +7,13 @@ from typing import Any
 
 from starlette.requests import Request
 
+from sagemaker_hf_inference.checks import STOP_TEXTS
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.messages import Response, value_in
 from sagemaker_hf_inference.server.http import whole_number
-from sagemaker_hf_inference.server.protocols.asking import request_with, require_answer, task_of
+from sagemaker_hf_inference.server.offload import offload
+from sagemaker_hf_inference.server.protocols.asking import body_with, members_of, request_with, require_answer, task_of
 from sagemaker_hf_inference.server.served_model import ServedModel
 from sagemaker_hf_inference.workers.streams import Answer
 
@@ -64,7 +67,7 @@ def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
     options: dict[str, Any] = {
         name: call[name] for name in ("temperature", "top_p", "seed") if call.get(name) is not None
     }
-    if not all(type(value) in (int, float) and value >= 0 for value in options.values()):
+    if not all(type(value) in (int, float) and 0 <= value < 2**64 for value in options.values()):
         raise InferenceError('"temperature", "top_p" and "seed" must be numbers from 0 up.')
     sampling: dict[str, Any] = {name: float(options.pop(name)) for name in ("temperature", "top_p") if name in options}
     if sampling:
@@ -73,27 +76,30 @@ def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
     if length or not is_chat:
         options["max_new_tokens"] = whole_number(call, length or "max_tokens", _COMPLETION_TOKENS, lowest=1)
     stops = [call["stop"]] if isinstance(call.get("stop"), str) else call.get("stop") or []
-    if not isinstance(stops, list) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise InferenceError('"stop" must be a text or a list of texts, none of them empty.')
+    STOP_TEXTS.check("stop", stops)
     return options | ({"stop": stops} if stops else {})
 
 
-async def generate(http: Request, model: ServedModel, prompts: list[Any], options: dict[str, Any]) -> Pieces:
+async def generate(http: Request, model: ServedModel, prompts: list[str], options: dict[str, Any]) -> Pieces:
+    """The pieces for each prompt in turn. Prompts are given as JSON."""
+    budget = Budget(model.settings)
     streams = bool(model.pool.description and model.pool.description.streams)
     if not streams and task_of(model) == "text-generation":
         options = options | {"return_full_text": False}
     for choice, prompt in enumerate(prompts):
         own = options | ({"seed": options["seed"] + choice} if "seed" in options else {})
-        answer = await model.answer(request_with(http, prompt, own, **({"stream": True} if streams else {})))
+        answer = await model.answer(
+            request_with(http, body_with(prompt, members_of(own), stream=streams), len(prompts))
+        )
         try:
             if isinstance(answer, Response):
                 require_answer(answer)
+            budget.add((answer if isinstance(answer, Response) else answer.head).usage.spent)
             stops = _Stops(options.get("stop", []))
             if not streams:  # hooks expect a whole prediction, and say nothing of tokens
-                whole = (
-                    answer if isinstance(answer, Response) else await answer.whole(model.settings.check_response_size)
-                )
-                yield Piece(choice, stops.release(_text_in(whole.value(), model.name), is_last=True), "stop")
+                whole = answer if isinstance(answer, Response) else await answer.whole(model.settings)
+                text = await offload(len(whole.body), _text_in, whole.body, model.name)
+                yield Piece(choice, stops.release(text, is_last=True), "stop")
                 continue
             async for event in _events(answer):
                 details = event["details"]
@@ -118,7 +124,8 @@ async def _events(answer: Answer) -> AsyncIterator[Any]:
             yield json.loads(frame.removeprefix(b"data:"))
 
 
-def _text_in(prediction: Any, model: str) -> str:
+def _text_in(body: bytes, model: str) -> str:
+    prediction = value_in(body)
     while not isinstance(prediction, str):
         if isinstance(prediction, list) and prediction:
             prediction = prediction[-1]

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.server.http import json_reply, read_body, read_object, registry_of, whole_number
+from sagemaker_hf_inference.server.http import json_reply, read_options, registry_of, whole_number
 from sagemaker_hf_inference.server.protocols import multi_model
 from sagemaker_hf_inference.server.protocols.asking import model_in_path
 
@@ -24,8 +24,7 @@ _USUAL_DELAY = 100
 
 
 async def register(http: Request) -> Response:
-    registry, body = registry_of(http), await read_body(http)
-    asked = {**(await read_object(http, body) if body else {}), **http.query_params}
+    registry, asked = registry_of(http), {**await read_options(http), **http.query_params}
     path, settings = _in_store(registry.settings.model_store, asked.get("url")), registry.settings
     if asked.get("handler"):
         raise InferenceError("The handler is the one in the archive's manifest. Leave the parameter out.")

@@ -10,14 +10,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http import json_reply, pass_through, read_object, registry_of, whole_number
+from sagemaker_hf_inference.server.http import json_reply, pass_through, read_options, registry_of, whole_number
 from sagemaker_hf_inference.server.served_model import ServedModel
 
 _PAGE = 100
 
 
 async def load(http: Request) -> Response:
-    registry, asked = registry_of(http), await read_object(http)
+    registry, asked = registry_of(http), await read_options(http)
     name, url = asked.get("model_name"), asked.get("url")
     if not (
         isinstance(name, str) and name and name.isprintable() and isinstance(url, str) and url.isprintable() and url

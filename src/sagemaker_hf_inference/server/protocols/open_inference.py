@@ -1,5 +1,7 @@
 """The Open Inference Protocol, version 2, as Triton and KServe speak it over HTTP."""
 
+import json
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
@@ -7,19 +9,33 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_tensors
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http import json_reply, parsed, read_body, read_object, registry_of, whole_number
-from sagemaker_hf_inference.server.protocols.asking import ask, model_in_path, reply_from, request_with, task_of
+from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.server.http import body_of, json_reply, registry_of, whole_number
+from sagemaker_hf_inference.server.offload import offload
+from sagemaker_hf_inference.server.protocols.asking import (
+    Written,
+    ask,
+    body_with,
+    check_fan_out,
+    members_of,
+    model_in_path,
+    reply_from,
+    task_of,
+)
 from sagemaker_hf_inference.server.served_model import ServedModel
+from sagemaker_hf_inference.settings import Settings
 
 _JSON_LENGTH = "inference-header-content-length"
 _PLATFORM = "sagemaker-hf-inference"
 _FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
-# Each tensor's name, datatype and shape.
+Layout = dict[str, list[tuple[str, str, list[int]]]]  # for inputs and outputs: each tensor's name, datatype and shape
+
 _TEXT = {"inputs": [("TEXT", "BYTES", [-1])], "outputs": [("PREDICTION", "BYTES", [-1])]}
 _ZERO_SHOT = {
     "inputs": [("sequence", "BYTES", [-1, 1]), ("labels", "BYTES", [-1, -1])],
@@ -27,7 +43,7 @@ _ZERO_SHOT = {
 }
 
 
-def _layout(model: ServedModel) -> dict[str, list[tuple[str, str, list[int]]]]:
+def _layout(model: ServedModel) -> Layout:
     return _ZERO_SHOT if task_of(model) == "zero-shot-classification" else _TEXT
 
 
@@ -69,49 +85,64 @@ async def model_config(http: Request) -> Response:
     )
 
 
+@dataclass
+class _ReplyForm:
+    head: dict[str, str]
+    wanted: dict[str, bool]  # the outputs to send, and whether each goes in binary
+    shape: list[int]  # of the texts, or of the labels
+
+
 async def infer(http: Request) -> Response:
     model = model_in_path(http)
-    call, tensors = await _read_call(http)
-    layout, options = _layout(model), parameters_of(call)
-    if tensors.keys() != set(names := [name for name, *_ in layout["inputs"]]):
-        raise InferenceError(
-            f"{model.name} takes the inputs {' and '.join(names)}, not {', '.join(tensors) or 'none'}."
+    async with body_of(http) as body:
+        length = (
+            whole_number(http.headers, _JSON_LENGTH, 0, highest=len(body)) if _JSON_LENGTH in http.headers else None
         )
-    wanted = _wanted(call, [name for name, *_ in layout["outputs"]])
-    parameters = {name: value for name, value in options.items() if name not in _FOR_TRITON_ITSELF}
-    if layout is _TEXT:
-        responses = await ask(http, model, (request_with(http, text, parameters) for text in tensors["TEXT"].values))
-        outputs = {"PREDICTION": Tensor(tensors["TEXT"].shape, [write_json(one.value()).decode() for one in responses])}
-    else:
-        texts, labels = tensors["sequence"].values, tensors["labels"].rows()
-        if len(tensors["labels"].shape) != 2 or len(labels) != len(texts):
-            raise InferenceError(f"labels must have the shape [{len(texts)}, k]: a row for each sequence.")
-        asked = [parameters | {"candidate_labels": [label for label in row if label]} for row in labels]
-        responses = await ask(http, model, (request_with(http, *pair) for pair in zip(texts, asked, strict=True)))
-        outputs = _ranked([response.value() for response in responses], len(labels[0]))
+        bodies, form = await offload(len(body), _read_call, body, length, _layout(model), model.settings)
+        form.head = {"model_name": model.name, "model_version": model.version, **form.head}
+        return await reply_from(await ask(http, model, bodies), _write_reply, form)
 
+
+def _read_call(body: bytes, length: int | None, layout: Layout, settings: Settings) -> tuple[list[bytes], _ReplyForm]:
+    """The bodies that a call stands for. `length` is that of its JSON, if binary tensors follow."""
+    call: dict[str, Any]
+    if length == 0:
+        call, tensors = {"parameters": {"binary_data_output": True}}, {"TEXT": Tensor([1], [decode_text(body)])}
+    else:
+        call = read_object(body[:length], settings)
+        tensors = read_tensors(call.get("inputs"), body[length or len(body) :], settings)
+    if tensors.keys() != set(names := [name for name, *_ in layout["inputs"]]):
+        raise InferenceError(f"The model takes the inputs {' and '.join(names)}, not {', '.join(tensors) or 'none'}.")
+    wanted = _wanted(call, [name for name, *_ in layout["outputs"]])
+    shared = members_of({name: value for name, value in parameters_of(call).items() if name not in _FOR_TRITON_ITSELF})
+    texts, echoed = tensors[names[0]].values, {"id": str(call["id"])} if "id" in call else {}
+    check_fan_out(len(texts), shared, settings)
+    form = _ReplyForm(echoed, wanted, tensors[names[-1]].shape)
+    if layout == _TEXT:
+        return [body_with(json.dumps(text), shared) for text in texts], form
+    if len(form.shape) != 2 or form.shape[0] != len(texts):
+        raise InferenceError(f"labels must have the shape [{len(texts)}, k]: a row for each sequence.")
+    labels = (members_of({"candidate_labels": [label for label in row if label]}) for row in tensors["labels"].rows())
+    return [body_with(json.dumps(text), shared, own) for text, own in zip(texts, labels, strict=True)], form
+
+
+def _write_reply(bodies: list[bytes], form: _ReplyForm) -> Written:
+    answers = list(map(value_in, bodies))
+    if "PREDICTION" in form.wanted:
+        outputs = {"PREDICTION": Tensor(form.shape, [write_json(answer).decode() for answer in answers])}
+    else:
+        outputs = _ranked(answers, form.shape[1])
     described, binary = [], []
-    for name, is_binary in wanted.items():
+    for name, is_binary in form.wanted.items():
         tensor = outputs[name]
         binary += [tensor.to_bytes()] if is_binary else []
         data = {"parameters": {"binary_data_size": len(binary[-1])}} if is_binary else {"data": tensor.values}
         described.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, **data})
-    echoed = {"id": str(call["id"])} if "id" in call else {}
-    head = {"model_name": model.name, "model_version": model.version, **echoed, "outputs": described}
-    if not binary:
-        return reply_from(head, responses)
-    reply = reply_from(b"".join([text := write_json(head), *binary]), responses)
-    reply.headers[_JSON_LENGTH] = str(len(text))
-    return reply
-
-
-async def _read_call(http: Request) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    body = await read_body(http)
-    length = whole_number(http.headers, _JSON_LENGTH, len(body), highest=len(body))
-    if length == 0 and _JSON_LENGTH in http.headers:
-        return {"parameters": {"binary_data_output": True}}, {"TEXT": Tensor([1], [decode_text(body)])}
-    call = await read_object(http, body[:length])
-    return call, await parsed(body, lambda: read_tensors(call.get("inputs"), body[length:]))
+    head = write_json({**form.head, "outputs": described})
+    return b"".join([head, *binary]), {
+        "content-type": media_types.BYTES,
+        _JSON_LENGTH: str(len(head)),
+    } if binary else {}
 
 
 def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:

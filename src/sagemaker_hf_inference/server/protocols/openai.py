@@ -1,10 +1,12 @@
 """OpenAI's routes for embeddings, chat and completions."""
 
 import base64
+import json
 import struct
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request
@@ -13,22 +15,24 @@ from starlette.routing import Route
 
 from sagemaker_hf_inference import logs, messages
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.messages import value_in
 from sagemaker_hf_inference.server.http import (
     StreamedReply,
+    body_of,
     json_reply,
-    read_object,
     registry_of,
     while_connected,
     whole_number,
 )
+from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import completion
-from sagemaker_hf_inference.server.protocols.asking import ask, reply_from, request_with
+from sagemaker_hf_inference.server.protocols.asking import Written, ask, body_with, members_of, reply_from
 from sagemaker_hf_inference.server.protocols.completion import Piece
 from sagemaker_hf_inference.server.served_model import ServedModel
-
-_MOST_CHOICES = 128
+from sagemaker_hf_inference.settings import Settings
 
 
 def model_entry(model: ServedModel) -> dict[str, Any]:
@@ -39,37 +43,57 @@ async def list_models(http: Request) -> Response:
     return json_reply({"object": "list", "data": [model_entry(model) for model in registry_of(http).models.values()]})
 
 
-def _model_for(http: Request, call: dict[str, Any]) -> ServedModel:
+def _model_for(http: Request, name: str) -> ServedModel:
     """A server with a model of its own answers to any name, so that clients need not change theirs."""
-    registry, name = registry_of(http), str(call.get("model"))
+    registry = registry_of(http)
     return registry.main_model() if registry.main_name and name not in registry.models else registry.named(name)
 
 
-def _texts(call: dict[str, Any], field: str) -> list[str]:
+def _texts(call: dict[str, Any], field: str, settings: Settings) -> list[str]:
     texts = [call[field]] if isinstance(call.get(field), str) else call.get(field)
     if not isinstance(texts, list) or not texts or not all(isinstance(text, str) for text in texts):
         raise InferenceError(f'"{field}" must be a text or a list of texts. Token ids would be of another tokenizer.')
+    Limit.INPUTS.check(len(texts), settings)
     return texts
 
 
+@dataclass
+class _EmbeddingCall:
+    model: str
+    count: int
+    in_base64: bool
+
+
 async def embeddings(http: Request) -> Response:
-    call = await read_object(http)
-    model, texts, form = _model_for(http, call), _texts(call, "input"), call.get("encoding_format") or "float"
+    async with body_of(http) as body:
+        body, call = await offload(len(body), _read_embedding_call, body, registry_of(http).settings)
+        model = _model_for(http, call.model)
+        responses = await ask(http, model, [body])
+    return await reply_from(responses, _write_embeddings, replace(call, model=model.name), responses[0].usage.tokens)
+
+
+def _read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _EmbeddingCall]:
+    call = read_object(body, settings)
+    texts, form = _texts(call, "input", settings), call.get("encoding_format") or "float"
     if form not in ("float", "base64"):
         raise InferenceError('"encoding_format" must be float or base64.')
     shortened = {"dimensions": call["dimensions"], "normalize": True} if call.get("dimensions") is not None else {}
-    responses = await ask(http, model, [request_with(http, texts, shortened)])
-    answer = responses[0].value()
+    asked = _EmbeddingCall(str(call.get("model")), len(texts), form == "base64")
+    return body_with(json.dumps(texts), members_of(shortened)), asked
+
+
+def _write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> Written:
+    answer = value_in(bodies[0])
     vectors: Any = answer.get("embeddings") if isinstance(answer, dict) else answer
-    if not _are_vectors(vectors, len(texts)):
+    if not _are_vectors(vectors, call.count):
         raise InferenceError(
-            f"{model.name} does not give a vector for each text. Serve one with --task sentence-embeddings."
+            f"{call.model} does not give a vector for each text. Serve one with --task sentence-embeddings."
         )
-    if form == "base64":
+    if call.in_base64:
         vectors = [base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() for vector in vectors]
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], responses[0].usage.tokens)
-    return reply_from({"object": "list", "model": model.name, "data": data, "usage": usage}, responses)
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], tokens)
+    return write_json({"object": "list", "model": call.model, "data": data, "usage": usage}), {}
 
 
 def _are_vectors(value: Any, count: int) -> bool:
@@ -77,20 +101,41 @@ def _are_vectors(value: Any, count: int) -> bool:
     return all(isinstance(row, list) and row and isinstance(row[0], int | float) for row in rows)
 
 
+@dataclass
+class _CompletionCall:
+    model: str
+    prompts: list[str]  # each as JSON
+    each: int  # choices for a prompt
+    options: dict[str, Any]
+    stream: bool
+    with_usage: bool
+
+
 async def complete(http: Request) -> Response:
-    call, is_chat = await read_object(http), "/chat/" in http.scope["path"]
-    model = _model_for(http, call)
-    prompts: list[Any] = [completion.messages_in(call)] if is_chat else _texts(call, "prompt")
-    each = whole_number(call, "n", 1, lowest=1, highest=_MOST_CHOICES)
-    options = completion.options_in(call, is_chat=is_chat)
-    pieces = completion.generate(http, model, [prompt for prompt in prompts for _ in range(each)], options)
-    writer = _Writer(model.name, is_chat=is_chat, each=each)
-    if not call.get("stream"):
-        return json_reply(await while_connected(http, writer.whole(pieces)))
-    first = await while_connected(http, anext(pieces))  # so that a refusal still gets its status
-    with_usage = isinstance(call.get("stream_options"), dict) and bool(call["stream_options"].get("include_usage"))
+    is_chat = "/chat/" in http.scope["path"]
+    async with body_of(http) as body:
+        call = await offload(len(body), _read_completion_call, body, is_chat, registry_of(http).settings)
+        model = _model_for(http, call.model)
+        prompts = [prompt for prompt in call.prompts for _ in range(call.each)]
+        pieces = completion.generate(http, model, prompts, call.options)
+        writer = _Writer(model.name, is_chat=is_chat, each=call.each)
+        if not call.stream:
+            return Response(write_json(await while_connected(http, writer.whole(pieces))), media_type=media_types.JSON)
+        first = await while_connected(http, anext(pieces))  # so that a refusal still gets its status
     head = messages.Response(200, b"", {"content-type": media_types.EVENTS})
-    return StreamedReply(head, writer.events(first, pieces, with_usage=with_usage), pieces.aclose)
+    return StreamedReply(head, writer.events(first, pieces, with_usage=call.with_usage), pieces.aclose)
+
+
+def _read_completion_call(body: bytes, is_chat: bool, settings: Settings) -> _CompletionCall:
+    call = read_object(body, settings)
+    prompts: list[Any] = [completion.messages_in(call)] if is_chat else _texts(call, "prompt", settings)
+    each = whole_number(call, "n", 1, lowest=1)
+    Limit.BEAMS.check(each, settings)
+    Limit.SEQUENCES.check(len(prompts) * each, settings)
+    options = completion.options_in(call, is_chat=is_chat)
+    with_usage = isinstance(call.get("stream_options"), dict) and bool(call["stream_options"].get("include_usage"))
+    name, stream = str(call.get("model")), bool(call.get("stream"))
+    return _CompletionCall(name, list(map(json.dumps, prompts)), each, options, stream, with_usage)
 
 
 class _Writer:

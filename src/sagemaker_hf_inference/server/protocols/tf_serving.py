@@ -1,16 +1,30 @@
 """TensorFlow Serving's REST API."""
 
 import base64
+import json
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http import json_reply, read_object
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.server.http import body_of, json_reply
+from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import openai
-from sagemaker_hf_inference.server.protocols.asking import ask, model_in_path, reply_from, request_with
+from sagemaker_hf_inference.server.protocols.asking import (
+    Written,
+    ask,
+    body_with,
+    check_fan_out,
+    model_in_path,
+    reply_from,
+)
+from sagemaker_hf_inference.settings import Settings
 
 _SIGNATURE = "serving_default"
 
@@ -49,34 +63,49 @@ async def metadata(http: Request) -> Response:
 
 
 async def predict(http: Request) -> Response:
-    model, call = model_in_path(http), await read_object(http)
+    model = model_in_path(http)
+    async with body_of(http) as body:
+        bodies, layout = await offload(len(body), _read_call, body, model.settings)
+        return await reply_from(await ask(http, model, bodies), _write_reply, layout)
+
+
+@dataclass
+class _Layout:
+    in_rows: bool
+    are_tensors: bool
+
+
+def _read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
+    call = read_object(body, settings)
     if call.get("signature_name") not in (None, "", _SIGNATURE):
         raise InferenceError(f'The only "signature_name" is {_SIGNATURE}.')
     if ("instances" in call) == ("inputs" in call):
         raise InferenceError('Send exactly one of "instances", a list of rows, and "inputs", their columns.')
-    rows = call["instances"] if "instances" in call else _rows_of(call["inputs"])
+    rows = call["instances"] if "instances" in call else _rows_of(call["inputs"], settings)
     if not isinstance(rows, list) or not rows:
         raise InferenceError('"instances" must be a list of texts, or of objects with "input_ids".')
+    Limit.INPUTS.check(len(rows), settings)
     inputs = [_input_of(row) for row in rows]
-    responses = await ask(http, model, (request_with(http, one) for one in inputs))
-    answers = [response.value() for response in responses]
-
     are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)
-    names = list(answers[0]) if are_tensors and all(isinstance(answer, dict) for answer in answers) else []
+    return [body_with(json.dumps(one)) for one in inputs], _Layout("instances" in call, are_tensors)
+
+
+def _write_reply(bodies: list[bytes], layout: _Layout) -> Written:
+    answers = list(map(value_in, bodies))
+    names = list(answers[0]) if layout.are_tensors and all(isinstance(one, dict) for one in answers) else []
     if len(names) == 1:
         answers = [answer[names[0]] for answer in answers]
-    if "instances" in call:
-        return reply_from({"predictions": answers}, responses)
-    return reply_from(
-        {"outputs": {n: [one[n] for one in answers] for n in names} if len(names) > 1 else answers}, responses
-    )
+    if layout.in_rows:
+        return write_json({"predictions": answers}), {}
+    return write_json({"outputs": {n: [one[n] for one in answers] for n in names} if len(names) > 1 else answers}), {}
 
 
-def _rows_of(inputs: Any) -> Any:
+def _rows_of(inputs: Any, settings: Settings) -> Any:
     if not isinstance(inputs, dict) or "b64" in inputs:
         return inputs if isinstance(inputs, list) else [inputs]
     if not all(isinstance(column, list) for column in inputs.values()) or len(set(map(len, inputs.values()))) != 1:
         raise InferenceError('Each column of "inputs" must be a list, and all of one length.')
+    check_fan_out(len(next(iter(inputs.values()))), "".join(inputs), settings)  # each row repeats the names
     return [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
 
 

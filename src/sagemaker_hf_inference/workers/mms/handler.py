@@ -57,7 +57,7 @@ class _Handler:
 
     def _whole(self, stream: Stream) -> Response:
         with boot.deadline(self._settings.timeout):
-            return stream.whole(self._settings.check_response_size)
+            return stream.whole(self._settings)
 
 
 _handler: _Handler | None = None

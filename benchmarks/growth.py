@@ -1,0 +1,115 @@
+"""Time each reader and writer on awkward text at one and ten times a size. It fails where time grows much faster."""
+
+import gzip
+import json
+import logging
+import sys
+import timeit
+from contextlib import suppress
+from functools import partial
+
+from sagemaker_hf_inference import logs
+from sagemaker_hf_inference.codecs import compression, embedded, media_types
+from sagemaker_hf_inference.codecs.csv_writer import write_csv
+from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.server.protocols import completion, open_inference, tf_serving, torchserve
+from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
+
+SIZE, MOST_GROWTH = 20_000, 30
+SETTINGS = Settings(hub_token="token", max_form_fields=10**9, **UNLIMITED_ROWS)
+# Each is repeated to the size, between each of the starts and ends.
+FILLERS = ['"', '""', '"a\n', '""\n', " ", "\n", "\r", " \n", ",", ";\n", "\t", "[", "[],", "\\", '\\"', "1", "=", "%"]
+FILLERS += ["a,b\n", "{}\n", 'a="', "\r\n--b", "\r\n--b\r\na: b\r\n\r\n", "-"]
+FRAMES = [("", ""), ('"', "x"), ("-", "x"), ("text,a\n", '"'), ("--b\r\n\r\n", "")]
+
+
+class Sink:
+    def write(self, text):
+        pass
+
+
+def read(content_type, text):
+    for record in decode(body := text.encode(), content_type_of(content_type, body), SETTINGS).records:
+        record.read()
+
+
+def print_in_pieces(text):
+    stream = logs.for_printing(Sink(), SETTINGS)
+    for start in range(0, len(text), 4):
+        stream.write(text[start : start + 4])
+
+
+def release_in_pieces(text):
+    stops = completion._Stops(["  x", '""x'])
+    for start in range(0, len(text), 4):
+        stops.release(text[start : start + 4], is_last=False)
+
+
+def find_keys(text):
+    Exchange(Request("id", text.encode()), SETTINGS, has_own_postprocess=False).caller.names("a")
+
+
+def echo_header(text):
+    exchange = Exchange(Request("id", b"{}"), SETTINGS, has_own_postprocess=False)
+    exchange.processor.add_response_property(text, text)
+    exchange.response(b"", "")
+
+
+def tensor(text):
+    described = {"name": "TEXT", "datatype": "BYTES", "shape": [len(text)], "data": list(text)}
+    open_inference._read_call(json.dumps({"inputs": [described]}).encode(), None, open_inference._TEXT, SETTINGS)
+
+
+EMPTY_MEMBER = gzip.compress(b"")
+WORK = {
+    **{
+        f"reading {kind}": partial(read, kind) for kind in ("text/csv", "application/json", "application/jsonlines", "")
+    },
+    "a wide CSV header": lambda text: read("text/csv", "text" + ",a" * (len(text) // 20) + "\na" * (len(text) // 20)),
+    "writing CSV": lambda text: write_csv([{"text": text}], SETTINGS),
+    "Accept": lambda text: media_types.negotiate(text, ["text/csv"]),
+    "Content-Type": lambda text: media_types.MediaType.parse("a;" + text).without("charset"),
+    "base64": lambda text: embedded.file_bytes(text, "image", Budget(SETTINGS)),
+    "a multipart form": lambda text: torchserve._from_form(text.encode(), "a; boundary=b", SETTINGS),
+    "a URL-encoded form": lambda text: torchserve._recognised(b"data=" + text.encode(), media_types.FORM),
+    "gzip members": lambda text: compression.expand(EMPTY_MEMBER * (len(text) // 20), 10**6, SETTINGS),
+    "Triton's tensors": tensor,
+    "TF Serving's rows": lambda text: tf_serving._read_call(json.dumps({"instances": text.split()}).encode(), SETTINGS),
+    "OpenAI's stop texts": release_in_pieces,
+    "a request's keys": find_keys,
+    "a response header": echo_header,
+    "a hook's prints": print_in_pieces,
+}
+
+
+def seconds(work, text):
+    def run():
+        with suppress(InferenceError):
+            work(text)
+
+    return min(timeit.repeat(run, number=1, repeat=2))
+
+
+def main():
+    logging.disable()
+    worst = 0
+    print(f"{'Work':<34}{'Growth':>7}{'ms':>8}  On")
+    for name, work in WORK.items():
+        results = []
+        for filler in FILLERS:
+            for start, end in FRAMES:
+                small, large = (seconds(work, start + filler * (n // len(filler)) + end) for n in (SIZE, 10 * SIZE))
+                # Below a millisecond, caches and the clock say more than the algorithm.
+                results.append((large / max(small, 1e-3), large, start + filler + end))
+        growth, large, text = max(results)
+        worst = max(worst, growth)
+        print(f"{name:<34}{growth:>6.0f}x{large * 1000:>8.0f}  {text!r}", flush=True)
+    sys.exit(1 if worst > MOST_GROWTH else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Checks for the plain values that a caller sends. Each can say what it expects, for the refusal."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sagemaker_hf_inference.errors import InferenceError
+
+_LARGEST_WHOLE = 2**31 - 1  # native code takes no more
+_LONGEST_TEXT = 100_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Check:
+    expected: str
+    accepts: Callable[[Any], bool]
+    members: Mapping[str, "Check"] | None = None  # of an object whose names are known
+    binds_only_callers: bool = False  # as other values work too, but a caller is not trusted with them
+    drops_null: bool = False  # as the library would take it for a value, and fail
+
+    def __or__(self, other: "Check") -> "Check":
+        return Check(f"{self.expected}, or {other.expected}", lambda value: self.accepts(value) or other.accepts(value))
+
+    def check(self, name: str, value: Any) -> None:
+        if not self.accepts(value):
+            raise InferenceError(f'The parameter "{name}" must be {self.expected}.')
+
+
+def whole(lowest: int = 1, highest: int = _LARGEST_WHOLE) -> Check:
+    return Check(
+        f"a whole number from {lowest} to {highest}", lambda value: type(value) is int and lowest <= value <= highest
+    )
+
+
+def number(lowest: float = 0, highest: float = 1e6) -> Check:
+    return Check(
+        f"a number from {lowest:g} to {highest:g}",
+        lambda value: type(value) in (int, float) and lowest <= value <= highest,
+    )
+
+
+def text(longest: int = _LONGEST_TEXT, shortest: int = 0) -> Check:
+    return Check(
+        f"a text of {shortest} to {longest} characters" if shortest else f"a text of up to {longest} characters",
+        lambda value: isinstance(value, str) and shortest <= len(value) <= longest and not has_surrogate(value),
+    )
+
+
+def matching(pattern: str, expected: str) -> Check:
+    return Check(expected, lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value[:200])))
+
+
+def one_of(*choices: str, any_case: bool = False) -> Check:
+    return Check(
+        f"one of {', '.join(choices)}",
+        lambda value: isinstance(value, str) and (value.lower() if any_case else value) in choices,
+    )
+
+
+def list_of(item: Check, longest: int, shortest: int = 0) -> Check:
+    count = f"{shortest} to {longest}" if shortest else f"up to {longest}"
+    return Check(
+        f"a list of {count} items, each {item.expected}",
+        lambda value: (
+            isinstance(value, list | tuple) and shortest <= len(value) <= longest and all(map(item.accepts, value))
+        ),
+    )
+
+
+def pair_of(first: Check, second: Check) -> Check:
+    return Check(
+        f"a pair: {first.expected}, then {second.expected}",
+        lambda value: (
+            isinstance(value, list | tuple) and len(value) == 2 and first.accepts(value[0]) and second.accepts(value[1])
+        ),
+    )
+
+
+def object_of(members: Mapping[str, Check]) -> Check:
+    return Check("an object", lambda value: isinstance(value, dict), members)
+
+
+def for_callers(check: Check) -> Check:
+    return replace(check, binds_only_callers=True)
+
+
+def never_null(checks: Mapping[str, Check]) -> dict[str, Check]:
+    return {name: replace(check, drops_null=True) for name, check in checks.items()}
+
+
+def has_surrogate(value: str) -> bool:
+    """Whether a text has half of a surrogate pair, which has no UTF-8 form and so makes tokenizers raise."""
+    return not value.isascii() and bool(_SURROGATE.search(value))
+
+
+FLAG = Check("true or false", lambda value: isinstance(value, int) and value in (0, 1))
+# For each new set of these, transformers builds a table over its whole vocabulary, which grows with their lengths.
+STOP_TEXTS = text(64, 1) | list_of(text(64, 1), 16)
+
+
+def check_parameters(
+    parameters: Mapping[str, Any],
+    known: Mapping[str, Check],
+    is_callers: Callable[[str], bool],
+    *,
+    all_values: bool = True,
+    all_names: bool = True,
+) -> dict[str, Any]:
+    """A copy of `parameters` that holds nothing from the caller but known names with plain, checked values.
+
+    A script or an operator may add any name. Their values are checked unless `all_values` is off. With `all_names`
+    off, unknown names pass at the top level, for code that gives them a meaning of its own.
+    """
+    checked = {}
+    for name, value in parameters.items():
+        if (check := known.get(name)) is None:
+            if all_names and is_plain(value) and is_callers(name):
+                if value is None:
+                    continue
+                raise InferenceError(f"There is no parameter {name[:30]!r} here. {_advice(name, known)}")
+        elif value is None and check.drops_null:
+            continue
+        elif check.accepts is FLAG.accepts and FLAG.accepts(value):
+            value = bool(value)
+        elif check.members is not None and isinstance(value, dict):
+            value = check_parameters(value, check.members, is_callers, all_values=all_values)
+        elif value is not None and not check.accepts(value):
+            binds_all = all_values and not check.binds_only_callers
+            if is_plain(value) and (binds_all or is_callers(name)):
+                check.check(name, value)
+        checked[name] = value
+    return checked
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON could have held `value`. Anything else was made by a script."""
+    if isinstance(value, dict | list):
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | None)
+
+
+def _advice(name: str, known: Mapping[str, Check]) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(name[:100], known, 1, 0.8):
+        return f"Correct it to {close[0]!r}, or leave it out."
+    return f"Leave it out. These are known: {', '.join(known)}."

@@ -1,0 +1,91 @@
+"""Read HTML forms, multipart and URL-encoded."""
+
+import binascii
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes
+
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from sagemaker_hf_inference.codecs.media_types import MediaType
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
+
+_TRANSFER_DECODERS: dict[bytes, Callable[..., bytes]] = {
+    b"base64": binascii.a2b_base64,
+    b"quoted-printable": binascii.a2b_qp,
+}
+_WHOLE_ESCAPES = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
+
+
+@dataclass
+class Field:
+    content: bytes
+    content_type: str
+
+
+@dataclass
+class _Part:
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    content: bytearray = field(default_factory=bytearray)
+
+
+def read_multipart(body: bytes, content_type: MediaType, settings: Settings) -> dict[str, Field]:
+    """A form's fields by name. A form that is cut short, or has a name twice, is refused."""
+    has_bare_line_ends = b"\r\n" not in body  # as a form written by hand does
+    fields = {}
+    try:
+        boundary = content_type.parameter("boundary") or ""
+        for part in _parts(body.replace(b"\n", b"\r\n") if has_bare_line_ends else body, boundary, settings):
+            disposition = parse_options_header(part.headers.get(b"content-disposition"))[1]
+            if (name := disposition.get(b"name", b"").decode(errors="replace")) in fields:
+                raise ValueError("two fields have the same name")
+            content = part.content.replace(b"\r\n", b"\n") if has_bare_line_ends else part.content
+            decode = _TRANSFER_DECODERS.get(part.headers.get(b"content-transfer-encoding", b"").lower(), bytes)
+            fields[name] = Field(decode(content), part.headers.get(b"content-type", b"").decode("latin-1"))
+    except ValueError:  # the parser's errors are of this kind, and may quote the body
+        raise InferenceError(
+            "The form cannot be read: it is cut short, lacks its boundary, or has a name twice. "
+            "Send one field named data, or the body as it is."
+        ) from None
+    return fields
+
+
+def _parts(body: bytes, boundary: str, settings: Settings) -> list[_Part]:
+    parts: list[_Part] = []
+    name, value, has_ended = bytearray(), bytearray(), False
+
+    def begin_part() -> None:
+        parts.append(_Part())
+        Limit.FORM_FIELDS.check(len(parts), settings)
+
+    def end_header() -> None:
+        parts[-1].headers[bytes(name).lower()] = bytes(value).strip()
+        del name[:], value[:]
+
+    def end_form() -> None:
+        nonlocal has_ended
+        has_ended = True
+
+    parser = MultipartParser(
+        boundary,
+        {
+            "on_part_begin": begin_part,
+            "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+            "on_header_end": end_header,
+            "on_part_data": lambda data, start, end: parts[-1].content.extend(data[start:end]),
+            "on_end": end_form,
+        },
+    )
+    parser.write(body)
+    if not (boundary and parts and has_ended):
+        raise ValueError("the form is not whole")
+    return parts
+
+
+def read_url_encoded(value: bytes) -> bytes:
+    """Undo a field's escapes, in pieces, since the standard function makes an object of each."""
+    return b"".join(unquote_to_bytes(piece[0].replace(b"+", b" ")) for piece in _WHOLE_ESCAPES.finditer(value))

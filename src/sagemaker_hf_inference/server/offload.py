@@ -1,0 +1,46 @@
+"""Parse and write large bodies in a helper process. A thread would not do, as the parsers hold the GIL."""
+
+import functools
+import signal
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+import anyio.to_process
+
+from sagemaker_hf_inference.errors import InferenceError
+
+Result = TypeVar("Result")
+
+_LARGEST_INLINE = 2**17  # bytes, which take the event loop a few milliseconds
+_MOST_HELPERS = 4
+
+
+async def offload(size: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a module's `function`, which works on `size` bytes, where it cannot hold up other requests.
+
+    Its arguments and result are pickled here, so they should be bytes rather than many small objects.
+    """
+    if size < _LARGEST_INLINE:
+        return function(*arguments)
+    try:
+        return await anyio.to_process.run_sync(_in_helper, function, arguments, cancellable=True, limiter=_helpers())
+    except (MemoryError, anyio.BrokenWorkerProcess):
+        raise InferenceError("Reading this body or its answer ran out of memory. Send less at a time.", 507) from None
+
+
+@functools.cache
+def _helpers() -> anyio.CapacityLimiter:
+    return anyio.CapacityLimiter(_MOST_HELPERS)
+
+
+def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to our whole group, they would end it while we drain
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        return function(*arguments)
+    except (InferenceError, MemoryError):
+        raise
+    except Exception:  # pickling would lose the traceback
+        raise RuntimeError(f"A helper process failed:\n{traceback.format_exc()}") from None

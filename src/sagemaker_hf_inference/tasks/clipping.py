@@ -1,0 +1,38 @@
+"""Shorten a long text before it is tokenized, which takes 200 bytes of memory for each character."""
+
+from typing import Any
+
+from sagemaker_hf_inference.checks import has_surrogate
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
+
+NO_TRUNCATION = (False, "do_not_truncate")
+
+_SPARE_TOKENS = 128  # the word at the cut may be tokenized otherwise than in the whole text
+_CHARACTERS_PER_TOKEN = 8  # twice the usual, so that the first try mostly does
+_GROWTH = 4
+
+
+def clip(text: str, tokens: int, tokenizer: Any, settings: Settings) -> str:
+    """`text`, or a part of it with more than `tokens` tokens, which truncation turns into the same row."""
+    wanted = tokens + _SPARE_TOKENS
+    size = min(wanted * _CHARACTERS_PER_TOKEN, settings.max_text_length)
+    while len(text) > min(size * _GROWTH, settings.max_text_length):
+        part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+        if count_tokens(part, tokenizer) > wanted:
+            return part
+        if size == settings.max_text_length:
+            raise Limit.TEXT_LENGTH.refusal(settings)
+        size = min(size * _GROWTH, settings.max_text_length)
+    return text
+
+
+def count_tokens(text: str, tokenizer: Any) -> int:
+    require_encodable(text)
+    return len(tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"])
+
+
+def require_encodable(text: str) -> None:
+    if has_surrogate(text):
+        raise InferenceError("A text has half of a surrogate pair, as when it is cut inside an emoji.")

@@ -1,0 +1,48 @@
+"""How many tokens a generating model reads. Past that it fails, or slowly writes nonsense, so it is checked first."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.settings import Settings
+
+WITHOUT_OWN_LIMIT = 8192  # as for T5, whose memory would grow with the square of any length
+
+
+@dataclass(frozen=True)
+class Context:
+    tokens: int
+    is_hard: bool  # the model has a table of that many positions, so no setting can raise it
+
+    def check(self, length: int) -> None:
+        if length > self.tokens:
+            raise self.too_long(f"The text has {length} tokens")
+
+    def too_long(self, finding: str) -> InferenceError:
+        setting = "" if self.is_hard else " SAGEMAKER_HF_MAX_SEQUENCE_LENGTH sets the limit."
+        return InferenceError(
+            f"{finding}; the model reads {self.tokens} tokens. "
+            f'Shorten the text, set "truncation": true with a "max_length", or lower "max_new_tokens".{setting}'
+        )
+
+
+def of_reader(config: Any, settings: Settings) -> Context:
+    """For the prompt: the encoder's, if there is one."""
+    if not config.is_encoder_decoder:
+        return of_decoder(config, settings)
+    return _context(getattr(config, "encoder", None) or config, "max_encoder_position_embeddings", settings)
+
+
+def of_decoder(config: Any, settings: Settings) -> Context:
+    return _context(config.get_text_config(decoder=True), "max_decoder_position_embeddings", settings)
+
+
+def _context(config: Any, own_name: str, settings: Settings) -> Context:
+    positions = max(getattr(config, own_name, None) or getattr(config, "max_position_embeddings", None) or 0, 0)
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    is_rotary = bool(rope) or hasattr(config, "rope_theta")
+    if positions and not is_rotary and not 0 < (settings.max_sequence_length or 0) < positions:
+        return Context(positions, is_hard=True)
+    # Scaling stretches the trained positions, and only some configurations have that multiplied in.
+    stretched = int((rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1))
+    return Context(settings.max_sequence_length or max(positions, stretched) or WITHOUT_OWN_LIMIT, is_hard=False)

@@ -1,0 +1,17 @@
+"""Checks at transformers' entry points, where a caller's parameters end up however a script hands them on."""
+
+from pathlib import Path
+
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.after_import import after_import
+from sagemaker_hf_inference.tasks.guards import caller, generate, pipelines, templates, tokenizers
+
+
+def install(script: str | None, settings: Settings) -> None:
+    caller.operator = caller.Operator(Path(script).parent if script else None, settings)
+    after_import("transformers.generation.utils", generate.guard_torch)
+    after_import("transformers.generation.tf_utils", generate.guard_tensorflow)
+    after_import("transformers.pipelines.base", pipelines.guard)
+    after_import("transformers.tokenization_utils_base", templates.guard_tokenizers)
+    after_import("transformers.tokenization_utils_base", tokenizers.guard)
+    after_import("transformers.processing_utils", templates.guard_processors)

@@ -1,0 +1,145 @@
+"""Check a call of a model's `generate`: that it loads no code, and what it would cost, before any of the work."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from sagemaker_hf_inference.checks import FLAG, check_parameters, number, text
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.tasks import context_length
+from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.parameters import lookup, tables
+
+# These change no answer, and a static cache takes all its memory at once and is compiled for each length.
+_NOT_FOR_CALLERS = ("cache_implementation", "prefill_chunk_size")
+_USUAL_LENGTH = 20  # transformers' own, where nothing sets one
+_FLOAT_BYTES = 4
+
+
+def guard_torch(module: Any) -> None:
+    _guard(module.GenerationMixin)
+
+
+def guard_tensorflow(module: Any) -> None:
+    _guard(module.TFGenerationMixin)
+
+
+def _guard(mixin: Any) -> None:
+    generate = mixin.generate
+    positional = list(inspect.signature(generate).parameters)[1:]
+
+    @functools.wraps(generate)
+    def checked_generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (current := caller.current) is None:
+            return generate(model, *arguments, **keywords)
+        keywords = dict(zip(positional, arguments, strict=False)) | keywords
+        with current.ending_stream(keywords.get("streamer")):
+            current.refuse_code(keywords)
+            return _Call(model, keywords, current).run(functools.partial(generate, model))
+
+    mixin.generate = checked_generate
+
+
+class _Call:
+    def __init__(self, model: Any, keywords: dict[str, Any], current: caller.Caller) -> None:
+        self._model, self._caller, self._settings = model, current, current.settings
+        known = _own_options(model.__class__) | tables.GENERATE
+        self._keywords = check_parameters(keywords, known, current.names, all_values=False)
+        for name in filter(self._is_callers, _NOT_FOR_CALLERS):
+            del self._keywords[name]
+        if isinstance(watermark := self._keywords.get("watermarking_config"), dict):  # only version 5 converts it
+            self._keywords["watermarking_config"] = sys.modules["transformers"].WatermarkingConfig(**watermark)
+        self._config = model.config.get_text_config(decoder=True)
+        self._beams = max(self._option("num_beams") or 1, self._option("num_return_sequences") or 1)
+
+        text_inputs = (self._keywords.get(name) for name in ("input_ids", "inputs_embeds"))
+        given: Any = self._keywords.get("inputs")
+        ids = given if getattr(given, "ndim", 0) == 2 and "int" in str(given.dtype) else None
+        self._rows, self._read = _shape_of(next((one for one in (ids, *text_inputs) if one is not None), None))
+        self._prompt = self._read  # the tokens that the new ones follow
+        if model.config.is_encoder_decoder:
+            self._prompt = _shape_of(self._keywords.get("decoder_input_ids"))[1] or 1
+
+    def run(self, generate: Callable[..., Any]) -> Any:
+        asked = self._option("max_new_tokens") or max((self._option("max_length") or _USUAL_LENGTH) - self._prompt, 1)
+        sequences, budget = self._rows * self._beams, self._caller.budget
+        Limit.BEAMS.check(self._beams, self._settings)
+        Limit.GENERATED_TOKENS.check(sequences * asked, self._settings)
+        self._check_token_ids()
+        context = context_length.of_decoder(self._model.config, self._settings)
+        allowed = min(asked, self._room(context, asked))
+        if self._beams > 1:
+            Limit.BEAM_TOKENS.check(self._beams * (self._read + allowed), self._settings)
+        self._check_extra_outputs(sequences, allowed)
+        budget.spend(Limit.TOKENS, self._rows * self._read)
+        budget.spend(Limit.SEQUENCES, sequences)
+        budget.spend(Limit.GENERATED_TOKENS, sequences * allowed)
+
+        output = generate(**self._keywords | ({"max_new_tokens": allowed} if allowed < asked else {}))
+        ids = getattr(output, "sequences", output)
+        written = min(allowed, max(_shape_of(ids)[1] - self._prompt, 0))
+        budget.spend(Limit.GENERATED_TOKENS, sequences * (written - allowed))
+        if written == allowed < asked and self._is_unfinished(ids):
+            raise context.too_long(
+                f"The text has {self._read} tokens, and its answer did not end within {allowed} more"
+            )
+        return output
+
+    def _option(self, name: str) -> Any:
+        """An option's value, from wherever `generate` would take it."""
+        configs = (self._keywords.get("generation_config"), self._model.generation_config)
+        values = (self._keywords.get(name), *(getattr(config, name, None) for config in configs))
+        return next((value for value in values if value is not None), None)
+
+    def _room(self, context: context_length.Context, asked: int) -> int:
+        """The most new tokens that fit. More may be asked for, as an answer often ends sooner."""
+        context_length.of_reader(self._model.config, self._settings).check(self._read)
+        room = context.tokens + 1 - self._prompt  # the last token is never read
+        least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._prompt
+        is_hopeless = context.is_hard and asked > context.tokens
+        if room < max(1, min(least, asked)) or (is_hopeless and self._is_callers("max_new_tokens", "max_length")):
+            raise context.too_long(f"The text has {self._read} tokens, and {asked} more are asked for")
+        return room
+
+    def _check_token_ids(self) -> None:
+        names = list(tables.TOKEN_IDS_LOOKED_UP)
+        names += ["pad_token_id"] * (self._rows * self._beams > 1)
+        names += ["eos_token_id"] * bool(self._option("exponential_decay_length_penalty") or self._beams > 1)
+        for name in filter(self._is_callers, names):
+            lookup.check_token_ids(name, self._keywords[name], self._model.config)
+
+    def _check_extra_outputs(self, sequences: int, new: int) -> None:
+        """Bound what is kept from every step when scores, hidden states or attention are asked for."""
+        config, length = self._config, self._read + new
+        layers = getattr(config, "num_hidden_layers", 1)
+        numbers = {
+            **dict.fromkeys(["output_scores", "output_logits"], new * getattr(config, "vocab_size", 0)),
+            "output_hidden_states": length * layers * getattr(config, "hidden_size", 0),
+            "output_attentions": length**2 * layers * (getattr(config, "num_attention_heads", 0) or 0),
+        }
+        kept = sum(count for name, count in numbers.items() if self._keywords.get(name) and self._is_callers(name))
+        Limit.PREDICTION_BYTES.check(sequences * kept * _FLOAT_BYTES, self._settings)
+
+    def _is_unfinished(self, ids: Any) -> bool:
+        end = self._option("eos_token_id")
+        ends = [*(end if isinstance(end, list | tuple) else [end]), self._option("pad_token_id")]
+        is_forced = self._option("forced_eos_token_id") is not None  # so that the last token says nothing
+        return is_forced or any(int(row[-1]) not in ends for row in ids)
+
+    def _is_callers(self, *names: str) -> bool:
+        return any(self._keywords.get(name) is not None and self._caller.names(name) for name in names)
+
+
+@functools.cache
+def _own_options(model_class: Any) -> dict[str, Any]:
+    """What one kind of model takes beyond the usual. Such options are switches and names, and load nothing."""
+    methods = (getattr(model_class, name, None) for name in ("forward", "prepare_inputs_for_generation"))
+    names = {name for method in filter(None, methods) for name in inspect.signature(method).parameters}
+    return dict.fromkeys(names - {"self", "kwargs"}, FLAG | number(-1000, 1000) | text(100))
+
+
+def _shape_of(tensor: Any) -> tuple[int, int]:
+    """Rows and tokens."""
+    return (tensor.shape[0], tensor.shape[1]) if len(getattr(tensor, "shape", ())) > 1 else (1, 0)

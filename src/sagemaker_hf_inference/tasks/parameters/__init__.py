@@ -1,0 +1,1 @@
+"""The parameters that a caller may give each pipeline."""

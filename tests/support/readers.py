@@ -1,0 +1,191 @@
+"""Each reader of a caller's or a user's bytes, as a function for fuzzers, with examples to start from.
+
+A target returns or raises InferenceError or StartupError. Anything else is a fault, as is a broken assertion in it.
+"""
+
+import contextlib
+import gzip
+import io
+import json
+import struct
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from sagemaker_hf_inference.codecs import compression, json_format, media_types
+from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
+from sagemaker_hf_inference.codecs.encoding import encode
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_serving, torchserve
+from sagemaker_hf_inference.settings import Settings
+from tests.support.media import file_of, picture
+
+SETTINGS = Settings(max_image_pixels=10**6)
+OFFERED = ["application/json", "application/jsonlines", "text/csv"]
+
+
+def echo(body, content_type, settings=SETTINGS):
+    decoded = decode(body, content_type_of(content_type, body), settings)
+    values = [record.read() for record in decoded.records]
+    if content_type == "text/csv":
+        encode([values[0]["inputs"]], "text/csv", decoded, settings)
+    return values
+
+
+def csv(data):
+    options = [{}, {"batch_job": True}, {"csv_header": "id;text"}, {"csv_column": "a"}][len(data) % 4]
+    (value,) = echo(data, "text/csv", Settings(**options))
+    assert all(isinstance(row, str | dict) for row in value["inputs"])
+
+
+def json_lines(data):
+    """Also holds the quick count of depth to the parser's own result."""
+
+    def depth(value):
+        items = value.values() if isinstance(value, dict) else value
+        return 1 + max(map(depth, items), default=0) if isinstance(value, dict | list) else 0
+
+    with contextlib.suppress(ValueError, RecursionError):
+        levels = depth(json.loads(text := data.decode(), object_pairs_hook=lambda pairs: [one for _, one in pairs]))
+        json_format.check_json_limits(text, Settings(max_json_depth=levels))
+        with contextlib.suppress(InferenceError):
+            json_format.check_json_limits(text, Settings(max_json_depth=levels - 1))
+            assert not levels
+    echo(data, OFFERED[len(data) % 2])
+
+
+def accept(data):
+    header = data.decode("latin-1")
+    media_types.first_choice(header, OFFERED[0])
+    with contextlib.suppress(InferenceError):
+        echo(b'{"inputs": "\xc3\xa9"}', header)
+    assert media_types.negotiate(header, OFFERED).kind in OFFERED
+
+
+def tensors(data):
+    length = data.find(b"\0") if b"\0" in data else None
+    layout = open_inference._ZERO_SHOT if b"sequence" in data else open_inference._TEXT
+    body = data.replace(b"\0", b"", 1)
+    assert all(json.loads(one) for one in open_inference._read_call(body, length, layout, SETTINGS)[0])
+
+
+def forms(data):
+    torchserve._recognised(b"data=" + data, media_types.FORM)
+    torchserve._recognised(*torchserve._from_form(data, "multipart/form-data; boundary=b", SETTINGS))
+
+
+def calls(data):
+    for read, *more in (
+        [tf_serving._read_call],
+        [openai._read_embedding_call],
+        [openai._read_completion_call, True],
+        [openai._read_completion_call, False],
+    ):
+        with contextlib.suppress(InferenceError):
+            read(data, *more, SETTINGS)
+
+
+def compressed(data):
+    body = compression.expand(data, 10**5, SETTINGS)
+    with contextlib.suppress(OSError, EOFError):
+        assert body is None or body == gzip.decompress(data)
+
+
+def arrays(data):
+    echo(data, "application/x-npy")
+
+
+def images(data):
+    assert echo(data, "image/png")[0]["inputs"].mode == "RGB"
+
+
+def archives(data):
+    with tempfile.TemporaryDirectory() as root:
+        (scratch := Path(root, "a/b/scratch")).mkdir(parents=True)
+        Path(root, "model.tar").write_bytes(data if data.startswith(b"PK") else with_checksums(data))
+        try:
+            assert Path(fetch(f"{root}/model.tar", SETTINGS, scratch).folder).is_relative_to(scratch)
+        finally:
+            outside = {path.name for folder in (Path(root), *scratch.parents[:2]) for path in folder.iterdir()}
+            assert outside == {"model.tar", "a", "b", "scratch"}
+
+
+def with_checksums(tar):
+    """Mend each header's checksum, or hardly any change would get past it."""
+    blocks = [tar[start : start + 512] for start in range(0, len(tar), 512)]
+
+    def mended(block):
+        return block[:148] + b"%06o\0 " % (sum(block[:148] + block[156:]) + 256) + block[156:]
+
+    return b"".join(mended(block) if block[257:262] == b"ustar" else block for block in blocks)
+
+
+def _tar():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
+        for name, kind in [("m/config.json", b"0"), ("m/link", b"2"), ("m/hard", b"1"), ("m/é" * 30, b"5")]:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, {b"2": "config.json", b"1": "m/config.json"}.get(kind, "")
+            tar.addfile(member)
+    return file.getvalue()[:3584]
+
+
+def _mar(compression):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as mar:
+        mar.writestr("MAR-INF/MANIFEST.json", '{"model": {"handler": "h.py", "requirementsFile": "r"}}')
+        mar.writestr("h.py", "pass")
+    return file.getvalue()
+
+
+def _npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def _tensor(name, shape, **more):
+    return {"name": name, "shape": shape, "datatype": "BYTES", **more}
+
+
+def _json(value):
+    return json.dumps(value).encode()
+
+
+_PART = b'--b\r\nContent-Disposition: form-data; name="%s"\r\n%s\r\n\r\nYQ==\r\n'
+_BINARY = _json({"inputs": [_tensor("TEXT", [1], parameters={"binary_data_size": 5})], "id": "a", "parameters": {}})
+EXAMPLES = {
+    csv: [b'Title\n\nid;text\r\n1;"a ""b"";\nc"\n', b"sep=,\nquestion,context\n-1,=b\n", "inputs\na".encode("utf-16")],
+    json_lines: [b'{"inputs": "a\\"["}\n\n{"inputs": [1e9, {"b": NaN}]}\r\n', b'{\n "a": [[["\\\\", "]"]]]\n}'],
+    accept: [b'text/csv;q=0.5, */*;q=0, application/json; charset="utf-8"', b"text/plain; charset=utf-16"],
+    tensors: [
+        _BINARY + b"\0" + struct.pack("<I", 1) + b"a",
+        _json({"inputs": [_tensor("sequence", [1, 1], data=["a"]), _tensor("labels", [1, 2], data=[["b", ""]])]}),
+        _json({"inputs": [_tensor("TEXT", [1], data=["a"])], "outputs": [{"name": "PREDICTION", "parameters": {}}]}),
+    ],
+    forms: [
+        _PART % (b"a", b"Content-Type: text/plain")
+        + _PART % (b"b", b"Content-Transfer-Encoding: base64")
+        + b"--b--\r\n"
+    ],
+    calls: [
+        b'{"instances": [{"b64": "YQ=="}, [1], {"text": {"b64": "/w=="}}], "signature_name": ""}',
+        b'{"inputs": {"input_ids": [[1]], "a": [2]}, "input": ["a"], "dimensions": 2, "encoding_format": "float"}',
+        b'{"messages": [{"role": "user", "content": [{"text": "a"}]}], "prompt": "a", "n": 2, "stop": ["a"], '
+        b'"seed": 1, "temperature": 0.5, "max_tokens": 3, "stream_options": {"include_usage": true}}',
+    ],
+    compressed: [gzip.compress(b"ab" * 300) + gzip.compress(b"")],
+    arrays: [_npy(np.eye(2)), _npy(np.array(["a", "bc"])), _npy(np.zeros(2, [("a", "i4", (2,))]))],
+    images: [file_of(picture(size=(4, 4)), kind) for kind in ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP", "PPM")],
+    archives: [_tar(), _mar(zipfile.ZIP_STORED), _mar(zipfile.ZIP_DEFLATED), _mar(zipfile.ZIP_LZMA)],
+}
+
+
+def read_or_refuse(target, data):
+    try:
+        target(data)
+    except InferenceError as error:
+        assert error.status in (400, 406, 413, 415)
+    except StartupError:
+        pass
