@@ -43,6 +43,7 @@ class Worker:
         self.started = time.time()
         self.is_ready = False
         self.batch_begun: int | None = None
+        self.temporary_files: list[Path] = []
         self.inbox: asyncio.Queue[link.Message | None] = asyncio.Queue(maxsize=4)
         self._writer = writer
 
@@ -86,7 +87,7 @@ class Pool(ABC):
         """Deliver an answer for each request, or raise WorkerLostError."""
 
     def _files_of(self, worker: Worker) -> list[Path]:
-        """Those that it would leave behind if it were killed."""
+        """The temporary files that a worker would leave if it were killed. They show only after it has loaded."""
         return []
 
     @property
@@ -109,6 +110,8 @@ class Pool(ABC):
 
     async def stop(self) -> None:
         self._is_stopping = True
+        for worker in self.workers:
+            worker.temporary_files = worker.temporary_files or self._files_of(worker)
         if self._listener:
             self._listener.close()
         await self._end_processes()
@@ -134,7 +137,6 @@ class Pool(ABC):
             self.workers.append(worker)
             gpu = index % self.sizing.gpus if self.sizing.gpus else None
             worker.send(replace(self.assignment, index=index, gpu=gpu, neuron_cores=self.sizing.neuron_cores))
-            leftovers = self._files_of(worker)
             report = await self._load_report(worker, reader)
             if isinstance(report, link.Ready):
                 self.description, self._bad_loads, worker.is_ready = report.description, 0, True
@@ -142,7 +144,7 @@ class Pool(ABC):
                 await self._listen(worker, reader)
             self.workers.remove(worker)
             worker.is_ready = False
-        for path in leftovers:
+        for path in worker.temporary_files:
             path.unlink(missing_ok=True)
         if not isinstance(report, link.Ready):
             self._count_bad_load(report if isinstance(report, link.Failed) else None)
@@ -167,6 +169,8 @@ class Pool(ABC):
     async def _listen(self, worker: Worker, reader: asyncio.StreamReader) -> None:
         while (message := await link.read(reader)) is not None:
             if isinstance(message, link.Began):
+                if worker.batch_begun is None:
+                    worker.temporary_files = self._files_of(worker)
                 worker.batch_begun = message.number
             else:
                 await worker.inbox.put(message)
