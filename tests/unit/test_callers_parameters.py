@@ -174,3 +174,18 @@ def test_a_template_is_found_in_a_body_that_only_the_script_can_read(serving, wr
     body = {"inputs": CHAT, "parameters": SHORT | {"tokenizer_encode_kwargs": {"chat_template": JINJA}}}
     assert b"chat_template" in service.send(write(body), content_type).body
     assert service.send(write(body | {"parameters": SHORT}), content_type).status == 200
+
+
+@pytest.mark.parametrize(
+    ("task", "parameters"),
+    [
+        ("text-classification", {"padding": True, "truncation": 1, "max_length": 10**9, "wait_for_model": True}),
+        ("question-answering", {"padding": "max_length", "max_question_len": 64, "topk": 1}),
+        ("text-generation", {"pad_token_id": 50256, "cache_implementation": "static", "best_of": None}),
+        ("summarization", {"trust_remote_code": False, "early_stopping": True, "length_penalty": 1, "use_cache": True}),
+    ],
+)
+def test_harmless_parameters_change_no_answer(serving, task, parameters):
+    service, case = serving(task), CASES[task]
+    usual = case.parameters | ({"do_sample": False} if case.parameters else {})
+    assert service.ask(case.inputs, **usual, **parameters) == service.ask(case.inputs, **usual)

@@ -150,3 +150,8 @@ def test_text_to_image(load, tmp_path):
     response = service.send({"inputs": "a kite", "parameters": parameters}, accept="image/png")
     assert Image.open(io.BytesIO(response.body), formats=["PNG"]).size == (16, 8)
     assert service.ask("a kite", **parameters) == in_base64(response.body)
+    for costly, setting in [({"width": 8192, "height": 8192}, "PIXELS"), ({"num_images_per_prompt": 999}, "MAX_BEAMS")]:
+        response = service.send({"inputs": "a kite", "parameters": parameters | costly})
+        assert (response.status, setting in response.body.decode()) == (413, True)
+    assert "num_inference_steps" in service.refusal("a kite", num_inference_steps=10**6)
+    assert "callback" in service.refusal("a kite", callback="print")

@@ -7,6 +7,8 @@ import pytest
 import transformers
 from PIL import Image
 
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import context_length
 from tests.support import models
 from tests.support.every_task import IMAGE, SHORT, SMALL, SOUND, load_case, writer
 from tests.support.media import in_base64, tone
@@ -202,3 +204,15 @@ def test_heavy_requests_in_one_batch_go_in_turn(load, tmp_path, monkeypatch):
     monkeypatch.setattr(service.task, "predict", lambda calls: sizes.append(len(calls)) or predict(calls))
     responses = service.handle([request({"inputs": ["a"] * count}) for count in (1, 1, 90, 90, 1)])
     assert ([len(json.loads(one.body)) for one in responses], sizes) == ([1, 1, 90, 90, 1], [3, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("scaling", "tokens"),
+    [
+        ({"rope_type": "linear", "factor": 2.0}, 256),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+    ],
+)
+def test_scaled_positions_count_once(scaling, tokens):
+    config = transformers.LlamaConfig(max_position_embeddings=128, rope_scaling=scaling)
+    assert context_length.of_reader(config, Settings()).tokens == tokens

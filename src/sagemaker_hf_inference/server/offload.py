@@ -1,6 +1,7 @@
 """Parse and write large bodies in a helper process. A thread would not do, as the parsers hold the GIL."""
 
 import functools
+import gc
 import signal
 import traceback
 from collections.abc import Callable
@@ -38,9 +39,12 @@ def _helpers() -> anyio.CapacityLimiter:
 def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to our whole group, they would end it while we drain
         signal.signal(number, signal.SIG_IGN)
+    gc.disable()  # a parser makes millions of objects and no cycles, and collecting among them triples its time
     try:
         return function(*arguments)
     except (InferenceError, MemoryError):
         raise
     except Exception:  # pickling would lose the traceback
         raise RuntimeError(f"A helper process failed:\n{traceback.format_exc()}") from None
+    finally:
+        gc.enable()

@@ -12,7 +12,7 @@ WITHOUT_OWN_LIMIT = 8192  # as for T5, whose memory would grow with the square o
 @dataclass(frozen=True)
 class Context:
     tokens: int
-    is_hard: bool  # the model has a table of that many positions, so no setting can raise it
+    is_hard: bool  # the model has a table of that many positions, so it cannot even try to go on
 
     def check(self, length: int) -> None:
         if length > self.tokens:
@@ -41,8 +41,9 @@ def _context(config: Any, own_name: str, settings: Settings) -> Context:
     positions = max(getattr(config, own_name, None) or getattr(config, "max_position_embeddings", None) or 0, 0)
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     is_rotary = bool(rope) or hasattr(config, "rope_theta")
-    if positions and not is_rotary and not 0 < (settings.max_sequence_length or 0) < positions:
+    if positions and not is_rotary and not settings.max_sequence_length:
         return Context(positions, is_hard=True)
     # Scaling stretches the trained positions, and only some configurations have that multiplied in.
-    stretched = int((rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1))
-    return Context(settings.max_sequence_length or max(positions, stretched) or WITHOUT_OWN_LIMIT, is_hard=False)
+    if rope.get("original_max_position_embeddings") in (None, positions):
+        positions = int(positions * (rope.get("factor") or 1))
+    return Context(settings.max_sequence_length or positions or WITHOUT_OWN_LIMIT, is_hard=False)

@@ -79,7 +79,9 @@ class _Call:
 
         output = generate(**self._keywords | ({"max_new_tokens": allowed} if allowed < asked else {}))
         ids = getattr(output, "sequences", output)
-        written = min(allowed, max(_shape_of(ids)[1] - self._prompt, 0))
+        has_only_vectors = self._keywords.get("inputs_embeds") is not None and self._keywords.get("input_ids") is None
+        repeated = 0 if has_only_vectors and not self._model.config.is_encoder_decoder else self._prompt
+        written = min(allowed, max(_shape_of(ids)[1] - repeated, 0))
         budget.spend(Limit.GENERATED_TOKENS, sequences * (written - allowed))
         if written == allowed < asked and self._is_unfinished(ids):
             raise context.too_long(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sagemaker_hf_inference.checks import (
+    Check,
     for_callers,
     list_of,
     object_of,
@@ -58,7 +59,9 @@ def _of_templates(templates: tuple[tuple[str, str], ...]) -> Known:
     words = {word for _, template in templates for word in re.findall(r"[A-Za-z_]\w*", template)}
     taken = {"messages", "conversation", "self", "add_generation_prompt", "tokenize", "return_dict", "return_tensors"}
     variables = dict.fromkeys(words - taken - CHAT.keys(), SCALAR | list_of(SCALAR, 100))
-    return variables | {"chat_template": for_callers(one_of(*(name for name, _ in templates)))}
+    choice = one_of(*(name for name, _ in templates))
+    expected = f"the name of one of the model's own templates, and so {choice.expected}. A request cannot bring its own"
+    return variables | {"chat_template": for_callers(Check(expected, choice.accepts))}
 
 
 def check_padding(options: Mapping[str, Any]) -> None:

@@ -172,7 +172,10 @@ _SPEAK = {
 _VOICE = for_callers(
     matching(r"(v2/)?[a-z]{2}_speaker_\d+|announcer", "a voice of the model's, such as v2/en_speaker_6")
 )
+# Clients of Hugging Face's hosted API send these, which mean nothing here.
+_HOSTED_API = _each("wait_for_model use_cache", FLAG)
 _WINDOWS = {
+    **_HOSTED_API,
     **_each("top_k topk", whole(1, 1000)),
     **_each("max_answer_len max_question_len", whole()),
     **_each("handle_impossible_answer align_to_words", FLAG),
@@ -194,6 +197,7 @@ _TEXT_TO_TEXT = {
 # By the name of a pipeline's class, less "Pipeline".
 _ON_TEXT: dict[str, Known] = {
     "TextClassification": {
+        **_HOSTED_API,
         **_TOP_K,
         **_FUNCTION,
         **TOKENIZE,
@@ -201,6 +205,7 @@ _ON_TEXT: dict[str, Known] = {
         "return_tensors": FLAG | _NAME,
     },
     "ZeroShotClassification": {
+        **_HOSTED_API,
         "candidate_labels": text(1_000_000) | list_of(text() | whole(-(2**31)), 2**31 - 1, 1),
         "hypothesis_template": for_callers(_LABEL_FORMAT),
         **_each("multi_label multi_class", FLAG),
@@ -216,7 +221,12 @@ _ON_TEXT: dict[str, Known] = {
     },
     "QuestionAnswering": _WINDOWS,
     "FillMask": {**_TOP_K, "targets": _NAME | list_of(_NAME, 10_000), "tokenizer_kwargs": object_of(TOKENIZE)},
-    "FeatureExtraction": {**_FITTING, "tokenize_kwargs": object_of(TOKENIZE), "return_tensors": FLAG | _NAME},
+    "FeatureExtraction": {
+        **_HOSTED_API,
+        **_FITTING,
+        "tokenize_kwargs": object_of(TOKENIZE),
+        "return_tensors": FLAG | _NAME,
+    },
     "TextGeneration": {
         **GENERATE,
         **_STOP_AND_SEED,
