@@ -189,3 +189,15 @@ def test_harmless_parameters_change_no_answer(serving, task, parameters):
     service, case = serving(task), CASES[task]
     usual = case.parameters | ({"do_sample": False} if case.parameters else {})
     assert service.ask(case.inputs, **usual, **parameters) == service.ask(case.inputs, **usual)
+
+
+def test_a_processor_opens_no_path_in_a_callers_chat(serving, tmp_path):
+    script = """
+        from transformers import AutoProcessor
+        def load_fn(folder): return AutoProcessor.from_pretrained(folder)
+        def predict_fn(data, processor):
+            return processor.apply_chat_template(data["inputs"], chat_template="{{ messages | length }}")
+    """
+    service, path = serving("automatic-speech-recognition, Whisper", script), str(tmp_path / "model/config.json")
+    assert "never opened" in service.refusal([{"role": "user", "content": [{"type": "audio", "path": path}]}])
+    assert service.ask([{"role": "user", "content": [{"type": "text", "text": path}]}]) == "1"

@@ -68,8 +68,9 @@ class MediaTask(Task):
         is_file = isinstance(call.inputs, str | bytes | Image.Image | np.ndarray)
         if self.is_ours and not (is_file or (call.inputs and isinstance(call.inputs, list | dict))):
             raise self.misfit(call.inputs)
-        # A URL is fetched by us, within limits of our own. Some pipelines take null for no option.
-        parameters = {name: value for name, value in call.parameters.items() if value is not None and name != "timeout"}
+        parameters = call.parameters
+        if self.known_parameters is not None:  # URLs are fetched by us, in our own time, and null means unset
+            parameters = {name: value for name, value in parameters.items() if value is not None and name != "timeout"}
         inputs = attach(call.inputs, self.medium, budget)
         if self.is_ours and self.medium and self.known_parameters is not None:
             self._check(inputs, parameters)

@@ -43,7 +43,8 @@ class SpeechRecognition(AudioTask):
         if self.model.type == "seq2seq_whisper":
             self._check_for_whisper(flattened(call.parameters))
         if chunk := call.parameters.get("chunk_length_s"):
-            stride = call.parameters.get("stride_length_s", chunk / 6)
+            stride = call.parameters.get("stride_length_s")
+            stride = chunk / 6 if stride is None else stride
             step = chunk - (sum(stride) if isinstance(stride, list | tuple) else 2 * stride)
             if step < chunk * (1 - _MOST_OVERLAP):
                 raise InferenceError('"stride_length_s" leaves too little of each chunk. Lower it, or leave it out.')

@@ -1,19 +1,13 @@
 """Check a pipeline's call, such as a script's `model(data["inputs"], **data["parameters"])`."""
 
 import functools
-import os
-from collections.abc import Iterator
 from typing import Any
 
 from sagemaker_hf_inference.checks import check_parameters
-from sagemaker_hf_inference.codecs import embedded
-from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.guards.places import refuse_callers_places
 from sagemaker_hf_inference.tasks.parameters import lookup
-
-_LONGEST_PATH = 4096
-_PROSE = ("text", "question", "content", "role", "type")  # fields whose text no pipeline opens
 
 
 def guard(module: Any) -> None:
@@ -43,28 +37,5 @@ def _checked(pipeline: Any, inputs: Any, keywords: dict[str, Any], current: call
     count = len(inputs) if isinstance(inputs, list) else 1
     current.budget.spend(Limit.INPUTS, count * lookup.count_labels(keywords))
     if lookup.opens_files(pipeline):
-        for text in _places_in(inputs):
-            _refuse_callers_place(text, current)
+        refuse_callers_places(inputs, current)
     return keywords
-
-
-def _places_in(value: Any) -> Iterator[str]:
-    """Each text among a pipeline's inputs that it might open."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            if name != "candidate_labels" and (name not in _PROSE or isinstance(item, list)):
-                yield from _places_in(item)
-    elif isinstance(items := getattr(value, "messages", value), list | tuple):  # a chat comes wrapped
-        for item in items:
-            yield from _places_in(item)
-
-
-def _refuse_callers_place(text: str, current: caller.Caller) -> None:
-    """Refuse a path, or a URL on a host that is not listed, if it came from the request."""
-    if embedded.is_url(text):
-        if current.sent(text):
-            embedded.require_listed(text, current.settings)
-    elif len(text) < _LONGEST_PATH and ("://" in text or os.path.exists(text)) and current.sent(text):
-        raise InferenceError("Paths are never opened. Send the file's bytes, in base64 if inside JSON.")

@@ -1,21 +1,22 @@
-"""Keep a caller's Jinja from being rendered as a chat template."""
+"""Check the use of a chat template: that it is not the caller's own Jinja, and opens none of the caller's paths."""
 
 import functools
 from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.guards.places import refuse_callers_places
 
 
 def guard_tokenizers(module: Any) -> None:
-    _guard(module.PreTrainedTokenizerBase)
+    _guard(module.PreTrainedTokenizerBase, opens_files=False)
 
 
 def guard_processors(module: Any) -> None:
-    _guard(module.ProcessorMixin)
+    _guard(module.ProcessorMixin, opens_files=True)
 
 
-def _guard(owner_class: Any) -> None:
+def _guard(owner_class: Any, *, opens_files: bool) -> None:
     apply = owner_class.apply_chat_template
 
     @functools.wraps(apply)
@@ -25,6 +26,8 @@ def _guard(owner_class: Any) -> None:
             own = getattr(owner, "chat_template", None)
             if template not in ([*own, *own.values()] if isinstance(own, dict) else [own]):
                 raise InferenceError('A request cannot bring its own "chat_template". Leave it out.')
+        if opens_files and caller.current:
+            refuse_callers_places([*arguments[:1], keywords.get("conversation")], caller.current)
         return apply(owner, *arguments, **keywords)
 
     owner_class.apply_chat_template = apply_chat_template
