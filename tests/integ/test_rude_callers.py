@@ -109,6 +109,7 @@ def test_stalled_requests_are_dropped_and_cost_others_nothing(server, connect):
 
 def test_a_slow_caller_who_keeps_going_is_served(server, connect):
     data, receiving, received = asking("a" * 200_000), connect(asking("large")), 0
+    receiving.recv(1, socket.MSG_PEEK)
     sending = connect(b"")
     for start in range(0, len(data), 20_000):
         sending.sendall(data[start : start + 20_000])
