@@ -49,7 +49,7 @@ def text(longest: int = _LONGEST_TEXT, shortest: int = 0) -> Check:
 
 
 def matching(pattern: str, expected: str) -> Check:
-    return Check(expected, lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value[:200])))
+    return Check(expected, lambda value: text(200).accepts(value) and bool(re.fullmatch(pattern, value)))
 
 
 def one_of(*choices: str, any_case: bool = False) -> Check:

@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from sagemaker_hf_inference.tasks.parameters.tables import BY_KIND
 from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SHORT, load_case
 from tests.support.media import picture
@@ -201,3 +202,9 @@ def test_a_processor_opens_no_path_in_a_callers_chat(serving, tmp_path):
     service, path = serving("automatic-speech-recognition, Whisper", script), str(tmp_path / "model/config.json")
     assert "never opened" in service.refusal([{"role": "user", "content": [{"type": "audio", "path": path}]}])
     assert service.ask([{"role": "user", "content": [{"type": "text", "text": path}]}]) == "1"
+
+
+def test_tesseract_options_are_checked_to_their_end():
+    check = BY_KIND["DocumentQuestionAnswering"]["tesseract_config"]
+    assert check.accepts("--psm 6 --oem 1")
+    assert not check.accepts("--psm 6" + " " * 300 + "-c debug_file=written")

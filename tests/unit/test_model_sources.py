@@ -1,6 +1,8 @@
 import errno
 import io
 import socket
+import subprocess
+import sys
 import tarfile
 from functools import partial
 from pathlib import Path
@@ -87,3 +89,8 @@ def test_only_a_network_error_falls_back_to_the_cached_copy(monkeypatch, caplog)
     monkeypatch.setattr(hub, "HfApi", None)
     with pytest.raises(TypeError):
         hub.download(SENTIMENT, Settings())
+
+
+def test_a_python_built_without_lzma_will_do():
+    source = "import sys; sys.modules['_lzma'] = None; import sagemaker_hf_inference.models.source"
+    subprocess.run([sys.executable, "-c", source], check=True)

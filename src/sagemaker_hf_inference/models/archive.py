@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import lzma
 import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
@@ -14,11 +13,16 @@ from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.task_inference import read_json
 from sagemaker_hf_inference.progress import progress_bar
 
+try:
+    from lzma import LZMAError
+except ImportError:  # Python can be built without it, and then opens no such archive
+    LZMAError = zlib.error  # type: ignore[assignment, misc]
+
 FORMAT = 1
 NOTE = "sagemaker-hf-archive.json"
 
 # What the standard library raises for a damaged archive, beside each format's own error.
-DAMAGE = (zlib.error, lzma.LZMAError, OSError, ValueError, EOFError, RuntimeError, LookupError, OverflowError)
+DAMAGE = (zlib.error, LZMAError, OSError, ValueError, EOFError, RuntimeError, LookupError, OverflowError)
 
 _UNREADABLE = (tarfile.TarError, *DAMAGE)
 _FIXED_TIME = 946684800  # in 2000; zip, and so pip, refuses times before 1980

@@ -50,13 +50,12 @@ class TextTask(BatchedTask, ABC):
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_rows(each_input(call.inputs), budget)
 
-    def estimate_rows(self, inputs: Sequence[Any], budget: Budget, *, shared: int = 0, times: int = 1) -> float:
-        """Spend and give the tokens of `inputs`, each read so many `times` and beside so many `shared` characters."""
+    def estimate_rows(self, inputs: Sequence[Any], budget: Budget, *, shared: int = 0, times: int = 1) -> None:
+        """Spend the tokens of `inputs`, each read so many `times` and beside so many `shared` characters."""
         budget.spend(Limit.INPUTS, len(inputs) * times)
         characters = (count_characters(one) + shared for one in inputs)
         tokens = times * sum(min(count / CHARACTERS_PER_TOKEN, self.limit) for count in characters)
         budget.spend(Limit.TOKENS, tokens)
-        return tokens
 
     def tokenize(self, budget: Budget, text: Any, pair: Any = None, /, **options: Any) -> tuple[Arrays, bool]:
         """The row for a text, and whether it was truncated. `options` are the tokenizer's, from the request."""
