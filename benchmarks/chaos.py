@@ -19,8 +19,8 @@ import uvloop
 
 from benchmarks import contenders
 from benchmarks.compare import CLIENTS, SENTIMENT, fetched, read_texts
-from sagemaker_hf_inference.http_client import Connection
-from sagemaker_hf_inference.load_test import measure
+from sagemaker_hf_inference.http_connection import Connection
+from sagemaker_hf_inference.tools.bench import measure
 
 _SCRIPT = """
 import os, time

@@ -18,8 +18,8 @@ from benchmarks import contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
 from benchmarks.race import ROUNDS, likeness, print_table, race, send
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.graphs.builder import GraphBuilder
-from sagemaker_hf_inference.engines.runtimes import OnnxRuntimeSession
+from sagemaker_hf_inference.engines.backends.sessions import OnnxRuntimeSession
+from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.settings import Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from benchmarks.contenders import JSON, Running
-from sagemaker_hf_inference.load_test import Measurement, measure
+from sagemaker_hf_inference.tools.bench import Measurement, measure
 
 ROUNDS = 3
 

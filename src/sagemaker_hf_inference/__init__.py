@@ -20,9 +20,9 @@ def accelerate(model: _Model) -> _Model:
 
     It may be a transformers model, a pipeline, a SentenceTransformer, or any tuple, dict or object that holds them.
     """
-    from sagemaker_hf_inference.handler import speed
+    from sagemaker_hf_inference.handler import acceleration
 
-    speed.accelerate(model)
+    acceleration.accelerate(model)
     return model
 
 

@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager, closing
 
 from sagemaker_hf_inference.messages import Description, Request, Response
-from sagemaker_hf_inference.server.registry import Registry
+from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.native.pool import NativeBackend, NativePool
@@ -64,7 +64,8 @@ class FakeWorker:
             self.assignment = await link.read(reader)
             await backend.may_load.wait()
             if backend.load_failure:
-                return self.send(link.Failed(backend.load_failure, 500))
+                self.send(link.Failed(backend.load_failure, 500))
+                return
             self.send(link.Ready(Description(None, {}, None, None, backend.batches)))
             while (message := await link.read(reader)) is not None:
                 if isinstance(message, link.Batch):

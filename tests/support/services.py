@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from sagemaker_hf_inference.handler import loading, speed
+from sagemaker_hf_inference.handler import acceleration, loading
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.messages import Request, Stream
@@ -43,7 +43,7 @@ class Service(HandlerService):
 def load_service(folder, gpu=None, **environ):
     settings = Settings.read(os.environ | environ)
     model = fetch(str(folder), settings, Path(settings.cache))
-    options = speed.options_for(settings, 2, None, Path(model.folder), gpu)
+    options = acceleration.options_for(settings, 2, None, Path(model.folder), gpu)
     context = Context("model", {"model_dir": model.folder, "gpu_id": gpu})
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
@@ -54,7 +54,7 @@ def load_service(folder, gpu=None, **environ):
 def loader(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "path_hooks", list(sys.path_hooks))
-    monkeypatch.setattr(speed, "current", None)
+    monkeypatch.setattr(acceleration, "current", None)
     yield load_service
     for name, module in list(sys.modules.items()):
         if "pytest-of-" in str(getattr(module, "__dict__", {}).get("__file__")):

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from sagemaker_hf_inference.engines import adapter, compiler
 from sagemaker_hf_inference.engines.base import Engine, stack
-from sagemaker_hf_inference.engines.choice import choose_engine
-from sagemaker_hf_inference.engines.graphs import writers
+from sagemaker_hf_inference.engines.checking.samples import Samples, as_row, text_rows
+from sagemaker_hf_inference.engines.compile import compiler
+from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.samples import Samples, as_row, text_rows
+from sagemaker_hf_inference.engines.patching import adapter
+from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sagemaker_hf_inference import accelerate, hardware
-from sagemaker_hf_inference.engines import adapter
+from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
 from tests.support.services import close_to

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.queue import BATCH_BYTES, Queue
+from sagemaker_hf_inference.server.models.queue import BATCH_BYTES, Queue
 
 steps = st.lists(
     st.one_of(

@@ -84,7 +84,7 @@ def test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known(case):
 
 @pytest.mark.parametrize("error", [TypeError, KeyError, ValueError, IndexError])
 @pytest.mark.parametrize(
-    "place", ["handler.service.decode", "tasks.text.as_row", "tasks.batched.length_of", "handler.service.encode"]
+    "place", ["handler.service.decode", "tasks.text.base.as_row", "tasks.batched.length_of", "handler.service.encode"]
 )
 def test_a_bug_in_a_default_step_is_a_500(load, tmp_path, monkeypatch, caplog, place, error):
     def bug(*arguments, **keywords):
@@ -120,7 +120,7 @@ def test_the_users_own_code_keeps_its_statuses_in_a_default_step(load, tmp_path,
 @pytest.mark.parametrize("function", ["compare", "length_of"])
 def test_a_bug_in_choosing_an_engine_stops_start_up(load, tmp_path, monkeypatch, function):
     """It must not pass for a model that cannot be batched."""
-    monkeypatch.setattr(sys.modules["sagemaker_hf_inference.engines.eager"], function, None)
+    monkeypatch.setattr(sys.modules["sagemaker_hf_inference.engines.backends.eager"], function, None)
     with pytest.raises(StartupError, match="TypeError"):
         load_case(load, "text-classification", tmp_path)
 

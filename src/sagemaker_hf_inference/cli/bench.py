@@ -32,7 +32,7 @@ def bench(
     """Measure the latency and throughput of a running server."""
     import uvloop
 
-    from sagemaker_hf_inference.load_test import measure
+    from sagemaker_hf_inference.tools.bench import measure
 
     settings = common.start(sys.stderr, quiet=True)
     if not url.startswith(("http://", "https://")):

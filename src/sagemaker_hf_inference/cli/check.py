@@ -25,7 +25,7 @@ def check(
 def findings(source: str, settings: Settings) -> dict[str, str]:
     import uvloop
 
-    from sagemaker_hf_inference.server.local import local_model
+    from sagemaker_hf_inference.tools.local_model import local_model
 
     async def load() -> dict[str, str]:
         async with local_model(source, settings) as model:

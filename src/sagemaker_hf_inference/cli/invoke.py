@@ -37,9 +37,9 @@ def invoke(
     data = _read(body, file)
     headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
     if endpoint:
-        from sagemaker_hf_inference.aws import runtime
+        from sagemaker_hf_inference.aws import invocation
 
-        _write(runtime.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
+        _write(invocation.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
     elif target.startswith(("http://", "https://")):
         _ask_server(target, data, headers | key_header(settings))
     else:
@@ -63,7 +63,7 @@ def _read(body: str | None, file: Path | None) -> bytes:
 def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
     import uvloop
 
-    from sagemaker_hf_inference.server.local import local_model
+    from sagemaker_hf_inference.tools.local_model import local_model
 
     async def ask() -> None:
         async with local_model(source, settings) as model:

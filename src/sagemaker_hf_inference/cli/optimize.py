@@ -13,9 +13,9 @@ from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.contents import is_litter
 
 if TYPE_CHECKING:
+    from sagemaker_hf_inference.tools.trials import Trial
     from sagemaker_hf_inference.workers.link import Assignment
     from sagemaker_hf_inference.workers.supervisor import Supervisor
-    from sagemaker_hf_inference.workers.trials import Trial
 
 
 _OPENVINO_MARGIN = 1.25
@@ -62,7 +62,8 @@ def optimize(
 async def _run(assignment: "Assignment", supervisor: "Supervisor") -> list["Trial"]:
     import msgspec
 
-    from sagemaker_hf_inference.workers import link, trials
+    from sagemaker_hf_inference.tools import trials
+    from sagemaker_hf_inference.workers import link
 
     report = supervisor.scratch / "trials"
     report.write_bytes(link.encode(assignment))

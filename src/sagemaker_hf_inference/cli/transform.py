@@ -14,8 +14,8 @@ from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.settings import Settings
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.codecs.scored import ScoredRows
     from sagemaker_hf_inference.codecs.tables import TableFile
+    from sagemaker_hf_inference.tools.scored_rows import ScoredRows
 
 
 def transform(
@@ -67,8 +67,8 @@ def transform(
 def _score_file(model: str, source: Path, output: Path | None, settings: Settings, encoding: str | None) -> None:
     import uvloop
 
-    from sagemaker_hf_inference.codecs.scored import ScoredRows
     from sagemaker_hf_inference.codecs.tables import TableFile
+    from sagemaker_hf_inference.tools.scored_rows import ScoredRows
 
     if not source.is_file():
         raise StartupError(f"There is no file {source}. Give a CSV or JSON Lines file, or an s3:// prefix.")
@@ -101,7 +101,7 @@ def _score_file(model: str, source: Path, output: Path | None, settings: Setting
 async def _score(source: str, settings: Settings, table: "TableFile", scored: "ScoredRows", size: int) -> None:
     from sagemaker_hf_inference.messages import Request, message_in, value_in
     from sagemaker_hf_inference.progress import progress_bar
-    from sagemaker_hf_inference.server.local import local_model
+    from sagemaker_hf_inference.tools.local_model import local_model
 
     async with local_model(source, settings) as model:
         done = cut = 0

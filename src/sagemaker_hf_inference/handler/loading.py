@@ -11,7 +11,8 @@ from typing import Any
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
-from sagemaker_hf_inference.handler import aliases, script, speed, torchserve
+from sagemaker_hf_inference.handler import acceleration, script
+from sagemaker_hf_inference.handler.compat import aliases, torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks, has_hooks
 from sagemaker_hf_inference.messages import Description
@@ -32,7 +33,7 @@ class Loaded:
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
-    speed.current = options
+    acceleration.current = options
     compat.install()
     guards.install(model.script, settings)
     script.enter(model)

@@ -13,10 +13,10 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.server.app import METRICS_ROUTES, create_app, serving_routes
-from sagemaker_hf_inference.server.connection import LimitedConnection
-from sagemaker_hf_inference.server.protocols import management
-from sagemaker_hf_inference.server.registry import Registry, open_registry
+from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
+from sagemaker_hf_inference.server.http.connection import LimitedConnection
+from sagemaker_hf_inference.server.http.routes import management
+from sagemaker_hf_inference.server.models.registry import Registry, open_registry
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -11,15 +11,15 @@ import numpy as np
 
 from sagemaker_hf_inference.checks import Check, check_parameters
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
-from sagemaker_hf_inference.engines.acceleration import accelerate_within, encoders_within, models_within
-from sagemaker_hf_inference.engines.adapter import engine_of
+from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.samples import Samples
+from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within, encoders_within, models_within
+from sagemaker_hf_inference.engines.patching.adapter import engine_of
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.clipping import require_encodable
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
+from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
 _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.engines.backends.eager import UnusualModelError, eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import cut
-from sagemaker_hf_inference.engines.choice import choose_engine
-from sagemaker_hf_inference.engines.eager import UnusualModelError, eager_engine
+from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.samples import Samples
+from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task

@@ -4,29 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.saved_model import SavedModelEngine
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import (
-    classification,
-    diffusion,
-    media,
-    sentences,
-    sound,
-    speaking,
-    tables,
-    tokens,
-    vision,
-)
 from sagemaker_hf_inference.tasks.base import Task
-from sagemaker_hf_inference.tasks.generation import Generation
+from sagemaker_hf_inference.tasks.exported import stored_pipeline
+from sagemaker_hf_inference.tasks.generation.base import Generation
+from sagemaker_hf_inference.tasks.media import base as media
+from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, vision
 from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
-from sagemaker_hf_inference.tasks.pooling import encoder_folder
-from sagemaker_hf_inference.tasks.stored import stored_pipeline
-from sagemaker_hf_inference.tasks.token_ids import TokenIds
+from sagemaker_hf_inference.tasks.text import classification, sentences, tables, tokens
+from sagemaker_hf_inference.tasks.text.pooling import encoder_folder
+from sagemaker_hf_inference.tasks.text.token_ids import TokenIds
 
 # By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
 _BATCHED: dict[str, type[Task]] = {
@@ -52,7 +44,7 @@ _CALLED: dict[str, type[Task]] = {
     **dict.fromkeys(["AnyToAny", "Decision"], media.MediaTask),
     "AutomaticSpeechRecognition": sound.SpeechRecognition,
     "VideoClassification": media.VideoTask,
-    "TextToAudio": speaking.TextToAudio,
+    "TextToAudio": text_to_audio.TextToAudio,
     "TableQuestionAnswering": tables.TableQuestions,
 }
 # Tasks beyond transformers' own, and the pipeline that each builds on.

@@ -26,7 +26,7 @@ class Supervisor:
             self.scratch = Path(tempfile.mkdtemp(prefix="smhf-", dir=base if len(base) < _LONGEST_SCRATCH else "/tmp"))
         except OSError as error:
             raise StartupError(f"There is no folder for temporary files ({error}). Name one in TMPDIR.") from None
-        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("warden.py")), str(self.scratch)]
+        command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         self._warden = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
     def new_folder(self) -> Path:

@@ -15,9 +15,10 @@ from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_te
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http import body_of, json_reply, registry_of, whole_number
+from sagemaker_hf_inference.server.http.requests import body_of, json_reply, registry_of, whole_number
+from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.asking import (
+from sagemaker_hf_inference.server.protocols.calls import (
     Written,
     ask,
     body_with,
@@ -27,7 +28,6 @@ from sagemaker_hf_inference.server.protocols.asking import (
     reply_from,
     task_of,
 )
-from sagemaker_hf_inference.server.served_model import ServedModel
 from sagemaker_hf_inference.settings import Settings
 
 _JSON_LENGTH = "inference-header-content-length"

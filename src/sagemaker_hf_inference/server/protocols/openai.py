@@ -19,7 +19,7 @@ from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http import (
+from sagemaker_hf_inference.server.http.requests import (
     StreamedReply,
     body_of,
     json_reply,
@@ -27,11 +27,11 @@ from sagemaker_hf_inference.server.http import (
     while_connected,
     whole_number,
 )
+from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import completion
-from sagemaker_hf_inference.server.protocols.asking import Written, ask, body_with, members_of, reply_from
+from sagemaker_hf_inference.server.protocols.calls import Written, ask, body_with, members_of, reply_from
 from sagemaker_hf_inference.server.protocols.completion import Piece
-from sagemaker_hf_inference.server.served_model import ServedModel
 from sagemaker_hf_inference.settings import Settings
 
 

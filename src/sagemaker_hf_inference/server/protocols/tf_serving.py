@@ -13,10 +13,10 @@ from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http import body_of, json_reply
+from sagemaker_hf_inference.server.http.requests import body_of, json_reply
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import openai
-from sagemaker_hf_inference.server.protocols.asking import (
+from sagemaker_hf_inference.server.protocols.calls import (
     Written,
     ask,
     body_with,

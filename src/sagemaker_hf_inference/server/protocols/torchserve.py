@@ -10,9 +10,9 @@ from sagemaker_hf_inference.codecs import forms, media_types
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http import body_of, reply_with, request_for, while_connected
+from sagemaker_hf_inference.server.http.requests import body_of, reply_with, request_for, while_connected
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.asking import model_in_path
+from sagemaker_hf_inference.server.protocols.calls import model_in_path
 from sagemaker_hf_inference.settings import Settings
 
 _UNNAMED = ("", media_types.FORM, media_types.BYTES)

@@ -8,7 +8,7 @@ from typing import Any
 
 from sagemaker_hf_inference.checks import FLAG, check_parameters, number, text
 from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.tasks import context_length
+from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters import lookup, tables
 

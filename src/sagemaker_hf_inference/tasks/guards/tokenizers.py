@@ -6,9 +6,9 @@ from typing import Any
 
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.clipping import NO_TRUNCATION, clip
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters import lookup
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip
 
 # With any of these the whole text shows in the result, or truncation depends on more than the text.
 _NEED_WHOLE_TEXT = ("text_pair", "text_target", "return_overflowing_tokens", "is_split_into_words")

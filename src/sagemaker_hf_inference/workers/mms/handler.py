@@ -15,7 +15,8 @@ from sagemaker_hf_inference.messages import Request, Response, Stream
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.workers import boot, link
+from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.process import startup
 
 
 class _Handler:
@@ -26,10 +27,10 @@ class _Handler:
         self._front = link.WorkerLink(folder) if (folder / link.SOCKET_NAME).is_socket() else None
         if self._front:
             _keep_metric_lines_bare()
-            self._service, assignment = boot.join_front(self._front, server)
+            self._service, assignment = startup.join_front(self._front, server)
         else:
             assignment = _assignment_from_environment(context, folder)
-            self._service = boot.load_service(assignment, server, context.manifest)
+            self._service = startup.load_service(assignment, server, context.manifest)
         self._settings = assignment.settings
 
     def __call__(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -50,13 +51,13 @@ class _Handler:
     def _answer(self, requests: list[Request], context: Any) -> list[Response]:
         self._service.context.metrics = context.metrics
         started = time.perf_counter()
-        answers = boot.answer(self._service, requests, self._settings.timeout)
+        answers = startup.answer(self._service, requests, self._settings.timeout)
         responses = [self._whole(answer) if isinstance(answer, Stream) else answer for answer in answers]
         context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
         return responses
 
     def _whole(self, stream: Stream) -> Response:
-        with boot.deadline(self._settings.timeout):
+        with startup.deadline(self._settings.timeout):
             return stream.whole(self._settings)
 
 

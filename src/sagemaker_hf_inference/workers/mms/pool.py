@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import psutil
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.http_client import Connection
+from sagemaker_hf_inference.http_connection import Connection
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Stream
-from sagemaker_hf_inference.workers import boot
 from sagemaker_hf_inference.workers.link import Answers, Batch, Began, Cancel, Chunk, End, WorkerLink
+from sagemaker_hf_inference.workers.process import startup
 
 
 def main(folder: Path) -> None:
     link = WorkerLink(folder)
     server = {"server_name": "native", "server_version": metadata.version("sagemaker-hf-inference")}
-    service, assignment = boot.join_front(link, server)
+    service, assignment = startup.join_front(link, server)
     timeout = assignment.settings.timeout
     while True:
         batch = link.receive()
         if not isinstance(batch, Batch):  # a Cancel that crossed its stream's end
             continue
         link.send(Began(batch.number))
-        answers = boot.answer(service, batch.requests, timeout)
+        answers = startup.answer(service, batch.requests, timeout)
         streams = {index: answer for index, answer in enumerate(answers) if isinstance(answer, Stream)}
         link.send(Answers([answer.head if isinstance(answer, Stream) else answer for answer in answers], list(streams)))
         cancelled: set[tuple[int, int]] = set()
@@ -36,7 +36,7 @@ def _relay(
     try:
         with closing(stream.chunks):
             while place not in cancelled:
-                with boot.deadline(timeout):
+                with startup.deadline(timeout):
                     chunk = next(stream.chunks, None)
                 if chunk is None:
                     break

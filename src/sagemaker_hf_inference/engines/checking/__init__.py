@@ -1,0 +1,1 @@
+"""Whether an engine gives the original's answers."""

@@ -1,0 +1,157 @@
+"""Find a model's engine in the cache, or compile it and check it against the original."""
+
+import logging
+import shutil
+import time
+import warnings
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sagemaker_hf_inference.engines.backends.eager import eager_engine, reference_answers
+from sagemaker_hf_inference.engines.backends.sessions import Session
+from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.batching import run_all
+from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
+from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.compile import cache
+from sagemaker_hf_inference.engines.compile.subprocesses import CompileError, first_line, run_in_child
+from sagemaker_hf_inference.engines.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+AUTO_SECONDS = 60
+_FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding needs many to be measured
+_REFERENCE_ROWS = 3
+
+
+def compiled_engine(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Engine:
+    folder = _place_of(model, samples, options, runtime, precision)
+    if engine := (options.prebuilt and _cached(options.prebuilt / folder.name, options)) or _cached(folder, options):
+        return engine
+    if options.prebuilt and not options.samples:
+        logger.warning("The folder's engines are for other weights, versions or settings, so it is compiled again")
+    with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
+        if engine := _cached(folder, options):
+            return engine
+        _compile_once(model, samples, options, folder, runtime, precision)
+    try:
+        return _opened(folder, options)
+    except Exception as error:
+        raise CompileError(first_line(error)) from error
+
+
+def compiled_folder(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
+    """Compile afresh, and leave the engine unopened."""
+    folder = _place_of(model, samples, options, runtime, precision)
+    _compile_once(model, samples, options, folder, runtime, precision)
+    return folder
+
+
+def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
+    # In a child, since hashing reads every weight, and this process need never have them in memory.
+    key = run_in_child(partial(cache.key_of, model, runtime, precision), None)
+    if options.samples:  # an engine that passed on other inputs says nothing about these
+        key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples.rows for values in row.values())):08x}"
+    (options.cache / "engines").mkdir(parents=True, exist_ok=True)
+    return options.cache / "engines" / key
+
+
+def _cached(folder: Path, options: EngineOptions) -> Engine | None:
+    if not (folder / cache.MANIFEST).exists():
+        return None
+    try:
+        return _opened(folder, options)
+    except Exception as error:  # a damaged file fails in each library's own way
+        logger.warning("The engine in %s is not used: %s", folder, first_line(error))
+        return None
+
+
+def _opened(folder: Path, options: EngineOptions) -> Engine:
+    engine, manifest = cache.load(folder, options.threads)
+    logger.info("Checked against the original model: %s", manifest.agreement)
+    return engine
+
+
+def _compile_once(
+    model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: str, precision: str
+) -> None:
+    """A failure is left in the scratch folder, so that other workers do not each wait for their own."""
+    note = options.scratch / f"{folder.name}.failed" if options.scratch else None
+    if note and note.exists():
+        raise CompileError(note.read_text())
+    logger.info("Compiling for %s at %s; the result is kept in %s", runtime, precision, folder.parent)
+    started, draft = time.monotonic(), folder.with_suffix(".draft")
+    try:
+        work = partial(_compile, model, samples, options, draft, runtime, precision)
+        run_in_child(work, AUTO_SECONDS if options.may_fall_back else None)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    except CompileError as error:
+        if note:
+            note.write_text(str(error))
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    logger.info("Compiled in %.1f s", time.monotonic() - started)
+
+
+def _compile(model: Any, samples: Samples, options: EngineOptions, draft: Path, runtime: str, precision: str) -> None:
+    from sagemaker_hf_inference.engines.compile.graphs.builder import UnlistedError
+    from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
+    from sagemaker_hf_inference.engines.compile.graphs.writers import WRITERS
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    original = eager_engine(model.float().eval(), samples.rows)
+    rows, answers = reference_answers(original, samples.rows[: _FP32_ROWS if precision == "fp32" else None])
+    failures = []
+    for write in WRITERS:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            packing = write(model, original.signature, rows, draft / cache.GRAPH)
+            manifest = cache.Manifest(cache.FORMAT, runtime, precision, original.signature, packing, Agreement())
+            if precision == "int8":  # tuned on few of the rows, so that most of the check is on unseen ones
+                quantize(draft / cache.GRAPH, options.threads, partial(_exercise, manifest, rows[::4][:32]))
+            engine = cache.open_engine(draft, manifest, options.threads)
+            # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
+            manifest.agreement = compare(answers, [*engine.run_rows(rows[:1]), *run_all(engine, rows[1:])])
+        except UnlistedError:
+            continue
+        except Exception as error:
+            failures.append(first_line(error))
+            continue
+        if manifest.agreement.holds_for(precision, count_ties=options.samples is not None):
+            cache.save(draft, manifest, *_reference(original, engine, samples.built_in))
+            return
+        failures.append(f"its answers differ from the original's ({manifest.agreement})")
+        if precision != "fp32":  # another graph would be rounded no better
+            break
+    raise CompileError(failures[0])
+
+
+def _reference(original: Engine, engine: Engine, built_in: Sequence[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
+    """Short rows to store with an engine, and the original's outputs for them.
+
+    They show a later change in the engine, so they are ones that it agrees on now: rounding may have changed others.
+    """
+    rows, answers = [], []
+    for row in sorted(built_in, key=length_of):
+        answer = original.run_rows([row])
+        if compare(answer, engine.run_rows([row])).holds_for(engine.precision):
+            rows.append(row)
+            answers += answer
+        if len(rows) == _REFERENCE_ROWS:
+            break
+    if not rows:
+        raise CompileError("its answers differ from the original's on every built-in sample")
+    return rows, answers
+
+
+def _exercise(manifest: cache.Manifest, rows: Sequence[Arrays], session: Session) -> None:
+    run_all(cache.engine_on(session, manifest), rows)

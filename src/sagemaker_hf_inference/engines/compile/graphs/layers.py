@@ -1,0 +1,79 @@
+"""Transformer layers over packed tokens: all texts of a batch end to end, with no padding between them.
+
+Only attention needs to know where a text ends. It gathers each text's tokens into a padded row, and collects
+the result again, so padding costs a few percent of a layer instead of all of it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
+
+
+@dataclass
+class Attention:
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+    norm: Any
+
+
+@dataclass
+class FeedForward:
+    up: Any
+    down: Any
+    norm: Any
+    activation: str
+
+
+class PackedLayers:
+    def __init__(self, graph: GraphBuilder, heads: int, width: int) -> None:
+        self._graph, self._heads, self._width = graph, heads, width
+        self._spread = graph.input("spread", ["texts", 1, "longest"])  # for each padded place, its token
+        self._collect = graph.input("collect", ["tokens", heads])  # for each token and head, its padded place
+        self.mask = graph.input("mask", ["texts", 1, 1, "longest"], is_float=True)
+        self._indices: dict[tuple[int, int], str] = {}
+
+    def pick(self, tokens: str) -> str:
+        """Of each text, the one token that a classifier reads."""
+        return self._graph.op("Gather", tokens, self._graph.input("picked", ["texts"]))
+
+    def attend(self, queries: str, source: str, layer: Attention, mask: str, *, picked: bool = False) -> str:
+        """`queries` has all tokens, or with `picked` one for each text."""
+        graph, size = self._graph, self._width // self._heads
+        scale = size**-0.5
+        if queries == source:
+            query, key, value = self._by_head(
+                graph.linear(source, layer.query, layer.key, layer.value, scales=[scale]), 3
+            )
+        else:
+            key, value = self._by_head(graph.linear(source, layer.key, layer.value), 2)
+            query = graph.linear(queries, layer.query, scales=[scale])
+            query = graph.reshape(query, -1, self._heads, 1, size) if picked else self._by_head(query, 1)[0]
+        scores = graph.op("MatMul", query, graph.op("Transpose", key, perm=[0, 1, 3, 2]))
+        mixed = graph.op("MatMul", graph.op("Softmax", graph.op("Add", scores, mask), axis=-1), value)
+        if not picked:
+            mixed = graph.op("Gather", graph.reshape(mixed, -1, size), self._collect)
+        update = graph.linear(graph.reshape(mixed, -1, self._width), layer.output)
+        return graph.layer_norm(graph.op("Add", update, queries), layer.norm)
+
+    def feed_forward(self, tokens: str, layer: FeedForward) -> str:
+        graph = self._graph
+        update = graph.linear(graph.activate(graph.linear(tokens, layer.up), layer.activation), layer.down)
+        return graph.layer_norm(graph.op("Add", update, tokens), layer.norm)
+
+    def _by_head(self, joined: str, parts: int) -> list[str]:
+        """Split [tokens, parts * width] into parts of [texts, heads, longest, size], each with one copy."""
+        pieces = self._graph.reshape(joined, -1, self._width // self._heads)
+        return [self._graph.op("Gather", pieces, self._index(part, parts)) for part in range(parts)]
+
+    def _index(self, part: int, parts: int) -> str:
+        if (part, parts) not in self._indices:
+            graph = self._graph
+            first = graph.op("Mul", self._spread, graph.constant(np.int64(parts * self._heads)))
+            heads = np.arange(part * self._heads, (part + 1) * self._heads, dtype=np.int64).reshape(1, -1, 1)
+            self._indices[part, parts] = graph.op("Add", first, graph.constant(heads))
+        return self._indices[part, parts]

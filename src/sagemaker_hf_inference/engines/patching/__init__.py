@@ -1,0 +1,1 @@
+"""Put an engine inside a transformers model, so that whoever calls the model gets it."""

@@ -1,0 +1,37 @@
+"""From the settings to the options of this process's engines, and `accelerate`, which scripts call."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within, models_within
+from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.settings import Settings
+
+# A worker's options must reach `accelerate`, which is given nothing but a model.
+current: EngineOptions | None = None
+
+
+def options_for(
+    settings: Settings, threads: int, scratch: Path | None, folder: Path | None = None, gpu: int | None = None
+) -> EngineOptions:
+    samples = read_samples(Path(settings.samples), settings) if settings.samples else None
+    prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
+    cache = settings.cache_folder(scratch)
+    return EngineOptions(settings.engine, settings.precision, threads, cache, scratch, folder, gpu, samples, prebuilt)
+
+
+def accelerate(model: Any) -> None:
+    if not models_within(model):
+        raise TypeError(
+            f"accelerate needs a PyTorch model from transformers, and this {type(model).__name__} holds none."
+        )
+    accelerate_within(model, current or _outside_a_worker())
+
+
+def _outside_a_worker() -> EngineOptions:
+    settings = Settings.read(os.environ)
+    return options_for(settings, settings.threads or hardware.cpu_count(), None)

@@ -1,0 +1,1 @@
+"""The ASGI application: connections, bodies, replies and routes."""

@@ -1,0 +1,1 @@
+"""Each protocol's routes, which join HTTP to its translation in `protocols`."""

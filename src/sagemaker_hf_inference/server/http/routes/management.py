@@ -1,0 +1,143 @@
+"""TorchServe's management API, on a port of its own: whoever reaches it can run any archive in the model store."""
+
+import os
+from collections.abc import Coroutine
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import psutil
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.models.archive import leads_outside
+from sagemaker_hf_inference.server.http.requests import json_reply, read_options, registry_of, whole_number
+from sagemaker_hf_inference.server.http.routes import multi_model
+from sagemaker_hf_inference.server.protocols.calls import model_in_path
+
+_MOST_WORKERS = 256
+_USUAL_DELAY = 100
+
+
+async def register(http: Request) -> Response:
+    registry, asked = registry_of(http), {**await read_options(http), **http.query_params}
+    path, settings = _in_store(registry.settings.model_store, asked.get("url")), registry.settings
+    if asked.get("handler"):
+        raise InferenceError("The handler is the one in the archive's manifest. Leave the parameter out.")
+    about = mar.model_facts(path)
+    name, version = (
+        str(asked.get("model_name") or about.get("modelName") or path.stem),
+        about.get("modelVersion", "1.0"),
+    )
+    workers = whole_number(asked, "initial_workers", 0, highest=_MOST_WORKERS)
+    settings = replace(
+        settings,
+        model_id=None,
+        workers=workers,
+        batch_size=whole_number(asked, "batch_size", 1, lowest=1),
+        timeout=whole_number(asked, "response_timeout", 0) or settings.timeout,
+    )
+    registry.require_free(name)
+    _delays(http)[name] = whole_number(asked, "max_batch_delay", _USUAL_DELAY)
+    done = f'Model "{name}" Version: {version} registered with {workers} initial workers'
+    hint = "" if workers else ". Use scale workers API to add workers for the model."
+    return await _carry_out(http, registry.load(name, str(path), settings), done + hint, waits=_is_on(asked, True))
+
+
+async def scale(http: Request) -> Response:
+    model, asked = model_in_path(http), dict(http.query_params)
+    workers = whole_number(asked, "min_worker", 1, highest=_MOST_WORKERS)
+    whole_number(asked, "max_worker", workers, lowest=workers)
+    version = f", version: {http.path_params['version']}" if "version" in http.path_params else ""
+    done = f"Workers scaled to {workers} for model: {model.name}{version}"
+    return await _carry_out(http, registry_of(http).scale(model.name, workers), done, waits=_is_on(asked, False))
+
+
+async def describe(http: Request) -> Response:
+    model = (
+        registry_of(http).named(http.path_params["name"])
+        if http.path_params.get("version") == "all"
+        else model_in_path(http)
+    )
+    workers = [
+        {
+            "id": str(worker.index),
+            "startTime": datetime.fromtimestamp(worker.started, timezone.utc).isoformat(timespec="milliseconds"),
+            "status": "READY" if worker.is_ready else "LOADING",
+            "memoryUsage": _memory_of(worker.pid),
+            "pid": worker.pid,
+            "gpu": bool(model.pool.sizing.gpus),
+        }
+        for worker in model.pool.workers
+    ]
+    waiting = len(model.queue)
+    description = {
+        "modelName": model.name,
+        "modelVersion": model.version if "." in model.version else f"{model.version}.0",
+        "modelUrl": Path(model.source).name,
+        "runtime": "python",
+        **dict.fromkeys(["minWorkers", "maxWorkers"], model.pool.sizing.workers),
+        "batchSize": model.settings.batch_size,
+        "maxBatchDelay": _delays(http).get(model.name, _USUAL_DELAY),
+        "loadedAtStartup": model.name == registry_of(http).main_name,
+        "workers": workers,
+        "jobQueueStatus": {
+            "remainingCapacity": max(0, model.settings.queue_size - waiting),
+            "pendingRequests": waiting,
+        },
+    }
+    return json_reply([description])
+
+
+async def unregister(http: Request) -> Response:
+    _delays(http).pop(model_in_path(http).name, None)
+    return await multi_model.unload(http)
+
+
+def _delays(http: Request) -> dict[str, int]:
+    """Each model's max_batch_delay, which is only ever reported: a free worker never waits."""
+    return http.app.state.notes
+
+
+def _in_store(store: str | None, url: Any) -> Path:
+    if not store:
+        raise InferenceError("Models are registered from the model store. Start the server with --model-store DIR.")
+    if not isinstance(url, str) or not url.isprintable() or "://" in url or not url or leads_outside(url):
+        raise InferenceError("url must be the name of an archive in the model store, such as url=reviews.mar.")
+    if not Path(url).parts or not os.path.exists(path := Path(store, url).absolute()):
+        raise InferenceError(f"The model store has no {url[:100]}.", 404)
+    return path
+
+
+def _is_on(asked: dict[str, Any], usually: bool) -> bool:
+    return str(asked.get("synchronous", usually)).lower() == "true"
+
+
+async def _carry_out(http: Request, work: Coroutine[Any, Any, Any], done: str, *, waits: bool) -> Response:
+    if not waits:
+        registry_of(http).in_background(work)
+        return json_reply({"status": "Processing worker updates..."}, 202)
+    await work
+    return json_reply({"status": done})
+
+
+def _memory_of(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+ROUTES = [
+    Route("/models", register, methods=["POST"]),
+    Route("/models", multi_model.list_models),
+    *(
+        Route(path, endpoint, methods=[method])
+        for path in ("/models/{name}", "/models/{name}/{version}")
+        for method, endpoint in [("GET", describe), ("PUT", scale), ("DELETE", unregister)]
+    ),
+]

@@ -1,0 +1,41 @@
+"""SageMaker's container contract."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.server.http.requests import json_reply, pass_through, registry_of
+from sagemaker_hf_inference.settings import MIB
+
+_USUAL_PAYLOAD_MB, _MOST_MB_AT_ONCE = 6, 100
+
+
+async def ping(http: Request) -> Response:
+    if registry_of(http).is_healthy:
+        return json_reply({"status": "Healthy"})
+    return json_reply({"status": "Unhealthy"}, 503)
+
+
+async def invocations(http: Request) -> Response:
+    return await pass_through(http, registry_of(http).main_model())
+
+
+async def execution_parameters(http: Request) -> Response:
+    """What a batch job should do where its own settings are silent."""
+    model = registry_of(http).main_model()
+    settings, payload = model.settings, model.settings.payload_megabytes
+    if payload is None:
+        payload = max(1, min(_USUAL_PAYLOAD_MB, settings.max_request_bytes // MIB))
+    at_once = settings.concurrent_transforms or max(
+        1, min(model.pool.sizing.workers, _MOST_MB_AT_ONCE // (payload or 1))
+    )
+    return json_reply(
+        {"MaxConcurrentTransforms": at_once, "BatchStrategy": settings.batch_strategy, "MaxPayloadInMB": payload}
+    )
+
+
+ROUTES = [
+    Route("/execution-parameters", execution_parameters),
+    Route("/invocations", invocations, methods=["POST"]),
+    Route("/ping", ping, methods=["GET", "POST"]),
+]

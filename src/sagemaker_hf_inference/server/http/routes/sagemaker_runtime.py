@@ -1,0 +1,83 @@
+"""The routes of SageMaker's own front door, so that a boto3 client with `endpoint_url` can be tried on a laptop."""
+
+import struct
+import zlib
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+from starlette.responses import Response as HttpResponse
+from starlette.routing import Route
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import Response, error_response
+from sagemaker_hf_inference.server.http.requests import (
+    StreamedReply,
+    json_reply,
+    read_body,
+    registry_of,
+    reply_with,
+    request_for,
+    while_connected,
+)
+from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+
+_EVENTS = "application/vnd.amazon.eventstream"
+_STRING = 7  # the type of an event's header
+
+
+async def invoke(http: Request) -> HttpResponse:
+    answer = await _ask(http)
+    if isinstance(answer, Response) and answer.status >= 400:
+        return _model_error(answer)
+    return reply_with(answer)
+
+
+async def invoke_with_stream(http: Request) -> HttpResponse:
+    answer = await _ask(http)
+    head = answer.head if isinstance(answer, LiveStream) else answer
+    if head.status >= 400:
+        return _model_error(head)
+    head.headers |= {"x-amzn-sagemaker-content-type": head.headers["content-type"], "content-type": _EVENTS}
+    if isinstance(answer, LiveStream):
+        return StreamedReply(head, _parts(answer), answer.aclose)
+    return HttpResponse(_part(answer.body), headers=head.headers)
+
+
+async def _ask(http: Request) -> Answer:
+    registry, target = registry_of(http), http.headers.get("x-amzn-sagemaker-target-model")
+    try:
+        model = registry.named(target) if target else registry.main_model()
+        return await while_connected(http, model.answer(request_for(http, await read_body(http))))
+    except InferenceError as error:
+        return error_response(error)
+
+
+def _model_error(response: Response) -> HttpResponse:
+    """Whatever a container refuses, SageMaker's callers see as this."""
+    original = response.body.decode(errors="replace")
+    message = f"The model answered {response.status}: {original}"
+    reply = json_reply({"Message": message, "OriginalStatusCode": response.status, "OriginalMessage": original}, 424)
+    reply.headers["x-amzn-errortype"] = "ModelError"
+    return reply
+
+
+async def _parts(stream: LiveStream) -> AsyncIterator[bytes]:
+    async for chunk in stream:
+        yield _part(chunk)
+
+
+def _part(payload: bytes) -> bytes:
+    """One message of AWS's event stream encoding."""
+    fields = {b":event-type": b"PayloadPart", b":message-type": b"event"}
+    headers = b"".join(
+        bytes([len(name)]) + name + struct.pack("!BH", _STRING, len(v)) + v for name, v in fields.items()
+    )
+    prelude = struct.pack("!II", 16 + len(headers) + len(payload), len(headers))
+    message = prelude + struct.pack("!I", zlib.crc32(prelude)) + headers + payload
+    return message + struct.pack("!I", zlib.crc32(message))
+
+
+ROUTES = [
+    Route("/endpoints/{endpoint}/invocations", invoke, methods=["POST"]),
+    Route("/endpoints/{endpoint}/invocations-response-stream", invoke_with_stream, methods=["POST"]),
+]

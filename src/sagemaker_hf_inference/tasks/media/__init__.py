@@ -1,0 +1,1 @@
+"""Tasks that read or make images, sound and video."""

@@ -1,0 +1,116 @@
+"""Text to image, through diffusers."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.checks import (
+    FLAG,
+    Check,
+    check_parameters,
+    for_callers,
+    list_of,
+    number,
+    object_of,
+    one_of,
+    pair_of,
+    text,
+    whole,
+)
+from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.select import usable_precision
+from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
+from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.parameters.tables import SEED
+
+_USUAL_SIDE = 512  # of an image whose size is left to the model
+_SIDES = pair_of(whole(0, 2**14), whole(0, 2**14))
+_KNOWN = {
+    **dict.fromkeys(["width", "height", "num_images_per_prompt"], whole()),
+    **dict.fromkeys(["num_inference_steps", "max_sequence_length"], whole(1, 1000)),
+    **dict.fromkeys(["prompt_2", "prompt_3"], text()),
+    **dict.fromkeys(["negative_prompt", "negative_prompt_2", "negative_prompt_3"], text() | list_of(text(), 1)),
+    **dict.fromkeys(["original_size", "target_size", "crops_coords_top_left"], _SIDES),
+    **dict.fromkeys(["negative_original_size", "negative_target_size", "negative_crops_coords_top_left"], _SIDES),
+    **dict.fromkeys(["cross_attention_kwargs", "joint_attention_kwargs"], object_of({"scale": number(-100, 100)})),
+    "timesteps": list_of(whole(0, 999), 1000, 1),
+    "sigmas": list_of(number(), 1000, 1),
+    "clip_skip": whole(0, 10),
+    "output_type": for_callers(one_of("pil")),
+    "return_dict": for_callers(Check("true", lambda value: value is True)),
+}
+
+
+class Painter:
+    """The `model` that hooks get. As in AWS's toolkit, a call gives an image, and `.pipeline` is diffusers' own."""
+
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        gpu = options.gpu
+        if options.engine not in (None, "auto", "torch") or options.precision == "int8":
+            raise StartupError("text-to-image runs on torch, at fp32 or half. Leave out --engine and --precision.")
+        if not find_spec("diffusers"):
+            raise MissingExtraError("text-to-image", "diffusers")
+        import diffusers
+        import torch
+
+        dtype = torch.float32
+        if usable_precision(options.precision or ("fp32" if gpu is None else "half"), on_cpu=gpu is None) == "half":
+            has_bf16 = gpu is None or torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = torch.bfloat16 if has_bf16 else torch.float16
+        self.pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
+        self.pipeline.to("cpu" if gpu is None else f"cuda:{gpu}").set_progress_bar_config(disable=True)
+
+    @cached_property
+    def known_parameters(self) -> dict[str, Check]:
+        """Each kind of pipeline has switches and scales of its own, and a small number is harmless for those."""
+        named = inspect.signature(self.pipeline.__call__).parameters
+        scalars = [name for name, one in named.items() if re.search(r"\b(bool|int|float)\b", str(one.annotation))]
+        own = {name: FLAG | number(-1000, 1000) for name in scalars if "Callable" not in str(named[name].annotation)}
+        return own | {name: check for name, check in _KNOWN.items() if name in named} | {"seed": SEED}
+
+    def __call__(self, prompt: Any, seed: int | None = None, **parameters: Any) -> Any:
+        import torch
+
+        if current := caller.current:  # here, so that it also holds for a predict_fn that hands parameters on
+            given = {"seed": seed, **parameters}
+            check_parameters(given, self.known_parameters, current.names, all_values=False)
+            _spend(len(prompt) if isinstance(prompt, list) else 1, parameters, current.budget)
+        if seed is not None:
+            parameters["generator"] = torch.Generator().manual_seed(seed)
+        images = self.pipeline(prompt, **parameters).images
+        return images[0] if len(images) == 1 else images
+
+
+class TextToImage(Task):
+    csv_fields: Sequence[Fields] = ()
+
+    @cached_property
+    def known_parameters(self) -> Mapping[str, Check]:
+        return self.model.known_parameters
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        _spend(len(prompts := each_input(call.inputs)), call.parameters, budget)
+        for prompt in prompts:
+            Limit.TEXT_LENGTH.check(len(self.text(prompt)), self.settings)
+
+    def answer(self, call: Call) -> Prediction:
+        parameters = {name: value for name, value in call.parameters.items() if value is not None}
+        if isinstance(call.inputs, list):
+            return Prediction([self.call_model(prompt, parameters) for prompt in call.inputs])
+        return Prediction(self.call_model(call.inputs, parameters))
+
+
+def _spend(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
+    each = parameters.get("num_images_per_prompt") or 1
+    pixels = (parameters.get("width") or _USUAL_SIDE) * (parameters.get("height") or _USUAL_SIDE)
+    Limit.BEAMS.check(each, budget.settings)
+    Limit.PIXELS.check(pixels if "width" in parameters else 0, budget.settings)
+    budget.spend(Limit.SEQUENCES, prompts * each)
+    budget.spend(Limit.GENERATED_PIXELS, prompts * each * pixels)

@@ -1,0 +1,83 @@
+"""Tasks on sound."""
+
+import shutil
+import sys
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.codecs import audio
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
+from sagemaker_hf_inference.tasks.generation.base import spend_generation
+from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.media.attachments import attachments_in
+from sagemaker_hf_inference.tasks.media.base import MediaTask
+from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
+from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
+
+_CTC_WINDOW_SECONDS = 30
+_MOST_OVERLAP = 0.9
+
+
+class AudioTask(MediaTask):
+    medium = "audio"
+    example = '"the audio file in base64"'
+
+    def prepare(self, options: EngineOptions) -> None:
+        """A predict_fn may hand the pipeline a file's bytes, which that would pipe through an ffmpeg program."""
+        super().prepare(options)
+        module = sys.modules[type(self.model).__module__]
+        if hasattr(module, "ffmpeg_read") and not shutil.which("ffmpeg"):
+            vars(module)["ffmpeg_read"] = self._read_file
+
+    def _read_file(self, data: bytes, rate: int) -> Any:
+        return audio.read_audio(data, rate, caller.current.budget if caller.current else Budget(self.settings))
+
+
+class SpeechRecognition(AudioTask):
+    def estimate(self, call: Call, budget: Budget) -> None:
+        super().estimate(call, budget)
+        if self.model.type == "seq2seq_whisper":
+            self._check_for_whisper(flattened(call.parameters))
+        if chunk := call.parameters.get("chunk_length_s"):
+            stride = call.parameters.get("stride_length_s")
+            stride = chunk / 6 if stride is None else stride
+            step = chunk - (sum(stride) if isinstance(stride, list | tuple) else 2 * stride)
+            if step < chunk * (1 - _MOST_OVERLAP):
+                raise InferenceError('"stride_length_s" leaves too little of each chunk. Lower it, or leave it out.')
+            if self.model.type.startswith("seq2seq"):  # a short chunk costs as much as a long one
+                seconds = sum(one.seconds(self.rate) for one in attachments_in(call.inputs))
+                spend_generation(self.model, call.parameters, int(seconds / step), budget)
+
+    def _check_for_whisper(self, options: dict[str, Any]) -> None:
+        """Its own `generate` uses these before it calls the one that is guarded."""
+        model = self.model.model
+        for name in TOKEN_IDS_LOOKED_UP:
+            check_token_ids(name, options.get(name), model.config)
+        is_set = {name for name, value in (vars(model.generation_config) | options).items() if value is not None}
+        if "no_speech_threshold" in is_set and "logprob_threshold" not in is_set:
+            raise InferenceError('"no_speech_threshold" needs a "logprob_threshold", such as -1.0.')
+        if options.get("logprob_threshold") is not None and options.get("temperature") is None:
+            raise InferenceError('"logprob_threshold" needs a "temperature", such as [0.0, 0.2, 0.4].')
+
+    def answer_decoded(self, call: Call) -> Prediction:
+        if isinstance(call.inputs, list):
+            return Prediction([self._transcribe(one, dict(call.parameters)) for one in call.inputs])
+        return Prediction(self._transcribe(call.inputs, call.parameters))
+
+    def _transcribe(self, recording: Any, parameters: dict[str, Any]) -> Any:
+        samples = recording.get("raw", recording.get("array")) if isinstance(recording, dict) else recording
+        if not isinstance(samples, np.ndarray):
+            raise self.misfit(recording)
+        is_long = len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)
+        if not is_long or parameters.get("chunk_length_s"):
+            return self.call_model(recording, parameters)
+        if self.model.type != "seq2seq_whisper":  # attention over a whole long recording would not fit in memory
+            return self.call_model(recording, parameters | {"chunk_length_s": _CTC_WINDOW_SECONDS})
+        if parameters.get("return_timestamps"):
+            return self.call_model(recording, parameters)
+        # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
+        return {"text": self.call_model(recording, parameters | {"return_timestamps": True})["text"]}

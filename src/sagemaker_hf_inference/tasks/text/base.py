@@ -1,0 +1,116 @@
+"""Batched tasks on text, and the rule for texts longer than the model reads."""
+
+from abc import ABC
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays
+from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
+from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens
+from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_ids, tensors_of
+
+# Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
+_PASSED_ON = ("add_special_tokens", "return_token_type_ids", "return_attention_mask", "split_special_tokens")
+_SPARSEST = 32  # characters that count as a token even if they make none, as tokenizing them is work too
+
+
+class TextTask(BatchedTask, ABC):
+    def built_in_samples(self) -> list[Arrays]:
+        return text_rows(self.model.tokenizer, self.model.model.config)
+
+    def plan_any(self, call: Call) -> Plan:
+        if has_token_ids(call.inputs):
+            return plan_for_ids(call, self, self.limit, self.model.model.config)
+        return self.plan(call)
+
+    def tensors(self) -> dict[str, dict[str, int]]:
+        return tensors_of(self.engine) if self.batches else {}
+
+    @cached_property
+    def limit(self) -> int:
+        """The most tokens in a row."""
+        own = token_limit(self.model.tokenizer, self.model.model.config)
+        limits = [own, self.engine.max_tokens, self.settings.max_sequence_length]
+        return min(filter(None, limits), default=WITHOUT_OWN_LIMIT)
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        if not self.batches:
+            super().estimate(call, budget)
+        elif has_token_ids(call.inputs):
+            budget.spend(Limit.INPUTS, len(each_input(call.inputs)))
+        else:
+            self.estimate_texts(call, budget)
+
+    def estimate_texts(self, call: Call, budget: Budget) -> None:
+        self.estimate_rows(each_input(call.inputs), budget)
+
+    def estimate_rows(self, inputs: Sequence[Any], budget: Budget, *, shared: int = 0, times: int = 1) -> None:
+        """Spend the tokens of `inputs`, each read so many `times` and beside so many `shared` characters."""
+        budget.spend(Limit.INPUTS, len(inputs) * times)
+        characters = (count_characters(one) + shared for one in inputs)
+        tokens = times * sum(min(count / CHARACTERS_PER_TOKEN, self.limit) for count in characters)
+        budget.spend(Limit.TOKENS, tokens)
+
+    def tokenize(self, budget: Budget, text: Any, pair: Any = None, /, **options: Any) -> tuple[Arrays, bool]:
+        """The row for a text, and whether it was truncated. `options` are the tokenizer's, from the request."""
+        given = [text] if pair is None else [text, pair]
+        strategy, asked = options.pop("truncation", None), options.pop("max_length", None)
+        if strategy in NO_TRUNCATION or (strategy is None and options.get("padding")):
+            asked = None  # the tokenizer reads max_length as a limit only otherwise
+        limit, texts = min(asked or self.limit, self.limit), self._clipped(given)
+        options = {name: value for name, value in options.items() if name in _PASSED_ON and value is not None}
+        if strategy in NO_TRUNCATION and list(map(len, texts)) != list(map(len, given)):
+            raise _too_long(f"{sum(map(len, given))} characters, which make over {limit} tokens", limit)
+        encoding, is_truncated = self._encode(texts, limit, strategy, options)
+        if not encoding[TOKENS]:
+            raise InferenceError("A text is empty, and this model needs at least one token.")
+        budget.spend(Limit.TOKENS, max(len(encoding[TOKENS]), sum(map(len, texts)) // _SPARSEST))
+        return as_row(encoding), is_truncated
+
+    def _clipped(self, given: list[Any]) -> list[str]:
+        for text in given:
+            if not isinstance(text, str):
+                raise self.misfit(text)
+        tokenizer = self.model.tokenizer
+        texts = [clip(text, self.limit, tokenizer, self.settings) for text in given]
+        if len(texts) == 2:
+            # Truncation leaves an odd token to the longer text of a pair, so that must stay the longer.
+            longer = len(given[1]) >= len(given[0])
+            if len(texts[longer]) < len(given[longer]) and len(texts[not longer]) > self.limit:
+                tokens = max(self.limit, count_tokens(texts[not longer], tokenizer))
+                texts[longer] = clip(given[longer], tokens, tokenizer, self.settings)
+        return [self.text(text) for text in texts]
+
+    def _encode(self, texts: list[str], limit: int, strategy: Any, options: dict[str, Any]) -> tuple[Any, bool]:
+        tokenizer = self.model.tokenizer
+        if sum(map(len, texts)) < CHARACTERS_PER_TOKEN * limit or strategy in NO_TRUNCATION:
+            encoding = tokenizer(*texts, truncation=False, verbose=False, **options)
+            if len(encoding[TOKENS]) <= limit:
+                return encoding, False
+            if strategy in NO_TRUNCATION:
+                raise _too_long(f"{len(encoding[TOKENS])} tokens", limit)
+        if limit <= tokenizer.num_special_tokens_to_add(pair=len(texts) == 2):
+            raise InferenceError(f'A "max_length" of {limit} leaves no room beside the special tokens. Raise it.')
+        # With room for one token more, a text that was truncated shows by its length.
+        options = {"truncation": strategy if isinstance(strategy, str) else True, **options}
+        try:
+            encoding = tokenizer(*texts, max_length=limit + 1, **options)
+            if len(encoding[TOKENS]) <= limit:
+                return encoding, False
+            return tokenizer(*texts, max_length=limit, **options), True
+        except Exception as error:
+            if type(error) is not Exception:  # the tokenizers library raises nothing more specific
+                raise
+            raise InferenceError(f"The text cannot be cut to {limit} tokens: {error}") from None
+
+
+def _too_long(size: str, limit: int) -> InferenceError:
+    return InferenceError(
+        f'A text has {size}, and the model reads {limit}. Shorten it, or leave out "truncation": false.'
+    )

@@ -1,0 +1,17 @@
+"""A model in a worker, without HTTP, for commands that ask it directly."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from sagemaker_hf_inference.server.models.registry import open_registry
+from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.settings import Settings
+
+
+@asynccontextmanager
+async def local_model(source: str, settings: Settings) -> AsyncIterator[ServedModel]:
+    """All that the worker prints goes to standard error, which leaves standard output to the command."""
+    settings = replace(settings, server="native", workers=1)
+    async with open_registry(settings, keep_stdout_clean=True) as registry:
+        yield await registry.load(settings.name, source, settings)

@@ -1,0 +1,139 @@
+"""The process behind `optimize`: compile a model for each engine and precision, and time them on the same rows."""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from sagemaker_hf_inference import hardware, logs
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.process import startup
+
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.engines.base import Arrays, Engine
+    from sagemaker_hf_inference.engines.checking.samples import Samples
+    from sagemaker_hf_inference.engines.options import EngineOptions
+
+_TIMED_ROWS = 200
+_SAVED_MODEL_ROWS = 20
+
+
+class Trial(msgspec.Struct):
+    engine: str
+    precision: str
+    failure: str | None = None
+    milliseconds: float = 0  # for a row alone
+    per_second: float = 0  # in batches
+    same: str = ""
+    drift: float = 0
+    folders: list[str] = []
+
+
+def try_all(assignment: link.Assignment) -> list[Trial]:
+    framework = "tensorflow" if assignment.settings.engine == "tensorflow" else "torch"
+    as_saved = replace(assignment.settings, engine=framework, precision="fp32")
+    service = startup.load_service(msgspec.structs.replace(assignment, settings=as_saved), {})
+    from sagemaker_hf_inference.engines.backends import eager, sessions
+    from sagemaker_hf_inference.handler import acceleration
+
+    assert acceleration.current
+    ours = acceleration.current
+    targets = service.task.encoders(ours)
+    if framework == "tensorflow" and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
+        return [_try_saved_model(*targets[0], ours)]
+    if not targets or any(hasattr(model, "stored_engine") or not eager.is_torch(model) for model, _ in targets):
+        raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
+    choices = [(name, precision) for name, session in sessions.RUNTIMES.items() for precision in session.precisions]
+    trials = [_try(targets, ours, *choice) for choice in choices]
+    speeds = [_speed(eager.eager_engine(model, samples.rows), samples.rows) for model, samples in targets]
+    return [_timed(Trial("torch", "fp32", same="the original"), speeds), *trials]
+
+
+def _try(targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime: str, precision: str) -> Trial:
+    from sagemaker_hf_inference.engines.compile import cache, compiler, subprocesses
+
+    def measure(folder: Path, rows: Sequence["Arrays"]) -> tuple[Any, tuple[float, float]]:
+        engine, manifest = cache.load(folder, options.threads)
+        return manifest.agreement, _speed(engine, rows)
+
+    trial, agreements, speeds = Trial(runtime, precision), [], []
+    if precision == "half" and not hardware.has_bf16():
+        return Trial(runtime, precision, "this processor has no bf16")
+    print(f"Trying {runtime} at {precision}", file=sys.stderr)
+    try:
+        for model, samples in targets:
+            folder = compiler.compiled_folder(model, samples, options, runtime, precision)
+            # In a child, so that no runtime's threads or memory weigh on the next one's figures.
+            agreement, speed = subprocesses.run_in_child(partial(measure, folder, samples.rows), None)
+            agreements.append(agreement)
+            speeds.append(speed)
+            trial.folders.append(str(folder))
+    except (subprocesses.CompileError, StartupError) as error:
+        return Trial(runtime, precision, str(error))
+    trial.same, trial.drift = "; ".join(one.likeness for one in agreements), max(one.drift for one in agreements)
+    return _timed(trial, speeds)
+
+
+def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -> Trial:
+    import transformers
+
+    from sagemaker_hf_inference.engines import batching
+    from sagemaker_hf_inference.engines.backends import eager, tensorflow
+    from sagemaker_hf_inference.engines.checking import agreement
+
+    folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples.rows)
+    tensorflow.write_saved_model(model, original.signature, folder)
+    engine = tensorflow.SavedModelEngine(folder, model.config)
+    engine.signature = original.signature
+    if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
+        checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
+        original = eager.eager_engine(checkpoint, samples.rows)
+    rows, answers = eager.reference_answers(original, samples.rows[:_SAVED_MODEL_ROWS])
+    found = agreement.compare(answers, batching.run_all(engine, rows))
+    if not found.holds_for("fp32"):
+        return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")
+    trial = Trial("tensorflow", "fp32", same=found.likeness, drift=found.drift, folders=[str(folder)])
+    return _timed(trial, [_speed(engine, rows)])
+
+
+def _timed(trial: Trial, speeds: list[tuple[float, float]]) -> Trial:
+    trial.milliseconds = 1000 * sum(alone for alone, _ in speeds)
+    trial.per_second = 1 / sum(batched for _, batched in speeds)
+    return trial
+
+
+def _speed(engine: "Engine", rows: Sequence["Arrays"]) -> tuple[float, float]:
+    """Seconds for a row: the median alone, and the mean in batches."""
+    from sagemaker_hf_inference.engines.base import length_of
+    from sagemaker_hf_inference.engines.batching import run_all
+
+    def seconds(some: Sequence["Arrays"]) -> float:
+        started = time.perf_counter()
+        run_all(engine, some)
+        return time.perf_counter() - started
+
+    rows = sorted(rows[:_TIMED_ROWS], key=length_of)
+    middle = rows[len(rows) // 2]
+    return sorted(seconds([middle]) for _ in range(9))[4], min(seconds(rows), seconds(rows)) / len(rows)
+
+
+def main(report: Path) -> None:
+    assignment = link.decode(report.read_bytes())
+    assert isinstance(assignment, link.Assignment)
+    logs.configure(assignment.settings, sys.stderr)
+    try:
+        report.write_bytes(link.encode(try_all(assignment)))
+    except StartupError as error:
+        report.write_bytes(link.encode(str(error)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
