@@ -120,7 +120,7 @@ def test_the_users_own_code_keeps_its_statuses_in_a_default_step(load, tmp_path,
 @pytest.mark.parametrize("function", ["compare", "length_of"])
 def test_a_bug_in_choosing_an_engine_stops_start_up(load, tmp_path, monkeypatch, function):
     """It must not pass for a model that cannot be batched."""
-    monkeypatch.setattr(sys.modules["sagemaker_hf_inference.engines.backends.eager"], function, None)
+    monkeypatch.setattr(sys.modules["sagemaker_hf_inference.engines.checking.probing"], function, None)
     with pytest.raises(StartupError, match="TypeError"):
         load_case(load, "text-classification", tmp_path)
 

@@ -8,11 +8,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sagemaker_hf_inference.cli import common, invoke
+from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.messages import refusal
+from sagemaker_hf_inference.tools import client
 
 
 def bench(
@@ -38,7 +39,7 @@ def bench(
     if not url.startswith(("http://", "https://")):
         raise StartupError(f"{url} is no URL. Start `sagemaker-hf serve MODEL`, and give http://127.0.0.1:8080.")
     bodies, content_type = _bodies(body, file)
-    target, headers = invoke.invocations_url(url), {"Content-Type": content_type, **invoke.key_header(settings)}
+    target, headers = client.invocations_url(url), {"Content-Type": content_type, **client.key_header(settings)}
     if refused := uvloop.run(measure(target, bodies[:1], headers, 1)).failures:
         if refused[0].status == 0:
             raise StartupError(

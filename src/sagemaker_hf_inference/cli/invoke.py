@@ -3,15 +3,13 @@
 import sys
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import aws_flags, common
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.messages import Request, Response, refusal
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tools.client import invoke_model, invoke_server, key_header, write_out
 
 
 def invoke(
@@ -39,11 +37,11 @@ def invoke(
     if endpoint:
         from sagemaker_hf_inference.aws import invocation
 
-        _write(invocation.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
+        write_out(invocation.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
     elif target.startswith(("http://", "https://")):
-        _ask_server(target, data, headers | key_header(settings))
+        invoke_server(target, data, headers | key_header(settings))
     else:
-        _ask_model(target, data, headers, settings)
+        invoke_model(target, data, headers, settings)
     if sys.stdout.isatty():
         print()
 
@@ -58,56 +56,3 @@ def _read(body: str | None, file: Path | None) -> bytes:
     if sys.stdin.isatty():
         raise StartupError("""There is no request. Add one, such as '{"inputs": "some text"}', or use --file.""")
     return sys.stdin.buffer.read()
-
-
-def _ask_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
-    import uvloop
-
-    from sagemaker_hf_inference.tools.local_model import local_model
-
-    async def ask() -> None:
-        async with local_model(source, settings) as model:
-            answer = await model.answer(Request("invoke", data, headers))
-            if not isinstance(answer, Response):
-                async for chunk in answer:
-                    _write(chunk)
-            elif answer.status >= 400:
-                raise refusal(answer.status, answer.body)
-            else:
-                _write(answer.body)
-
-    try:
-        uvloop.run(ask())
-    except StartupError as error:
-        if error.status != 404 or "/" in source:
-            raise
-        raise StartupError(f"{error} For a SageMaker endpoint of that name, add --endpoint.") from None
-
-
-def _ask_server(url: str, data: bytes, headers: dict[str, str]) -> None:
-    from http.client import HTTPException
-    from urllib import request
-    from urllib.error import HTTPError
-
-    try:
-        with request.urlopen(request.Request(invocations_url(url), data, headers)) as reply:
-            while chunk := reply.read1():
-                _write(chunk)
-    except HTTPError as error:
-        raise refusal(error.code, error.read()) from None
-    except (OSError, HTTPException, ValueError) as error:
-        reason = getattr(error, "reason", error)
-        raise StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.") from None
-
-
-def key_header(settings: Settings) -> dict[str, str]:
-    return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
-
-
-def invocations_url(url: str) -> str:
-    return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/invocations"
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import common
-from sagemaker_hf_inference.cli.check import findings
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.tools.check import findings
 
 
 def package(

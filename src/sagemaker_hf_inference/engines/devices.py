@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 from typing import Any
 
-from sagemaker_hf_inference.engines.patching.acceleration import models_within
+from sagemaker_hf_inference.engines.patching.discovery import models_within
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends.eager import eager_engine, halved_engine, is_torch
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.sessions import RUNTIMES
+from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
-from sagemaker_hf_inference.engines.compile.subprocesses import CompileError
+from sagemaker_hf_inference.engines.compile.half import halved_engine
+from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError

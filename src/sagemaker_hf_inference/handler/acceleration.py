@@ -7,7 +7,8 @@ from typing import Any
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.codecs.files import read_samples
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within, models_within
+from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
+from sagemaker_hf_inference.engines.patching.discovery import models_within
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.settings import Settings
 

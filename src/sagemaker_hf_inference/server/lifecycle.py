@@ -16,7 +16,8 @@ from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.routes import management
-from sagemaker_hf_inference.server.models.registry import Registry, open_registry
+from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.startup import open_registry
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)

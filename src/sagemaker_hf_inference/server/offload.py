@@ -1,10 +1,13 @@
 """Parse and write large bodies in a helper process. A thread would not do, as the parsers hold the GIL."""
 
+import asyncio
 import functools
 import gc
 import signal
+import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import anyio
@@ -48,3 +51,18 @@ def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> R
         raise RuntimeError(f"A helper process failed:\n{traceback.format_exc()}") from None
     finally:
         gc.enable()
+
+
+async def in_thread(work: Callable[[], Result]) -> Result:
+    """Unlike an executor's threads, this one does not hold up an exit, as a long download would."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -13,8 +13,9 @@ from sagemaker_hf_inference.checks import Check, check_parameters
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within, encoders_within, models_within
+from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
 from sagemaker_hf_inference.engines.patching.adapter import engine_of
+from sagemaker_hf_inference.engines.patching.discovery import encoders_within, models_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.eager import UnusualModelError, eager_engine
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import cut
 from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import InferenceError, StartupError

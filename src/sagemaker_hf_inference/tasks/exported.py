@@ -10,6 +10,7 @@ from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.checking import samples
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.stand_in import as_model
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.settings import Settings
@@ -33,9 +34,7 @@ def stored_pipeline(task: str, folder: Path, settings: Settings, options: Engine
         config = _config(folder, settings)
         tokenizer = _tokenizer(folder, config)
         engine = prebuilt.probed(SavedModelEngine(saved, config), config, samples.text_rows(tokenizer, config))
-        return load_pipeline(
-            task, folder, settings, model=prebuilt.as_model(engine, config), tokenizer=tokenizer, device=-1
-        )
+        return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
     if has_weights or not (graph := prebuilt.find_onnx(folder)):
         return None
     if not find_spec("torch"):
@@ -49,7 +48,7 @@ def stored_pipeline(task: str, folder: Path, settings: Settings, options: Engine
     else:
         parts = {"tokenizer": _tokenizer(folder, config)}
         rows = samples.text_rows(parts["tokenizer"], config)
-    model = prebuilt.as_model(prebuilt.open_onnx(graph, config, rows, options), config)
+    model = as_model(prebuilt.open_onnx(graph, config, rows, options), config)
     return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
 
 
@@ -76,9 +75,7 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
 
     engine = neuron.open_neuron(task, folder, settings, options, rows_of)
     tokenizer.model_max_length = engine.max_tokens
-    return load_pipeline(
-        task, folder, settings, model=prebuilt.as_model(engine, config), tokenizer=tokenizer, device=-1
-    )
+    return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
 
 
 def _config(folder: Path, settings: Settings) -> Any:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sagemaker_hf_inference import hardware, logs
+from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.workers import link
@@ -42,6 +43,7 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     as_saved = replace(assignment.settings, engine=framework, precision="fp32")
     service = startup.load_service(msgspec.structs.replace(assignment, settings=as_saved), {})
     from sagemaker_hf_inference.engines.backends import eager, sessions
+    from sagemaker_hf_inference.engines.backends.torch import is_torch
     from sagemaker_hf_inference.handler import acceleration
 
     assert acceleration.current
@@ -49,7 +51,7 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     targets = service.task.encoders(ours)
     if framework == "tensorflow" and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
         return [_try_saved_model(*targets[0], ours)]
-    if not targets or any(hasattr(model, "stored_engine") or not eager.is_torch(model) for model, _ in targets):
+    if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):
         raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
     choices = [(name, precision) for name, session in sessions.RUNTIMES.items() for precision in session.precisions]
     trials = [_try(targets, ours, *choice) for choice in choices]
@@ -76,7 +78,7 @@ def _try(targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime
             agreements.append(agreement)
             speeds.append(speed)
             trial.folders.append(str(folder))
-    except (subprocesses.CompileError, StartupError) as error:
+    except (CompileError, StartupError) as error:
         return Trial(runtime, precision, str(error))
     trial.same, trial.drift = "; ".join(one.likeness for one in agreements), max(one.drift for one in agreements)
     return _timed(trial, speeds)
@@ -88,6 +90,7 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     from sagemaker_hf_inference.engines import batching
     from sagemaker_hf_inference.engines.backends import eager, tensorflow
     from sagemaker_hf_inference.engines.checking import agreement
+    from sagemaker_hf_inference.engines.checking.reference import reference_answers
 
     folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples.rows)
     tensorflow.write_saved_model(model, original.signature, folder)
@@ -96,7 +99,7 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
         checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
         original = eager.eager_engine(checkpoint, samples.rows)
-    rows, answers = eager.reference_answers(original, samples.rows[:_SAVED_MODEL_ROWS])
+    rows, answers = reference_answers(original, samples.rows[:_SAVED_MODEL_ROWS])
     found = agreement.compare(answers, batching.run_all(engine, rows))
     if not found.holds_for("fp32"):
         return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")

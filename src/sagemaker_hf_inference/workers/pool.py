@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import os
 import shutil
-import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -21,6 +19,7 @@ from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.streams import Answer
 from sagemaker_hf_inference.workers.supervisor import Supervisor
+from sagemaker_hf_inference.workers.worker import Worker, WorkerLostError
 
 logger = logging.getLogger(__name__)
 
@@ -30,32 +29,6 @@ Deliver = Callable[[int, Answer], None]  # takes a request's index in its batch
 # In a row. A worker that is killed while it loads says less about the model than one that reports a failure.
 _MOST_FAILED_LOADS, _MOST_LOST_LOADS = 3, 8
 _GRACE_SECONDS = 2  # for a hung worker to print its traceback and exit by itself
-
-
-class WorkerLostError(Exception):
-    def __init__(self, *, had_begun: bool, timed_out: bool) -> None:
-        self.had_begun, self.timed_out = had_begun, timed_out
-
-
-class Worker:
-    def __init__(self, pid: int, index: int, writer: asyncio.StreamWriter) -> None:
-        self.pid, self.index = pid, index
-        self.started = time.time()
-        self.is_ready = False
-        self.batch_begun: int | None = None
-        self.temporary_files: list[Path] = []
-        self.inbox: asyncio.Queue[link.Message | None] = asyncio.Queue(maxsize=4)
-        self._writer = writer
-
-    def send(self, message: link.Message) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(link.frame(message))
-
-    def kill(self) -> None:
-        self.is_ready = False
-        if not self._writer.is_closing():  # once it has gone, its pid may be another process's
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
 
 
 class Pool(ABC):
@@ -198,30 +171,3 @@ class Pool(ABC):
         for worker in holders or (candidates if len(candidates) == 1 and timed_out else []):
             worker.kill()
         raise WorkerLostError(had_begun=bool(holders), timed_out=timed_out)
-
-
-class Backend(ABC):
-    """A model server: what runs the pools."""
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
-        self.failure: asyncio.Future[StartupError] = asyncio.get_running_loop().create_future()
-        self.is_stopping = False
-
-    def give_up(self, failure: StartupError) -> None:
-        """Nothing can be served any more, so the server should exit."""
-        if not self.failure.done():
-            self.failure.set_result(failure)
-
-    @abstractmethod
-    async def start(self) -> None:
-        """Begin to start; pools wait for the rest."""
-
-    @abstractmethod
-    async def until_started(self) -> None: ...
-
-    @abstractmethod
-    def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool: ...
-
-    @abstractmethod
-    async def stop(self) -> None: ...

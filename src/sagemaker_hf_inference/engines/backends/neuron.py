@@ -10,11 +10,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from sagemaker_hf_inference.engines.backends.eager import eager_engine, reference_answers
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.fixed_shape import FixedShapeEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, signature_for
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import compare
+from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.settings import Settings

@@ -1,20 +1,17 @@
 """Engines that were made elsewhere and are served as they are, with no original to check them against."""
 
-import importlib
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.engines.backends.eager import probe
 from sagemaker_hf_inference.engines.backends.sessions import RUNTIMES, PaddedEngine
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, default_input, signature_for
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
+from sagemaker_hf_inference.engines.checking.probing import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
 
-_KNOWN_INPUTS = {TOKENS, "attention_mask", "token_type_ids", "pixel_values"}
+KNOWN_INPUTS = {TOKENS, "attention_mask", "token_type_ids", "pixel_values"}
 
 
 def find_onnx(folder: Path) -> Path | None:
@@ -34,10 +31,10 @@ def open_onnx(graph: Path, config: Any, samples: list[Arrays], options: EngineOp
             "give the folder with the original weights."
         )
     session = RUNTIMES[runtime](graph, "fp32", options.threads)
-    if unknown := session.inputs.keys() - _KNOWN_INPUTS:
+    if unknown := session.inputs.keys() - KNOWN_INPUTS:
         raise StartupError(
             f"{graph} takes {', '.join(sorted(unknown))}, which no tokenizer gives. Export it with the usual "
-            f"inputs ({', '.join(sorted(_KNOWN_INPUTS))}), or run it in your own load_fn and predict_fn."
+            f"inputs ({', '.join(sorted(KNOWN_INPUTS))}), or run it in your own load_fn and predict_fn."
         )
     return probed(PaddedEngine(session, signature_for(list(session.inputs), session.outputs, config)), config, samples)
 
@@ -62,31 +59,3 @@ class _Renamed(Engine):
     def run(self, batch: Arrays) -> Arrays:
         outputs = self._engine.run(batch)
         return {name: outputs[old] for name, old in self._old_names.items()}
-
-
-def as_model(engine: Engine, config: Any) -> Any:
-    """A transformers model with no weights, whose forward pass is `engine`, for pipelines and hooks to call."""
-    import transformers
-
-    has_torch = find_spec("torch") is not None
-    framework = importlib.import_module("torch" if has_torch else "tensorflow")
-    to_tensor = framework.from_numpy if has_torch else framework.constant
-
-    def forward(model: Any, input_ids: Any = None, **tensors: Any) -> Any:
-        given = {TOKENS: input_ids, **tensors}
-        batch = {name: np.asarray(given[name]) for name in _KNOWN_INPUTS if given.get(name) is not None}
-        batch |= {name: default_input(name, batch[TOKENS]) for name in engine.signature.inputs if name not in batch}
-        return transformers.utils.ModelOutput({name: to_tensor(values) for name, values in engine.run(batch).items()})
-
-    # Pipelines check a model by the name of its class.
-    name = ("" if has_torch else "TF") + (config.architectures or ["Model"])[0]
-    base = transformers.PreTrainedModel if has_torch else transformers.TFPreTrainedModel
-    members = {"config_class": type(config), "stored_engine": engine, "forward": forward, "call": forward}
-    config._attn_implementation = "eager"
-    model = type(name, (base,), members | {"main_input_name": engine.signature.inputs[0], "__module__": __name__})(
-        config
-    )
-    if has_torch:
-        model.anchor = framework.nn.Parameter(framework.zeros(1))  # a model's device and dtype are its first weight's
-        model.eval()
-    return model

@@ -55,3 +55,19 @@ def write_saved_model(model: Any, signature: Signature, folder: Path) -> None:
     tensorflow.saved_model.save(
         holder, str(folder), {_SIGNATURE: tensorflow.function(serve).get_concrete_function(**specs)}
     )
+
+
+class TensorFlowEngine(Engine):
+    name = "tensorflow"
+    precision = "fp32"
+
+    def __init__(self, model: Any, signature: Signature) -> None:
+        self.signature = signature
+        self._model = model
+
+    def forward(self, batch: Arrays) -> Any:
+        return self._model(**batch, training=False)
+
+    def run(self, batch: Arrays) -> Arrays:
+        outputs = self.forward(batch)
+        return {name: outputs[name].numpy() for name in self.signature.outputs}

@@ -12,14 +12,16 @@ from typing import Any
 
 from filelock import FileLock
 
-from sagemaker_hf_inference.engines.backends.eager import eager_engine, reference_answers
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
+from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
-from sagemaker_hf_inference.engines.compile.subprocesses import CompileError, first_line, run_in_child
+from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)

@@ -8,16 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
+
 Result = TypeVar("Result")
-
-
-class CompileError(Exception):
-    pass
-
-
-def first_line(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0][:300]
-    return line if isinstance(error, CompileError) else f"{type(error).__name__}: {line}"
 
 
 def run_in_child(work: Callable[[], Result], seconds: float | None) -> Result:

@@ -3,34 +3,27 @@
 import asyncio
 import logging
 import shutil
-import sys
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import asynccontextmanager, closing
+from collections.abc import Coroutine
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from sagemaker_hf_inference import libraries
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.link import Assignment
-from sagemaker_hf_inference.workers.mms.pool import MmsBackend
-from sagemaker_hf_inference.workers.native.pool import NativeBackend
-from sagemaker_hf_inference.workers.pool import Backend, Pool
+from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Machine, require_room, size
-from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _UNLOAD_SECONDS = 20  # for requests that a model has accepted
 
@@ -78,7 +71,7 @@ class Registry:
         scratch = self._scratches[name] = self.backend.supervisor.new_folder()
         try:
             watch = self.backend.supervisor.watching
-            local = await _in_thread(lambda: with_packages(fetch(source, settings, scratch), settings, scratch, watch))
+            local = await in_thread(lambda: with_packages(fetch(source, settings, scratch), settings, scratch, watch))
             model = await self._start(name, source, local, settings)
         except BaseException:
             shutil.rmtree(self._scratches.pop(name), ignore_errors=True)
@@ -135,7 +128,7 @@ class Registry:
         return model
 
     async def _start(self, name: str, source: str, local: LocalModel, settings: Settings) -> ServedModel:
-        sizing = size(local, settings, await _in_thread(Machine.this_one))
+        sizing = size(local, settings, await in_thread(Machine.this_one))
         if self.models:
             require_room(local, sizing)
         logger.info("Loading %s: workers %d, threads in each %d", local.folder, sizing.workers, sizing.threads)
@@ -177,36 +170,3 @@ def _log_steps(model: ServedModel) -> None:
         )
     if description.task or description.engine:
         logger.info("Task: %s, on %s", description.task or "the script's own", description.engine or "its own pipeline")
-
-
-@asynccontextmanager
-async def open_registry(settings: Settings, *, keep_stdout_clean: bool = False) -> AsyncIterator[Registry]:
-    """On leaving, no process and no temporary file is left."""
-    with closing(Supervisor(output=sys.stderr.fileno() if keep_stdout_clean else None)) as supervisor:
-        libraries.move_unwritable_caches(supervisor.scratch)
-        backend = MmsBackend(supervisor, settings) if settings.server == "mms" else NativeBackend(supervisor)
-        registry = Registry(backend, settings)
-        try:
-            await backend.start()
-            yield registry
-        finally:
-            backend.is_stopping = True
-            for chore in registry.chores:
-                chore.cancel()
-            await asyncio.gather(*(pool.stop() for pool in registry.pools))
-            await backend.stop()
-
-
-async def _in_thread(work: Callable[[], Result]) -> Result:
-    """Unlike an executor's threads, this one does not hold up an exit, as a long download would."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)

@@ -13,8 +13,9 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Request, Response, error_response
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.queue import Queue
-from sagemaker_hf_inference.workers.pool import Pool, Worker, WorkerLostError
+from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+from sagemaker_hf_inference.workers.worker import Worker, WorkerLostError
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,11 @@ from sagemaker_hf_inference.checks import STOP_TEXTS
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.messages import Response, value_in
-from sagemaker_hf_inference.server.http.requests import whole_number
+from sagemaker_hf_inference.server.http.model_calls import request_with
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.calls import body_with, members_of, request_with, require_answer, task_of
+from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_answer, task_of
 from sagemaker_hf_inference.workers.streams import Answer
 
 # Ignoring one of these would give another answer than the caller asked for.

@@ -2,12 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
-
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
@@ -15,74 +10,20 @@ from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_te
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http.requests import body_of, json_reply, registry_of, whole_number
-from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.calls import (
-    Written,
-    ask,
-    body_with,
-    check_fan_out,
-    members_of,
-    model_in_path,
-    reply_from,
-    task_of,
-)
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
 from sagemaker_hf_inference.settings import Settings
 
-_JSON_LENGTH = "inference-header-content-length"
-_PLATFORM = "sagemaker-hf-inference"
+JSON_LENGTH = "inference-header-content-length"
+PLATFORM = "sagemaker-hf-inference"
 _FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
 Layout = dict[str, list[tuple[str, str, list[int]]]]  # for inputs and outputs: each tensor's name, datatype and shape
 
-_TEXT = {"inputs": [("TEXT", "BYTES", [-1])], "outputs": [("PREDICTION", "BYTES", [-1])]}
-_ZERO_SHOT = {
+TEXT = {"inputs": [("TEXT", "BYTES", [-1])], "outputs": [("PREDICTION", "BYTES", [-1])]}
+ZERO_SHOT = {
     "inputs": [("sequence", "BYTES", [-1, 1]), ("labels", "BYTES", [-1, -1])],
     "outputs": [("scores", "FP32", [-1, -1]), ("ranked_labels", "BYTES", [-1, -1])],
 }
-
-
-def _layout(model: ServedModel) -> Layout:
-    return _ZERO_SHOT if task_of(model) == "zero-shot-classification" else _TEXT
-
-
-async def server_metadata(http: Request) -> Response:
-    return json_reply({"name": _PLATFORM, "version": metadata.version(_PLATFORM), "extensions": ["binary_tensor_data"]})
-
-
-async def live(http: Request) -> Response:
-    return json_reply({"live": True})
-
-
-async def ready(http: Request) -> Response:
-    is_ready = model_in_path(http).is_healthy if http.path_params else registry_of(http).is_healthy
-    return json_reply({**http.path_params, "ready": is_ready}, 200 if is_ready else 503)
-
-
-async def model_metadata(http: Request) -> Response:
-    model = model_in_path(http)
-    tensors = {
-        side: [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in described]
-        for side, described in _layout(model).items()
-    }
-    return json_reply({"name": model.name, "versions": [model.version], "platform": _PLATFORM, **tensors})
-
-
-async def model_config(http: Request) -> Response:
-    model = model_in_path(http)
-    has_batch_axis = _layout(model) is _ZERO_SHOT
-    tensors = {
-        side.removesuffix("s"): [
-            {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape[has_batch_axis:]}
-            for name, datatype, shape in described
-        ]
-        for side, described in _layout(model).items()
-    }
-    most = model.settings.batch_size if has_batch_axis else 0
-    return json_reply(
-        {"name": model.name, "platform": _PLATFORM, "backend": "python", "max_batch_size": most, **tensors}
-    )
 
 
 @dataclass
@@ -92,18 +33,7 @@ class _ReplyForm:
     shape: list[int]  # of the texts, or of the labels
 
 
-async def infer(http: Request) -> Response:
-    model = model_in_path(http)
-    async with body_of(http) as body:
-        length = (
-            whole_number(http.headers, _JSON_LENGTH, 0, highest=len(body)) if _JSON_LENGTH in http.headers else None
-        )
-        bodies, form = await offload(len(body), _read_call, body, length, _layout(model), model.settings)
-        form.head = {"model_name": model.name, "model_version": model.version, **form.head}
-        return await reply_from(await ask(http, model, bodies), _write_reply, form)
-
-
-def _read_call(body: bytes, length: int | None, layout: Layout, settings: Settings) -> tuple[list[bytes], _ReplyForm]:
+def read_call(body: bytes, length: int | None, layout: Layout, settings: Settings) -> tuple[list[bytes], _ReplyForm]:
     """The bodies that a call stands for. `length` is that of its JSON, if binary tensors follow."""
     call: dict[str, Any]
     if length == 0:
@@ -118,7 +48,7 @@ def _read_call(body: bytes, length: int | None, layout: Layout, settings: Settin
     texts, echoed = tensors[names[0]].values, {"id": str(call["id"])} if "id" in call else {}
     check_fan_out(len(texts), shared, settings)
     form = _ReplyForm(echoed, wanted, tensors[names[-1]].shape)
-    if layout == _TEXT:
+    if layout == TEXT:
         return [body_with(json.dumps(text), shared) for text in texts], form
     if len(form.shape) != 2 or form.shape[0] != len(texts):
         raise InferenceError(f"labels must have the shape [{len(texts)}, k]: a row for each sequence.")
@@ -126,7 +56,7 @@ def _read_call(body: bytes, length: int | None, layout: Layout, settings: Settin
     return [body_with(json.dumps(text), shared, own) for text, own in zip(texts, labels, strict=True)], form
 
 
-def _write_reply(bodies: list[bytes], form: _ReplyForm) -> Written:
+def write_reply(bodies: list[bytes], form: _ReplyForm) -> Written:
     answers = list(map(value_in, bodies))
     if "PREDICTION" in form.wanted:
         outputs = {"PREDICTION": Tensor(form.shape, [write_json(answer).decode() for answer in answers])}
@@ -141,7 +71,7 @@ def _write_reply(bodies: list[bytes], form: _ReplyForm) -> Written:
     head = write_json({**form.head, "outputs": described})
     return b"".join([head, *binary]), {
         "content-type": media_types.BYTES,
-        _JSON_LENGTH: str(len(head)),
+        JSON_LENGTH: str(len(head)),
     } if binary else {}
 
 
@@ -172,16 +102,3 @@ def _ranked(answers: list[Any], width: int) -> dict[str, Tensor]:
 
 def error_body(path: str, error: InferenceError) -> Any:
     return {"error": error.message} if path.startswith("/v2") else None
-
-
-PROBES = ("/v2/health/live", "/v2/health/ready")
-ROUTES = [
-    Route("/v2", server_metadata),
-    Route("/v2/health/live", live),
-    Route("/v2/health/ready", ready),
-    *(
-        Route(f"/v2/models/{{name}}{version}{action}", endpoint, methods=["POST" if endpoint is infer else "GET"])
-        for version in ("", "/versions/{version}")
-        for action, endpoint in [("/infer", infer), ("", model_metadata), ("/config", model_config), ("/ready", ready)]
-    ),
-]

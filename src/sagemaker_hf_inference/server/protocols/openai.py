@@ -6,47 +6,19 @@ import struct
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
-from sagemaker_hf_inference import logs, messages
-from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http.requests import (
-    StreamedReply,
-    body_of,
-    json_reply,
-    registry_of,
-    while_connected,
-    whole_number,
-)
-from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import completion
-from sagemaker_hf_inference.server.protocols.calls import Written, ask, body_with, members_of, reply_from
 from sagemaker_hf_inference.server.protocols.completion import Piece
+from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of
 from sagemaker_hf_inference.settings import Settings
-
-
-def model_entry(model: ServedModel) -> dict[str, Any]:
-    return {"id": model.name, "object": "model", "created": model.loaded_at, "owned_by": "sagemaker-hf-inference"}
-
-
-async def list_models(http: Request) -> Response:
-    return json_reply({"object": "list", "data": [model_entry(model) for model in registry_of(http).models.values()]})
-
-
-def _model_for(http: Request, name: str) -> ServedModel:
-    """A server with a model of its own answers to any name, so that clients need not change theirs."""
-    registry = registry_of(http)
-    return registry.main_model() if registry.main_name and name not in registry.models else registry.named(name)
 
 
 def _texts(call: dict[str, Any], field: str, settings: Settings) -> list[str]:
@@ -64,15 +36,7 @@ class _EmbeddingCall:
     in_base64: bool
 
 
-async def embeddings(http: Request) -> Response:
-    async with body_of(http) as body:
-        body, call = await offload(len(body), _read_embedding_call, body, registry_of(http).settings)
-        model = _model_for(http, call.model)
-        responses = await ask(http, model, [body])
-    return await reply_from(responses, _write_embeddings, replace(call, model=model.name), responses[0].usage.tokens)
-
-
-def _read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _EmbeddingCall]:
+def read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _EmbeddingCall]:
     call = read_object(body, settings)
     texts, form = _texts(call, "input", settings), call.get("encoding_format") or "float"
     if form not in ("float", "base64"):
@@ -82,7 +46,7 @@ def _read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _Embed
     return body_with(json.dumps(texts), members_of(shortened)), asked
 
 
-def _write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> Written:
+def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> Written:
     answer = value_in(bodies[0])
     vectors: Any = answer.get("embeddings") if isinstance(answer, dict) else answer
     if not _are_vectors(vectors, call.count):
@@ -111,22 +75,7 @@ class _CompletionCall:
     with_usage: bool
 
 
-async def complete(http: Request) -> Response:
-    is_chat = "/chat/" in http.scope["path"]
-    async with body_of(http) as body:
-        call = await offload(len(body), _read_completion_call, body, is_chat, registry_of(http).settings)
-        model = _model_for(http, call.model)
-        prompts = [prompt for prompt in call.prompts for _ in range(call.each)]
-        pieces = completion.generate(http, model, prompts, call.options)
-        writer = _Writer(model.name, is_chat=is_chat, each=call.each)
-        if not call.stream:
-            return Response(write_json(await while_connected(http, writer.whole(pieces))), media_type=media_types.JSON)
-        first = await while_connected(http, anext(pieces))  # so that a refusal still gets its status
-    head = messages.Response(200, b"", {"content-type": media_types.EVENTS})
-    return StreamedReply(head, writer.events(first, pieces, with_usage=call.with_usage), pieces.aclose)
-
-
-def _read_completion_call(body: bytes, is_chat: bool, settings: Settings) -> _CompletionCall:
+def read_completion_call(body: bytes, is_chat: bool, settings: Settings) -> _CompletionCall:
     call = read_object(body, settings)
     prompts: list[Any] = [completion.messages_in(call)] if is_chat else _texts(call, "prompt", settings)
     each = whole_number(call, "n", 1, lowest=1)
@@ -138,7 +87,7 @@ def _read_completion_call(body: bytes, is_chat: bool, settings: Settings) -> _Co
     return _CompletionCall(name, list(map(json.dumps, prompts)), each, options, stream, with_usage)
 
 
-class _Writer:
+class Writer:
     def __init__(self, model: str, *, is_chat: bool, each: int) -> None:
         self._is_chat, self._each = is_chat, each
         name = ("chatcmpl-" if is_chat else "cmpl-") + logs.request_id.get()
@@ -196,11 +145,3 @@ def error_body(path: str, error: InferenceError) -> Any:
         if path.startswith("/v1/")
         else None
     )
-
-
-ROUTES = [
-    Route("/v1/embeddings", embeddings, methods=["POST"]),
-    Route("/v1/chat/completions", complete, methods=["POST"]),
-    Route("/v1/completions", complete, methods=["POST"]),
-    Route("/v1/models", list_models),
-]

@@ -5,68 +5,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.http.requests import body_of, json_reply
-from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols import openai
-from sagemaker_hf_inference.server.protocols.calls import (
-    Written,
-    ask,
-    body_with,
-    check_fan_out,
-    model_in_path,
-    reply_from,
-)
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out
 from sagemaker_hf_inference.settings import Settings
 
-_SIGNATURE = "serving_default"
-
-
-async def status(http: Request) -> Response:
-    """OpenAI's clients ask this same path about a model, so it has their fields too."""
-    model = model_in_path(http)
-    state = {
-        "state": "AVAILABLE" if model.is_healthy else "LOADING",
-        "status": {"error_code": "OK", "error_message": ""},
-    }
-    return json_reply({"model_version_status": [{"version": model.version, **state}], **openai.model_entry(model)})
-
-
-async def metadata(http: Request) -> Response:
-    model = model_in_path(http)
-    tensors = model.pool.description.tensors if model.pool.description else {}
-    inputs, outputs = tensors.get("inputs", {"text": 1}), tensors.get("outputs", {"predictions": 1})
-
-    def described(ranks: dict[str, int], dtype: str) -> dict[str, Any]:
-        shapes = {
-            name: {"dim": [{"size": "-1", "name": ""}] * rank, "unknown_rank": False} for name, rank in ranks.items()
-        }
-        return {
-            name: {"dtype": dtype if tensors else "DT_STRING", "tensor_shape": shapes[name], "name": f"{name}:0"}
-            for name in ranks
-        }
-
-    signature = {
-        "inputs": described(inputs, "DT_INT32"),
-        "outputs": described(outputs, "DT_FLOAT"),
-        "method_name": "tensorflow/serving/predict",
-    }
-    spec = {"name": model.name, "signature_name": "", "version": model.version}
-    return json_reply({"model_spec": spec, "metadata": {"signature_def": {"signature_def": {_SIGNATURE: signature}}}})
-
-
-async def predict(http: Request) -> Response:
-    model = model_in_path(http)
-    async with body_of(http) as body:
-        bodies, layout = await offload(len(body), _read_call, body, model.settings)
-        return await reply_from(await ask(http, model, bodies), _write_reply, layout)
+SIGNATURE = "serving_default"
 
 
 @dataclass
@@ -75,10 +21,10 @@ class _Layout:
     are_tensors: bool
 
 
-def _read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
+def read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
     call = read_object(body, settings)
-    if call.get("signature_name") not in (None, "", _SIGNATURE):
-        raise InferenceError(f'The only "signature_name" is {_SIGNATURE}.')
+    if call.get("signature_name") not in (None, "", SIGNATURE):
+        raise InferenceError(f'The only "signature_name" is {SIGNATURE}.')
     if ("instances" in call) == ("inputs" in call):
         raise InferenceError('Send exactly one of "instances", a list of rows, and "inputs", their columns.')
     rows = call["instances"] if "instances" in call else _rows_of(call["inputs"], settings)
@@ -90,7 +36,7 @@ def _read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
     return [body_with(json.dumps(one)) for one in inputs], _Layout("instances" in call, are_tensors)
 
 
-def _write_reply(bodies: list[bytes], layout: _Layout) -> Written:
+def write_reply(bodies: list[bytes], layout: _Layout) -> Written:
     answers = list(map(value_in, bodies))
     names = list(answers[0]) if layout.are_tensors and all(isinstance(one, dict) for one in answers) else []
     if len(names) == 1:
@@ -127,14 +73,3 @@ def _input_of(row: Any) -> Any:
 
 def error_body(path: str, error: InferenceError) -> Any:
     return {"error": error.message} if path.startswith("/v1/models/") else None
-
-
-ROUTES = [
-    route
-    for model in ("/v1/models/{name}/versions/{version}", "/v1/models/{name}")
-    for route in (
-        Route(f"{model}:predict", predict, methods=["POST"]),
-        Route(f"{model}/metadata", metadata),
-        Route(model, status),
-    )
-]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.eager import probe
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
+from sagemaker_hf_inference.engines.checking.probing import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit

@@ -16,7 +16,8 @@ from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.process import startup
+from sagemaker_hf_inference.workers.process import loop, startup, watchdog
+from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
 
 class _Handler:
@@ -24,7 +25,7 @@ class _Handler:
         properties = context.system_properties
         folder = Path(properties["model_dir"])
         server = {key: properties[key] for key in ("server_name", "server_version")}
-        self._front = link.WorkerLink(folder) if (folder / link.SOCKET_NAME).is_socket() else None
+        self._front = WorkerLink(folder) if (folder / link.SOCKET_NAME).is_socket() else None
         if self._front:
             _keep_metric_lines_bare()
             self._service, assignment = startup.join_front(self._front, server)
@@ -51,13 +52,13 @@ class _Handler:
     def _answer(self, requests: list[Request], context: Any) -> list[Response]:
         self._service.context.metrics = context.metrics
         started = time.perf_counter()
-        answers = startup.answer(self._service, requests, self._settings.timeout)
+        answers = loop.answer(self._service, requests, self._settings.timeout)
         responses = [self._whole(answer) if isinstance(answer, Stream) else answer for answer in answers]
         context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
         return responses
 
     def _whole(self, stream: Stream) -> Response:
-        with startup.deadline(self._settings.timeout):
+        with watchdog.deadline(self._settings.timeout):
             return stream.whole(self._settings)
 
 

@@ -14,10 +14,13 @@ from sagemaker_hf_inference.http_connection import Connection
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.mms import launch
-from sagemaker_hf_inference.workers.pool import Backend, Deliver, Pool, Worker
+from sagemaker_hf_inference.workers.mms.processes import family_of, holds_memory, sockets_of
+from sagemaker_hf_inference.workers.pool import Deliver, Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
+from sagemaker_hf_inference.workers.worker import Worker
 
 HANDLER = f"{__package__}.handler:handle"
 _START_SECONDS = 120
@@ -93,8 +96,8 @@ class MmsPool(Pool):
     async def _end_processes(self) -> None:
         for connection in self._idle:
             connection.close()
-        family = _family_of(self._folder)
-        sockets = _sockets_of(family)
+        family = family_of(self._folder)
+        sockets = sockets_of(family)
         if self._is_registered and not self._backend.is_stopping:
             with contextlib.suppress(StartupError):
                 await self._backend.manage("DELETE", f"/models/{self._name}")
@@ -103,7 +106,7 @@ class MmsPool(Pool):
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
-        while any(map(_holds_memory, family)):
+        while any(map(holds_memory, family)):
             await asyncio.sleep(0.01)
         for path in sockets:
             Path(path).unlink(missing_ok=True)
@@ -129,29 +132,3 @@ class MmsPool(Pool):
                 return answers
         await asyncio.sleep(0.05)  # for the worker's own socket to tell us what it had begun, and that it has gone
         return None
-
-
-def _family_of(folder: Path) -> list[psutil.Process]:
-    """The processes that MMS started for the model in `folder`, and theirs."""
-    family = []
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if str(folder) in process.cmdline():
-                family += [process, *process.children(recursive=True)]
-    return family
-
-
-def _sockets_of(family: list[psutil.Process]) -> set[str]:
-    """MMS makes a socket file for each model, and never removes it."""
-    sockets = set()
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            sockets |= {word for word in process.cmdline() if Path(word).name.startswith(".mms.sock.")}
-    return sockets
-
-
-def _holds_memory(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

@@ -9,10 +9,12 @@ from functools import partial
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.pool import Backend, Deliver, Pool, Worker
+from sagemaker_hf_inference.workers.backend import Backend
+from sagemaker_hf_inference.workers.pool import Deliver, Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.supervisor import Supervisor
+from sagemaker_hf_inference.workers.worker import Worker
 
 _BACK_OFF_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Stream
-from sagemaker_hf_inference.workers.link import Answers, Batch, Began, Cancel, Chunk, End, WorkerLink
-from sagemaker_hf_inference.workers.process import startup
+from sagemaker_hf_inference.workers.link import Answers, Batch, Began, Cancel, Chunk, End
+from sagemaker_hf_inference.workers.process import loop, startup, watchdog
+from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
 
 def main(folder: Path) -> None:
@@ -21,7 +22,7 @@ def main(folder: Path) -> None:
         if not isinstance(batch, Batch):  # a Cancel that crossed its stream's end
             continue
         link.send(Began(batch.number))
-        answers = startup.answer(service, batch.requests, timeout)
+        answers = loop.answer(service, batch.requests, timeout)
         streams = {index: answer for index, answer in enumerate(answers) if isinstance(answer, Stream)}
         link.send(Answers([answer.head if isinstance(answer, Stream) else answer for answer in answers], list(streams)))
         cancelled: set[tuple[int, int]] = set()
@@ -36,7 +37,7 @@ def _relay(
     try:
         with closing(stream.chunks):
             while place not in cancelled:
-                with startup.deadline(timeout):
+                with watchdog.deadline(timeout):
                     chunk = next(stream.chunks, None)
                 if chunk is None:
                     break

@@ -15,9 +15,11 @@ from starlette.routing import Route
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.server.http.requests import json_reply, read_options, registry_of, whole_number
+from sagemaker_hf_inference.server.http.model_calls import model_in_path
+from sagemaker_hf_inference.server.http.replies import json_reply
+from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
-from sagemaker_hf_inference.server.protocols.calls import model_in_path
+from sagemaker_hf_inference.server.protocols.fields import whole_number
 
 _MOST_WORKERS = 256
 _USUAL_DELAY = 100

@@ -10,14 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http.requests import (
-    json_reply,
-    pass_through,
-    read_options,
-    registry_of,
-    whole_number,
-)
+from sagemaker_hf_inference.server.http.model_calls import pass_through
+from sagemaker_hf_inference.server.http.replies import json_reply
+from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.protocols.fields import whole_number
 
 _PAGE = 100
 

@@ -4,7 +4,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.requests import json_reply, pass_through, registry_of
+from sagemaker_hf_inference.server.http.model_calls import pass_through
+from sagemaker_hf_inference.server.http.replies import json_reply
+from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.settings import MIB
 
 _USUAL_PAYLOAD_MB, _MOST_MB_AT_ONCE = 6, 100

@@ -1,7 +1,5 @@
 """The routes of SageMaker's own front door, so that a boto3 client with `endpoint_url` can be tried on a laptop."""
 
-import struct
-import zlib
 from collections.abc import AsyncIterator
 
 from starlette.requests import Request
@@ -10,19 +8,10 @@ from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Response, error_response
-from sagemaker_hf_inference.server.http.requests import (
-    StreamedReply,
-    json_reply,
-    read_body,
-    registry_of,
-    reply_with,
-    request_for,
-    while_connected,
-)
+from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, reply_with, while_connected
+from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
+from sagemaker_hf_inference.server.protocols.event_stream import CONTENT_TYPE, payload_part
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
-
-_EVENTS = "application/vnd.amazon.eventstream"
-_STRING = 7  # the type of an event's header
 
 
 async def invoke(http: Request) -> HttpResponse:
@@ -37,10 +26,10 @@ async def invoke_with_stream(http: Request) -> HttpResponse:
     head = answer.head if isinstance(answer, LiveStream) else answer
     if head.status >= 400:
         return _model_error(head)
-    head.headers |= {"x-amzn-sagemaker-content-type": head.headers["content-type"], "content-type": _EVENTS}
+    head.headers |= {"x-amzn-sagemaker-content-type": head.headers["content-type"], "content-type": CONTENT_TYPE}
     if isinstance(answer, LiveStream):
         return StreamedReply(head, _parts(answer), answer.aclose)
-    return HttpResponse(_part(answer.body), headers=head.headers)
+    return HttpResponse(payload_part(answer.body), headers=head.headers)
 
 
 async def _ask(http: Request) -> Answer:
@@ -63,18 +52,7 @@ def _model_error(response: Response) -> HttpResponse:
 
 async def _parts(stream: LiveStream) -> AsyncIterator[bytes]:
     async for chunk in stream:
-        yield _part(chunk)
-
-
-def _part(payload: bytes) -> bytes:
-    """One message of AWS's event stream encoding."""
-    fields = {b":event-type": b"PayloadPart", b":message-type": b"event"}
-    headers = b"".join(
-        bytes([len(name)]) + name + struct.pack("!BH", _STRING, len(v)) + v for name, v in fields.items()
-    )
-    prelude = struct.pack("!II", 16 + len(headers) + len(payload), len(headers))
-    message = prelude + struct.pack("!I", zlib.crc32(prelude)) + headers + payload
-    return message + struct.pack("!I", zlib.crc32(message))
+        yield payload_part(chunk)
 
 
 ROUTES = [

@@ -1,0 +1,38 @@
+"""A PyTorch model's own forward pass."""
+
+import inspect
+from typing import Any
+
+from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
+
+_PRECISIONS = {"torch.float16": "half", "torch.bfloat16": "half"}
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(self, model: Any, signature: Signature) -> None:
+        self.signature = signature
+        self.precision = _PRECISIONS.get(str(model.dtype), "fp32")
+        self.on_accelerator = model.device.type != "cpu"
+        self._model = model
+        self._keywords = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+
+    def forward(self, batch: Arrays) -> Any:
+        import torch
+
+        device, dtype = self._model.device, self._model.dtype
+        tensors = {
+            name: torch.from_numpy(values).to(device, dtype if values.dtype.kind == "f" else None)
+            for name, values in batch.items()
+        }
+        with torch.no_grad():
+            return self._model(**tensors, **self._keywords)
+
+    def run(self, batch: Arrays) -> Arrays:
+        outputs = self.forward(batch)
+        return {name: outputs[name].float().cpu().numpy() for name in self.signature.outputs}
+
+
+def is_torch(model: Any) -> bool:
+    return hasattr(model, "named_parameters")

@@ -1,0 +1,88 @@
+"""The routes of the Open Inference Protocol, version 2."""
+
+from importlib import metadata
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.server.http.model_calls import ask, model_in_path, reply_from
+from sagemaker_hf_inference.server.http.replies import json_reply
+from sagemaker_hf_inference.server.http.requests import body_of, registry_of
+from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.offload import offload
+from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.server.protocols.invocations import task_of
+from sagemaker_hf_inference.server.protocols.open_inference import (
+    JSON_LENGTH,
+    PLATFORM,
+    TEXT,
+    ZERO_SHOT,
+    Layout,
+    read_call,
+    write_reply,
+)
+
+
+def _layout(model: ServedModel) -> Layout:
+    return ZERO_SHOT if task_of(model) == "zero-shot-classification" else TEXT
+
+
+async def server_metadata(http: Request) -> Response:
+    return json_reply({"name": PLATFORM, "version": metadata.version(PLATFORM), "extensions": ["binary_tensor_data"]})
+
+
+async def live(http: Request) -> Response:
+    return json_reply({"live": True})
+
+
+async def ready(http: Request) -> Response:
+    is_ready = model_in_path(http).is_healthy if http.path_params else registry_of(http).is_healthy
+    return json_reply({**http.path_params, "ready": is_ready}, 200 if is_ready else 503)
+
+
+async def model_metadata(http: Request) -> Response:
+    model = model_in_path(http)
+    tensors = {
+        side: [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in described]
+        for side, described in _layout(model).items()
+    }
+    return json_reply({"name": model.name, "versions": [model.version], "platform": PLATFORM, **tensors})
+
+
+async def model_config(http: Request) -> Response:
+    model = model_in_path(http)
+    has_batch_axis = _layout(model) is ZERO_SHOT
+    tensors = {
+        side.removesuffix("s"): [
+            {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape[has_batch_axis:]}
+            for name, datatype, shape in described
+        ]
+        for side, described in _layout(model).items()
+    }
+    most = model.settings.batch_size if has_batch_axis else 0
+    return json_reply(
+        {"name": model.name, "platform": PLATFORM, "backend": "python", "max_batch_size": most, **tensors}
+    )
+
+
+async def infer(http: Request) -> Response:
+    model = model_in_path(http)
+    async with body_of(http) as body:
+        length = whole_number(http.headers, JSON_LENGTH, 0, highest=len(body)) if JSON_LENGTH in http.headers else None
+        bodies, form = await offload(len(body), read_call, body, length, _layout(model), model.settings)
+        form.head = {"model_name": model.name, "model_version": model.version, **form.head}
+        return await reply_from(await ask(http, model, bodies), write_reply, form)
+
+
+PROBES = ("/v2/health/live", "/v2/health/ready")
+ROUTES = [
+    Route("/v2", server_metadata),
+    Route("/v2/health/live", live),
+    Route("/v2/health/ready", ready),
+    *(
+        Route(f"/v2/models/{{name}}{version}{action}", endpoint, methods=["POST" if endpoint is infer else "GET"])
+        for version in ("", "/versions/{version}")
+        for action, endpoint in [("/infer", infer), ("", model_metadata), ("/config", model_config), ("/ready", ready)]
+    ),
+]

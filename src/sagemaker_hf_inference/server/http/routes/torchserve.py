@@ -1,0 +1,26 @@
+"""TorchServe's inference route. Its /ping and its errors are ours already."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.codecs.media_types import MediaType
+from sagemaker_hf_inference.server.http.model_calls import model_in_path
+from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
+from sagemaker_hf_inference.server.http.requests import body_of, request_for
+from sagemaker_hf_inference.server.offload import offload
+from sagemaker_hf_inference.server.protocols.torchserve import UNNAMED, from_form, recognised
+
+
+async def predict(http: Request) -> Response:
+    model, header = model_in_path(http), http.headers.get("content-type", "")
+    description = model.pool.description
+    async with body_of(http) as body:
+        if MediaType.parse(header).name == "multipart/form-data":
+            body, header = await offload(len(body), from_form, body, header, model.settings)
+        if MediaType.parse(header).name in UNNAMED and description and description.steps["preprocess"] == "default":
+            body, header = await offload(len(body), recognised, body, header)
+    return reply_with(await while_connected(http, model.answer(request_for(http, body, content_type=header))))
+
+
+ROUTES = [Route(f"/predictions/{{name}}{version}", predict, methods=["POST", "PUT"]) for version in ("", "/{version}")]
