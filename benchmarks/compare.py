@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
-from benchmarks.race import ROUNDS, likeness, print_table, race, send
+from benchmarks.race import ROUNDS, print_table, race, send, summary
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.backends.sessions import OnnxRuntimeSession
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
@@ -54,7 +54,7 @@ def saturation(title: str, servers: list[Running], requests: list[Any], clients:
     baseline = max(list(results.values())[:2], key=lambda result: result.per_second)
     rows = []
     for name, result in results.items():
-        same, drift = likeness(result.answers, baseline.answers)
+        same, drift = summary(result.answers, baseline.answers)
         ratio = result.per_second / baseline.per_second
         rows.append([name, f"{result.per_second:.1f}", f"{ratio:.2f}x", f"{same:.1%}", f"{drift:.1g}"])
     header = ["Server", "Requests/s", "Ratio", "Same answer", "Drift"]

@@ -46,7 +46,7 @@ def race(servers: Sequence[Running], requests: Sequence[Any], clients: int) -> d
     }
 
 
-def likeness(answers: list[Any], reference: list[Any]) -> tuple[float, float]:
+def summary(answers: list[Any], reference: list[Any]) -> tuple[float, float]:
     """The share of answers whose labels or texts are all the same, and the largest difference of a number in those."""
     drifts = [_drift(one, other) for one, other in zip(answers, reference, strict=True)]
     same = [drift for drift in drifts if drift < math.inf]

@@ -27,7 +27,7 @@ def accelerate(model: _Model) -> _Model:
 
 
 def __getattr__(name: str) -> Any:
-    """boto3 is imported only for those who deploy."""
+    """Give `deploy` and `delete` on first use, so that only those who deploy import boto3."""
     if name not in ("delete", "deploy"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from sagemaker_hf_inference.aws import endpoints

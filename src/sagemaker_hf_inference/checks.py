@@ -7,8 +7,8 @@ from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError
 
-_LARGEST_WHOLE = 2**31 - 1  # native code takes no more
-_LONGEST_TEXT = 100_000
+_MAX_INT32 = 2**31 - 1  # native code takes no more
+_MAX_TEXT_LENGTH = 100_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -28,7 +28,7 @@ class Check:
             raise InferenceError(f'The parameter "{name}" must be {self.expected}.')
 
 
-def whole(lowest: int = 1, highest: int = _LARGEST_WHOLE) -> Check:
+def whole(lowest: int = 1, highest: int = _MAX_INT32) -> Check:
     return Check(
         f"a whole number from {lowest} to {highest}", lambda value: type(value) is int and lowest <= value <= highest
     )
@@ -41,7 +41,7 @@ def number(lowest: float = 0, highest: float = 1e6) -> Check:
     )
 
 
-def text(longest: int = _LONGEST_TEXT, shortest: int = 0) -> Check:
+def text(longest: int = _MAX_TEXT_LENGTH, shortest: int = 0) -> Check:
     return Check(
         f"a text of {shortest} to {longest} characters" if shortest else f"a text of up to {longest} characters",
         lambda value: isinstance(value, str) and shortest <= len(value) <= longest and not has_surrogate(value),

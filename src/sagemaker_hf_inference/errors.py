@@ -39,7 +39,7 @@ class MissingExtraError(StartupError):
         )
 
 
-_JUDGES = ("transformers.", "diffusers.", "pandas.", "sagemaker_hf_inference.tasks.compat.")
+_VALIDATING_LIBRARIES = ("transformers.", "diffusers.", "pandas.", "sagemaker_hf_inference.tasks.compat.")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 # torch's CPU allocator and ONNX Runtime raise general errors, which only their text sets apart.
@@ -71,7 +71,7 @@ def classify(error: BaseException, step: str, *, reads_body: bool = False) -> In
 
 
 def classify_default(error: BaseException, step: str) -> InferenceError:
-    """The same for one of our default steps. Those check a request first, so what they did not foresee is our fault."""
+    """Like `classify`, for a default step. Those check a request first, so the unforeseen is our fault."""
     if known := _with_own_status(error) or _as_out_of_memory(error, step):
         return known
     return InferenceError(str(error)) if _is_refusal(error) else _unforeseen(error, step)
@@ -90,7 +90,7 @@ def _is_refusal(error: BaseException) -> bool:
         return "TemplateSyntaxError" not in type(error).__name__
     is_deliberate = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     is_verdict = isinstance(error, ValueError) or type(error).__name__ in ("TemplateError", "PipelineException")
-    return is_deliberate and is_verdict and module.startswith(_JUDGES)
+    return is_deliberate and is_verdict and module.startswith(_VALIDATING_LIBRARIES)
 
 
 def _last_entry(error: BaseException) -> TracebackType | None:

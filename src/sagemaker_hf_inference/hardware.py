@@ -33,7 +33,7 @@ def memory_bytes(cgroup: Path = CGROUP) -> int:
 
 
 def free_memory_bytes(cgroup: Path = CGROUP) -> int:
-    """Cached files count as free, since the kernel gives their pages up on demand."""
+    """The memory that is left. Cached files count as free, since the kernel gives their pages up on demand."""
     held = 0
     for statistics in (cgroup / "memory.stat", cgroup / "memory/memory.stat"):
         with suppress(OSError):
@@ -43,7 +43,7 @@ def free_memory_bytes(cgroup: Path = CGROUP) -> int:
 
 
 def gpu_count(environ: Mapping[str, str] = os.environ) -> int:
-    """Asks the driver's tool, since importing a framework would take the front seconds."""
+    """The visible GPUs, by the driver's tool, since importing a framework would take the front seconds."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, env=environ).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -55,7 +55,7 @@ def gpu_count(environ: Mapping[str, str] = os.environ) -> int:
 
 
 def neuron_core_count(devices: Path = Path("/dev"), classes: Path = Path("/sys/class/neuron_device")) -> int:
-    """A container sees every chip in sysfs, but only its own in /dev. Inferentia 2 has two cores on each."""
+    """The NeuronCores of the chips in /dev. A container sees other containers' chips too in sysfs."""
     return sum((_numbers(classes / chip.name / "core_count") or [2])[0] for chip in devices.glob("neuron[0-9]*"))
 
 
@@ -64,7 +64,7 @@ def has_bf16() -> bool:
 
 
 def has_exact_int8() -> bool:
-    """Older x86 processors add pairs of 8-bit products in 16 bits, which can overflow."""
+    """Whether int8 products are exact. Older x86 processors add pairs of them in 16 bits, which can overflow."""
     return platform.machine() not in ("x86_64", "AMD64") or bool(_cpu_flags() & {"avx512_vnni", "avx_vnni"})
 
 

@@ -10,7 +10,7 @@ _BUFFER = 2**20
 
 
 class Connection:
-    """One call at a time, on a connection that is kept for as long as the server keeps it."""
+    """A keep-alive connection, for one call at a time."""
 
     def __init__(self, address: Path | tuple[str, int], *, tls: bool = False) -> None:
         self._address, self._tls = address, tls

@@ -26,7 +26,7 @@ def configure_worker(threads: int) -> None:
 
 
 def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None) -> None:
-    """Left alone, the first worker would take every core."""
+    """Limit this worker to its own NeuronCores. Left alone, the first would take them all."""
     os.environ["NEURON_RT_NUM_CORES"] = str(count)
     if visible:  # this variable wins over the other
         own = visible[worker * count : (worker + 1) * count]
@@ -34,7 +34,7 @@ def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None)
 
 
 def move_unwritable_caches(scratch: Path) -> None:
-    """On a serverless endpoint only the temporary folder can be written. A cache baked into the image is still read."""
+    """Move read-only caches to `scratch`, as a serverless endpoint needs. One in the image is still read."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
     home = Path(os.environ.get("HF_HOME") or usual)
     if not (home.is_absolute() and is_writable(home)):

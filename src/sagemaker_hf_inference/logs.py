@@ -14,7 +14,7 @@ from sagemaker_hf_inference.settings import Settings
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 # At INFO these log every HTTP call or graph rewrite, and at DEBUG their credentials.
-_TALKATIVE_LIBRARIES = "httpx httpx2 httpcore httpcore2 urllib3 boto3 botocore s3transfer filelock onnxscript onnx_ir"
+_NOISY_LIBRARIES = "httpx httpx2 httpcore httpcore2 urllib3 boto3 botocore s3transfer filelock onnxscript onnx_ir"
 # A line break in a caller's text must not start what looks like another entry, nor an escape drive a terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), 127, 0x85, 0x9B) if code != 9} | {10: "\n    "}
 
@@ -38,7 +38,7 @@ def configure(settings: Settings, stream: TextIO) -> None:
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter(settings))
     logging.basicConfig(handlers=[handler], level=settings.log_level, force=True)
-    for name in _TALKATIVE_LIBRARIES.split():
+    for name in _NOISY_LIBRARIES.split():
         logging.getLogger(name).setLevel(logging.WARNING)
 
 

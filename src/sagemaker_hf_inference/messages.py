@@ -41,7 +41,7 @@ class Usage(msgspec.Struct):
     """What answering took, for the front's metrics."""
 
     seconds: dict[str, float] = {}  # by step
-    truncated: int = 0  # texts cut to the model's limit
+    truncated: int = 0  # texts truncated to the model's limit
     tokens: int = 0  # read by an encoder
     spent: dict[str, float] = {}  # of the request's budget
 
@@ -104,7 +104,7 @@ def value_in(body: bytes) -> Any:
 
 
 def message_in(body: bytes) -> str:
-    """Of an error's body, which a hook may have written itself."""
+    """The message in an error's body, which a hook may have written itself."""
     try:
         return str(json.loads(body)["message"])
     except (ValueError, LookupError, TypeError):

@@ -31,8 +31,8 @@ def model(tmp_path):
 def test_package_gives_the_same_clean_archive_each_time(model, tmp_path):
     (tmp_path / "blob").write_text("weights")
     (model / "weights.txt").symlink_to(tmp_path / "blob")
-    for litter in (".DS_Store", "._weights.txt", ".env"):
-        (model / litter).touch()
+    for junk in (".DS_Store", "._weights.txt", ".env"):
+        (model / junk).touch()
     output = model / "model.tar.gz"
     assert run_cli("package", model.parent, "--output", output).returncode == 0
     first = output.read_bytes()

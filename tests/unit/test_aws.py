@@ -78,7 +78,7 @@ def test_deploy_update_and_delete(sagemaker, model, tmp_path):
     container, first = sagemaker.calls["CreateModel"]["PrimaryContainer"], holdings()
     assert container["Environment"] == {"A": "b", "SAGEMAKER_HF_PRECISION": "int8"}
     assert fetch(container["ModelDataUrl"], Settings(), tmp_path).script.endswith("code/inference.py")
-    assert (first["scaling"].fewest, first["scaling"].most, len(first["scaling"].policies)) == (1, 3, 1)
+    assert (first["scaling"].min_instances, first["scaling"].max_instances, len(first["scaling"].policies)) == (1, 3, 1)
 
     deploy(model, **USUAL | {"instance_type": "ml.c5.large"})
     second = holdings()

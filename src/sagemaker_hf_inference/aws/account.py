@@ -40,7 +40,7 @@ class Account:
         return self._clients[service]
 
     def call(self, service: str, operation: str, **arguments: Any) -> dict[str, Any]:
-        """A dry run prints the call instead."""
+        """Make a call that changes something. A dry run prints it instead."""
         if self.dry_run:
             print(f"{service}.{operation}", json.dumps(_masked(arguments), indent=2))
             return {}

@@ -72,7 +72,7 @@ def transform(
 
 
 def _with_csv_header(account: Account, container: containers.Container, bucket: str, key: str) -> containers.Container:
-    """Only a file's first chunk has the header, so the server is told it for the others."""
+    """Add the CSV's header to the container's variables, since only a file's first chunk has it."""
     start = account.find("s3", "get_object", Bucket=bucket, Key=key, Range="bytes=0-65535")["Body"].read()
     settings, line = (
         Settings.read(container.environment, batch_job=True),

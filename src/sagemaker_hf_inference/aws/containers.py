@@ -30,7 +30,7 @@ class Container:
 
 
 def versioned(name: str) -> str:
-    """Models and configurations cannot be changed, so each deployment makes its own."""
+    """A new name for each deployment, since models and configurations cannot be changed."""
     if not _NAME.fullmatch(name):
         raise AwsError(f"The name {name!r} must be up to 63 letters, digits and inner hyphens.")
     return f"{name[:40].rstrip('-')}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
@@ -67,7 +67,7 @@ def create_model(
 
 
 def remove_model(account: Account, owner: str, name: str, still_used: str = "") -> None:
-    """With its upload, unless that is where the model `still_used` lies."""
+    """Delete a model and its upload, unless that is where the model `still_used` lies."""
     model = account.find("sagemaker", "describe_model", ModelName=name)
     if model and (tags := account.tags(model["ModelArn"])).get(OWNER_TAG) == owner:
         if _UPLOAD_TAG in tags and not still_used.startswith(tags[_UPLOAD_TAG]):

@@ -94,10 +94,12 @@ def _roll_out(account: Account, undo: Undo, name: str, version: str, before: dic
             f"{name} did not come up: {reason}\n{account.last_log_lines(f'/aws/sagemaker/Endpoints/{name}')}"
         )
 
-    fewest = hosting.min_instances or 1
+    minimum = hosting.min_instances or 1
     if hosting.min_instances or hosting.max_instances or hosting.serverless:
-        most = hosting.max_instances or fewest
-        wanted = scaling.planned(name, fewest, most, asynchronous=hosting.asynchronous) if most > fewest else None
+        maximum = hosting.max_instances or minimum
+        wanted = (
+            scaling.planned(name, minimum, maximum, asynchronous=hosting.asynchronous) if maximum > minimum else None
+        )
     if wanted:
         undo.add(f"take the autoscaling off {name}", partial(scaling.remove, account, name))
         scaling.apply(account, name, wanted)
@@ -118,7 +120,7 @@ def delete(name: str, *, region: str | None = None) -> None:
 
 
 def _settled(account: Account, name: str) -> dict[str, Any]:
-    """While an endpoint changes, it can be neither updated nor deleted."""
+    """Wait until an endpoint is not changing, as until then it can be neither updated nor deleted."""
     return account.wait(
         partial(account.find, "sagemaker", "describe_endpoint", EndpointName=name), "EndpointStatus", _BUSY
     )

@@ -47,7 +47,7 @@ class Hosting:
         return {"MMS_MAX_REQUEST_SIZE": str(1024 * MIB)} if self.asynchronous else {}
 
     def variant(self, model_name: str, running: int) -> dict[str, Any]:
-        """An update keeps the number of instances that are `running`, within any bounds that were given."""
+        """The production variant. An update keeps the instances that are `running`, within any given bounds."""
         variant = {"VariantName": VARIANT, "ModelName": model_name}
         if self.serverless:
             return variant | {

@@ -18,13 +18,13 @@ _POLICY_FIELDS = (
 
 @dataclass
 class Scaling:
-    fewest: int
-    most: int
+    min_instances: int
+    max_instances: int
     policies: list[dict[str, Any]]
 
 
-def planned(endpoint: str, fewest: int, most: int, *, asynchronous: bool) -> Scaling:
-    """By requests in progress, which unlike a rate needs no knowledge of the model's speed."""
+def planned(endpoint: str, min_instances: int, max_instances: int, *, asynchronous: bool) -> Scaling:
+    """Autoscaling by requests in progress, which unlike a rate needs no knowledge of the model's speed."""
     metric: dict[str, Any] = {
         "PredefinedMetricSpecification": {
             "PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"
@@ -41,7 +41,9 @@ def planned(endpoint: str, fewest: int, most: int, *, asynchronous: bool) -> Sca
         }
     tracking = {"TargetValue": 8.0, "ScaleOutCooldown": 60, "ScaleInCooldown": 300, **metric}
     return Scaling(
-        fewest, most, [dict(zip(_POLICY_FIELDS, ["sagemaker-hf", "TargetTrackingScaling", tracking], strict=False))]
+        min_instances,
+        max_instances,
+        [dict(zip(_POLICY_FIELDS, ["sagemaker-hf", "TargetTrackingScaling", tracking], strict=False))],
     )
 
 
@@ -59,13 +61,19 @@ def current(account: Account, endpoint: str) -> Scaling | None:
 
 def apply(account: Account, endpoint: str, scaling: Scaling) -> None:
     where = _target(endpoint)
-    account.call(_SERVICE, "register_scalable_target", **where, MinCapacity=scaling.fewest, MaxCapacity=scaling.most)
+    account.call(
+        _SERVICE,
+        "register_scalable_target",
+        **where,
+        MinCapacity=scaling.min_instances,
+        MaxCapacity=scaling.max_instances,
+    )
     for policy in scaling.policies:
         account.call(_SERVICE, "put_scaling_policy", **where, **policy)
 
 
 def remove(account: Account, endpoint: str) -> None:
-    """Its policies and their alarms go with it."""
+    """Deregister a scalable target, with its policies and their alarms."""
     if current(account, endpoint):
         account.call(_SERVICE, "deregister_scalable_target", **_target(endpoint))
 

@@ -14,7 +14,7 @@ _MARK = {"uploaded-by": "sagemaker-hf"}
 
 
 class Bucket:
-    """Without a name, the one that SageMaker's SDK and its usual role policy know. It is made if it is missing."""
+    """Where uploads go: by default the bucket of SageMaker's SDK and its usual role. It is made if it is missing."""
 
     def __init__(self, account: Account, name: str | None, undo: Undo) -> None:
         self._account, self._undo = account, undo
@@ -34,7 +34,7 @@ class Bucket:
         return self._name
 
     def upload(self, source: Path, key: str, settings: Settings) -> str:
-        """A folder is packed first. Gives the URI."""
+        """Upload an archive, or a folder once it is packed, and give the URI."""
         account, uri = self._account, f"s3://{self.name}/{key}"
         where = {"Bucket": self.name, "Key": key, "ExtraArgs": {"Metadata": _MARK, **self._owner}}
         if account.dry_run:
@@ -50,7 +50,7 @@ class Bucket:
         return uri
 
     def upload_each(self, folder: Path, prefix: str, settings: Settings) -> str:
-        """For a multi-model endpoint: each archive or folder in `folder` is a model."""
+        """Upload each archive or folder in `folder` as one model of a multi-model endpoint."""
         entries = [entry for entry in sorted(folder.glob("*")) if entry.is_dir() or entry.name.endswith(".tar.gz")]
         models = [entry for entry in entries if not contents.is_left_out(entry)]
         contents.report_left_out([entry for entry in entries if entry not in models], folder)
@@ -62,7 +62,7 @@ class Bucket:
 
 
 def remove(account: Account, uri: str) -> None:
-    """Our uploads at `uri` or below it. What others have added there stays."""
+    """Delete our uploads at `uri` or below it. What others have added there stays."""
     bucket, prefix = s3.split(uri)
     page: dict[str, str] = {}
     while True:

@@ -43,7 +43,7 @@ def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
 
 
 def without_traceback(command: Callable[Parameters, None]) -> Callable[Parameters, None]:
-    """Our own errors say what to change; a traceback would only bury that."""
+    """Make a command exit with our errors' messages alone, as a traceback would bury their advice."""
 
     @functools.wraps(command)
     def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> None:

@@ -10,7 +10,7 @@ from typer import Option
 
 from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.contents import is_litter
+from sagemaker_hf_inference.models.contents import is_junk
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.tools.trials import Trial
@@ -45,7 +45,7 @@ def optimize(
     settings = common.start(
         sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision, samples=samples
     )
-    if output.exists() and (not output.is_dir() or not all(is_litter(one.name) for one in output.iterdir())):
+    if output.exists() and (not output.is_dir() or not all(is_junk(one.name) for one in output.iterdir())):
         raise StartupError(f"{output} is in the way. Name a new or empty folder in --output.")
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch

@@ -9,11 +9,11 @@ from sagemaker_hf_inference.settings import Settings
 ENCODINGS = ("gzip", "x-gzip", "deflate")
 
 # zlib copies whatever it was given beyond a member's end, so it gets little at first and more as the member goes on.
-_FIRST_PIECE, _LARGEST_PIECE = 256, 2**20
+_FIRST_PIECE, _MAX_PIECE = 256, 2**20
 
 
-def expand(data: bytes, most: int, settings: Settings) -> bytes | None:
-    """The body that `data` stands for, or None if that has more than `most` bytes."""
+def expand(data: bytes, max_bytes: int, settings: Settings) -> bytes | None:
+    """The body that `data` stands for, or None if that has more than `max_bytes` bytes."""
     parts, view, size, members = [], memoryview(data), 0, 0
     try:
         while view:  # a gzip file may have several members, such as one for each record
@@ -22,10 +22,10 @@ def expand(data: bytes, most: int, settings: Settings) -> bytes | None:
             while not expander.eof:
                 if not (given := view[:piece]):
                     raise zlib.error("it is cut short")
-                parts.append(expander.decompress(given, most - size + 1))
-                if (size := size + len(parts[-1])) > most:
+                parts.append(expander.decompress(given, max_bytes - size + 1))
+                if (size := size + len(parts[-1])) > max_bytes:
                     return None
-                view, piece = view[len(given) - len(expander.unused_data) :], min(2 * piece, _LARGEST_PIECE)
+                view, piece = view[len(given) - len(expander.unused_data) :], min(2 * piece, _MAX_PIECE)
     except zlib.error as error:
         raise InferenceError(f"The body cannot be expanded as its Content-Encoding says: {error}.") from None
     return b"".join(parts)

@@ -195,7 +195,7 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def _could_be_name(cell: str) -> bool:
-    """Errors quote column names, but never what looks like the data itself."""
+    """Whether a cell looks like a column's name. Errors may quote those, but never the data."""
     return len(cell) <= 30 and len(cell.split()) <= 3
 
 

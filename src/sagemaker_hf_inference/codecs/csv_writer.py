@@ -28,7 +28,7 @@ def dicts_in(prediction: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def as_one_dict(prediction: Any) -> Mapping[str, Any]:
-    """For where each input must have exactly one row: several dicts become one cell of JSON."""
+    """A prediction as exactly one row. Several dicts become one cell of JSON."""
     dicts = list(dicts_in(prediction))
     return dicts[0] if len(dicts) == 1 else {VALUE_COLUMN: prediction}
 

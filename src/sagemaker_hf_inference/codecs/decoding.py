@@ -63,7 +63,7 @@ def decode(
     *,
     takes_files: bool = False,
 ) -> Decoded:
-    """With `takes_files`, bytes of no named type are left for the task to make sense of."""
+    """Split a body into records. With `takes_files`, bytes of no named type are left to the task."""
     kind = content_type.kind
     if not body:
         raise InferenceError('The body is empty. Send JSON such as {"inputs": "some text"}.')

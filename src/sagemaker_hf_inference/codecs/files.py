@@ -22,7 +22,7 @@ _BY_ENDING = {
     ".ogg": "audio/ogg",
     ".m4a": "audio/mp4",
 }
-_MOST_SAMPLES = 1000
+_MAX_SAMPLES = 1000
 
 
 def content_type_of_file(file: Path | None, data: bytes) -> str:
@@ -36,13 +36,13 @@ def read_samples(path: Path, settings: Settings) -> list[Any]:
     settings = replace(settings, **UNLIMITED_ROWS)
     try:
         images = (file for file in sorted(path.glob("*")) if content_type_of_file(file, b"").startswith("image/"))
-        files = list(images)[:_MOST_SAMPLES] if path.is_dir() else [path]
+        files = list(images)[:_MAX_SAMPLES] if path.is_dir() else [path]
         samples = [request for file in files for request in _requests_in(file, settings)]
     except (OSError, InferenceError) as error:
         raise StartupError(f"The samples in {path} cannot be read: {error}") from None
     if len(samples) < 2:
         raise StartupError(f"{path} has too few samples. Give a few hundred texts, a line each, or a folder of images.")
-    return samples[:_MOST_SAMPLES]
+    return samples[:_MAX_SAMPLES]
 
 
 def _requests_in(file: Path, settings: Settings) -> list[Any]:

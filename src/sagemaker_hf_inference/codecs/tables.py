@@ -20,7 +20,7 @@ from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
 _HEAD_LINES = 2000  # in which the header and the delimiter must show
 _PIECE_ROWS = 256
-_LONGEST_ROW = 2**24
+_MAX_ROW_LENGTH = 2**24
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _whole_rows(lines: Iterable[str], delimiter: str) -> Iterator[str]:
     def taking() -> Iterator[str]:
         nonlocal open_size
         for line in lines:
-            if (open_size := open_size + len(line)) > _LONGEST_ROW:
+            if (open_size := open_size + len(line)) > _MAX_ROW_LENGTH:
                 raise InferenceError('A row never ends, as after a quote that is not closed. Write quotes as "".')
             taken.append(line)
             yield line

@@ -10,7 +10,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 
 _LENGTH = struct.Struct("<I")
-_MOST_AXES = 4
+_MAX_AXES = 4
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Tensor:
 
 
 def read_tensors(descriptions: Any, binary: bytes, settings: Settings) -> dict[str, Tensor]:
-    """`binary` is what follows the JSON in the body."""
+    """A call's tensors by name. `binary` is what follows the JSON in the body."""
     if not isinstance(descriptions, list) or not all(isinstance(one, dict) for one in descriptions):
         raise InferenceError('"inputs" must be a list of tensors, each with a name, shape, datatype and data.')
     tensors, offset, budget = {}, 0, Budget(settings)
@@ -39,7 +39,7 @@ def read_tensors(descriptions: Any, binary: bytes, settings: Settings) -> dict[s
         name, shape = str(description.get("name"))[:50], description.get("shape")
         if description.get("datatype") != "BYTES" or name in tensors:
             raise InferenceError(f"The input {name} must be given once, with the datatype BYTES.")
-        if not isinstance(shape, list) or not 0 < len(shape) <= _MOST_AXES or not all(_is_size(n, 1) for n in shape):
+        if not isinstance(shape, list) or not 0 < len(shape) <= _MAX_AXES or not all(_is_size(n, 1) for n in shape):
             raise InferenceError(f"The shape of {name} must be a list of sizes from 1 up, such as [2].")
         count = math.prod(shape)
         size = parameters_of(description).get("binary_data_size")

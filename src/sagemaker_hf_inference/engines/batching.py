@@ -1,4 +1,4 @@
-"""Cut rows, sorted by length, into the batches that an engine runs fastest."""
+"""Split rows, sorted by length, into the sub-batches that an engine runs fastest."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,17 +13,17 @@ _CPU_PASS_TOKENS = 24
 _ACCELERATOR_PASS_TOKENS = 2048
 
 
-def cut(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
+def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
     budget = budget or (_ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS)
     pass_cost = _ACCELERATOR_PASS_TOKENS if engine.on_accelerator else _CPU_PASS_TOKENS
-    most_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
+    max_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
     start = tokens = 0
     for index, row in enumerate(rows):
         length, count = length_of(row) if TOKENS in row else _TOKENS_IN_A_PICTURE, index - start
         padding = length * count - tokens
         if count == 0:
             fits = True
-        elif count == most_rows or not _can_join(rows[start], row, engine):
+        elif count == max_rows or not _can_join(rows[start], row, engine):
             fits = False
         elif engine.max_rows:  # with fixed shapes, every batch costs the same
             fits = True
@@ -41,7 +41,7 @@ def cut(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> It
 
 def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
     """The outputs for rows that are sorted by length."""
-    return [outputs for part in cut(rows, engine) for outputs in engine.run_rows(rows[part])]
+    return [outputs for part in sub_batches(rows, engine) for outputs in engine.run_rows(rows[part])]
 
 
 def _can_join(first: Arrays, row: Arrays, engine: Engine) -> bool:

@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def make_current(gpu: int) -> bool:
-    """After this, "cuda" in a script means this worker's own device. Says whether the framework can use it."""
+    """Make "cuda" in a script mean this worker's own device, and say whether the framework can use it."""
     if find_spec("torch"):
         import torch
 

@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 class Headers(dict[str, str]):
-    """Header names match in any case. It is a dict since scripts pass it to json.dumps."""
+    """Headers whose names match in any case. It is a dict since scripts pass it to json.dumps."""
 
     def __init__(self, headers: Mapping[str, str] | None = None) -> None:
         super().__init__({name.lower(): value for name, value in (headers or {}).items()})
@@ -86,7 +86,7 @@ class LoggedMetrics:
 
 
 class Context:
-    """One object for the worker's life, so that a context which `load_fn` kept also sees the current request."""
+    """What hooks know of the request. There is one for the worker's life, as `load_fn` may keep it."""
 
     def __init__(self, model_name: str, system_properties: dict[str, Any], manifest: Any = None) -> None:
         self.model_name = model_name

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 class _Kind:
     names: tuple[str, ...]  # where a script has several, the last wins
     parameters: tuple[str, ...]
-    fewest: int
+    required: int
 
 
 _KINDS = {
@@ -143,7 +143,7 @@ def _bind(name: str, function: Any, kind: _Kind) -> Hook:
         count = max(count, usual)
     by_keyword = any(p.kind == p.KEYWORD_ONLY and p.name == "context" for p in parameters)
     try:
-        signature.bind(*range(max(count, kind.fewest)), **({"context": None} if by_keyword else {}))
+        signature.bind(*range(max(count, kind.required)), **({"context": None} if by_keyword else {}))
     except TypeError:
         raise StartupError(f"{name}{signature} has the wrong parameters. {form}") from None
     return Hook(name, function, count, by_keyword)

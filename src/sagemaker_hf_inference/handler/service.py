@@ -108,7 +108,7 @@ class HandlerService:
         return call
 
     def _predict(self, jobs: list[Job]) -> None:
-        size = max(len(jobs), 1)  # our tasks cut their own batches, by length
+        size = max(len(jobs), 1)  # our tasks make their own sub-batches, by length
         if self._has_own_prediction or not self.task.batches:
             size = self._settings.batch_size if self._hooks.predict_batch else 1
         for start in range(0, len(jobs), size):

@@ -45,7 +45,7 @@ class Steps:
                 exchange.usage.seconds[step] = exchange.usage.seconds.get(step, 0) + time.perf_counter() - started
 
     def _caller_of(self, exchanges: list[Exchange]) -> caller.Caller:
-        """Several requests share a new budget. If together they pass it, they are tried again in halves."""
+        """Whom the guards check a step against. Several requests share a new budget, and are halved past it."""
         if len(exchanges) == 1:
             return exchanges[0].caller
         return caller.Caller([exchange.request for exchange in exchanges], Budget(self._settings))

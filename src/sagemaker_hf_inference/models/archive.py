@@ -59,7 +59,7 @@ def _checked_member(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | N
 
 
 def require_known_format(folder: Path) -> None:
-    """Archives made by other tools have no note, and are read as they are."""
+    """Refuse an archive of a later format. Those made by other tools have no note, and are read as they are."""
     note = read_json(folder / NOTE)
     if note is not None and note != {"format": FORMAT}:
         raise StartupError(f"{folder / NOTE} is from a later release. Upgrade sagemaker-hf-inference to serve it.")

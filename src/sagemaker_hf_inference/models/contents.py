@@ -22,15 +22,15 @@ _CREDENTIAL_FILES = (
 )
 _KEY_ENDINGS = ("", ".pem", ".key", ".json")  # the last for a cloud account's key
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----")
-_LARGEST_KEY_FILE = 2**15
+_MAX_KEY_FILE_BYTES = 2**15
 _NAMES_SHOWN = 20
 
 
 def is_left_out(path: Path) -> bool:
-    return is_litter(path.name) or _is_credential(path)
+    return is_junk(path.name) or _is_credential(path)
 
 
-def is_litter(name: str) -> bool:
+def is_junk(name: str) -> bool:
     """Whether an operating system or a tool left this file, rather than the user."""
     return name in _LITTER or name in _TOOL_FOLDERS or name.startswith("._")
 
@@ -45,7 +45,7 @@ def _is_credential(path: Path) -> bool:
         return True
     if path.suffix not in _KEY_ENDINGS or not path.is_file() or not os.access(path, os.R_OK):
         return False
-    return path.stat().st_size <= _LARGEST_KEY_FILE and bool(_PRIVATE_KEY.search(path.read_bytes()))
+    return path.stat().st_size <= _MAX_KEY_FILE_BYTES and bool(_PRIVATE_KEY.search(path.read_bytes()))
 
 
 def files_to_ship(folder: Path, script: str | None, is_output: Callable[[Path], bool]) -> dict[str, Path]:
@@ -63,15 +63,15 @@ def files_to_ship(folder: Path, script: str | None, is_output: Callable[[Path], 
 
 
 def report_left_out(paths: list[Path], folder: Path) -> None:
-    """Warn of each credential, and of litter once for each name."""
-    credentials = [path for path in sorted(paths) if not is_litter(path.name)]
+    """Warn of each credential, and of junk once for each name."""
+    credentials = [path for path in sorted(paths) if not is_junk(path.name)]
     if names := [str(path.relative_to(folder) if path.is_relative_to(folder) else path) for path in credentials]:
         logger.warning(
             "Left out, as they may hold secrets: %s. Give the endpoint what it needs by its role or by --env",
             ", ".join(names),
         )
-    if litter := sorted({path.name for path in paths if is_litter(path.name)}):
-        logger.warning("Left out, as no part of a model: %s", ", ".join(litter[:_NAMES_SHOWN]))
+    if junk := sorted({path.name for path in paths if is_junk(path.name)}):
+        logger.warning("Left out, as no part of a model: %s", ", ".join(junk[:_NAMES_SHOWN]))
 
 
 def _files_in(

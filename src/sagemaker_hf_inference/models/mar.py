@@ -18,7 +18,7 @@ def is_zip(path: Path) -> bool:
 
 
 def unpack(archive: Path, target: Path) -> Path:
-    """zipfile writes links as plain files, so only the names can lead outside."""
+    """Unpack a zip. zipfile writes links as plain files, so only the names can lead outside."""
     try:
         with zipfile.ZipFile(archive) as contents:
             for name in contents.namelist():
@@ -31,7 +31,7 @@ def unpack(archive: Path, target: Path) -> Path:
 
 
 def manifest_of(place: Path) -> dict[str, Any] | None:
-    """Of a folder or a zip."""
+    """The manifest of a folder or a zip, if it has one."""
     try:
         if place.is_file() and is_zip(place):
             with zipfile.ZipFile(place) as contents:
@@ -55,6 +55,6 @@ def model_facts(place: Path) -> dict[str, str]:
 
 
 def own_file(folder: Path, name: str | None) -> Path | None:
-    """A handler may also be named as module:function, or be one of TorchServe's own, which is no file."""
+    """The archive's file for a name, which may be module:function, or a built-in handler with no file."""
     base = Path((name or "").partition(":")[0]).name
     return next((path for path in (folder / base, folder / f"{base}.py") if base and path.is_file()), None)

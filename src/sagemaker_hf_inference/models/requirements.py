@@ -40,7 +40,7 @@ def with_packages(model: LocalModel, settings: Settings, scratch: Path, watch: W
 
 
 def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str:
-    """Gives the folder with the packages. What is installed already, such as torch, is used where it fits."""
+    """Install a requirements file, and give the packages' folder. What we have, such as torch, is used if it fits."""
     logger.info("Installing %s", file)
     root = Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
     venv.create(root, symlinks=True, with_pip=find_spec("pip") is None)
@@ -83,7 +83,7 @@ def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str
 
 
 def activate(packages: str) -> None:
-    """Put them ahead of the server's own, so that a version which the script pins is the one that it gets."""
+    """Put packages ahead of the server's own, so that a version which the script pins is the one that it gets."""
     sys.path.insert(0, packages)
     site.addsitedir(packages)
 

@@ -26,7 +26,9 @@ class Metrics:
         self.batch_size = histogram("batch_size", "Requests in a batch", _SIZES)
         self.restarts = Counter("sagemaker_hf_worker_restarts", "Workers that were lost", ["model"], registry=registry)
         self._step_seconds = histogram("step_seconds", "Time in a hook or its default", _SECONDS, "step")
-        self._truncations = Counter("sagemaker_hf_truncations", "Texts that were cut", ["model"], registry=registry)
+        self._truncations = Counter(
+            "sagemaker_hf_truncations", "Texts that were truncated", ["model"], registry=registry
+        )
         self._waiting = Gauge("sagemaker_hf_queue_length", "Requests that wait", ["model"], registry=registry)
         self._workers = Gauge("sagemaker_hf_ready_workers", "Workers that can answer", ["model"], registry=registry)
 

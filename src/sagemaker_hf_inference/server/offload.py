@@ -17,8 +17,8 @@ from sagemaker_hf_inference.errors import InferenceError
 
 Result = TypeVar("Result")
 
-_LARGEST_INLINE = 2**17  # bytes, which take the event loop a few milliseconds
-_MOST_HELPERS = 4
+_MAX_INLINE_BYTES = 2**17  # bytes, which take the event loop a few milliseconds
+_MAX_HELPERS = 4
 
 
 async def offload(size: int, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -26,7 +26,7 @@ async def offload(size: int, function: Callable[..., Result], *arguments: Any) -
 
     Its arguments and result are pickled here, so they should be bytes rather than many small objects.
     """
-    if size < _LARGEST_INLINE:
+    if size < _MAX_INLINE_BYTES:
         return function(*arguments)
     try:
         return await anyio.to_process.run_sync(_in_helper, function, arguments, cancellable=True, limiter=_helpers())
@@ -36,7 +36,7 @@ async def offload(size: int, function: Callable[..., Result], *arguments: Any) -
 
 @functools.cache
 def _helpers() -> anyio.CapacityLimiter:
-    return anyio.CapacityLimiter(_MOST_HELPERS)
+    return anyio.CapacityLimiter(_MAX_HELPERS)
 
 
 def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
@@ -54,7 +54,7 @@ def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> R
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:
-    """Unlike an executor's threads, this one does not hold up an exit, as a long download would."""
+    """Run blocking work in a thread that does not hold up an exit, as a long download in an executor would."""
     future: Future[Result] = Future()
 
     def run() -> None:

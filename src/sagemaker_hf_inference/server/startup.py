@@ -25,7 +25,7 @@ async def open_registry(settings: Settings, *, keep_stdout_clean: bool = False) 
             yield registry
         finally:
             backend.is_stopping = True
-            for chore in registry.chores:
-                chore.cancel()
+            for task in registry.background_tasks:
+                task.cancel()
             await asyncio.gather(*(pool.stop() for pool in registry.pools))
             await backend.stop()

@@ -29,7 +29,7 @@ _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keywo
 @dataclass
 class Prediction:
     value: Any
-    truncated: int = 0  # texts cut to the model's limit
+    truncated: int = 0  # texts truncated to the model's limit
     tokens: int = 0
 
 
@@ -41,7 +41,7 @@ class Call:
     stream: bool = False
 
 
-class MisfitError(InferenceError):
+class WrongInputError(InferenceError):
     """`inputs` has a form that the task does not know."""
 
 
@@ -80,7 +80,7 @@ class Task:
 
     @cached_property
     def known_parameters(self) -> Mapping[str, Check] | None:
-        """None for a model that is no stock pipeline, and may take anything. The guards then stand behind it."""
+        """The checks for callers' parameters. None for a model that is no stock pipeline, which the guards protect."""
         return of_pipeline(self.model) if kinds_of(self.model)[0] else None
 
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
@@ -134,12 +134,14 @@ class Task:
 
     def text(self, value: Any) -> str:
         if not isinstance(value, str):
-            raise self.misfit(value)
+            raise self.wrong_input(value)
         require_encodable(value)
         return value
 
-    def misfit(self, value: Any) -> MisfitError:
-        return MisfitError(f'For {self.name}, send {{"inputs": {self.example}}}. This request has {kind_of(value)}.')
+    def wrong_input(self, value: Any) -> WrongInputError:
+        return WrongInputError(
+            f'For {self.name}, send {{"inputs": {self.example}}}. This request has {kind_of(value)}.'
+        )
 
 
 def flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:

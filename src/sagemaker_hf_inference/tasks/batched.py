@@ -10,14 +10,14 @@ import numpy as np
 
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
-from sagemaker_hf_inference.engines.batching import cut
+from sagemaker_hf_inference.engines.batching import sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.tasks.base import Call, MisfitError, Prediction, Task
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class BatchedTask(Task, ABC):
     def plan(self, call: Call) -> Plan: ...
 
     def plan_any(self, call: Call) -> Plan:
-        """Also for the inputs that a family of tasks has in common."""
+        """Like `plan`, but also for the inputs that a family of tasks has in common."""
         return self.plan(call)
 
     def prepare(self, options: EngineOptions) -> None:
@@ -133,7 +133,7 @@ class BatchedTask(Task, ABC):
         try:
             try:
                 return self.plan_any(replace(call, parameters=dict(call.parameters)))
-            except MisfitError:
+            except WrongInputError:
                 if self.is_ours:
                     raise
                 return self.answer(call)  # the user's pipeline is the judge of what it takes
@@ -144,7 +144,7 @@ class BatchedTask(Task, ABC):
         places = [(one, position) for one in progress for position in range(len(one.item.rows))]
         places.sort(key=lambda place: length_of(place[0].item.rows[place[1]]))
         rows = [one.item.rows[position] for one, position in places]
-        for part in cut(rows, self.engine, self.settings.batch_tokens):
+        for part in sub_batches(rows, self.engine, self.settings.batch_tokens):
             for (one, position), outputs in zip(places[part], self.engine.run_rows(rows[part]), strict=True):
                 one.add(position, outputs)
 

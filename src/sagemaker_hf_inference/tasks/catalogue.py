@@ -62,7 +62,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Ta
         return ids_only
     name = canonical(settings.task) if settings.task else infer_task(folder)
     if name == "text-to-image":
-        return diffusion.TextToImage(name, diffusion.Painter(folder, options), settings)
+        return diffusion.TextToImage(name, diffusion.DiffusionModel(folder, options), settings)
     task_class, pipeline_name = _OURS.get(name, (None, name))
     device = -1 if options.gpu is None or options.wants_cpu else options.gpu
     pipeline = stored_pipeline(pipeline_name, encoder_folder(folder), settings, options)

@@ -69,8 +69,8 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
     config = _config(folder, settings)
     tokenizer = _tokenizer(folder, config)
 
-    def rows_of(most_tokens: int) -> list[Arrays]:
-        tokenizer.model_max_length = most_tokens
+    def rows_of(max_tokens: int) -> list[Arrays]:
+        tokenizer.model_max_length = max_tokens
         return samples.text_rows(tokenizer, config, options.samples)
 
     engine = neuron.open_neuron(task, folder, settings, options, rows_of)

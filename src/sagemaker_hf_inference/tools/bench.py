@@ -30,7 +30,7 @@ class Measurement:
 
     @property
     def per_second(self) -> float:
-        """Refusals are quick, so only answers count."""
+        """Answers per second. Refusals are quick, so they do not count."""
         return (len(self.replies) - len(self.failures)) / self.seconds
 
     def milliseconds(self, percentile: int = 50) -> float:

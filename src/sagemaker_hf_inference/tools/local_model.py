@@ -11,7 +11,7 @@ from sagemaker_hf_inference.settings import Settings
 
 @asynccontextmanager
 async def local_model(source: str, settings: Settings) -> AsyncIterator[ServedModel]:
-    """All that the worker prints goes to standard error, which leaves standard output to the command."""
+    """Load a model in one worker. What that prints goes to standard error, leaving standard output to the command."""
     settings = replace(settings, server="native", workers=1)
     async with open_registry(settings, keep_stdout_clean=True) as registry:
         yield await registry.load(settings.name, source, settings)

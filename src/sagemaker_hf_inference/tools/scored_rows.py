@@ -10,7 +10,7 @@ from sagemaker_hf_inference.codecs.tables import TableFile
 
 
 class ScoredRows:
-    """They wait in `spool`, since a CSV's header depends on every prediction."""
+    """Rows with their predictions. They wait in `spool`, since a CSV's header depends on every prediction."""
 
     def __init__(self, table: TableFile, spool: IO[str]) -> None:
         self._table, self._spool = table, spool
@@ -49,5 +49,5 @@ class ScoredRows:
 
 
 def _free(name: str, taken: Iterable[str]) -> str:
-    """A file with the true labels often has a column `label` already."""
+    """A column name that is not taken, as a file with the true labels often has `label` already."""
     return _free(f"predicted_{name}", taken) if name.lower() in {one.strip().lower() for one in taken} else name

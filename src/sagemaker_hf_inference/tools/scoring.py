@@ -50,16 +50,16 @@ def score_file(model: str, source: Path, output: Path | None, settings: Settings
 async def _score(source: str, settings: Settings, table: TableFile, scored: ScoredRows, size: int) -> None:
 
     async with local_model(source, settings) as model:
-        done = cut = 0
+        done = truncated = 0
         with progress_bar("Predicting", size) as advance:
             for piece in table.pieces():
                 requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in piece]
                 responses = [response async for response in model.answer_all(requests)]
                 for row, response in zip(piece, responses, strict=True):
-                    cut += bool(response.usage.truncated)
+                    truncated += bool(response.usage.truncated)
                     error = message_in(response.body) if response.status >= 400 else None
                     scored.add(row.kept, value_in(response.body), error)
                 advance(table.position - done)
                 done = table.position
-    if cut:
-        print(f"{cut} rows were longer than the model reads, and were cut.", file=sys.stderr)
+    if truncated:
+        print(f"{truncated} rows were longer than the model reads, and were truncated.", file=sys.stderr)

@@ -80,7 +80,7 @@ def _try(targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime
             trial.folders.append(str(folder))
     except (CompileError, StartupError) as error:
         return Trial(runtime, precision, str(error))
-    trial.same, trial.drift = "; ".join(one.likeness for one in agreements), max(one.drift for one in agreements)
+    trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
     return _timed(trial, speeds)
 
 
@@ -103,7 +103,7 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     found = agreement.compare(answers, batching.run_all(engine, rows))
     if not found.holds_for("fp32"):
         return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")
-    trial = Trial("tensorflow", "fp32", same=found.likeness, drift=found.drift, folders=[str(folder)])
+    trial = Trial("tensorflow", "fp32", same=found.summary, drift=found.drift, folders=[str(folder)])
     return _timed(trial, [_speed(engine, rows)])
 
 

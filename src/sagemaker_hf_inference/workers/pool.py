@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 Deliver = Callable[[int, Answer], None]  # takes a request's index in its batch
 
 # In a row. A worker that is killed while it loads says less about the model than one that reports a failure.
-_MOST_FAILED_LOADS, _MOST_LOST_LOADS = 3, 8
+_MAX_FAILED_LOADS, _MAX_LOST_LOADS = 3, 8
 _GRACE_SECONDS = 2  # for a hung worker to print its traceback and exit by itself
 
 
@@ -155,7 +155,7 @@ class Pool(ABC):
         if report:
             failure = StartupError(report.message, report.status)
         self._bad_loads += 1
-        if not self._has_started or self._bad_loads >= (_MOST_FAILED_LOADS if report else _MOST_LOST_LOADS):
+        if not self._has_started or self._bad_loads >= (_MAX_FAILED_LOADS if report else _MAX_LOST_LOADS):
             self.give_up(failure)
         else:
             logger.error("A new worker did not start, and will be tried again. %s", failure)

@@ -45,7 +45,7 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
 
 
 def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
-    """A core belongs to one process."""
+    """Size by NeuronCores, each of which belongs to one process."""
     folder, cores = Path(model.folder), len(settings.neuron_cores or ()) or machine.neuron_cores
     compiled = read_json(folder / "neuron_config.json") or (read_json(folder / "config.json") or {}).get("neuron", {})
     each = settings.neuron_cores_each or compiled.get("tp_degree") or compiled.get("tensor_parallel_size") or 1
@@ -59,7 +59,7 @@ def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) ->
 
 
 def require_room(model: LocalModel, sizing: Sizing) -> None:
-    """Refusing is better than trying: the kernel might end another model's worker to make room."""
+    """Refuse a model that memory cannot hold, as the kernel might end another model's worker to make room."""
     needed, free = sizing.workers * _worker_bytes(model), hardware.free_memory_bytes()
     if needed > free:
         raise StartupError(
@@ -74,6 +74,6 @@ def _worker_bytes(model: LocalModel) -> int:
 
 
 def weight_bytes(folder: Path) -> int:
-    """Of the largest set of weights, as a folder may hold the same ones in several formats."""
+    """The size of the largest set of weights, as a folder may hold the same ones in several formats."""
     files = [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file()]
     return max(sum(file.stat().st_size for file in files if file.suffix == suffix) for suffix in _WEIGHT_FILES)

@@ -21,12 +21,12 @@ class LiveStream:
         self._error: str | None = None
         self._is_open = True
 
-    async def put(self, chunk: bytes, patience: float) -> None:
+    async def put(self, chunk: bytes, timeout: float) -> None:
         """Waits for a slow caller, which slows the worker in turn; one that reads nothing at all is dropped."""
         while self._is_open and (self._chunks.qsize() >= _BUFFERED_CHUNKS or self._bytes >= _BUFFERED_BYTES):
             self._has_room.clear()
             try:
-                await asyncio.wait_for(self._has_room.wait(), patience)
+                await asyncio.wait_for(self._has_room.wait(), timeout)
             except asyncio.TimeoutError:
                 self.close("The stream was not read in time.")
         if self._is_open:

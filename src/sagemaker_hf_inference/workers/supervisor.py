@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
 
-_LONGEST_SCRATCH = 60  # a Unix socket's whole path must fit in about 100 bytes
+_MAX_SCRATCH_PATH = 60  # a Unix socket's whole path must fit in about 100 bytes
 
 
 class Supervisor:
@@ -23,11 +23,11 @@ class Supervisor:
         self._numbers = count()
         try:
             base = tempfile.gettempdir()
-            self.scratch = Path(tempfile.mkdtemp(prefix="smhf-", dir=base if len(base) < _LONGEST_SCRATCH else "/tmp"))
+            self.scratch = Path(tempfile.mkdtemp(prefix="smhf-", dir=base if len(base) < _MAX_SCRATCH_PATH else "/tmp"))
         except OSError as error:
             raise StartupError(f"There is no folder for temporary files ({error}). Name one in TMPDIR.") from None
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
-        self._warden = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
     def new_folder(self) -> Path:
         folder = self.scratch / f"m{next(self._numbers)}"
@@ -44,29 +44,29 @@ class Supervisor:
             stdout=self._output,
             start_new_session=True,
         )
-        self._tell_warden(f"+{process.pid}")
+        self._tell_reaper(f"+{process.pid}")
         return process
 
     async def end(self, process: asyncio.subprocess.Process) -> None:
         """End a process with all that it started, and wait until its memory is free."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-        self._tell_warden(f"-{process.pid}")
+        self._tell_reaper(f"-{process.pid}")
         await process.wait()
 
     @contextlib.contextmanager
     def watching(self, group: int) -> Iterator[None]:
-        """For a process group that was started elsewhere: should the server end first, it ends too."""
-        self._tell_warden(f"+{group}")
+        """Have a process group that was started elsewhere end with the server."""
+        self._tell_reaper(f"+{group}")
         try:
             yield
         finally:
-            self._tell_warden(f"-{group}")
+            self._tell_reaper(f"-{group}")
 
     def close(self) -> None:
-        self._warden.communicate()
+        self._reaper.communicate()
 
-    def _tell_warden(self, line: str) -> None:
-        assert self._warden.stdin
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin
         with contextlib.suppress(OSError, ValueError):
-            self._warden.stdin.write(f"{line}\n".encode())
+            self._reaper.stdin.write(f"{line}\n".encode())

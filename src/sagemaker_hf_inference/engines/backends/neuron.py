@@ -34,7 +34,7 @@ HEADS = {
 
 
 def is_compiled(folder: Path) -> bool:
-    """Decoders have no .neuron file."""
+    """Whether a folder holds a model compiled for Neuron. Decoders have no .neuron file."""
     return any(folder.glob("*.neuron")) or (folder / "neuron_config.json").exists()
 
 
@@ -57,7 +57,7 @@ def export_shapes(settings: Settings) -> dict[str, int]:
 def open_neuron(
     task: str, folder: Path, settings: Settings, options: EngineOptions, rows_of: Callable[[int], list[Arrays]]
 ) -> Engine:
-    """`rows_of` gives samples of at most so many tokens."""
+    """Load a compiled model, or compile and check one. `rows_of` gives samples of at most so many tokens."""
     model_class = getattr(sdk(), "NeuronModel" + HEADS[task][0])
     if is_compiled(folder):
         return _engine(task, model_class.from_pretrained(str(folder)))

@@ -40,7 +40,7 @@ def open_onnx(graph: Path, config: Any, samples: list[Arrays], options: EngineOp
 
 
 def probed(engine: Engine, config: Any, samples: list[Arrays]) -> Engine:
-    """Exporters name outputs as they like, so where the usual names are missing they go by position."""
+    """The engine with its signature filled in. Outputs that lack the usual names get them by position."""
     probe(engine, samples)
     head = (config.architectures or [""])[0].partition("For")[2]
     usual = {"": ["last_hidden_state"], "QuestionAnswering": ["start_logits", "end_logits"]}.get(head, ["logits"])

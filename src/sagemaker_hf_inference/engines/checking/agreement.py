@@ -34,13 +34,13 @@ class Agreement(msgspec.Struct):
         return changed <= allowed and (self.cosine is None or self.cosine >= _COSINE[precision])
 
     @property
-    def likeness(self) -> str:
+    def summary(self) -> str:
         parts = [f"{self.labels - self.changed} of {self.labels} labels the same"] if self.labels else []
         parts += [] if self.cosine is None else [f"cosine {self.cosine:.4f} or more"]
         return ", ".join(parts)
 
     def __str__(self) -> str:
-        return f"{self.likeness}, drift up to {self.drift:.2g}"
+        return f"{self.summary}, drift up to {self.drift:.2g}"
 
 
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 
-_MOST_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
+_MAX_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
 
 
 def reference_answers(original: Engine, samples: Sequence[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
@@ -12,7 +12,7 @@ def reference_answers(original: Engine, samples: Sequence[Arrays]) -> tuple[list
     pairs, size = [], 0
     for row in samples:
         pairs.append((row, original.run_rows([row])[0]))
-        if (size := size + sum(values.nbytes for values in pairs[-1][1].values())) > _MOST_ANSWER_BYTES:
+        if (size := size + sum(values.nbytes for values in pairs[-1][1].values())) > _MAX_ANSWER_BYTES:
             break
     pairs.sort(key=lambda pair: length_of(pair[0]))
     return [row for row, _ in pairs], [answer for _, answer in pairs]

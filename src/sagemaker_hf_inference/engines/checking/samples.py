@@ -11,7 +11,7 @@ from PIL import Image
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.errors import StartupError
 
-_LONGEST = 320  # tokens; longer rows cost more to check and show nothing new
+_MAX_SAMPLE_TOKENS = 320  # tokens; longer rows cost more to check and show nothing new
 _PICTURES = 16
 
 
@@ -37,7 +37,7 @@ def token_limit(tokenizer: Any, config: Any) -> int | None:
 
 
 def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
-    limit = token_limit(tokenizer, config) or _LONGEST
+    limit = token_limit(tokenizer, config) or _MAX_SAMPLE_TOKENS
     if own is not None:
         texts = [_texts_in(request) for request in own]
         return [as_row(tokenizer(*one, truncation=True, max_length=limit)) for several in texts for one in several]
@@ -45,7 +45,7 @@ def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> 
     singles = [line for line in lines if "\t" not in line]
     for count in (3, 6, 12, 24):
         lines.insert(count // 3 * 2, " ".join(singles[count : 2 * count]))
-    longest = min(limit, _LONGEST)
+    longest = min(limit, _MAX_SAMPLE_TOKENS)
     return [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
 
 

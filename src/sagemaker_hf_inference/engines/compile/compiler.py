@@ -82,7 +82,7 @@ def _opened(folder: Path, options: EngineOptions) -> Engine:
 def _compile_once(
     model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: str, precision: str
 ) -> None:
-    """A failure is left in the scratch folder, so that other workers do not each wait for their own."""
+    """Compile into `folder`. A failure is noted in the scratch folder, so that other workers do not repeat it."""
     note = options.scratch / f"{folder.name}.failed" if options.scratch else None
     if note and note.exists():
         raise CompileError(note.read_text())

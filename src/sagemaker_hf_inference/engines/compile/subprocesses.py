@@ -43,7 +43,7 @@ def run_in_child(work: Callable[[], Result], seconds: float | None) -> Result:
 
 
 def _fork() -> int:
-    """The child collects no garbage: freeing a runtime's session there would wait for threads that stayed behind."""
+    """Fork with garbage collection off in the child, where freeing a session would wait for its lost threads."""
     was_collecting = gc.isenabled()
     gc.disable()
     pid = os.fork()

@@ -10,7 +10,7 @@ import numpy as np
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, default_input
 
 # With these values the arguments ask for nothing beyond the usual outputs.
-_USUAL = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
+_DEFAULT_KEYWORDS = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_hidden_states": False}
 _OPTIONAL_INPUTS = ("attention_mask", "token_type_ids")
 
 
@@ -60,7 +60,11 @@ class _Adapter:
         import torch
 
         given = dict(zip(self._names, arguments, strict=False)) | keywords
-        given = {name: value for name, value in given.items() if value is not None and value is not _USUAL.get(name)}
+        given = {
+            name: value
+            for name, value in given.items()
+            if value is not None and value is not _DEFAULT_KEYWORDS.get(name)
+        }
         if "token_type_ids" not in self._names:  # tokenizers give it even to models that ignore it
             given.pop("token_type_ids", None)
         inputs = self.engine.signature.inputs
@@ -83,7 +87,7 @@ class _Adapter:
         return batch if self._fits(batch) else None
 
     def _fits(self, batch: Arrays) -> bool:
-        """Whatever is out of the ordinary is left to the original, which also has the better error for it."""
+        """Whether a batch is ordinary. Any other is left to the original, which has the better error for it."""
         ids, mask, config = batch[TOKENS], batch.get("attention_mask"), self._model.config
         if ids.ndim != 2 or not ids.size or any(values.shape != ids.shape for values in batch.values()):
             return False

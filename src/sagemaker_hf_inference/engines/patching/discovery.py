@@ -10,11 +10,11 @@ from sagemaker_hf_inference.engines.checking.samples import Samples, image_rows,
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, Samples]]:
-    """Each with rows to check it on."""
+    """The encoders in `holder`, each with rows to check it on."""
     for model in filter(is_encoder, models_within(holder)):
         if model.main_input_name == "pixel_values":
             rows_of = partial(image_rows, _preprocessor(holder, model, options, "AutoImageProcessor"))
@@ -25,7 +25,7 @@ def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, 
 
 def models_within(holder: Any) -> list[Any]:
     modeling = sys.modules.get("transformers.modeling_utils")  # without it there can be none
-    return list(_find(holder, modeling.PreTrainedModel, set(), _DEEPEST)) if modeling else []
+    return list(_find(holder, modeling.PreTrainedModel, set(), _MAX_DEPTH)) if modeling else []
 
 
 def is_encoder(model: Any) -> bool:
@@ -38,7 +38,7 @@ def _preprocessor(holder: Any, model: Any, options: EngineOptions, auto_class: s
     import transformers
 
     kind = transformers.PreTrainedTokenizerBase if auto_class == "AutoTokenizer" else transformers.ImageProcessingMixin
-    beside = list(_find(holder, kind, set(), _DEEPEST))
+    beside = list(_find(holder, kind, set(), _MAX_DEPTH))
     if len(beside) == 1 and len(models_within(holder)) == 1:
         return beside[0]
     for place in (model.name_or_path, options.folder):

@@ -57,7 +57,7 @@ def hooks_for(script: ModuleType, folder: Path, settings: Settings) -> Hooks:
 
 
 def _item_for(settings: Settings, body: str | bytes, content_type: str) -> dict[str, Any]:
-    """JSON comes parsed and text decoded; what fails at that, and all else, comes as bytes."""
+    """A body as TorchServe hands it on: JSON parsed, text decoded, and all else as bytes."""
     if content_type.startswith(media_types.JSON) and isinstance(body, str):
         check_json_limits(body, settings)
         with suppress(ValueError):

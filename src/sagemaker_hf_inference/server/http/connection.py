@@ -19,7 +19,7 @@ _UNSENT_IN_KERNEL = 2**17
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """Bodies that a route reads are left to `Uploads`, whose refusals have the route's own shape."""
+    """A connection with limits. Bodies that a route reads are left to `Uploads`, which refuses in its shape."""
 
     def __init__(self, settings: Settings, **options: Any) -> None:
         super().__init__(**options)

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.server.models.registry import Registry
 
-_LARGEST_OPTIONS = 2**16
+_MAX_OPTIONS_BYTES = 2**16
 
 
 def registry_of(http: HttpRequest) -> Registry:
@@ -31,8 +31,8 @@ async def read_body(http: HttpRequest) -> bytes:
 
 async def read_options(http: HttpRequest) -> dict[str, Any]:
     """The small JSON object of a call that manages models. An empty body has no options."""
-    if len(body := await read_body(http)) > _LARGEST_OPTIONS:
-        raise InferenceError(f"This call takes a few options, in up to {_LARGEST_OPTIONS} bytes.", 413)
+    if len(body := await read_body(http)) > _MAX_OPTIONS_BYTES:
+        raise InferenceError(f"This call takes a few options, in up to {_MAX_OPTIONS_BYTES} bytes.", 413)
     return read_object(body, registry_of(http).settings) if body else {}
 
 

@@ -52,15 +52,15 @@ class Uploads:
             self._release(upload)
 
     async def _receive(self, http: Request, upload: _Upload) -> bytes:
-        parts, progress, patience = [], 0, self._settings.stall_seconds
-        with anyio.move_on_after(patience) as upload.reading:
+        parts, progress, timeout = [], 0, self._settings.stall_seconds
+        with anyio.move_on_after(timeout) as upload.reading:
             async for part in http.stream():
                 parts.append(part)
                 Limit.BODY_BYTES.check(upload.size + len(part), self._settings)
                 self._resize(upload, upload.size + len(part))
                 if upload.size >= progress + _PROGRESS_BYTES:
                     progress, upload.progressed_at = upload.size, anyio.current_time()
-                    upload.reading.deadline = upload.progressed_at + patience
+                    upload.reading.deadline = upload.progressed_at + timeout
         was_dropped, upload.reading = upload.reading.cancelled_caught, None
         if was_dropped:
             raise InferenceError(

@@ -21,8 +21,8 @@ class _Place:
 
 
 class Queue(Generic[Ticket]):
-    def __init__(self, most_requests: int, most_bytes: int) -> None:
-        self._most_requests, self._most_bytes = most_requests, most_bytes
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self._max_requests, self._max_bytes = max_requests, max_bytes
         self._waiting: OrderedDict[Ticket, _Place] = OrderedDict()
         self.bytes = 0
 
@@ -30,10 +30,10 @@ class Queue(Generic[Ticket]):
         return len(self._waiting)
 
     def put(self, ticket: Ticket, size: int) -> None:
-        if len(self) >= self._most_requests:
-            raise _full(f"{self._most_requests} requests", "MMS_JOB_QUEUE_SIZE")
-        if self._waiting and self.bytes + size > self._most_bytes:
-            raise _full(f"{self._most_bytes} bytes", "SAGEMAKER_HF_QUEUE_BYTES")
+        if len(self) >= self._max_requests:
+            raise _full(f"{self._max_requests} requests", "MMS_JOB_QUEUE_SIZE")
+        if self._waiting and self.bytes + size > self._max_bytes:
+            raise _full(f"{self._max_bytes} bytes", "SAGEMAKER_HF_QUEUE_BYTES")
         self._waiting[ticket] = _Place(size)
         self.bytes += size
 

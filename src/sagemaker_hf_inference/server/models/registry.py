@@ -37,7 +37,7 @@ class Registry:
         self.has_started = False
         self.uploads = Uploads(settings)
         self.pools: set[Pool] = set()
-        self.chores: set[asyncio.Task[Any]] = set()
+        self.background_tasks: set[asyncio.Task[Any]] = set()
         self._changing: set[str] = set()
         self._scratches: dict[str, Path] = {}
 
@@ -108,12 +108,12 @@ class Registry:
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
         def finish(task: asyncio.Task[Any]) -> None:
-            self.chores.discard(task)
+            self.background_tasks.discard(task)
             if not task.cancelled() and task.exception():
                 logger.error("%s", task.exception())
 
         task = asyncio.create_task(work)
-        self.chores.add(task)
+        self.background_tasks.add(task)
         task.add_done_callback(finish)
 
     def refuse_all(self, reason: str) -> None:

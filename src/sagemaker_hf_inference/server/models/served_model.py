@@ -19,7 +19,7 @@ from sagemaker_hf_inference.workers.worker import Worker, WorkerLostError
 
 logger = logging.getLogger(__name__)
 
-_MOST_SENDINGS = 5  # to workers that died before they began; it bounds what no rule below foresees
+_MAX_ATTEMPTS = 5  # to workers that died before they began; it bounds what no rule below foresees
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class _Ticket:
     request: Request
     answer: asyncio.Future[Answer]
     queued: float = field(default_factory=time.monotonic)
-    sendings: int = 0
+    attempts: int = 0
     is_suspect: bool = False  # it was in a batch that ended its worker
 
     def settle(self, answer: Answer) -> None:
@@ -142,10 +142,10 @@ class ServedModel:
             self._dispatch()
 
     def _retry_or_refuse(self, ticket: _Ticket, loss: WorkerLostError, *, was_alone: bool) -> None:
-        ticket.sendings += 1
+        ticket.attempts += 1
         if ticket.answer.done():
             return
-        if ticket.sendings < _MOST_SENDINGS and not (was_alone and loss.had_begun):
+        if ticket.attempts < _MAX_ATTEMPTS and not (was_alone and loss.had_begun):
             ticket.is_suspect |= loss.had_begun
             self.queue.put_back(ticket, len(ticket.request.body), alone=ticket.is_suspect)
         elif loss.timed_out:

@@ -140,16 +140,16 @@ def _text_in(body: bytes, model: str) -> str:
 
 
 class _Stops:
-    """OpenAI leaves the stop text out, so whatever might be the start of one is held back."""
+    """Removes the stop text, as OpenAI does. Whatever might be the start of one is held back."""
 
     def __init__(self, stops: list[str]) -> None:
         self._stops, self._held = stops, ""
 
     def release(self, text: str, *, is_last: bool) -> str:
         text = self._held + text
-        cuts = [text.index(stop) for stop in self._stops if stop in text]
+        starts = [text.index(stop) for stop in self._stops if stop in text]
         if not is_last:
-            cuts += [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
-        cut = min(cuts, default=len(text))
-        self._held = text[cut:]
-        return text[:cut]
+            starts += [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        end = min(starts, default=len(text))
+        self._held = text[end:]
+        return text[:end]

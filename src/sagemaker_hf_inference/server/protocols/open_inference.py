@@ -87,7 +87,7 @@ def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:
 
 
 def _ranked(answers: list[Any], width: int) -> dict[str, Tensor]:
-    """A row with fewer labels is filled up with empty ones, which score 0."""
+    """Zero-shot answers as tensors. A row with fewer labels is filled up with empty ones, which score 0."""
     if not all(isinstance(answer, dict) and {"labels", "scores"} <= answer.keys() for answer in answers):
         raise InferenceError('For this protocol, the hooks must answer with "labels" and "scores".', 500)
     scores, labels = (

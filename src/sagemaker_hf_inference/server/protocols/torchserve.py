@@ -22,7 +22,7 @@ def from_form(body: bytes, header: str, settings: Settings) -> tuple[bytes, str]
 
 
 def recognised(body: bytes, header: str) -> tuple[bytes, str]:
-    """TorchServe's own examples send files with `curl -T`, which names no type, and texts as `-d data=...`."""
+    """A body with the type that it seems to have. TorchServe's own examples name none, or send `-d data=...`."""
     if MediaType.parse(header).name == media_types.FORM and body.startswith((b"data=", b"body=")):
         body = forms.read_url_encoded(body[5:])
     try:

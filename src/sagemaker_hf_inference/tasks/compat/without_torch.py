@@ -5,7 +5,7 @@ from typing import Any
 
 
 def mend_pipelines(pipelines: Any) -> None:
-    """`pipeline` looks its default dtype up in torch, even where that was never imported."""
+    """Let `pipeline` run without torch, where it looks up its default dtype."""
     if not hasattr(pipelines, "torch"):
         pipelines.pipeline.__defaults__ = tuple(
             None if one == "auto" else one for one in pipelines.pipeline.__defaults__
@@ -13,7 +13,7 @@ def mend_pipelines(pipelines: Any) -> None:
 
 
 def mend_weight_reading(module: Any) -> None:
-    """Reading PyTorch's safetensors into a TensorFlow model iterates over the open file, which cannot be done."""
+    """Let TensorFlow models read PyTorch's safetensors, whose open file transformers wrongly iterates over."""
     load = module.load_pytorch_state_dict_in_tf2_model
 
     @functools.wraps(load)

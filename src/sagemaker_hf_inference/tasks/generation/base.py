@@ -74,7 +74,7 @@ class Generation(Task):
     def _check(self, inputs: Any) -> None:
         prompts = each_input(inputs)
         if not prompts or len(set(map(is_chat, prompts))) > 1:
-            raise self.misfit(inputs)
+            raise self.wrong_input(inputs)
         for prompt in prompts:
             if not is_chat(prompt):
                 self.text(prompt)

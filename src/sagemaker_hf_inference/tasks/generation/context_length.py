@@ -27,7 +27,7 @@ class Context:
 
 
 def of_reader(config: Any, settings: Settings) -> Context:
-    """For the prompt: the encoder's, if there is one."""
+    """The context that the prompt must fit: the encoder's, if there is one."""
     if not config.is_encoder_decoder:
         return of_decoder(config, settings)
     return _context(getattr(config, "encoder", None) or config, "max_encoder_position_embeddings", settings)

@@ -8,7 +8,7 @@ from typing import Any
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
 
 
-class _Tap:
+class _Streamer:
     """What `generate` reports to. It runs in a thread, and stops at the next token once `is_unwanted` is set."""
 
     def __init__(self) -> None:
@@ -51,17 +51,17 @@ class _Tap:
 def stream_tokens(
     pipeline: Any, generate: Callable[[dict[str, Any]], Any], options: dict[str, Any]
 ) -> Generator[dict[str, Any], None, None]:
-    tap, special = _Tap(), set(pipeline.tokenizer.all_special_ids)
-    thread = threading.Thread(target=tap.run, args=[generate], daemon=True)
+    streamer, special = _Streamer(), set(pipeline.tokenizer.all_special_ids)
+    thread = threading.Thread(target=streamer.run, args=[generate], daemon=True)
     thread.start()
     try:
-        current, index, text = tap.next_token(), 0, ""
-        prompt = tap.prompt or []
-        writer = _Writer(pipeline.tokenizer, prompt[-_CONTEXT_TOKENS:])
+        current, index, text = streamer.next_token(), 0, ""
+        prompt = streamer.prompt or []
+        detokenizer = _Detokenizer(pipeline.tokenizer, prompt[-_CONTEXT_TOKENS:])
         while current:
             # The last event carries the whole text, so each waits to see whether another follows.
-            (token, logprob), current, index = current, tap.next_token(), index + 1
-            piece = writer.add(token, is_last=current is None)
+            (token, logprob), current, index = current, streamer.next_token(), index + 1
+            piece = detokenizer.add(token, is_last=current is None)
             text += piece
             about = {"id": token, "text": piece, "logprob": logprob, "special": token in special}
             event = {"index": index, "token": about, "generated_text": None, "details": None}
@@ -71,11 +71,11 @@ def stream_tokens(
                 event |= {"generated_text": text, "details": details}
             yield event
     finally:
-        tap.is_unwanted.set()
+        streamer.is_unwanted.set()
         thread.join()
 
 
-class _Writer:
+class _Detokenizer:
     """The text that each token adds. A character may take several tokens, and is held back until it is whole."""
 
     def __init__(self, tokenizer: Any, context: list[int]) -> None:

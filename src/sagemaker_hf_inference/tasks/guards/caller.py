@@ -21,7 +21,7 @@ from sagemaker_hf_inference.settings import Settings
 
 _ESCAPE = re.compile(r"\\(?:u00|x)([2-7][0-9a-fA-F])|%([2-7][0-9a-fA-F])")
 _NESTED_JSON = re.compile(r'[\s\[]*\{\s*["\']')
-_DEEPEST_NESTED_JSON = 4
+_MAX_NESTED_JSON = 4
 _LOAD_CODE = ("custom_generate", "trust_remote_code")
 
 
@@ -71,7 +71,7 @@ class Caller:
         for request in self._requests:
             other += [unquote(value) for value in request.headers.values()]
             for body in _readings_of(request):
-                for value in self._values_in(body, _DEEPEST_NESTED_JSON, other):
+                for value in self._values_in(body, _MAX_NESTED_JSON, other):
                     if isinstance(value, dict):
                         keys.update(value)
                     elif isinstance(value, str):

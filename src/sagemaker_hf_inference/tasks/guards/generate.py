@@ -14,7 +14,7 @@ from sagemaker_hf_inference.tasks.parameters import lookup, tables
 
 # These change no answer, and a static cache takes all its memory at once and is compiled for each length.
 _NOT_FOR_CALLERS = ("cache_implementation", "prefill_chunk_size")
-_USUAL_LENGTH = 20  # transformers' own, where nothing sets one
+_DEFAULT_LENGTH = 20  # transformers' own, where nothing sets one
 _FLOAT_BYTES = 4
 
 
@@ -63,7 +63,7 @@ class _Call:
             self._prompt = _shape_of(self._keywords.get("decoder_input_ids"))[1] or 1
 
     def run(self, generate: Callable[..., Any]) -> Any:
-        asked = self._option("max_new_tokens") or max((self._option("max_length") or _USUAL_LENGTH) - self._prompt, 1)
+        asked = self._option("max_new_tokens") or max((self._option("max_length") or _DEFAULT_LENGTH) - self._prompt, 1)
         sequences, budget = self._rows * self._beams, self._caller.budget
         Limit.BEAMS.check(self._beams, self._settings)
         Limit.GENERATED_TOKENS.check(sequences * asked, self._settings)

@@ -8,7 +8,7 @@ from sagemaker_hf_inference.codecs import embedded
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.tasks.guards.caller import Caller
 
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
 _PROSE = ("text", "question", "content", "role", "type")  # fields whose text is never opened
 
 
@@ -18,7 +18,7 @@ def refuse_callers_places(inputs: Any, current: Caller) -> None:
         if embedded.is_url(text):
             if current.sent(text):
                 embedded.require_listed(text, current.settings)
-        elif len(text) < _LONGEST_PATH and ("://" in text or os.path.exists(text)) and current.sent(text):
+        elif len(text) < _MAX_PATH_LENGTH and ("://" in text or os.path.exists(text)) and current.sent(text):
             raise InferenceError("Paths are never opened. Send the file's bytes, in base64 if inside JSON.")
 
 

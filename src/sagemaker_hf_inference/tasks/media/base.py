@@ -25,9 +25,9 @@ from sagemaker_hf_inference.tasks.parameters.lookup import count_labels
 from sagemaker_hf_inference.tasks.parameters.tables import MEDIA_LABELS, WORD_BOXES
 from sagemaker_hf_inference.tasks.text.clipping import clip, count_tokens
 
-_USUAL_RATE = 16000
-_USUAL_SIDE = 224
-_USUAL_FRAMES = 16
+_DEFAULT_RATE = 16000
+_DEFAULT_SIDE = 224
+_DEFAULT_FRAMES = 16
 _SHORTEST_SECONDS = 0.025  # the first convolution of a model that does not pad reads this much
 
 _FILE = Check("a file", lambda value: not isinstance(value, str | int | float | list | dict | None))
@@ -67,7 +67,7 @@ class MediaTask(Task):
         call = super().read(data, budget, is_callers)
         is_file = isinstance(call.inputs, str | bytes | Image.Image | np.ndarray)
         if self.is_ours and not (is_file or (call.inputs and isinstance(call.inputs, list | dict))):
-            raise self.misfit(call.inputs)
+            raise self.wrong_input(call.inputs)
         parameters = call.parameters
         if self.known_parameters is not None:  # URLs are fetched by us, in our own time, and null means unset
             parameters = {name: value for name, value in parameters.items() if value is not None and name != "timeout"}
@@ -84,7 +84,7 @@ class MediaTask(Task):
             MEDIA_LABELS.check("candidate_labels", parameters.get("candidate_labels"))
         for one in each_input(inputs):
             if not form.accepts(one):
-                raise self.misfit(b"" if isinstance(one, Attachment) else one)
+                raise self.wrong_input(b"" if isinstance(one, Attachment) else one)
             if is_chat(one):
                 check_chat(one)
             elif self.kind == "VisualQuestionAnswering" and not parameters.get("truncation"):
@@ -113,14 +113,14 @@ class MediaTask(Task):
 
     def _estimate_pictures(self, attachment: Attachment, parameters: dict[str, Any], budget: Budget) -> None:
         width, height = attachment.size(budget)
-        frames = (parameters.get("num_frames") or _USUAL_FRAMES) if attachment.kind == "video" else 1
+        frames = (parameters.get("num_frames") or _DEFAULT_FRAMES) if attachment.kind == "video" else 1
         budget.spend(Limit.PIXELS, frames * width * height)
         size = (parameters.get("image_processor_kwargs") or {}).get("size")
         size = size or getattr(getattr(self.model, "image_processor", None), "size", None)
         edge, longest, *sides = (_side(size, name) for name in ("shortest_edge", "longest_edge", "width", "height"))
         # Scaling the shorter side up makes gigabytes of a picture that is one pixel high.
         stretch = max(width, height) / max(min(width, height), 1) if edge and not longest else 1
-        resized = math.prod(sides) or stretch * (edge or _USUAL_SIDE) ** 2
+        resized = math.prod(sides) or stretch * (edge or _DEFAULT_SIDE) ** 2
         budget.spend(Limit.RESIZED_PIXELS, frames * resized)
         if self.kind == "DepthEstimation":
             budget.spend_answer(numbers=width * height)
@@ -134,7 +134,7 @@ class MediaTask(Task):
 
     @property
     def rate(self) -> int:
-        return getattr(self.model.feature_extractor, "sampling_rate", _USUAL_RATE)
+        return getattr(self.model.feature_extractor, "sampling_rate", _DEFAULT_RATE)
 
     def decoded(self, call: Call) -> Call:
         """The call with its files as pipelines take them."""

@@ -30,7 +30,7 @@ from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters.tables import SEED
 
-_USUAL_SIDE = 512  # of an image whose size is left to the model
+_DEFAULT_SIDE = 512  # of an image whose size is left to the model
 _SIDES = pair_of(whole(0, 2**14), whole(0, 2**14))
 _KNOWN = {
     **dict.fromkeys(["width", "height", "num_images_per_prompt"], whole()),
@@ -48,7 +48,7 @@ _KNOWN = {
 }
 
 
-class Painter:
+class DiffusionModel:
     """The `model` that hooks get. As in AWS's toolkit, a call gives an image, and `.pipeline` is diffusers' own."""
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:
@@ -69,7 +69,7 @@ class Painter:
 
     @cached_property
     def known_parameters(self) -> dict[str, Check]:
-        """Each kind of pipeline has switches and scales of its own, and a small number is harmless for those."""
+        """The checks for this pipeline's parameters. Its own switches and scales may take any small number."""
         named = inspect.signature(self.pipeline.__call__).parameters
         scalars = [name for name, one in named.items() if re.search(r"\b(bool|int|float)\b", str(one.annotation))]
         own = {name: FLAG | number(-1000, 1000) for name in scalars if "Callable" not in str(named[name].annotation)}
@@ -109,7 +109,7 @@ class TextToImage(Task):
 
 def _spend(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
     each = parameters.get("num_images_per_prompt") or 1
-    pixels = (parameters.get("width") or _USUAL_SIDE) * (parameters.get("height") or _USUAL_SIDE)
+    pixels = (parameters.get("width") or _DEFAULT_SIDE) * (parameters.get("height") or _DEFAULT_SIDE)
     Limit.BEAMS.check(each, budget.settings)
     Limit.PIXELS.check(pixels if "width" in parameters else 0, budget.settings)
     budget.spend(Limit.SEQUENCES, prompts * each)

@@ -19,7 +19,7 @@ from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
 from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
 
 _CTC_WINDOW_SECONDS = 30
-_MOST_OVERLAP = 0.9
+_MAX_OVERLAP = 0.9
 
 
 class AudioTask(MediaTask):
@@ -27,7 +27,7 @@ class AudioTask(MediaTask):
     example = '"the audio file in base64"'
 
     def prepare(self, options: EngineOptions) -> None:
-        """A predict_fn may hand the pipeline a file's bytes, which that would pipe through an ffmpeg program."""
+        """Also decode the files that a predict_fn hands the pipeline, which would pipe them through ffmpeg."""
         super().prepare(options)
         module = sys.modules[type(self.model).__module__]
         if hasattr(module, "ffmpeg_read") and not shutil.which("ffmpeg"):
@@ -46,14 +46,14 @@ class SpeechRecognition(AudioTask):
             stride = call.parameters.get("stride_length_s")
             stride = chunk / 6 if stride is None else stride
             step = chunk - (sum(stride) if isinstance(stride, list | tuple) else 2 * stride)
-            if step < chunk * (1 - _MOST_OVERLAP):
+            if step < chunk * (1 - _MAX_OVERLAP):
                 raise InferenceError('"stride_length_s" leaves too little of each chunk. Lower it, or leave it out.')
             if self.model.type.startswith("seq2seq"):  # a short chunk costs as much as a long one
                 seconds = sum(one.seconds(self.rate) for one in attachments_in(call.inputs))
                 spend_generation(self.model, call.parameters, int(seconds / step), budget)
 
     def _check_for_whisper(self, options: dict[str, Any]) -> None:
-        """Its own `generate` uses these before it calls the one that is guarded."""
+        """Check the parameters that Whisper's own `generate` uses before it calls the guarded one."""
         model = self.model.model
         for name in TOKEN_IDS_LOOKED_UP:
             check_token_ids(name, options.get(name), model.config)
@@ -71,7 +71,7 @@ class SpeechRecognition(AudioTask):
     def _transcribe(self, recording: Any, parameters: dict[str, Any]) -> Any:
         samples = recording.get("raw", recording.get("array")) if isinstance(recording, dict) else recording
         if not isinstance(samples, np.ndarray):
-            raise self.misfit(recording)
+            raise self.wrong_input(recording)
         is_long = len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)
         if not is_long or parameters.get("chunk_length_s"):
             return self.call_model(recording, parameters)

@@ -13,14 +13,14 @@ class TextToAudio(Task):
         if not self.is_ours:
             return
         if not texts:
-            raise self.misfit(call.inputs)
+            raise self.wrong_input(call.inputs)
         # Many of these models have no `generate` to guard and no limit of their own, and attend over the whole text.
         context = context_length.Context(self.settings.max_sequence_length or context_length.WITHOUT_OWN_LIMIT, False)
         for text in texts:
             if is_chat(text) and getattr(getattr(self.model, "processor", None), "chat_template", None):
                 check_chat(text)
             elif not self.text(text).strip():
-                raise self.misfit(None)
+                raise self.wrong_input(None)
             if (characters := count_characters(text)) > context.tokens:
                 raise context.too_long(f"The text has {characters} characters, each of which may be a token")
             budget.spend(Limit.TOKENS, characters / CHARACTERS_PER_TOKEN)

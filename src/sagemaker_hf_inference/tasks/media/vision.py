@@ -36,7 +36,7 @@ class ImageEncoder(ImageTask, BatchedTask):
 
         def item_for(image: Any) -> Item:
             if not isinstance(image, Image.Image):
-                raise self.misfit(image)
+                raise self.wrong_input(image)
             row = self.row_of(self.model.preprocess(image, **before))
             if any(row[name].shape != shape for name, shape in self.engine.signature.shapes.items()) and resizes:
                 raise InferenceError('The model takes images of one size. Leave out "image_processor_kwargs".')

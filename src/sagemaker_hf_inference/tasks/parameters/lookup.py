@@ -17,7 +17,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.tasks import compat
 from sagemaker_hf_inference.tasks.parameters.tables import BY_KIND, CHAT, COMMON, ON_FILES, SCALAR, TOKENIZE, Known
 
-_LONGEST_PADDING = 2**17
+_MAX_PADDED_LENGTH = 2**17
 
 
 def kinds_of(pipeline: Any) -> list[str]:
@@ -67,8 +67,8 @@ def _of_templates(templates: tuple[tuple[str, str], ...]) -> Known:
 def check_padding(options: Mapping[str, Any]) -> None:
     """Refuse a tokenizer's options that pad until the memory is full. Without padding, any "max_length" is harmless."""
     lengths = [options.get("pad_to_multiple_of"), options.get("padding") == "max_length" and options.get("max_length")]
-    if any(isinstance(length, int) and length > _LONGEST_PADDING for length in lengths):
-        raise InferenceError(f'Texts are padded to {_LONGEST_PADDING} tokens at most. Lower "max_length".')
+    if any(isinstance(length, int) and length > _MAX_PADDED_LENGTH for length in lengths):
+        raise InferenceError(f'Texts are padded to {_MAX_PADDED_LENGTH} tokens at most. Lower "max_length".')
 
 
 def check_token_ids(name: str, value: Any, config: Any) -> None:

@@ -17,7 +17,9 @@ from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_
 
 # Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
 _PASSED_ON = ("add_special_tokens", "return_token_type_ids", "return_attention_mask", "split_special_tokens")
-_SPARSEST = 32  # characters that count as a token even if they make none, as tokenizing them is work too
+_MAX_CHARACTERS_PER_TOKEN = (
+    32  # characters that count as a token even if they make none, as tokenizing them is work too
+)
 
 
 class TextTask(BatchedTask, ABC):
@@ -70,13 +72,13 @@ class TextTask(BatchedTask, ABC):
         encoding, is_truncated = self._encode(texts, limit, strategy, options)
         if not encoding[TOKENS]:
             raise InferenceError("A text is empty, and this model needs at least one token.")
-        budget.spend(Limit.TOKENS, max(len(encoding[TOKENS]), sum(map(len, texts)) // _SPARSEST))
+        budget.spend(Limit.TOKENS, max(len(encoding[TOKENS]), sum(map(len, texts)) // _MAX_CHARACTERS_PER_TOKEN))
         return as_row(encoding), is_truncated
 
     def _clipped(self, given: list[Any]) -> list[str]:
         for text in given:
             if not isinstance(text, str):
-                raise self.misfit(text)
+                raise self.wrong_input(text)
         tokenizer = self.model.tokenizer
         texts = [clip(text, self.limit, tokenizer, self.settings) for text in given]
         if len(texts) == 2:
@@ -107,7 +109,7 @@ class TextTask(BatchedTask, ABC):
         except Exception as error:
             if type(error) is not Exception:  # the tokenizers library raises nothing more specific
                 raise
-            raise InferenceError(f"The text cannot be cut to {limit} tokens: {error}") from None
+            raise InferenceError(f"The text cannot be truncated to {limit} tokens: {error}") from None
 
 
 def _too_long(size: str, limit: int) -> InferenceError:

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.tasks.parameters.lookup import count_labels
 from sagemaker_hf_inference.tasks.text.base import TextTask
 
 _SCORE_CHARACTERS = len('{"label":"","score":0.5}')
-_MOST_PLACES = 10  # for the label, in a template
+_MAX_PLACEHOLDERS = 10  # for the label, in a template
 
 
 class TextClassification(TextTask):
@@ -56,7 +56,7 @@ class ZeroShotClassification(TextTask):
 
     @cached_property
     def known_parameters(self) -> Mapping[str, Check] | None:
-        """Any braces will do in the template, since `plan` never formats it."""
+        """The pipeline's parameters, with any braces allowed in the template, since `plan` never formats it."""
         known = super().known_parameters
         return {**known, "hypothesis_template": checks.text(10_000)} if known and self.batches else known
 
@@ -81,7 +81,7 @@ class ZeroShotClassification(TextTask):
             )
         template = asked.get("hypothesis_template") or "This example is {}."
         # Only plain places for the label: a format string could also read its attributes, or pad it to gigabytes.
-        if not 0 < (template := template.replace("{0}", "{}")).count("{}") <= _MOST_PLACES:
+        if not 0 < (template := template.replace("{0}", "{}")).count("{}") <= _MAX_PLACEHOLDERS:
             raise InferenceError('The parameter "hypothesis_template" must be a text with {} where the label goes.')
 
         def finish(text: str, outputs: list[Arrays]) -> Any:

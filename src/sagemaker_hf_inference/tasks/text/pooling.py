@@ -26,8 +26,8 @@ _MODES: dict[str, tuple[str, Callable[[Vectors, Vectors], Vectors]]] = {
 _ACTIVATIONS: dict[str, Step] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU": lambda x: np.maximum(x, 0)}
 
 
-class Recipe:
-    """A folder without modules.json gets the mean of its tokens, as it does in sentence-transformers."""
+class PoolingConfig:
+    """How token vectors become an embedding. Without modules.json it is their mean, as in sentence-transformers."""
 
     def __init__(self, folder: Path) -> None:
         encoder = read_json(encoder_folder(folder) / "sentence_bert_config.json") or {}

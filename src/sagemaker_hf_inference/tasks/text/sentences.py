@@ -17,7 +17,7 @@ from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON, LENGTH
 from sagemaker_hf_inference.tasks.text.base import TextTask
-from sagemaker_hf_inference.tasks.text.pooling import Recipe, normalized
+from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, normalized
 
 _EMBEDDING = {
     **dict.fromkeys(["prompt", "prompt_name"], checks.text()),
@@ -34,13 +34,13 @@ class SentenceEmbeddings(TextTask):
     example = '"some text"}, a list of texts, or {"inputs": {"source_sentence": "one", "sentences": ["another"]}'
 
     def prepare(self, options: EngineOptions) -> None:
-        self._recipe = Recipe(options.folder or Path())
+        self._pooling = PoolingConfig(options.folder or Path())
         super().prepare(options)
 
     @cached_property
     def limit(self) -> int:
         limit = super().limit
-        return min(limit, self._recipe.max_tokens or limit)
+        return min(limit, self._pooling.max_tokens or limit)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         is_comparison = isinstance(call.inputs, dict)
@@ -51,14 +51,14 @@ class SentenceEmbeddings(TextTask):
 
     @cached_property
     def _width(self) -> int:
-        return len(self._recipe.embed(np.ones((1, int(self.count_outputs(self._output, 1))), np.float32)))
+        return len(self._pooling.embed(np.ones((1, int(self.count_outputs(self._output, 1))), np.float32)))
 
     @property
     def _output(self) -> str:
         return self.engine.signature.outputs[0]
 
     def _dimensions(self, parameters: dict[str, Any]) -> int | None:
-        return parameters.get("dimensions") or parameters.get("truncate_dim") or self._recipe.dimensions
+        return parameters.get("dimensions") or parameters.get("truncate_dim") or self._pooling.dimensions
 
     def plan(self, call: Call) -> Plan:
         inputs = call.inputs
@@ -66,30 +66,30 @@ class SentenceEmbeddings(TextTask):
             items = self._items(inputs if isinstance(inputs, list) else [inputs], call)
             return Plan(items, lambda vectors: {"embeddings": vectors if isinstance(inputs, list) else vectors[0]})
         if "source_sentence" not in inputs or not isinstance(inputs.get("sentences"), list):
-            raise self.misfit(inputs)
+            raise self.wrong_input(inputs)
 
         def compared(vectors: list[Any]) -> Any:
-            return {"similarities": self._recipe.similarities(vectors[0], np.array(vectors))[1:]}
+            return {"similarities": self._pooling.similarities(vectors[0], np.array(vectors))[1:]}
 
         return Plan(self._items([inputs["source_sentence"], *inputs["sentences"]], call), compared)
 
     def _items(self, texts: list[Any], call: Call) -> list[Item]:
-        recipe, parameters = self._recipe, call.parameters
+        pooling, parameters = self._pooling, call.parameters
         prompt, dimensions = self._prompt(parameters), self._dimensions(parameters)
         normalize = parameters.get("normalize") or parameters.get("normalize_embeddings")
         tokenizing = {name: parameters[name] for name in LENGTH if name in parameters}
         skipped = 0
-        if prompt and not recipe.pools_prompt:
+        if prompt and not pooling.pools_prompt:
             ids = self.tokenize(call.budget, prompt)[0][TOKENS]
             skipped = len(ids) - (ids[-1] in self.model.tokenizer.all_special_ids)
 
         def finish(outputs: list[Arrays]) -> Any:
-            vector = recipe.embed(outputs[0][self._output], skipped)[:dimensions]
+            vector = pooling.embed(outputs[0][self._output], skipped)[:dimensions]
             return normalized(vector) if normalize else vector
 
         def item_for(text: Any) -> Item:
             whole = prompt + self.text(text)
-            row, truncated = self.tokenize(call.budget, whole.lower() if recipe.lower_case else whole, **tokenizing)
+            row, truncated = self.tokenize(call.budget, whole.lower() if pooling.lower_case else whole, **tokenizing)
             return Item([row], finish, truncated)
 
         return [item_for(text) for text in texts]
@@ -97,11 +97,11 @@ class SentenceEmbeddings(TextTask):
     def _prompt(self, parameters: dict[str, Any]) -> str:
         if parameters.get("prompt") is not None:
             return self.text(parameters["prompt"])
-        name = parameters.get("prompt_name") or self._recipe.default_prompt
-        if name and str(name) not in self._recipe.prompts:
-            known = ", ".join(self._recipe.prompts) or "none"
+        name = parameters.get("prompt_name") or self._pooling.default_prompt
+        if name and str(name) not in self._pooling.prompts:
+            known = ", ".join(self._pooling.prompts) or "none"
             raise InferenceError(f'The model has no such "prompt_name". It has: {known}. Or give a "prompt".')
-        return self._recipe.prompts[name] if name else ""
+        return self._pooling.prompts[name] if name else ""
 
 
 class Ranking(TextTask):
@@ -129,7 +129,7 @@ class Ranking(TextTask):
     def plan(self, call: Call) -> Plan:
         inputs, parameters = call.inputs, call.parameters
         if not isinstance(inputs, dict) or "query" not in inputs or not isinstance(inputs.get("texts"), list):
-            raise self.misfit(inputs)
+            raise self.wrong_input(inputs)
         tokenizing = {name: parameters[name] for name in LENGTH if name in parameters}
 
         def score(outputs: list[Arrays]) -> float:

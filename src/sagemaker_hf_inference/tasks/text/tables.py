@@ -26,9 +26,9 @@ class TableQuestions(Task):
         lines = list(table.values()) if isinstance(table, dict) else table  # its columns, or its rows
         form = list | dict if isinstance(table, dict) else dict
         if not (lines and isinstance(lines, list) and all(isinstance(line, form) for line in lines)):
-            raise self.misfit(asked)
+            raise self.wrong_input(asked)
         if len({tuple(line) if isinstance(line, dict) else len(line) for line in lines}) > 1:
-            raise self.misfit(table)
+            raise self.wrong_input(table)
         for text in each_input(asked.get("query")) or [None]:
             self.text(text)
         for line in lines:

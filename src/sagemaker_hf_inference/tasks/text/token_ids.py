@@ -13,7 +13,7 @@ from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 
-_HIGHEST_ID = 2**31
+_MAX_TOKEN_ID = 2**31
 
 
 def has_token_ids(inputs: Any) -> bool:
@@ -22,12 +22,12 @@ def has_token_ids(inputs: Any) -> bool:
 
 
 def raw_outputs(engine: Engine) -> list[str]:
-    """Some models give their hidden states beside the logits."""
+    """The outputs to answer with: the logits alone, where a model gives hidden states beside them."""
     return [name for name in engine.signature.outputs if name.endswith("logits")] or engine.signature.outputs
 
 
 def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) -> Plan:
-    vocabulary, types = (getattr(config, name, 0) or _HIGHEST_ID for name in ("vocab_size", "type_vocab_size"))
+    vocabulary, types = (getattr(config, name, 0) or _MAX_TOKEN_ID for name in ("vocab_size", "type_vocab_size"))
     highest, outputs_wanted = (
         {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": types},
         raw_outputs(task.engine),
@@ -54,7 +54,7 @@ def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) 
 
 
 class TokenIds(BatchedTask):
-    """For a graph that came with no tokenizer. Its `model` is the engine."""
+    """The task of a graph that came with no tokenizer. Its `model` is the engine."""
 
     example = '{"input_ids": [101, 102]}, as the model has no tokenizer.json and config.json beside it'
 
@@ -71,7 +71,7 @@ class TokenIds(BatchedTask):
 
     def plan(self, call: Call) -> Plan:
         if not has_token_ids(call.inputs):
-            raise self.misfit(call.inputs)
+            raise self.wrong_input(call.inputs)
         return plan_for_ids(call, self, self.settings.max_sequence_length or WITHOUT_OWN_LIMIT)
 
     def tensors(self) -> dict[str, dict[str, int]]:

@@ -20,7 +20,7 @@ from sagemaker_hf_inference.tasks.text.base import TextTask
 from sagemaker_hf_inference.tasks.text.clipping import count_tokens
 
 _QUESTION_WINDOW = 384  # the pipeline's default
-_USUAL_READINGS = 4  # of each token, by windows that overlap
+_DEFAULT_READINGS = 4  # of each token, by windows that overlap
 _FILLED_CHARACTERS = len('{"score":0.5,"token":1,"token_str":"","sequence":""}')
 
 
@@ -37,7 +37,7 @@ class WindowedTask(TextTask, ABC):
         """Spend a text's windows before they are made. Each has `room` for it, and repeats `overlap` of the last."""
         step = max(room - overlap, 1)
         if len(text) > window:  # narrow steps multiply the work, so they lower the limit
-            Limit.TEXT_LENGTH.check(len(text) * max(window / step / _USUAL_READINGS, 1), self.settings)
+            Limit.TEXT_LENGTH.check(len(text) * max(window / step / _DEFAULT_READINGS, 1), self.settings)
         tokens = count_tokens(text, self.model.tokenizer)
         if tokens > room and room <= overlap:  # the tokenizer panics when its windows could not move on
             raise InferenceError(
@@ -67,15 +67,15 @@ class TokenClassification(WindowedTask):
 
         def item_for(text: Any) -> Item:
             if in_words and not (isinstance(text, list) and text):
-                raise self.misfit(text)
+                raise self.wrong_input(text)
             whole = " ".join(map(self.text, text if in_words else [text]))
             self.spend_windows(
                 whole, self.limit - tokenizer.num_special_tokens_to_add(), stride, self.limit, call.budget
             )
             chunks = list(self.model.preprocess(text, **before | {"tokenizer_params": dict(windows)}))
             rows = [self.row_of(chunk) for chunk in chunks]
-            was_cut = not windows and len(rows[0][TOKENS]) == self.limit
-            return Item(rows, partial(self._entities, chunks, after), was_cut)
+            truncated = not windows and len(rows[0][TOKENS]) == self.limit
+            return Item(rows, partial(self._entities, chunks, after), truncated)
 
         is_one_text_in_words = in_words and isinstance(call.inputs, list) and str in map(type, call.inputs[:1])
         return Plan.of([call.inputs] if is_one_text_in_words else call.inputs, item_for)
@@ -124,7 +124,7 @@ class QuestionAnswering(WindowedTask):
 
     def _windows(self, asked: Any, options: dict[str, Any], budget: Budget) -> list[dict[str, Any]]:
         if not isinstance(asked, dict) or not {"question", "context"} <= asked.keys():
-            raise self.misfit(asked)
+            raise self.wrong_input(asked)
         texts = {field: self.text(asked[field]) for field in ("question", "context")}
         if empty := [field for field, text in texts.items() if not text.strip()]:
             raise InferenceError(f'The "{empty[0]}" is empty. Give a question, and a context that may answer it.')
@@ -135,7 +135,7 @@ class QuestionAnswering(WindowedTask):
 
 
 def _paired(inputs: Any, settings: Settings) -> Any:
-    """A list of questions may stand beside one context, or beside a list of as many."""
+    """Questions with their contexts. A list of them may stand beside one context, or a list of as many."""
     if not isinstance(inputs, dict) or not isinstance(questions := inputs.get("question"), list):
         return inputs
     Limit.INPUTS.check(len(questions), settings)

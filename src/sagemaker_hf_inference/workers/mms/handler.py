@@ -100,7 +100,7 @@ def _request(item: dict[str, Any], index: int, context: Any) -> Request:
 
 
 def _keep_metric_lines_bare() -> None:
-    """MMS knows a worker's metric lines by how they begin, so they must not get our log format."""
+    """Log MMS's metric lines without our format, since it knows them by how they begin."""
     logger = logging.getLogger("mms.service")
     logger.addHandler(logging.StreamHandler(sys.stdout))
     logger.setLevel(logging.INFO)

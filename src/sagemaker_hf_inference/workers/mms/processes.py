@@ -17,7 +17,7 @@ def family_of(folder: Path) -> list[psutil.Process]:
 
 
 def sockets_of(family: list[psutil.Process]) -> set[str]:
-    """MMS makes a socket file for each model, and never removes it."""
+    """The socket files of these processes. MMS makes one for each model, and never removes it."""
     sockets = set()
     for process in family:
         with contextlib.suppress(psutil.Error):

@@ -31,7 +31,7 @@ class NativePool(Pool):
 
     async def _keep_one_running(self) -> None:
         command = [sys.executable, "-m", f"{__package__}.worker", str(self._folder)]
-        fruitless = 0
+        failed_starts = 0
         while not self.failure:
             started = time.monotonic()
             try:
@@ -43,8 +43,8 @@ class NativePool(Pool):
                 status = await process.wait()
             finally:
                 await self._supervisor.end(process)
-            fruitless = 0 if self._last_answer > started else fruitless + 1
-            await asyncio.sleep(_BACK_OFF_SECONDS[min(fruitless, len(_BACK_OFF_SECONDS) - 1)])
+            failed_starts = 0 if self._last_answer > started else failed_starts + 1
+            await asyncio.sleep(_BACK_OFF_SECONDS[min(failed_starts, len(_BACK_OFF_SECONDS) - 1)])
             if not self._has_started:  # one that got as far as its greeting has given a better reason by now
                 self.give_up(StartupError(f"A worker exited with status {status} at start-up; see above for why.", 500))
 

@@ -34,7 +34,7 @@ def reporting_slow_load(timeout: float) -> Iterator[None]:
 
 
 def gpu_is_broken() -> bool:
-    """After an illegal access or a failed assertion on the device, every later CUDA call fails."""
+    """Whether every CUDA call now fails, as after an illegal access or a failed assertion on the device."""
     torch = sys.modules.get("torch")
     try:
         if torch and torch.cuda.is_initialized():

@@ -28,7 +28,7 @@ class UnlistedError(Exception):
 
 
 class GraphBuilder:
-    """Values are the names of tensors in the graph."""
+    """Writes an ONNX graph node by node. Its values are the names of tensors."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -110,7 +110,7 @@ class GraphBuilder:
 
 
 def _stock(module: Any, kind: type) -> Any:
-    """An adapter such as LoRA looks like the layer that it wraps, but computes something else."""
+    """Require a layer's exact class: an adapter such as LoRA looks like it, but computes something else."""
     if type(module) is not kind:
         raise UnlistedError(f"a {type(module).__name__} in place of a {kind.__name__}")
     return module

@@ -42,7 +42,7 @@ class PackedLayers:
         return self._graph.op("Gather", tokens, self._graph.input("picked", ["texts"]))
 
     def attend(self, queries: str, source: str, layer: Attention, mask: str, *, picked: bool = False) -> str:
-        """`queries` has all tokens, or with `picked` one for each text."""
+        """Multi-head attention. `queries` has all tokens, or with `picked` one for each text."""
         graph, size = self._graph, self._width // self._heads
         scale = size**-0.5
         if queries == source:

@@ -30,8 +30,8 @@ _SHARED = {
 
 
 def quantize(path: Path, threads: int, exercise: Callable[[Session], object]) -> None:
-    """`exercise` runs some typical inputs through the session that it is given."""
-    loudness = _loudness(path, threads, exercise)
+    """Rewrite a graph's products in int8. `exercise` runs typical inputs through the session that it is given."""
+    ranges = _activation_ranges(path, threads, exercise)
     model = onnx.load(path)
     graph, added = model.graph, dict[str, Any](_SHARED)
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -41,7 +41,7 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object]) ->
         if (result := node.output[0]) not in replaced:
             nodes.append(node)
             continue
-        parts = _rounded(numpy_helper.to_array(constants[node.input[1]]), loudness[node.input[0]])
+        parts = _rounded(numpy_helper.to_array(constants[node.input[1]]), ranges[node.input[0]])
         added |= {f"{result}_{name}": values for name, values in parts.items()}
         nodes += _integer_product(node.input[0], result)
 
@@ -64,33 +64,33 @@ def _products(graph: Any) -> list[Any]:
     return [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in wide]
 
 
-def _loudness(path: Path, threads: int, exercise: Callable[[Session], object]) -> Arrays:
+def _activation_ranges(path: Path, threads: int, exercise: Callable[[Session], object]) -> Arrays:
     """For each product's input, the largest value seen in each channel."""
     model = onnx.load(path, load_external_data=False)
     watched = list(dict.fromkeys(node.input[0] for node in _products(model.graph)))
     known = {value.name for value in model.graph.output}
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in watched if name not in known)
     onnx.save(model, path.with_name("watched.onnx"))
-    loudness: Arrays = {}
+    ranges: Arrays = {}
 
     class Watching(OnnxRuntimeSession):
         def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
             results = super().run(inputs, list({*outputs, *watched}))
             for name in watched:
                 seen = np.abs(results[name]).reshape(-1, results[name].shape[-1]).max(axis=0)
-                loudness[name] = np.maximum(seen, loudness.get(name, 0))
+                ranges[name] = np.maximum(seen, ranges.get(name, 0))
             return {name: results[name] for name in outputs}
 
     exercise(Watching(path.with_name("watched.onnx"), "fp32", threads))
-    return loudness
+    return ranges
 
 
-def _rounded(weight: NDArray[Any], loudness: NDArray[Any]) -> Arrays:
-    # A channel that was quiet on the samples counts as an average one, as it may be loud on other inputs.
-    damping = np.sqrt(np.maximum(_relative(loudness), 1) / np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1))
-    weight = weight * damping[:, None]
+def _rounded(weight: NDArray[Any], ranges: NDArray[Any]) -> Arrays:
+    # A channel that was small on the samples counts as an average one, as it may be large on other inputs.
+    smoothing = np.sqrt(np.maximum(_relative(ranges), 1) / np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1))
+    weight = weight * smoothing[:, None]
     scale = np.maximum(np.abs(weight).max(axis=0), 1e-12) / (127 if hardware.has_exact_int8() else 63)
-    return {"weight": np.round(weight / scale).astype(np.int8), "scale": scale, "gain": 1 / damping}
+    return {"weight": np.round(weight / scale).astype(np.int8), "scale": scale, "gain": 1 / smoothing}
 
 
 def _relative(values: NDArray[Any]) -> NDArray[Any]:

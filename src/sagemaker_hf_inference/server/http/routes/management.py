@@ -21,8 +21,8 @@ from sagemaker_hf_inference.server.http.requests import read_options, registry_o
 from sagemaker_hf_inference.server.http.routes import multi_model
 from sagemaker_hf_inference.server.protocols.fields import whole_number
 
-_MOST_WORKERS = 256
-_USUAL_DELAY = 100
+_MAX_WORKERS = 256
+_DEFAULT_DELAY = 100
 
 
 async def register(http: Request) -> Response:
@@ -35,7 +35,7 @@ async def register(http: Request) -> Response:
         str(asked.get("model_name") or about.get("modelName") or path.stem),
         about.get("modelVersion", "1.0"),
     )
-    workers = whole_number(asked, "initial_workers", 0, highest=_MOST_WORKERS)
+    workers = whole_number(asked, "initial_workers", 0, highest=_MAX_WORKERS)
     settings = replace(
         settings,
         model_id=None,
@@ -44,7 +44,7 @@ async def register(http: Request) -> Response:
         timeout=whole_number(asked, "response_timeout", 0) or settings.timeout,
     )
     registry.require_free(name)
-    _delays(http)[name] = whole_number(asked, "max_batch_delay", _USUAL_DELAY)
+    _delays(http)[name] = whole_number(asked, "max_batch_delay", _DEFAULT_DELAY)
     done = f'Model "{name}" Version: {version} registered with {workers} initial workers'
     hint = "" if workers else ". Use scale workers API to add workers for the model."
     return await _carry_out(http, registry.load(name, str(path), settings), done + hint, waits=_is_on(asked, True))
@@ -52,7 +52,7 @@ async def register(http: Request) -> Response:
 
 async def scale(http: Request) -> Response:
     model, asked = model_in_path(http), dict(http.query_params)
-    workers = whole_number(asked, "min_worker", 1, highest=_MOST_WORKERS)
+    workers = whole_number(asked, "min_worker", 1, highest=_MAX_WORKERS)
     whole_number(asked, "max_worker", workers, lowest=workers)
     version = f", version: {http.path_params['version']}" if "version" in http.path_params else ""
     done = f"Workers scaled to {workers} for model: {model.name}{version}"
@@ -84,7 +84,7 @@ async def describe(http: Request) -> Response:
         "runtime": "python",
         **dict.fromkeys(["minWorkers", "maxWorkers"], model.pool.sizing.workers),
         "batchSize": model.settings.batch_size,
-        "maxBatchDelay": _delays(http).get(model.name, _USUAL_DELAY),
+        "maxBatchDelay": _delays(http).get(model.name, _DEFAULT_DELAY),
         "loadedAtStartup": model.name == registry_of(http).main_name,
         "workers": workers,
         "jobQueueStatus": {

@@ -35,7 +35,7 @@ async def load(http: Request) -> Response:
 
 
 async def list_models(http: Request) -> Response:
-    """The token is the last name of a page, so that unloading a model between pages skips no other."""
+    """A page of models. The token is its last name, so that unloading one between pages skips no other."""
     models, limit = registry_of(http).models, min(whole_number(http.query_params, "limit", _PAGE, lowest=1), _PAGE)
     after = http.query_params.get("next_page_token") or http.query_params.get("nextPageToken") or ""
     names = [name for name in sorted(models) if name.encode().hex() > after]

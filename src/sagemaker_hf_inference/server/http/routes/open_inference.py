@@ -60,9 +60,9 @@ async def model_config(http: Request) -> Response:
         ]
         for side, described in _layout(model).items()
     }
-    most = model.settings.batch_size if has_batch_axis else 0
+    max_batch_size = model.settings.batch_size if has_batch_axis else 0
     return json_reply(
-        {"name": model.name, "platform": PLATFORM, "backend": "python", "max_batch_size": most, **tensors}
+        {"name": model.name, "platform": PLATFORM, "backend": "python", "max_batch_size": max_batch_size, **tensors}
     )
 
 

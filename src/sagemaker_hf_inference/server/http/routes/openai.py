@@ -33,7 +33,7 @@ async def list_models(http: Request) -> Response:
 
 
 def _model_for(http: Request, name: str) -> ServedModel:
-    """A server with a model of its own answers to any name, so that clients need not change theirs."""
+    """The model that a call names. A server's own model answers to any name, so clients need not change theirs."""
     registry = registry_of(http)
     return registry.main_model() if registry.main_name and name not in registry.models else registry.named(name)
 

@@ -9,7 +9,7 @@ from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.settings import MIB
 
-_USUAL_PAYLOAD_MB, _MOST_MB_AT_ONCE = 6, 100
+_DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
 
 
 async def ping(http: Request) -> Response:
@@ -27,9 +27,9 @@ async def execution_parameters(http: Request) -> Response:
     model = registry_of(http).main_model()
     settings, payload = model.settings, model.settings.payload_megabytes
     if payload is None:
-        payload = max(1, min(_USUAL_PAYLOAD_MB, settings.max_request_bytes // MIB))
+        payload = max(1, min(_DEFAULT_PAYLOAD_MB, settings.max_request_bytes // MIB))
     at_once = settings.concurrent_transforms or max(
-        1, min(model.pool.sizing.workers, _MOST_MB_AT_ONCE // (payload or 1))
+        1, min(model.pool.sizing.workers, _MAX_MB_AT_ONCE // (payload or 1))
     )
     return json_reply(
         {"MaxConcurrentTransforms": at_once, "BatchStrategy": settings.batch_strategy, "MaxPayloadInMB": payload}

@@ -42,7 +42,7 @@ async def _ask(http: Request) -> Answer:
 
 
 def _model_error(response: Response) -> HttpResponse:
-    """Whatever a container refuses, SageMaker's callers see as this."""
+    """A container's refusal as SageMaker's callers see it."""
     original = response.body.decode(errors="replace")
     message = f"The model answered {response.status}: {original}"
     reply = json_reply({"Message": message, "OriginalStatusCode": response.status, "OriginalMessage": original}, 424)

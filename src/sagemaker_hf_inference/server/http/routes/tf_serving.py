@@ -15,7 +15,7 @@ from sagemaker_hf_inference.server.protocols.tf_serving import SIGNATURE, read_c
 
 
 async def status(http: Request) -> Response:
-    """OpenAI's clients ask this same path about a model, so it has their fields too."""
+    """A model's state, with OpenAI's fields too, as their clients ask this same path."""
     model = model_in_path(http)
     state = {
         "state": "AVAILABLE" if model.is_healthy else "LOADING",
