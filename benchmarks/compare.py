@@ -18,7 +18,7 @@ from benchmarks import contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
 from benchmarks.race import ROUNDS, print_table, race, send, summary
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends.sessions import OnnxRuntimeSession
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.settings import Settings

@@ -33,6 +33,11 @@ def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None)
         os.environ["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, own))
 
 
+def without_gpus() -> dict[str, str]:
+    """The environment for a child that must take no GPU's memory."""
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
 def move_unwritable_caches(scratch: Path) -> None:
     """Move read-only caches to `scratch`, as a serverless endpoint needs. One in the image is still read."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")

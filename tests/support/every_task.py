@@ -138,5 +138,4 @@ def load_case(load, name, folder, **environ):
     """The case's service. Encoders are left on torch, as compiling would only take time here."""
     folder.mkdir(exist_ok=True)
     CASES[name].save(folder)
-    engine = "" if name.startswith(("table-", "visual-")) else "torch"
-    return load(folder, HF_TASK=name.partition(",")[0], SAGEMAKER_HF_ENGINE=engine, **environ)
+    return load(folder, HF_TASK=name.partition(",")[0], SAGEMAKER_HF_ENGINE="torch", **environ)

@@ -1,19 +1,24 @@
 import copy
+import os
 import time
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import Engine, stack
 from sagemaker_hf_inference.engines.checking.samples import Samples, as_row, text_rows
 from sagemaker_hf_inference.engines.compile import compiler
 from sagemaker_hf_inference.engines.compile.graphs import writers
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
+from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.settings import ENGINES, Settings
 from tests.support import models
 
 HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM", "Model"]
@@ -35,9 +40,9 @@ def tokenizer():
 
 @pytest.fixture
 def choose(tmp_path, tokenizer):
-    def run(model, **options):
+    def run(model, engine=None):
         samples = Samples(text_rows(tokenizer, model.config))
-        return choose_engine(model, samples, replace(EngineOptions(None, None, 2, tmp_path), **options))
+        return choose_engine(model, samples, EngineOptions(Choice(engine), 2, tmp_path, timeout=120))
 
     return run
 
@@ -141,3 +146,50 @@ def test_calls_that_the_engine_cannot_honour_run_on_the_original(choose, tokeniz
         model.pooler.dense.weight.zero_()
         model.pooler.dense.bias.zero_()
     assert not model(**batch).pooler_output.any()
+
+
+@pytest.fixture
+def cuda_has_started(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
+
+
+def test_once_cuda_has_started_compiling_needs_no_fork(choose, tokenizer, cuda_has_started):
+    engine = choose(models.tiny("BertModel"), engine="onnx")
+    assert engine.name == "onnx"
+    assert_same_answers(engine, models.tiny("BertModel"), tokenizer)
+
+
+def test_and_what_cannot_be_copied_or_is_too_slow_says_so(choose, cuda_has_started):
+    model = models.tiny("BertModel")
+    model.extra = lambda: None
+    with pytest.raises(StartupError, match="cannot be copied"):
+        choose(model, engine="onnx")
+    with pytest.raises(CompileError, match="more than 1 s"):
+        run_in_child(partial(time.sleep, 60), 1)
+
+
+def test_an_engine_asked_for_by_name_has_a_time_limit_too(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(writers, "WRITERS", (lambda *_: time.sleep(60),))
+    model = models.tiny("BertModel")
+    with pytest.raises(StartupError, match="took more than 2 s"):
+        choose_engine(model, Samples(text_rows(tokenizer, model.config)), EngineOptions(Choice("onnx"), 2, tmp_path, 2))
+
+
+def test_the_flag_offers_the_engines_of_the_table():
+    assert set(ENGINES) == {"auto", *(entry.engine for entry in select.ENGINES)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored", "expected"),
+    [
+        ({}, None, Choice()),
+        ({"engine": "auto"}, None, Choice(is_explicit=True)),
+        ({}, ("onnx", "int8"), Choice("onnx", "int8", True)),
+        ({"engine": "auto", "precision": "int8"}, ("onnx", "int8"), Choice("onnx", "int8", True)),
+        ({"precision": "fp32"}, ("onnx", "int8"), Choice(None, "fp32", True)),
+        ({"engine": "torch"}, ("onnx", "int8"), Choice("torch", None, True)),
+    ],
+)
+def test_an_optimized_folder_stands_in_for_flags_left_out(flags, stored, expected):
+    assert select.resolve(Settings(**flags), stored) == expected

@@ -1,49 +1,145 @@
-"""Choose the engine for a model, from what was asked for and what works."""
+"""The table of which engine runs what, and the one place where `--engine` and `--precision` choose from it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines.backends import neuron
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.backends.sessions import RUNTIMES
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
+from sagemaker_hf_inference.engines.backends.openvino import OpenVinoSession
+from sagemaker_hf_inference.engines.backends.prebuilt import open_onnx
+from sagemaker_hf_inference.engines.backends.sessions import Session
+from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
 from sagemaker_hf_inference.engines.backends.torch import is_torch
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.errors import CompileError
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
-    """The fastest engine that keeps the answers. A compiled one also takes the place of the model's `forward`."""
-    if engine := adapter.engine_of(model) or getattr(model, "stored_engine", None):
-        return engine
-    if not is_torch(model):
-        if options.engine not in (None, "auto", "tensorflow") or options.precision not in (None, "fp32"):
-            raise StartupError("A TensorFlow model runs on tensorflow at fp32. Leave out --engine and --precision.")
-        return eager_engine(model, samples.rows)
-    precision = usable_precision(options.precision, on_cpu=model.device.type == "cpu")
-    runtime = _runtime_for(model, options.engine, precision)
-    try:
-        if runtime == "torch":
-            return _on_torch(model, samples.rows, options, precision)
-        engine = compiled_engine(model, samples, options, runtime, precision or "fp32")
-    except (CompileError, MissingExtraError, OSError) as error:
-        if not options.may_fall_back:
-            raise StartupError(
-                f"The model cannot run on {runtime} at {precision or 'fp32'}: {str(error).rstrip('.')}. "
-                "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
-            ) from None
-        logger.warning("The model runs on torch, which is slower, as compiling it for %s failed: %s", runtime, error)
-        return _on_torch(model, samples.rows, options, precision)
-    adapter.install(model, engine)
-    return engine
+class Kind(Enum):
+    """The kinds of model, each as an error message names it."""
+
+    ENCODER = "A PyTorch encoder"
+    OTHER_TORCH = "A model with no PyTorch encoder, as for generation or speech,"
+    DIFFUSION = "A text-to-image model"
+    KERAS = "A TensorFlow model"
+    SAVED_MODEL = "A SavedModel"
+    ONNX = "An ONNX model without its original weights"
+    NEURON = "A model for Inferentia"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One engine for one kind of model."""
+
+    engine: str
+    kind: Kind
+    cpu: tuple[str, ...] = ()  # its precisions there
+    accelerator: tuple[str, ...] = ()
+    # Gives the engine. Entries of one kind take the same arguments. Without it, the model's own pipeline runs it.
+    build: Callable[..., Engine] | None = None
+    # For an engine that is compiled to a graph and cached: what opens the graph, and whose version is in the key.
+    session: type[Session] | None = None
+
+    def open(self, *arguments: Any) -> Engine:
+        assert self.build
+        return self.build(*arguments)
+
+
+def _on_torch(model: Any, samples: Samples, options: EngineOptions, precision: str | None) -> Engine:
+    if precision == "half" and str(model.dtype) == "torch.float32":
+        return halved_engine(model, samples.rows, count_ties=options.samples is not None)
+    return eager_engine(model.float() if precision == "fp32" else model, samples.rows)
+
+
+def _compiled(session: type[Session], *precisions: str) -> Entry:
+    return Entry(session.name, Kind.ENCODER, precisions, build=partial(compiled_engine, session), session=session)
+
+
+_FP32, _FLOATS = ("fp32",), ("fp32", "half")
+# Under `auto`, the first entry that fits is taken.
+ENGINES = (
+    _compiled(OnnxRuntimeSession, "fp32", "int8"),
+    _compiled(OpenVinoSession, "fp32", "half"),
+    Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS, _on_torch),
+    Entry("torch", Kind.OTHER_TORCH, _FP32, _FLOATS),
+    Entry("torch", Kind.DIFFUSION, _FLOATS, _FLOATS),
+    Entry("tensorflow", Kind.KERAS, _FP32, _FP32, eager_engine),
+    Entry("tensorflow", Kind.SAVED_MODEL, _FP32, _FP32, SavedModelEngine),
+    Entry("onnx", Kind.ONNX, _FP32, build=partial(open_onnx, OnnxRuntimeSession)),
+    Entry("openvino", Kind.ONNX, _FP32, build=partial(open_onnx, OpenVinoSession)),
+    Entry("neuron", Kind.NEURON, accelerator=_FLOATS, build=neuron.open_neuron),
+)
+
+
+def resolve(settings: Settings, stored: tuple[str, str] | None = None) -> Choice:
+    """Settle the flags. What a folder was optimized for, `stored`, stands in for those that were left out."""
+    engine, precision = None if settings.engine == "auto" else settings.engine, settings.precision
+    if stored and engine in (None, stored[0]) and precision in (None, stored[1]):
+        return Choice(*stored, is_explicit=True)
+    return Choice(engine, precision, is_explicit=bool(settings.engine or precision))
+
+
+def allows(choice: Choice, engine: str) -> bool:
+    return choice.engine in (None, engine)
+
+
+def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True) -> Entry:
+    """The entry that runs a kind of model as chosen. If there is none, start-up stops with those that there are."""
+    entries = [entry for entry in ENGINES if entry.kind == kind and (choice.may_compile or not entry.session)]
+    offers = {entry: entry.cpu if on_cpu else entry.accelerator for entry in entries}
+    for entry, precisions in offers.items():
+        if allows(choice, entry.engine) and (choice.precision or "fp32") in precisions:
+            return entry
+    offered = "; ".join(f"{entry.engine} at {' or '.join(some)}" for entry, some in offers.items() if some)
+    raise StartupError(
+        f"{kind.value} cannot run on {choice.engine or 'any engine'} at {choice.precision or 'fp32'} on "
+        f"{'a CPU' if on_cpu else 'this accelerator'}. Leave out --engine and --precision, or choose from: {offered}."
+    )
+
+
+def kind_to_load(found: Collection[Kind], choice: Choice) -> Kind:
+    """Which of the forms that a folder has its model in is served. ENCODER stands for any PyTorch weights."""
+    if choice.engine == "neuron" or (choice.engine is None and Kind.NEURON in found):
+        return Kind.NEURON
+    if wants_tensorflow(choice) and Kind.SAVED_MODEL in found:
+        return Kind.SAVED_MODEL
+    by_preference = (Kind.ENCODER, Kind.KERAS, Kind.SAVED_MODEL, Kind.ONNX)
+    return next((kind for kind in by_preference if kind in found), Kind.ENCODER)
+
+
+def wants_tensorflow(choice: Choice) -> bool:
+    """Whether even PyTorch's weights are to be loaded into TensorFlow."""
+    return choice.engine == "tensorflow"
+
+
+def wants_cpu(choice: Choice) -> bool:
+    """Whether a model must be loaded onto the CPU, as nothing that was chosen runs on a GPU."""
+    precision = choice.precision or "fp32"
+    return not any(allows(choice, entry.engine) and precision in entry.accelerator for entry in ENGINES)
+
+
+def patches_models(choice: Choice) -> bool:
+    """Whether the PyTorch models inside a pipeline, or a user's own object, are put on the chosen engine."""
+    return choice.is_explicit and any(allows(choice, one.engine) and one.kind == Kind.ENCODER for one in ENGINES)
+
+
+def is_plain_torch(choice: Choice) -> bool:
+    """Whether the choice is a model's own forward pass, which needs no check."""
+    return choice.engine == "torch" and choice.precision in (None, "fp32")
 
 
 def usable_precision(asked: str | None, *, on_cpu: bool) -> str | None:
@@ -53,23 +149,32 @@ def usable_precision(asked: str | None, *, on_cpu: bool) -> str | None:
     return asked
 
 
-def _runtime_for(model: Any, asked: str | None, precision: str | None) -> str:
+def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
+    """The fastest engine that keeps an encoder's answers. A compiled one also takes the place of its `forward`."""
+    if engine := adapter.engine_of(model) or getattr(model, "stored_engine", None):
+        return engine
+    asked = options.choice
+    if not is_torch(model):
+        return entry_for(Kind.KERAS, asked).open(model, samples.rows)
     on_cpu = model.device.type == "cpu"
-    if asked in (None, "auto"):
-        # Weights saved in half precision stay so, as another precision would change answers.
-        stays = not on_cpu or (precision is None and str(model.dtype) != "torch.float32")
-        asked = "torch" if stays else "openvino" if precision == "half" else "onnx"
-    offered = {"torch": ("fp32", "half")} | {name: session.precisions for name, session in RUNTIMES.items() if on_cpu}
-    if (precision or "fp32") not in offered.get(str(asked), ()):
-        choices = "; ".join(f"{name} at {' or '.join(precisions)}" for name, precisions in offered.items())
-        raise StartupError(
-            f"A PyTorch model on a {'CPU' if on_cpu else 'GPU'} cannot run on {asked} at {precision or 'fp32'}. "
-            f"Leave out --engine, or choose from: {choices}."
+    precision = usable_precision(asked.precision, on_cpu=on_cpu)
+    # Unasked, weights saved in half precision stay so, as another precision would change answers.
+    stays = asked.engine is None and precision is None and str(model.dtype) != "torch.float32"
+    entry = entry_for(
+        Kind.ENCODER, Choice(asked.engine, precision, may_compile=asked.may_compile and not stays), on_cpu=on_cpu
+    )
+    try:
+        engine = entry.open(model, samples, options, precision)
+    except (CompileError, MissingExtraError, OSError) as error:
+        if not asked.may_fall_back:
+            raise StartupError(
+                f"The model cannot run on {entry.engine} at {precision or 'fp32'}: {str(error).rstrip('.')}. "
+                "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
+            ) from None
+        logger.warning(
+            "The model runs on torch, which is slower, as compiling it for %s failed: %s", entry.engine, error
         )
-    return str(asked)
-
-
-def _on_torch(model: Any, samples: Sequence[Arrays], options: EngineOptions, precision: str | None) -> Engine:
-    if precision == "half" and str(model.dtype) == "torch.float32":
-        return halved_engine(model, samples, count_ties=options.samples is not None)
-    return eager_engine(model.float() if precision == "fp32" else model, samples)
+        return _on_torch(model, samples, options, precision)
+    if entry.session:
+        adapter.install(model, engine)
+    return engine

@@ -6,6 +6,7 @@ from typing import Any
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
 from sagemaker_hf_inference.engines.patching.discovery import models_within
@@ -21,8 +22,10 @@ def options_for(
 ) -> EngineOptions:
     samples = read_samples(Path(settings.samples), settings) if settings.samples else None
     prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
-    cache = settings.cache_folder(scratch)
-    return EngineOptions(settings.engine, settings.precision, threads, cache, scratch, folder, gpu, samples, prebuilt)
+    note = optimized.read_note(folder) if folder else {}
+    choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
+    cache, timeout = settings.cache_folder(scratch), settings.load_timeout
+    return EngineOptions(choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt)
 
 
 def accelerate(model: Any) -> None:
@@ -30,9 +33,12 @@ def accelerate(model: Any) -> None:
         raise TypeError(
             f"accelerate needs a PyTorch model from transformers, and this {type(model).__name__} holds none."
         )
-    accelerate_within(model, current or _outside_a_worker())
+    accelerate_within(model, options())
 
 
-def _outside_a_worker() -> EngineOptions:
+def options() -> EngineOptions:
+    """This worker's options, or outside a server those of the environment."""
+    if current:
+        return current
     settings = Settings.read(os.environ)
     return options_for(settings, settings.threads or hardware.cpu_count(), None)

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from sagemaker_hf_inference.atomic import atomic_folder
 from sagemaker_hf_inference.errors import StartupError
@@ -19,20 +20,20 @@ ENGINES = "sagemaker-hf-engines"
 FIRST_VERSION = "1"  # the folder of a SavedModel, where TensorFlow Serving looks for it too
 
 
-def with_stored_choice(settings: Settings, folder: Path) -> Settings:
-    """What the folder was optimized for stands in for flags that were left out."""
+def read_note(folder: Path) -> dict[str, Any]:
+    """The engine, precision and task that a folder was optimized for, if it was."""
     if (note := read_json(folder / NOTE)) is None:
-        return settings
+        return {}
     if not isinstance(note, dict) or note.get("format") != FORMAT:
         raise StartupError(
             f"{folder / NOTE} is not of format {FORMAT}, so a later release wrote it. "
             "Upgrade sagemaker-hf-inference, or optimize the model again with this one."
         )
-    settings = replace(settings, task=settings.task or note.get("task"))
-    precision = settings.precision or note["precision"]
-    if settings.engine not in (None, "auto", note["engine"]) or precision != note["precision"]:
-        return settings
-    return replace(settings, engine=note["engine"], precision=precision)
+    return note
+
+
+def with_stored_task(settings: Settings, folder: Path) -> Settings:
+    return replace(settings, task=settings.task or read_note(folder).get("task"))
 
 
 def write(model: LocalModel, output: Path, engines: Iterable[Path], **choice: str | None) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sagemaker_hf_inference.checks import Check, check_parameters
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
@@ -66,7 +67,7 @@ class Task:
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
-        if options.is_explicit and options.engine not in ("tensorflow", "neuron"):
+        if select.patches_models(options.choice):
             accelerate_within(self.model, options)
         self.engine_name = "; ".join(map(str, filter(None, map(engine_of, models_within(self.model))))) or None
 

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.engines.batching import sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.select import choose_engine
+from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
@@ -85,7 +85,7 @@ class BatchedTask(Task, ABC):
             samples = self._samples(options)
             self.engine = choose_engine(self.model.model, samples, options)
         except UnusualModelError as error:
-            if self.needs_engine or (not options.may_fall_back and options.engine != "torch"):
+            if self.needs_engine or not (options.choice.may_fall_back or is_plain_torch(options.choice)):
                 raise
             logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %s", error)
             self.batches = False

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import Task
-from sagemaker_hf_inference.tasks.exported import stored_pipeline
+from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
 from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, vision
@@ -57,16 +57,22 @@ _OURS: dict[str, tuple[type[Task], str]] = {
 
 def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Task:
     if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")):
-        ids_only = TokenIds("token-ids", SavedModelEngine(saved, None), settings)
+        ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
         ids_only.prepare(options)
         return ids_only
     name = canonical(settings.task) if settings.task else infer_task(folder)
     if name == "text-to-image":
         return diffusion.TextToImage(name, diffusion.DiffusionModel(folder, options), settings)
     task_class, pipeline_name = _OURS.get(name, (None, name))
-    device = -1 if options.gpu is None or options.wants_cpu else options.gpu
-    pipeline = stored_pipeline(pipeline_name, encoder_folder(folder), settings, options)
-    pipeline = pipeline or load_pipeline(pipeline_name, encoder_folder(folder), settings, device=device)
+    device = -1 if options.gpu is None or select.wants_cpu(options.choice) else options.gpu
+    pipeline = exported_pipeline(pipeline_name, encoder_folder(folder), settings, options)
+    pipeline = pipeline or load_pipeline(
+        pipeline_name,
+        encoder_folder(folder),
+        settings,
+        on_tensorflow=select.wants_tensorflow(options.choice),
+        device=device,
+    )
     # optimum-neuron's pipelines hold models that are no transformers models, and can only be called.
     is_foreign = type(pipeline.model).__module__.startswith("optimum.")
     task = (task_class or _task_class(pipeline, may_batch=not is_foreign))(name, pipeline, settings)
@@ -79,7 +85,7 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)
-    task.prepare(replace(options, engine="torch") if task.batches and not options.is_explicit else options)
+    task.prepare(replace(options, choice=replace(options.choice, may_compile=options.choice.is_explicit)))
     return task
 
 

@@ -1,20 +1,24 @@
 """Pipelines over a model that came as a compiled graph, with no weights for transformers to load."""
 
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import neuron, prebuilt
-from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
-from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.checking import samples
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching.stand_in import as_model
+from sagemaker_hf_inference.engines.select import Kind
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import has_torch_weights, load_pipeline
+
+logger = logging.getLogger(__name__)
 
 _SPECIAL_TOKENS = {
     "pad_token": ("[PAD]", "<pad>"),
@@ -25,18 +29,41 @@ _SPECIAL_TOKENS = {
 }
 
 
-def stored_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    """None for a folder whose weights transformers is to load."""
-    if _is_for_neuron(folder, options):
+def exported_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    """The pipeline on a folder's compiled graph, or None if transformers is to load its weights."""
+    kind = select.kind_to_load(_kinds_in(folder), options.choice)
+    if kind == Kind.NEURON:
         return _on_neuron(task, folder, settings, options)
-    has_weights = has_torch_weights(folder) or any(folder.glob("tf_model*"))
-    if (saved := saved_model.newest(folder)) and (options.engine == "tensorflow" or not has_weights):
+    if kind == Kind.SAVED_MODEL and (saved := saved_model.newest(folder)):
         config = _config(folder, settings)
         tokenizer = _tokenizer(folder, config)
-        engine = prebuilt.probed(SavedModelEngine(saved, config), config, samples.text_rows(tokenizer, config))
+        engine = prebuilt.probed(open_saved_model(saved, config, options), config, samples.text_rows(tokenizer, config))
         return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
-    if has_weights or not (graph := prebuilt.find_onnx(folder)):
-        return None
+    if kind == Kind.ONNX:
+        return _on_onnx(task, folder, settings, options)
+    return None
+
+
+def open_saved_model(folder: Path, config: Any, options: EngineOptions) -> Engine:
+    """Open a SavedModel as it is, whatever the flags say: it has no other engine or precision."""
+    if options.choice.is_explicit:
+        logger.info("A SavedModel runs on tensorflow, as it was saved")
+    return select.entry_for(Kind.SAVED_MODEL, Choice()).open(folder, config)
+
+
+def _kinds_in(folder: Path) -> list[Kind]:
+    found = {
+        Kind.NEURON: neuron.is_compiled(folder) or hardware.neuron_core_count() > 0,
+        Kind.ENCODER: has_torch_weights(folder),
+        Kind.KERAS: any(folder.glob("tf_model*")),
+        Kind.SAVED_MODEL: saved_model.newest(folder),
+        Kind.ONNX: prebuilt.onnx_files(folder),
+    }
+    return [kind for kind, is_there in found.items() if is_there]
+
+
+def _on_onnx(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    graph, entry = prebuilt.find_onnx(folder), select.entry_for(Kind.ONNX, options.choice)
     if not find_spec("torch"):
         raise MissingExtraError("An ONNX model", "torch")
     import transformers
@@ -48,17 +75,12 @@ def stored_pipeline(task: str, folder: Path, settings: Settings, options: Engine
     else:
         parts = {"tokenizer": _tokenizer(folder, config)}
         rows = samples.text_rows(parts["tokenizer"], config)
-    model = as_model(prebuilt.open_onnx(graph, config, rows, options), config)
+    model = as_model(entry.open(graph, config, rows, options.threads), config)
     return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
 
 
-def _is_for_neuron(folder: Path, options: EngineOptions) -> bool:
-    if options.engine in (None, "auto"):
-        return neuron.is_compiled(folder) or hardware.neuron_core_count() > 0
-    return options.engine == "neuron"
-
-
 def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    entry = select.entry_for(Kind.NEURON, options.choice, on_cpu=False)
     if task not in neuron.HEADS:  # generation, images and speech run in optimum-neuron's own pipelines
         if neuron.is_compiled(folder):
             return neuron.sdk().pipeline(task, model=str(folder))
@@ -73,7 +95,7 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
         tokenizer.model_max_length = max_tokens
         return samples.text_rows(tokenizer, config, options.samples)
 
-    engine = neuron.open_neuron(task, folder, settings, options, rows_of)
+    engine = entry.open(task, folder, settings, options, rows_of)
     tokenizer.model_max_length = engine.max_tokens
     return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
 

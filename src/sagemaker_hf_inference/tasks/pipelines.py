@@ -13,14 +13,14 @@ def has_torch_weights(folder: Path) -> bool:
     return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
-def load_pipeline(task: str, folder: Path, settings: Settings, **keywords: Any) -> Any:
+def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow: bool = False, **keywords: Any) -> Any:
     if not find_spec("torch") and not find_spec("tensorflow"):
         raise MissingExtraError("Loading a model without a load_fn", "torch")
     import transformers
     from transformers import pipelines
 
     only_tensorflow = any(folder.glob("tf_model*")) and not has_torch_weights(folder)
-    if "model" not in keywords and (only_tensorflow or settings.engine == "tensorflow"):
+    if "model" not in keywords and (only_tensorflow or on_tensorflow):
         if not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
             raise MissingExtraError("Running on TensorFlow, which transformers 5 no longer does,", "tensorflow")
         only_pickles = not any(folder.glob("tf_model*")) and not any(folder.glob("*.safetensors"))

@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +18,7 @@ from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 
 if TYPE_CHECKING:
+    from sagemaker_hf_inference.engines.backends.sessions import Session
     from sagemaker_hf_inference.engines.base import Arrays, Engine
     from sagemaker_hf_inference.engines.checking.samples import Samples
     from sagemaker_hf_inference.engines.options import EngineOptions
@@ -39,49 +39,56 @@ class Trial(msgspec.Struct):
 
 
 def try_all(assignment: link.Assignment) -> list[Trial]:
-    framework = "tensorflow" if assignment.settings.engine == "tensorflow" else "torch"
-    as_saved = replace(assignment.settings, engine=framework, precision="fp32")
-    service = startup.load_service(msgspec.structs.replace(assignment, settings=as_saved), {})
-    from sagemaker_hf_inference.engines.backends import eager, sessions
+    """Load the model as it was saved, and try each engine that can be compiled from it."""
+    service = startup.load_service(assignment, {})
+    from sagemaker_hf_inference.engines import select
+    from sagemaker_hf_inference.engines.backends import eager
     from sagemaker_hf_inference.engines.backends.torch import is_torch
     from sagemaker_hf_inference.handler import acceleration
 
-    assert acceleration.current
-    ours = acceleration.current
+    ours = acceleration.options()
     targets = service.task.encoders(ours)
-    if framework == "tensorflow" and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
+    if select.wants_tensorflow(ours.choice) and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
         return [_try_saved_model(*targets[0], ours)]
     if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):
         raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
-    choices = [(name, precision) for name, session in sessions.RUNTIMES.items() for precision in session.precisions]
+    choices = [(entry.session, precision) for entry in select.ENGINES if entry.session for precision in entry.cpu]
     trials = [_try(targets, ours, *choice) for choice in choices]
     speeds = [_speed(eager.eager_engine(model, samples.rows), samples.rows) for model, samples in targets]
     return [_timed(Trial("torch", "fp32", same="the original"), speeds), *trials]
 
 
-def _try(targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime: str, precision: str) -> Trial:
-    from sagemaker_hf_inference.engines.compile import cache, compiler, subprocesses
+def _try(
+    targets: list[tuple[Any, "Samples"]], options: "EngineOptions", runtime: type["Session"], precision: str
+) -> Trial:
+    from sagemaker_hf_inference.engines.compile import compiler, subprocesses
 
-    def measure(folder: Path, rows: Sequence["Arrays"]) -> tuple[Any, tuple[float, float]]:
-        engine, manifest = cache.load(folder, options.threads)
-        return manifest.agreement, _speed(engine, rows)
-
-    trial, agreements, speeds = Trial(runtime, precision), [], []
+    trial, agreements, speeds = Trial(runtime.name, precision), [], []
     if precision == "half" and not hardware.has_bf16():
-        return Trial(runtime, precision, "this processor has no bf16")
-    print(f"Trying {runtime} at {precision}", file=sys.stderr)
+        return Trial(runtime.name, precision, "this processor has no bf16")
+    print(f"Trying {runtime.name} at {precision}", file=sys.stderr)
     try:
         for model, samples in targets:
-            folder = compiler.compiled_folder(model, samples, options, runtime, precision)
+            folder = compiler.compiled_folder(runtime, model, samples, options, precision)
             # In a child, so that no runtime's threads or memory weigh on the next one's figures.
-            agreement, speed = subprocesses.run_in_child(partial(measure, folder, samples.rows), None)
+            measure = partial(_measure, runtime, folder, samples.rows, options.threads)
+            agreement, speed = subprocesses.run_in_child(measure, options.timeout)
             agreements.append(agreement)
             speeds.append(speed)
             trial.folders.append(str(folder))
     except (CompileError, StartupError) as error:
-        return Trial(runtime, precision, str(error))
+        return Trial(runtime.name, precision, str(error))
     trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
     return _timed(trial, speeds)
+
+
+def _measure(
+    runtime: type["Session"], folder: Path, rows: Sequence["Arrays"], threads: int
+) -> tuple[Any, tuple[float, float]]:
+    from sagemaker_hf_inference.engines.compile import cache
+
+    engine, manifest = cache.load(runtime, folder, threads)
+    return manifest.agreement, _speed(engine, rows)
 
 
 def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -> Trial:
@@ -128,7 +135,9 @@ def _speed(engine: "Engine", rows: Sequence["Arrays"]) -> tuple[float, float]:
     return sorted(seconds([middle]) for _ in range(9))[4], min(seconds(rows), seconds(rows)) / len(rows)
 
 
-def main(report: Path) -> None:
+def main(path: str) -> None:
+    """Read an assignment from a file, and write the trials, or why there are none, in its place."""
+    report = Path(path)
     assignment = link.decode(report.read_bytes())
     assert isinstance(assignment, link.Assignment)
     logs.configure(assignment.settings, sys.stderr)
@@ -136,7 +145,3 @@ def main(report: Path) -> None:
         report.write_bytes(link.encode(try_all(assignment)))
     except StartupError as error:
         report.write_bytes(link.encode(str(error)))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -61,14 +61,14 @@ def open_neuron(
     model_class = getattr(sdk(), "NeuronModel" + HEADS[task][0])
     if is_compiled(folder):
         return _engine(task, model_class.from_pretrained(str(folder)))
-    if options.precision == "int8":
-        raise StartupError("The neuron engine has no int8. Use --precision half, or leave it out.")
     compiled = (options.scratch or options.cache) / "neuron"
     with FileLock(compiled.with_suffix(".lock")):  # one worker compiles for all
         if options.scratch and compiled.exists():
             return _engine(task, model_class.from_pretrained(str(compiled)))
         casting = (
-            {"auto_cast": "matmul", "auto_cast_type": "bf16"} if options.precision == "half" else {"auto_cast": None}
+            {"auto_cast": "matmul", "auto_cast_type": "bf16"}
+            if options.choice.precision == "half"
+            else {"auto_cast": None}
         )
         # Its cache would look the model up on the Hub.
         model = model_class.from_pretrained(

@@ -26,7 +26,7 @@ class PackedEngine(Engine):
     skips_padding = True
 
     def __init__(self, session: Session, signature: Signature, packing: Packing) -> None:
-        self.name, self.precision, self.signature = session.runtime, session.precision, signature
+        self.name, self.precision, self.signature = session.name, session.precision, signature
         self._session, self._packing = session, packing
 
     def run(self, batch: Arrays) -> Arrays:

@@ -5,32 +5,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.engines.backends.sessions import RUNTIMES, PaddedEngine
+from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
 from sagemaker_hf_inference.engines.checking.probing import probe
-from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
 
 KNOWN_INPUTS = {TOKENS, "attention_mask", "token_type_ids", "pixel_values"}
 
 
-def find_onnx(folder: Path) -> Path | None:
-    graphs = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+def onnx_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
+
+
+def find_onnx(folder: Path) -> Path:
+    """The graph to serve, of a folder that has at least one."""
+    graphs = onnx_files(folder)
     usual = [graph for graph in graphs if graph.name == "model.onnx"]
     if len(graphs) > 1 and not usual:
         names = ", ".join(graph.name for graph in graphs)
         raise StartupError(f"{folder} has several ONNX models ({names}). Name the one to serve model.onnx.")
-    return next(iter(usual or graphs), None)
+    return (usual or graphs)[0]
 
 
-def open_onnx(graph: Path, config: Any, samples: list[Arrays], options: EngineOptions) -> Engine:
-    runtime = "onnx" if options.engine in (None, "auto") else str(options.engine)
-    if runtime not in RUNTIMES or options.precision not in (None, "fp32"):
-        raise StartupError(
-            f"{graph} is served as it is, on {' or '.join(RUNTIMES)}. For another engine or precision, "
-            "give the folder with the original weights."
-        )
-    session = RUNTIMES[runtime](graph, "fp32", options.threads)
+def open_onnx(runtime: type[Session], graph: Path, config: Any, samples: list[Arrays], threads: int) -> Engine:
+    session = runtime(graph, "fp32", threads)
     if unknown := session.inputs.keys() - KNOWN_INPUTS:
         raise StartupError(
             f"{graph} takes {', '.join(sorted(unknown))}, which no tokenizer gives. Export it with the usual "

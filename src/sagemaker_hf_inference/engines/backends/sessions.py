@@ -1,4 +1,4 @@
-"""The libraries that run an ONNX graph."""
+"""What a library that runs ONNX graphs provides, and the engine on such a graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,9 +10,8 @@ from sagemaker_hf_inference.errors import MissingExtraError
 
 
 class Session(ABC):
-    runtime: str
+    name: str  # the engine's
     distribution: str
-    precisions: tuple[str, ...]
     precision: str
     inputs: dict[str, str]  # each one's NumPy type
     outputs: list[str]
@@ -28,66 +27,14 @@ class Session(ABC):
         try:
             return metadata.version(cls.distribution)
         except metadata.PackageNotFoundError:
-            raise MissingExtraError(f"The {cls.runtime} engine", "torch") from None
-
-
-class OnnxRuntimeSession(Session):
-    runtime, distribution, precisions = "onnx", "onnxruntime", ("fp32", "int8")
-
-    def __init__(self, graph: Path, precision: str, threads: int) -> None:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # its errors reach us as exceptions
-        # Each batch has another shape, so remembered allocation plans would only pile up.
-        options.enable_mem_pattern = False
-        # Between batches the front and the tokenizer need the cores that idle threads would spin on.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        self.precision = precision
-        types = {value.name: value.type.removeprefix("tensor(")[:-1] for value in self._session.get_inputs()}
-        self.inputs = {name: "float32" if kind == "float" else kind for name, kind in types.items()}
-        self.outputs = [value.name for value in self._session.get_outputs()]
-
-    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
-
-
-class OpenVinoSession(Session):
-    runtime, distribution, precisions = "openvino", "openvino", ("fp32", "half")
-
-    def __init__(self, graph: Path, precision: str, threads: int) -> None:
-        import openvino
-
-        options = {
-            # Left to itself it would pick bf16 wherever the processor has that.
-            "INFERENCE_PRECISION_HINT": "bf16" if precision == "half" else "f32",
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_HYPER_THREADING": True,  # an instance's vCPUs are hyper-threads
-            "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
-        }
-        compiled = openvino.Core().compile_model(graph, "CPU", options)
-        self._request = compiled.create_infer_request()
-        self.precision = precision
-        self.inputs = {value.any_name: value.element_type.to_dtype().name for value in compiled.inputs}
-        self.outputs = [value.any_name for value in compiled.outputs]
-
-    def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        results = self._request.infer(inputs)
-        return {name: results[name] for name in outputs}
-
-
-RUNTIMES: dict[str, type[Session]] = {"onnx": OnnxRuntimeSession, "openvino": OpenVinoSession}
+            raise MissingExtraError(f"The {cls.name} engine", "torch") from None
 
 
 class PaddedEngine(Engine):
     """A graph that takes the model's own inputs."""
 
     def __init__(self, session: Session, signature: Signature) -> None:
-        self.name, self.precision, self.signature = session.runtime, session.precision, signature
+        self.name, self.precision, self.signature = session.name, session.precision, signature
         self._session = session
 
     def run(self, batch: Arrays) -> Arrays:

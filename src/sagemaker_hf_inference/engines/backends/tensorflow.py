@@ -1,4 +1,4 @@
-"""TensorFlow's SavedModel: served as it is, or written from a transformers model."""
+"""TensorFlow: a model's own forward pass, and SavedModels, served as they are or written from such a model."""
 
 from importlib.util import find_spec
 from pathlib import Path

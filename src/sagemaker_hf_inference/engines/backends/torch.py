@@ -36,3 +36,10 @@ class TorchEngine(Engine):
 
 def is_torch(model: Any) -> bool:
     return hasattr(model, "named_parameters")
+
+
+def half_dtype(*, on_cpu: bool) -> Any:
+    """The half precision for a model that is cast without a check: bf16 where there is that, as it cannot overflow."""
+    import torch
+
+    return torch.bfloat16 if on_cpu or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

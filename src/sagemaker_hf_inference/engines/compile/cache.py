@@ -11,7 +11,7 @@ import numpy as np
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
-from sagemaker_hf_inference.engines.backends.sessions import RUNTIMES, PaddedEngine, Session
+from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 
@@ -32,23 +32,23 @@ class Manifest(msgspec.Struct):
     agreement: Agreement
 
 
-def key_of(model: Any, runtime: str, precision: str) -> str:
+def key_of(model: Any, runtime: type[Session], precision: str) -> str:
     """Names an engine by all that it depends on, so that one from other weights or versions is never found."""
     import torch
 
     config = {name: value for name, value in model.config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
-    facts = [FORMAT, type(model).__qualname__, config, runtime, RUNTIMES[runtime].version(), precision]
+    facts = [FORMAT, type(model).__qualname__, config, runtime.name, runtime.version(), precision]
     if precision == "int8":
         facts.append(hardware.has_exact_int8())
     digest = hashlib.sha256(json.dumps(facts, default=str, skipkeys=True).encode())
     for name, tensor in model.state_dict().items():
         digest.update(f"{name} {tuple(tensor.shape)}".encode())
         digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return f"{runtime}-{precision}-{digest.hexdigest()[:32]}"
+    return f"{runtime.name}-{precision}-{digest.hexdigest()[:32]}"
 
 
-def open_engine(folder: Path, manifest: Manifest, threads: int) -> Engine:
-    return engine_on(RUNTIMES[manifest.runtime](folder / GRAPH, manifest.precision, threads), manifest)
+def open_engine(runtime: type[Session], folder: Path, manifest: Manifest, threads: int) -> Engine:
+    return engine_on(runtime(folder / GRAPH, manifest.precision, threads), manifest)
 
 
 def engine_on(session: Session, manifest: Manifest) -> Engine:
@@ -68,10 +68,10 @@ def save(folder: Path, manifest: Manifest, rows: Sequence[Arrays], answers: Sequ
     (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
 
 
-def load(folder: Path, threads: int) -> tuple[Engine, Manifest]:
+def load(runtime: type[Session], folder: Path, threads: int) -> tuple[Engine, Manifest]:
     """Open an engine, and see that on this machine it still gives the original's answers."""
     manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-    engine = open_engine(folder, manifest, threads)
+    engine = open_engine(runtime, folder, manifest, threads)
     sides: dict[str, dict[str, Arrays]] = {"in": {}, "out": {}}
     with np.load(folder / _REFERENCE, allow_pickle=False) as arrays:
         for key, values in arrays.items():

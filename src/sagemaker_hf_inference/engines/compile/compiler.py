@@ -20,7 +20,7 @@ from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
-from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
+from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 
@@ -31,66 +31,75 @@ _FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding ne
 _REFERENCE_ROWS = 3
 
 
-def compiled_engine(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Engine:
+def compiled_engine(
+    runtime: type[Session], model: Any, samples: Samples, options: EngineOptions, precision: str | None
+) -> Engine:
+    """Open the model's engine from the folder's own cache or ours, compiling it first if it is in neither."""
+    precision = precision or "fp32"
     folder = _place_of(model, samples, options, runtime, precision)
-    if engine := (options.prebuilt and _cached(options.prebuilt / folder.name, options)) or _cached(folder, options):
+    if engine := (options.prebuilt and _cached(runtime, options.prebuilt / folder.name, options)) or _cached(
+        runtime, folder, options
+    ):
         return engine
     if options.prebuilt and not options.samples:
         logger.warning("The folder's engines are for other weights, versions or settings, so it is compiled again")
     with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
-        if engine := _cached(folder, options):
+        if engine := _cached(runtime, folder, options):
             return engine
         _compile_once(model, samples, options, folder, runtime, precision)
     try:
-        return _opened(folder, options)
+        return _opened(runtime, folder, options)
     except Exception as error:
         raise CompileError(first_line(error)) from error
 
 
-def compiled_folder(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
+def compiled_folder(
+    runtime: type[Session], model: Any, samples: Samples, options: EngineOptions, precision: str
+) -> Path:
     """Compile afresh, and leave the engine unopened."""
     folder = _place_of(model, samples, options, runtime, precision)
     _compile_once(model, samples, options, folder, runtime, precision)
     return folder
 
 
-def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: str, precision: str) -> Path:
+def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: type[Session], precision: str) -> Path:
     # In a child, since hashing reads every weight, and this process need never have them in memory.
-    key = run_in_child(partial(cache.key_of, model, runtime, precision), None)
+    find_key = partial(cache.key_of, model, runtime, precision)
+    key = run_in_child(find_key, options.timeout) if can_fork() else find_key()
     if options.samples:  # an engine that passed on other inputs says nothing about these
         key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples.rows for values in row.values())):08x}"
     (options.cache / "engines").mkdir(parents=True, exist_ok=True)
     return options.cache / "engines" / key
 
 
-def _cached(folder: Path, options: EngineOptions) -> Engine | None:
+def _cached(runtime: type[Session], folder: Path, options: EngineOptions) -> Engine | None:
     if not (folder / cache.MANIFEST).exists():
         return None
     try:
-        return _opened(folder, options)
+        return _opened(runtime, folder, options)
     except Exception as error:  # a damaged file fails in each library's own way
         logger.warning("The engine in %s is not used: %s", folder, first_line(error))
         return None
 
 
-def _opened(folder: Path, options: EngineOptions) -> Engine:
-    engine, manifest = cache.load(folder, options.threads)
+def _opened(runtime: type[Session], folder: Path, options: EngineOptions) -> Engine:
+    engine, manifest = cache.load(runtime, folder, options.threads)
     logger.info("Checked against the original model: %s", manifest.agreement)
     return engine
 
 
 def _compile_once(
-    model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: str, precision: str
+    model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: type[Session], precision: str
 ) -> None:
     """Compile into `folder`. A failure is noted in the scratch folder, so that other workers do not repeat it."""
     note = options.scratch / f"{folder.name}.failed" if options.scratch else None
     if note and note.exists():
         raise CompileError(note.read_text())
-    logger.info("Compiling for %s at %s; the result is kept in %s", runtime, precision, folder.parent)
+    logger.info("Compiling for %s at %s; the result is kept in %s", runtime.name, precision, folder.parent)
     started, draft = time.monotonic(), folder.with_suffix(".draft")
     try:
         work = partial(_compile, model, samples, options, draft, runtime, precision)
-        run_in_child(work, AUTO_SECONDS if options.may_fall_back else None)
+        run_in_child(work, AUTO_SECONDS if options.choice.may_fall_back else options.timeout)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     except CompileError as error:
@@ -102,7 +111,9 @@ def _compile_once(
     logger.info("Compiled in %.1f s", time.monotonic() - started)
 
 
-def _compile(model: Any, samples: Samples, options: EngineOptions, draft: Path, runtime: str, precision: str) -> None:
+def _compile(
+    model: Any, samples: Samples, options: EngineOptions, draft: Path, runtime: type[Session], precision: str
+) -> None:
     from sagemaker_hf_inference.engines.compile.graphs.builder import UnlistedError
     from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
     from sagemaker_hf_inference.engines.compile.graphs.writers import WRITERS
@@ -117,10 +128,10 @@ def _compile(model: Any, samples: Samples, options: EngineOptions, draft: Path, 
         draft.mkdir()
         try:
             packing = write(model, original.signature, rows, draft / cache.GRAPH)
-            manifest = cache.Manifest(cache.FORMAT, runtime, precision, original.signature, packing, Agreement())
+            manifest = cache.Manifest(cache.FORMAT, runtime.name, precision, original.signature, packing, Agreement())
             if precision == "int8":  # tuned on few of the rows, so that most of the check is on unseen ones
                 quantize(draft / cache.GRAPH, options.threads, partial(_exercise, manifest, rows[::4][:32]))
-            engine = cache.open_engine(draft, manifest, options.threads)
+            engine = cache.open_engine(runtime, draft, manifest, options.threads)
             # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
             manifest.agreement = compare(answers, [*engine.run_rows(rows[:1]), *run_all(engine, rows[1:])])
         except UnlistedError:

@@ -3,29 +3,34 @@
 import logging
 from typing import Any
 
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends.torch import half_dtype
+from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.discovery import encoders_within, is_encoder, models_within
-from sagemaker_hf_inference.engines.select import choose_engine
-from sagemaker_hf_inference.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 
 def accelerate_within(holder: Any, options: EngineOptions) -> None:
-    """Asked for by name, an engine or precision that nothing in `holder` can take stops start-up."""
-    engines = [choose_engine(model, samples, options) for model, samples in encoders_within(holder, options)]
-    others = [model for model in models_within(holder) if not is_encoder(model)]
+    """Give each model in `holder` the chosen engine and precision. A choice that none can take stops start-up."""
+    choice, models = options.choice, models_within(holder)
+    encoders = [] if select.is_plain_torch(choice) else list(encoders_within(holder, options))
+    for model, samples in encoders:
+        try:
+            select.choose_engine(model, samples, options)
+        except UnusualModelError as error:
+            if not choice.may_fall_back:
+                raise
+            logger.warning("%s takes other inputs than usual, so it stays on torch: %s", type(model).__name__, error)
+    others = [model for model in models if not (encoders and is_encoder(model))]
     on_gpu = [model for model in others if model.device.type != "cpu"]
-    for model in others if options.precision == "fp32" else []:
-        model.float()
-    if options.precision == "half" and on_gpu:
-        import torch
-
+    if not encoders:
+        select.entry_for(select.Kind.OTHER_TORCH, choice, on_cpu=not on_gpu)
+    if choice.precision == "fp32":
+        for model in others:
+            model.float()
+    elif choice.precision == "half" and on_gpu:
         logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
         for model in on_gpu:
-            model.to(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
-    elif not engines and (options.engine not in (None, "auto", "torch") or options.precision not in (None, "fp32")):
-        raise StartupError(
-            "--engine and --precision need a PyTorch encoder for text or images, and this model has none: "
-            "generation and speech run as they were saved. Leave both out."
-        )
+            model.to(half_dtype(on_cpu=False))

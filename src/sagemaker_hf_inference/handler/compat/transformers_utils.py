@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference import parsers
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models.task_inference import infer_task
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
@@ -15,7 +17,8 @@ strtobool = parsers.switch
 
 
 def get_pipeline(task: str, device: int, model_dir: str | Path, **keywords: Any) -> Any:
-    return load_pipeline(task, Path(model_dir), Settings.read(os.environ), device=device, **keywords)
+    settings, on_tensorflow = Settings.read(os.environ), select.wants_tensorflow(acceleration.options().choice)
+    return load_pipeline(task, Path(model_dir), settings, on_tensorflow=on_tensorflow, device=device, **keywords)
 
 
 def infer_task_from_model_architecture(model_config_path: str | Path, architecture_index: int = 0) -> str:

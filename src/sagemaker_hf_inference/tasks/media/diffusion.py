@@ -22,9 +22,10 @@ from sagemaker_hf_inference.checks import (
     whole,
 )
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends.torch import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.select import usable_precision
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.errors import MissingExtraError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.guards import caller
@@ -53,17 +54,15 @@ class DiffusionModel:
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         gpu = options.gpu
-        if options.engine not in (None, "auto", "torch") or options.precision == "int8":
-            raise StartupError("text-to-image runs on torch, at fp32 or half. Leave out --engine and --precision.")
+        select.entry_for(select.Kind.DIFFUSION, options.choice, on_cpu=gpu is None)
         if not find_spec("diffusers"):
             raise MissingExtraError("text-to-image", "diffusers")
         import diffusers
         import torch
 
-        dtype = torch.float32
-        if usable_precision(options.precision or ("fp32" if gpu is None else "half"), on_cpu=gpu is None) == "half":
-            has_bf16 = gpu is None or torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = torch.bfloat16 if has_bf16 else torch.float16
+        asked = options.choice.precision or ("fp32" if gpu is None else "half")
+        is_half = select.usable_precision(asked, on_cpu=gpu is None) == "half"
+        dtype = half_dtype(on_cpu=gpu is None) if is_half else torch.float32
         self.pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
         self.pipeline.to("cpu" if gpu is None else f"cuda:{gpu}").set_progress_bar_config(disable=True)
 

@@ -41,7 +41,7 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
-    settings = optimized.with_stored_choice(assignment.settings, Path(assignment.model.folder))
+    settings = optimized.with_stored_task(assignment.settings, Path(assignment.model.folder))
     libraries.configure_worker(assignment.threads)
     if assignment.neuron_cores:
         libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, settings.neuron_cores)

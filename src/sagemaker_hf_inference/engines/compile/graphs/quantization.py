@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends.sessions import OnnxRuntimeSession, Session
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
+from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.compile.graphs.builder import WEIGHTS
 
