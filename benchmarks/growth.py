@@ -33,8 +33,8 @@ class Sink:
 
 
 def read(content_type, text):
-    for record in decode(body := text.encode(), content_type_of(content_type, body), SETTINGS).records:
-        record.read()
+    for reader in decode(body := text.encode(), content_type_of(content_type, body), SETTINGS).readers:
+        reader()
 
 
 def print_in_pieces(text):
@@ -61,7 +61,7 @@ def echo_header(text):
 
 def tensor(text):
     described = {"name": "TEXT", "datatype": "BYTES", "shape": [len(text)], "data": list(text)}
-    open_inference._read_call(json.dumps({"inputs": [described]}).encode(), None, open_inference._TEXT, SETTINGS)
+    open_inference.read_call(json.dumps({"inputs": [described]}).encode(), None, open_inference.TEXT, SETTINGS)
 
 
 EMPTY_MEMBER = gzip.compress(b"")
@@ -74,11 +74,11 @@ WORK = {
     "Accept": lambda text: media_types.negotiate(text, ["text/csv"]),
     "Content-Type": lambda text: media_types.MediaType.parse("a;" + text).without("charset"),
     "base64": lambda text: embedded.file_bytes(text, "image", Budget(SETTINGS)),
-    "a multipart form": lambda text: torchserve._from_form(text.encode(), "a; boundary=b", SETTINGS),
-    "a URL-encoded form": lambda text: torchserve._recognised(b"data=" + text.encode(), media_types.FORM),
+    "a multipart form": lambda text: torchserve.from_form(text.encode(), "a; boundary=b", SETTINGS),
+    "a URL-encoded form": lambda text: torchserve.recognised(b"data=" + text.encode(), media_types.FORM),
     "gzip members": lambda text: compression.expand(EMPTY_MEMBER * (len(text) // 20), 10**6, SETTINGS),
     "Triton's tensors": tensor,
-    "TF Serving's rows": lambda text: tf_serving._read_call(json.dumps({"instances": text.split()}).encode(), SETTINGS),
+    "TF Serving's rows": lambda text: tf_serving.read_call(json.dumps({"instances": text.split()}).encode(), SETTINGS),
     "OpenAI's stop texts": release_in_pieces,
     "a request's keys": find_keys,
     "a response header": echo_header,

@@ -1,18 +1,15 @@
 """What travels between the front and the handler."""
 
 import json
-from collections.abc import Generator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
 
 MAX_MESSAGE_LENGTH = 2000
+STREAM_BUFFER_BYTES = 2**20  # a worker makes no more of a stream while this much is unread
+_PIECE_OVERHEAD = 256
 
 _ERROR_TYPES = {
     401: "UnauthorizedException",
@@ -35,6 +32,7 @@ class Request(msgspec.Struct):
     body: bytes
     headers: dict[str, str] = {}  # names in lower case
     parts: int = 1  # how many requests like this one a protocol has made of one call
+    wants_whole: bool = False  # a streamed answer is then collected in the worker
 
 
 class Usage(msgspec.Struct):
@@ -65,24 +63,64 @@ class Description(msgspec.Struct):
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
 
 
-@dataclass
-class Stream:
-    """A response whose body is still to be made. Closing `chunks` stops the work behind it."""
+FinishReason = Literal["eos_token", "stop_sequence", "length"]
 
+
+class Finish(msgspec.Struct):
+    """How a generation ended."""
+
+    reason: FinishReason
+    text: str  # all of it
+    prompt_tokens: int
+
+
+class Token(msgspec.Struct):
+    """One generated token. Each protocol writes it in its own form."""
+
+    index: int  # from 1
+    id: int
+    text: str
+    logprob: float
+    special: bool
+    finish: Finish | None = None  # the last token has it
+
+
+Piece = bytes | Token  # of a streamed answer
+
+
+def piece_size(piece: Piece) -> int:
+    """What a piece counts against its stream's buffer. Even an empty one takes memory."""
+    return _PIECE_OVERHEAD + len(piece.text if isinstance(piece, Token) else piece)
+
+
+# What a worker says about one request. The last word on each is an `Answered` or an `Ended`.
+
+
+class Answered(msgspec.Struct, tag=True):
+    number: int
+    response: Response
+
+
+class Started(msgspec.Struct, tag=True):
+    """The status and headers of an answer whose body follows in pieces."""
+
+    number: int
     head: Response
-    chunks: Generator[bytes, None, None]
 
-    def whole(self, settings: Settings) -> Response:
-        body = bytearray()
-        try:
-            with closing(self.chunks):
-                for chunk in self.chunks:
-                    body += chunk
-                    Limit.ANSWER_BYTES.check(len(body), settings)
-        except InferenceError as error:
-            return error_response(error)
-        self.head.body = bytes(body)
-        return self.head
+
+class Streamed(msgspec.Struct, tag=True):
+    number: int
+    piece: Piece
+
+
+class Ended(msgspec.Struct, tag=True):
+    """A stream is over, or a cancelled request has been dropped."""
+
+    number: int
+    error: str | None = None
+
+
+Event = Answered | Started | Streamed | Ended
 
 
 def error_response(error: InferenceError) -> Response:

@@ -43,6 +43,7 @@ class Settings:
     code: str | None = _setting(None, SAGEMAKER_HF_CODE=str)
     program: str = _setting("inference.py", SAGEMAKER_PROGRAM=str)
     submit_directory: str | None = _setting(None, SAGEMAKER_SUBMIT_DIRECTORY=str)
+    reload: bool = _setting(False, SAGEMAKER_HF_RELOAD=parsers.switch)
     repository_arn: str | None = _setting(None, CA_REPOSITORY_ARN=str)
 
     # The server

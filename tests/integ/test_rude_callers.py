@@ -122,11 +122,10 @@ def test_a_slow_caller_who_keeps_going_is_served(server, connect):
         received += len(part)
 
 
-def test_a_caller_who_stops_reading_is_dropped(server, server_kind, connect):
+def test_a_caller_who_stops_reading_is_dropped(server, connect):
     whole = connect(asking("large"))
-    if server_kind == "native":  # under MMS a stream is a whole answer
-        connect(asking("endless"))
-        eventually(lambda: "the stream was closed" in server.log, 30)
+    connect(asking("endless"))
+    eventually(lambda: "the stream was closed" in server.log, 30)
     assert server.invoke({"inputs": "abc"}).json() == {"length": 3}
     front, port = psutil.Process(server.process.pid), whole.getsockname()[1]
     eventually(lambda: not any(one.raddr and one.raddr.port == port for one in front.net_connections("tcp")), 30)

@@ -19,7 +19,7 @@ def test_a_batch_job(serve, tmp_path):
     assert rows == 'A\r\n""\r\nB\r\n'
 
 
-def test_an_iterator_streams_until_its_caller_leaves(serve, server_kind, tmp_path):
+def test_an_iterator_streams_until_its_caller_leaves(serve, tmp_path):
     source = """
         import time
         def load_fn(model_dir): pass
@@ -32,10 +32,9 @@ def test_an_iterator_streams_until_its_caller_leaves(serve, server_kind, tmp_pat
                 print("closed at", "the end" if number == int(body) - 1 else "its caller's wish")
     """
     server = serve(with_script(tmp_path, source), "--workers", 1)
-    if server_kind == "native":
-        with server.client.stream("POST", "/invocations", json=100_000) as reply:
-            assert next(reply.iter_text()).startswith("0,")
-        eventually(lambda: "its caller's wish" in server.log)
+    with server.client.stream("POST", "/invocations", json=100_000) as reply:
+        assert next(reply.iter_text()).startswith("0,")
+    eventually(lambda: "its caller's wish" in server.log)
     assert server.invoke(3).text == "0,1,2,"
 
 

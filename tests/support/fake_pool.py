@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import time
+from collections import Counter
 from contextlib import asynccontextmanager, closing
 
-from sagemaker_hf_inference.messages import Description, Request, Response
+from sagemaker_hf_inference.messages import Answered, Description, Ended, Request, Response, Started, Streamed
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
@@ -54,7 +55,8 @@ class Clock:
 
 class FakeWorker:
     def __init__(self, backend, folder):
-        self.pid, self.held, self.cancelled, self.assignment = next(_pids), {}, [], None
+        self.pid, self.held, self.cancelled, self.credit, self.assignment = next(_pids), {}, [], Counter(), None
+        self._numbers = {}
         self._task = asyncio.create_task(self._run(backend, folder))
 
     async def _run(self, backend, folder):
@@ -66,14 +68,21 @@ class FakeWorker:
             if backend.load_failure:
                 self.send(link.Failed(backend.load_failure, 500))
                 return
-            self.send(link.Ready(Description(None, {}, None, None, backend.batches)))
+            self.send(link.Ready(Description(None, {}, None, None, backend.batches), 32 if backend.batches else 1))
             while (message := await link.read(reader)) is not None:
-                if isinstance(message, link.Batch):
-                    self.send(link.Began(message.number))
-                    self._batch = [request.id for request in message.requests]
-                    self.held = {request.id: request for request in message.requests}
-                else:
-                    self.cancelled.append(self._batch[message.index])
+                self._receive(message)
+
+    def _receive(self, message):
+        if isinstance(message, link.Submit):
+            self.send(link.Taken(list(message.requests)))
+            self._numbers |= {request.id: number for number, request in message.requests.items()}
+            self.held |= {request.id: request for request in message.requests.values()}
+            return
+        name = next(name for name, number in self._numbers.items() if number == message.number)
+        if isinstance(message, link.Credit):
+            self.credit[name] += message.size
+        elif name not in self.cancelled:
+            self.cancelled.append(name)
 
     @property
     def is_alive(self):
@@ -82,19 +91,24 @@ class FakeWorker:
     def send(self, message):
         self._writer.write(link.frame(message))
 
-    def answer_all(self):
+    def answer(self, *names):
         """Answer each request with its own body."""
-        self.send(link.Answers([Response(200, request.body) for request in self.held.values()]))
-        self.held = {}
+        self.send(link.Events([Answered(self._numbers[one], Response(200, self.held.pop(one).body)) for one in names]))
+
+    def answer_all(self):
+        self.answer(*self.held)
+
+    def offer_room(self, count=32):
+        self.send(link.Room(count))
 
     def start_stream(self, name):
-        self.send(link.Answers([Response(200, b"")], [0]))
+        self.send(link.Events([Started(self._numbers[name], Response(200, b""))]))
 
-    def push(self, name, data):
-        self.send(link.Chunk(data))
+    def push(self, name, piece):
+        self.send(link.Events([Streamed(self._numbers[name], piece)]))
 
     def end_stream(self, name):
-        self.send(link.End())
+        self.send(link.Events([Ended(self._numbers[name])]))
         del self.held[name]
 
     def die(self):
@@ -105,10 +119,10 @@ class FakePool(NativePool):
     def __init__(self, assignment, sizing, backend):
         super().__init__(assignment, sizing, backend.supervisor)
         self._backend, self._fakes = backend, []
+        backend.pools.append(self)
 
-    async def _launch(self):
-        self._backend.pools.append(self)
-        for _ in range(self.sizing.workers):
+    async def _launch(self, workers):
+        while len(self._fakes) < workers:
             self.add_worker()
 
     def add_worker(self):
@@ -149,8 +163,8 @@ class Front:
     def model(self):
         return self.registry.named("m")
 
-    def call(self, name, body=None):
-        return asyncio.create_task(self.model.answer(Request(name, name.encode() if body is None else body)))
+    def call(self, name, body=None, pin=None):
+        return asyncio.create_task(self.model.answer(Request(name, body or name.encode()), pin))
 
     async def open_stream(self, worker, name):
         call = self.call(name)
@@ -167,6 +181,5 @@ async def open_front(folder):
         try:
             yield Front(registry, folder)
         finally:
-            for pool in registry.backend.pools:
-                await pool.stop()
+            await registry.close()
             await settle()

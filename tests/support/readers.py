@@ -30,7 +30,7 @@ OFFERED = ["application/json", "application/jsonlines", "text/csv"]
 
 def echo(body, content_type, settings=SETTINGS):
     decoded = decode(body, content_type_of(content_type, body), settings)
-    values = [record.read() for record in decoded.records]
+    values = [read() for read in decoded.readers]
     if content_type == "text/csv":
         encode([values[0]["inputs"]], "text/csv", decoded, settings)
     return values
@@ -68,22 +68,22 @@ def accept(data):
 
 def tensors(data):
     length = data.find(b"\0") if b"\0" in data else None
-    layout = open_inference._ZERO_SHOT if b"sequence" in data else open_inference._TEXT
+    layout = open_inference.ZERO_SHOT if b"sequence" in data else open_inference.TEXT
     body = data.replace(b"\0", b"", 1)
-    assert all(json.loads(one) for one in open_inference._read_call(body, length, layout, SETTINGS)[0])
+    assert all(json.loads(one) for one in open_inference.read_call(body, length, layout, SETTINGS)[0])
 
 
 def forms(data):
-    torchserve._recognised(b"data=" + data, media_types.FORM)
-    torchserve._recognised(*torchserve._from_form(data, "multipart/form-data; boundary=b", SETTINGS))
+    torchserve.recognised(b"data=" + data, media_types.FORM)
+    torchserve.recognised(*torchserve.from_form(data, "multipart/form-data; boundary=b", SETTINGS))
 
 
 def calls(data):
     for read, *more in (
-        [tf_serving._read_call],
-        [openai._read_embedding_call],
-        [openai._read_completion_call, True],
-        [openai._read_completion_call, False],
+        [tf_serving.read_call],
+        [openai.read_embedding_call],
+        [openai.read_completion_call, True],
+        [openai.read_completion_call, False],
     ):
         with contextlib.suppress(InferenceError):
             read(data, *more, SETTINGS)

@@ -6,10 +6,13 @@ import os
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sagemaker_hf_inference.handler import acceleration, loading
 from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.messages import Request, Stream
+from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 
@@ -21,9 +24,16 @@ def request(body, content_type="application/json", **headers):
 
 
 class Service(HandlerService):
+    def handle(self, requests):
+        """Whole answers to a batch."""
+        scheduler, responses = Scheduler(self), {}
+        scheduler.submit({number: replace(one, wants_whole=True) for number, one in enumerate(requests)})
+        while len(scheduler):
+            responses |= {event.number: event.response for event in scheduler.step()}
+        return [responses[number] for number in range(len(requests))]
+
     def send(self, *arguments, **headers):
-        (answer,) = self.handle([request(*arguments, **headers)])
-        return answer.whole(self._settings) if isinstance(answer, Stream) else answer
+        return self.handle([request(*arguments, **headers)])[0]
 
     def ask(self, inputs, **parameters):
         response = self.send({"inputs": inputs, "parameters": parameters})

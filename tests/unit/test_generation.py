@@ -6,6 +6,8 @@ import pytest
 import transformers
 from PIL import Image
 
+from sagemaker_hf_inference.handler.scheduler import Scheduler
+from sagemaker_hf_inference.messages import Token
 from tests.support import models
 from tests.support.media import file_of, in_base64, picture, tone
 from tests.support.services import load_service, request
@@ -37,9 +39,11 @@ def test_a_stream_adds_up_to_the_whole_answer(writer, prompt):
 def test_closing_a_stream_stops_the_generation(writer):
     passes, threads = [], threading.active_count()
     hook = writer.pipeline.model.register_forward_hook(lambda *_: passes.append(1))
-    (stream,) = writer.handle([request({"inputs": "One", "parameters": {"min_new_tokens": 200}, "stream": True})])
-    next(stream.chunks)
-    stream.chunks.close()
+    scheduler = Scheduler(writer)
+    scheduler.submit({0: request({"inputs": "One", "parameters": {"min_new_tokens": 200}, "stream": True})})
+    started, first = scheduler.step() + scheduler.step()
+    assert (started.head.status, type(first.piece), first.piece.index) == (200, Token, 1)
+    scheduler.cancel(0)
     hook.remove()
     assert len(passes) < 100
     assert threading.active_count() == threads

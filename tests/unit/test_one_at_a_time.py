@@ -2,7 +2,6 @@
 
 import pytest
 
-from sagemaker_hf_inference.messages import Stream
 from tests.support.every_task import load_case
 from tests.support.models import with_script
 from tests.support.services import request
@@ -20,7 +19,7 @@ def script(load, tmp_path):
 
 
 def bodies_of(service, requests):
-    return [(one.whole(service._settings) if isinstance(one, Stream) else one).body for one in service.handle(requests)]
+    return [one.body for one in service.handle(requests)]
 
 
 @pytest.mark.parametrize("source", [KEEP + RETURN, LOAD + KEEP + RETURN, PREDICT + RETURN])

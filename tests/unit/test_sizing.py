@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from sagemaker_hf_inference import hardware
@@ -21,6 +23,21 @@ PLENTY = 64_000 * MIB
 )
 def test_workers_and_threads(tmp_path, machine, script, settings, expected):
     assert size(LocalModel(str(tmp_path), script), Settings(**settings), machine) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "task", "memory", "expected"),
+    [
+        ("BertForSequenceClassification", None, PLENTY, Sizing(2, 4)),
+        ("BertModel", "sentiment-analysis", PLENTY, Sizing(2, 4)),
+        ("LlamaForCausalLM", None, PLENTY, Sizing(8, 1)),
+        ("T5ForConditionalGeneration", "translation_en_to_de", PLENTY, Sizing(8, 1)),
+        ("WhisperForConditionalGeneration", None, 2000 * MIB, Sizing(2, 4)),
+    ],
+)
+def test_a_task_that_does_not_batch_gets_a_worker_for_each_cpu(tmp_path, architecture, task, memory, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    assert size(LocalModel(str(tmp_path)), Settings(task=task), Machine(8, memory)) == expected
 
 
 def test_the_cgroup_sets_the_limits(tmp_path):

@@ -24,7 +24,7 @@ OFFERED = ["application/json", "application/jsonlines", "text/csv"]
 
 
 def read(body, content_type, **settings):
-    return [record.read() for record in decode(body, content_type_of(content_type, body), Settings(**settings)).records]
+    return [read() for read in decode(body, content_type_of(content_type, body), Settings(**settings)).readers]
 
 
 @given(

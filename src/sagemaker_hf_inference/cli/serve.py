@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -18,6 +19,9 @@ def serve(
     server: common.Server = None,
     task: common.Task = None,
     code: common.Code = None,
+    reload: Annotated[
+        bool | None, Option("--reload", help="Load the script and model again whenever a file in code/ changes.")
+    ] = None,
     workers: Annotated[int | None, Option(help="Processes.", show_default="by the CPUs and the memory")] = None,
     batch_size: Annotated[int | None, Option(help="The most requests in a batch.", show_default="32")] = None,
     engine: common.Engine = None,
@@ -44,4 +48,6 @@ def serve(
         source, settings = None, replace(settings, model_store=settings.model_store or model)
     elif not source and not settings.management_port:
         raise StartupError("Name the model to serve: a folder, a model.tar.gz, an s3:// URI or a Hub id.")
+    if settings.reload and source and not settings.code and not Path(source).expanduser().is_dir():
+        raise StartupError("--reload watches a folder. Serve the model's folder, or name the script's with --code.")
     uvloop.run(lifecycle.serve(source, settings, settings.host or "127.0.0.1"))

@@ -23,21 +23,26 @@ READABLE = (*_TEXTUAL, media_types.NPY, "image/*", "audio/*", "video/*")
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{"]')
 
 
-@dataclass
-class Record:
-    read: Callable[[], Any]  # gives a fresh value each time, as a hook may change the last one
-    line: int | None = None
-    blank: bool = False
+Reader = Callable[[], Any]  # gives a record's value afresh each time, as a hook may have changed the last one
 
 
 @dataclass
 class Decoded:
-    """A body's records, and what the answer needs to know of their layout."""
+    """A reader for each of a body's records, and what the answer needs to know of their layout."""
 
-    records: list[Record]
-    is_lines: bool = False
+    readers: list[Reader]
+    line_numbers: Sequence[int] = ()  # of each record, in JSON Lines
     csv_rows: int | None = None
     csv_has_header: bool = True
+
+    @property
+    def is_lines(self) -> bool:
+        return bool(self.line_numbers)
+
+
+def read_blank_line() -> Any:
+    """The reader of a line that only keeps its place."""
+    raise InferenceError("The line is blank.")
 
 
 def content_type_of(header: str | None, body: bytes) -> MediaType:
@@ -68,11 +73,11 @@ def decode(
     if not body:
         raise InferenceError('The body is empty. Send JSON such as {"inputs": "some text"}.')
     if kind == media_types.NPY:
-        return Decoded([Record(partial(read_npy, body))])
+        return Decoded([partial(read_npy, body)])
     if kind.startswith("image/"):
-        return Decoded([Record(lambda: {"inputs": read_image(body, settings)})])
+        return Decoded([lambda: {"inputs": read_image(body, settings)}])
     if kind.startswith(("audio/", "video/")) or (takes_files and kind in (media_types.BYTES, media_types.FORM)):
-        return Decoded([Record(lambda: {"inputs": body})])
+        return Decoded([lambda: {"inputs": body}])
     if kind not in _TEXTUAL:
         raise InferenceError(
             f"The content type {content_type.name[:100]} cannot be read. Set Content-Type to one of "
@@ -82,15 +87,18 @@ def decode(
     text = decode_text(body, content_type.parameter("charset"))
     if kind == media_types.CSV:
         table = read_csv(text, settings, task_fields)
-        record = Record(lambda: {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]})
-        return Decoded([record], csv_rows=len(table.inputs), csv_has_header=table.has_header)
+
+        def read_rows() -> Any:
+            return {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]}
+
+        return Decoded([read_rows], csv_rows=len(table.inputs), csv_has_header=table.has_header)
     if kind == media_types.TEXT:
-        return Decoded([Record(lambda: {"inputs": text})])
+        return Decoded([lambda: {"inputs": text}])
     # The last chunk of a batch job may be a single line, and its answer is a line like the others'.
     lone_line = settings.batch_job and len(split_lines(text)) == 1
     if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings):
         return _json_lines(text, settings)
-    return Decoded([Record(partial(read_json, text, settings))])
+    return Decoded([partial(read_json, text, settings)])
 
 
 def _json_lines(text: str, settings: Settings) -> Decoded:
@@ -99,7 +107,9 @@ def _json_lines(text: str, settings: Settings) -> Decoded:
     # A batch job pairs answers with lines by position, so there a blank line keeps its place.
     lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if line.strip() or settings.batch_job]
     Limit.INPUTS.check(len(lines), settings)
-    records = [Record(partial(read_json, line, settings), number, blank=not line.strip()) for number, line in lines]
-    if not records:
+    if not lines:
         raise InferenceError('The body is empty. Send a request such as {"inputs": "some text"} on each line.')
-    return Decoded(records, is_lines=True)
+    readers: list[Reader] = [
+        partial(read_json, line, settings) if line.strip() else read_blank_line for _, line in lines
+    ]
+    return Decoded(readers, [number for number, _ in lines])

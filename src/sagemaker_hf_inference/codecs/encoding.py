@@ -7,9 +7,10 @@ from sagemaker_hf_inference.codecs import audio, images, media_types
 from sagemaker_hf_inference.codecs.arrays import write_npy
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, dicts_in, write_csv
 from sagemaker_hf_inference.codecs.decoding import Decoded
-from sagemaker_hf_inference.codecs.events import EventStream, write_events
+from sagemaker_hf_inference.codecs.events import TokenStream, write_events
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
+from sagemaker_hf_inference.messages import Piece
 from sagemaker_hf_inference.settings import Settings
 
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
@@ -17,11 +18,11 @@ WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 def encode(
     predictions: list[Any], accept: str, request: Decoded, settings: Settings
-) -> tuple[bytes | Iterator[bytes], str]:
+) -> tuple[bytes | Iterator[Piece], str]:
     """The body and content type for a request's predictions, one for each of its records."""
     only = None if request.is_lines else predictions[0]
-    if isinstance(only, EventStream):
-        return write_events(only), media_types.EVENTS
+    if isinstance(only, TokenStream):
+        return only.tokens, media_types.EVENTS
     chosen = negotiate(accept, [*WRITABLE, *_also_writable(only)])
     if chosen.kind not in WRITABLE:
         return _in_own_form(only, chosen.kind), chosen.name

@@ -52,7 +52,7 @@ def _requests_in(file: Path, settings: Settings) -> list[Any]:
     kind = content_type_of_file(file, data)
     if kind == media_types.TEXT or (file.suffix == ".tsv" and not _has_header(data, settings)):
         return [{"inputs": max(line.split("\t"), key=len)} for line in split_lines(decode_text(data)) if line.strip()]
-    requests = [record.read() for record in decode(data, media_types.MediaType(kind), settings).records]
+    requests = [read() for read in decode(data, media_types.MediaType(kind), settings).readers]
     whole = requests[0].get("inputs") if isinstance(requests[0], dict) else requests[0]
     return [{"inputs": one} for one in whole] if len(requests) == 1 and isinstance(whole, list) else requests
 

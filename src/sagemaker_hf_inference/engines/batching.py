@@ -14,7 +14,8 @@ _ACCELERATOR_PASS_TOKENS = 2048
 
 
 def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
-    budget = budget or (_ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS)
+    """Each sub-batch's place in `rows`. `budget` is the most tokens in one."""
+    budget = budget or _default_budget(engine)
     pass_cost = _ACCELERATOR_PASS_TOKENS if engine.on_accelerator else _CPU_PASS_TOKENS
     max_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
     start = tokens = 0
@@ -39,9 +40,21 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
         yield slice(start, len(rows))
 
 
+def count_sub_batches(rows: float, tokens: float, engine: Engine, budget: int | None = None) -> float:
+    """An estimate from a request's totals. Rows with no `tokens` are taken for pictures."""
+    max_rows = 1 if engine.signature.batching == "none" else engine.max_rows
+    return (
+        rows / max_rows if max_rows else (tokens or rows * _TOKENS_IN_A_PICTURE) / (budget or _default_budget(engine))
+    )
+
+
 def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
     """The outputs for rows that are sorted by length."""
     return [outputs for part in sub_batches(rows, engine) for outputs in engine.run_rows(rows[part])]
+
+
+def _default_budget(engine: Engine) -> int:
+    return _ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS
 
 
 def _can_join(first: Arrays, row: Arrays, engine: Engine) -> bool:

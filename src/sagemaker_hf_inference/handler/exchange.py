@@ -1,16 +1,18 @@
 """One request on its way through the steps, and the records that it was split into."""
 
 import re
+from collections.abc import Generator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import quote
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.decoding import Decoded, Record, content_type_of
+from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import RequestProcessor
 from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.messages import Request, Response, Usage
+from sagemaker_hf_inference.messages import Piece, Request, Response, Usage
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.guards.caller import Caller
 
@@ -35,20 +37,27 @@ class Exchange:
             budget.bytes_per_number = _NPY_NUMBER_BYTES if "npy" in self.accept.lower() else _TEXT_NUMBER_BYTES
         self.caller = Caller([request], self.budget)
         self.decoded = Decoded([])
-        self.jobs: list[Job] = []
+        self.records: list[Record] = []
+        self.is_read = False  # whether the records have their values yet
+        self.is_dropped = False  # as its caller has gone, or its time is up
         self.error: InferenceError | None = None
         self._reports_bad_records = settings.bad_records == "report"
 
-    def fail(self, job: "Job", error: InferenceError) -> None:
+    def split(self, decoded: Decoded) -> None:
+        """Make a record for each of the body's readers."""
+        lines = zip_longest(decoded.readers, decoded.line_numbers)
+        self.decoded, self.records = decoded, [Record(self, read, line) for read, line in lines]
+
+    def fail(self, record: "Record", error: InferenceError) -> None:
         """A bad record fails the request, or only its own line where that was asked for.
 
         Our own faults never hide in a line, and nor does a limit on the whole request.
         """
-        job.error = error
+        record.error = error
         is_own_fault = error.status < 500 and max(self.estimate.used_share, self.budget.used_share) <= 1
-        in_place = job.record.blank or (self._reports_bad_records and self.decoded.is_lines and is_own_fault)
+        in_place = record.is_blank or (self._reports_bad_records and self.decoded.is_lines and is_own_fault)
         if not in_place and self.error is None:
-            place = f"Line {job.record.line}: " if job.record.line else ""
+            place = f"Line {record.line}: " if record.line else ""
             self.error = InferenceError(place + error.message, error.status)
 
     def response(self, body: bytes, content_type: str) -> Response:
@@ -66,22 +75,34 @@ class Exchange:
         return Response(self.processor.get_response_status_code(), body, safe, self.usage)
 
     def release(self) -> None:
-        """Jobs and tracebacks point back here, and such cycles would keep large bodies alive for long."""
-        self.jobs, self.decoded, self.error = [], Decoded([]), None
+        """Let go of the records and the error, whose cycles with this object would keep large bodies alive."""
+        self.records, self.decoded, self.error = [], Decoded([]), None
 
 
 @dataclass
-class Job:
-    """A record, whose `value` is first the input of the prediction, and then the prediction."""
+class Record:
+    """What is predicted on its own: a line of JSON Lines, or else the whole body."""
 
     exchange: Exchange = field(repr=False)
-    record: Record
-    value: Any = None
+    read: Reader
+    line: int | None = None
+    value: Any = None  # first the input of the prediction, and then the prediction
     error: InferenceError | None = None
 
     @property
+    def is_blank(self) -> bool:
+        return self.read is read_blank_line
+
     def is_live(self) -> bool:
-        return self.error is None and self.exchange.error is None
+        return self.error is None and self.exchange.error is None and not self.exchange.is_dropped
 
     def fail(self, error: InferenceError) -> None:
         self.exchange.fail(self, InferenceError(error.message, error.status))  # a copy, without the traceback
+
+
+@dataclass
+class Stream:
+    """A response whose body is still to be made. Closing `pieces` stops the work behind it."""
+
+    head: Response
+    pieces: Generator[Piece, None, None]

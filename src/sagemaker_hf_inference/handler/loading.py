@@ -35,13 +35,13 @@ class Loaded:
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     acceleration.current = options
     compat.install()
-    guards.install(model.script, settings)
+    guards.install(model, settings)
     script.enter(model)
     hooks = Hooks()
     if model.script:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
-            hooks = _hooks_in(script.import_script(model.script), Path(model.folder), context, settings)
+            hooks = _hooks_in(script.import_script(model.script, model.sources), Path(model.folder), context, settings)
     gpu = options.gpu
     if gpu is not None and not devices.make_current(gpu):
         options, gpu = replace(options, gpu=None), None

@@ -6,6 +6,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.messages import Piece, Token
 from sagemaker_hf_inference.settings import Settings
 
 Body = bytes | Iterator[Any]
@@ -28,6 +29,10 @@ def chunk_bytes(chunk: Any) -> bytes:
     if isinstance(chunk, bytes | bytearray | memoryview):
         return bytes(chunk)
     return write_json(chunk) + b"\n"
+
+
+def as_piece(chunk: Any) -> Piece:
+    return chunk if isinstance(chunk, Token) else chunk_bytes(chunk)
 
 
 def as_line(body: Body, settings: Settings) -> bytes:

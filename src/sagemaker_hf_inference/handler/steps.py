@@ -4,8 +4,8 @@ import logging
 import os
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError, classify, classify_default
@@ -14,43 +14,65 @@ from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import UserModelError
+from sagemaker_hf_inference.tasks.base import Pausable, Result, UserModelError
 from sagemaker_hf_inference.tasks.guards import caller
 
 logger = logging.getLogger(__name__)
 
 
-class Steps:
-    def __init__(self, description: Description, settings: Settings, context: Context) -> None:
-        self._description, self._settings, self._context = description, settings, context
+class Step:
+    """One step of some requests. Inside it, the context, the log and the guards point at them."""
 
-    @contextmanager
-    def running(self, step: str, *exchanges: Exchange) -> Iterator[None]:
-        """Point the context and the log at `exchanges`, time the step, and give any failure its status."""
-        distinct = list(dict.fromkeys(exchanges))
-        self._context.request_processor = [exchange.processor for exchange in exchanges]
-        token = logs.request_id.set(",".join(exchange.request.id for exchange in distinct))
-        caller.current = current = self._caller_of(distinct)
-        started = time.perf_counter()
+    def __init__(self, steps: "Steps", name: str, exchanges: Sequence[Exchange]) -> None:
+        self._steps, self._name = steps, name
+        self._processors = [exchange.processor for exchange in exchanges]
+        self._exchanges = list(dict.fromkeys(exchanges))
+        self._log_id = ",".join(exchange.request.id for exchange in self._exchanges)
+        # Several requests share a new budget. If together they pass it, they are tried again in halves.
+        self._caller = self._exchanges[0].caller
+        if len(self._exchanges) > 1:
+            self._caller = caller.Caller([one.request for one in self._exchanges], Budget(steps.settings))
+
+    def __enter__(self) -> None:
+        self._steps.context.request_processor, caller.current = self._processors, self._caller
+        self._token, self._started = logs.request_id.set(self._log_id), time.perf_counter()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Add up the time, and give any failure its status. sys.exit() in a hook must not end the worker either."""
+        seconds = time.perf_counter() - self._started
+        for exchange in self._exchanges:
+            exchange.usage.seconds[self._name] = exchange.usage.seconds.get(self._name, 0) + seconds
         try:
-            yield
-            if refusal := current.refusal_in_thread:
-                current.refusal_in_thread = None
-                raise refusal
-        except BaseException as error:  # sys.exit() in a hook must not end the worker either
-            raise self._reported(error, step) from None
+            if error is None:
+                error, self._caller.refusal_in_thread = self._caller.refusal_in_thread, None
+            if error is not None:
+                raise self._steps.report(error, self._name) from None
         finally:
-            logs.request_id.reset(token)
-            for exchange in distinct:
-                exchange.usage.seconds[step] = exchange.usage.seconds.get(step, 0) + time.perf_counter() - started
+            logs.request_id.reset(self._token)
 
-    def _caller_of(self, exchanges: list[Exchange]) -> caller.Caller:
-        """Whom the guards check a step against. Several requests share a new budget, and are halved past it."""
-        if len(exchanges) == 1:
-            return exchanges[0].caller
-        return caller.Caller([exchange.request for exchange in exchanges], Budget(self._settings))
+    def run(self, work: Pausable[Result]) -> Pausable[Result]:
+        """Do pausable work in this step, and leave the step at each pause, when other requests may run."""
+        with closing(work):
+            while True:
+                with self:
+                    try:
+                        next(work)
+                    except StopIteration as end:
+                        return end.value
+                yield
 
-    def _reported(self, error: BaseException, step: str) -> InferenceError:
+
+class Steps:
+    """Makes the steps of one worker, and reports their failures."""
+
+    def __init__(self, description: Description, settings: Settings, context: Context) -> None:
+        self._description, self.settings, self.context = description, settings, context
+
+    def __call__(self, name: str, *exchanges: Exchange) -> Step:
+        return Step(self, name, exchanges)
+
+    def report(self, error: BaseException, step: str) -> InferenceError:
+        """Log a failure, and give what its caller is told."""
         hook_name = self._description.steps[step]
         is_ours = hook_name == "default"
         name = f"The default {step} step" if is_ours else hook_name
@@ -64,7 +86,7 @@ class Steps:
             logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)
         else:
             logger.log(level, "%s failed, which gives %d", name, verdict.status, exc_info=error)
-        return InferenceError(self._settings.without_secrets(verdict.message), verdict.status)
+        return InferenceError(self.settings.without_secrets(verdict.message), verdict.status)
 
     def _ran_script(self, error: BaseException) -> bool:
         folder = os.path.dirname(self._description.script or "") + os.sep

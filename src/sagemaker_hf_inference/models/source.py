@@ -3,7 +3,7 @@
 import logging
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
@@ -26,6 +26,7 @@ class LocalModel:
     requirements: str | None = None
     packages: str | None = None  # where those were installed
     version: str = "1"
+    sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # Python files by path, as they once were
 
 
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.server import reloading
 from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.routes import management
+from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.startup import open_registry
 from sagemaker_hf_inference.settings import Settings
@@ -42,10 +45,12 @@ class _HttpServer(uvicorn.Server):
 
 
 async def serve(source: str | None, settings: Settings, host: str) -> None:
-    """Returns after SIGTERM or SIGINT; raises StartupError if the model cannot be served, at first or later."""
+    """Serve until SIGTERM or SIGINT. Raises StartupError if the model cannot be served, at first or later."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    reload_is_asked = asyncio.Event()
+    _on_hang_up(reload_is_asked.set, partial(signals.put_nowait, signal.SIGHUP))
 
     with contextlib.ExitStack() as sockets:
         # Before the model, so that a port which is taken shows at once.
@@ -57,9 +62,12 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
         others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
             doors = [(main, serving_routes(registry)), *others]
-            servers = {_HttpServer(create_app(registry, routes), settings): listeners for listeners, routes in doors}
+            uploads = Uploads(settings)
+            servers = {_HttpServer(create_app(registry, uploads, routes), settings): own for own, routes in doors}
             serving = asyncio.create_task(_serve_all(servers))
-            holding = asyncio.create_task(_load_and_hold(registry, source, _url(host, settings.port[0])))
+            holding = asyncio.create_task(
+                _load_and_hold(registry, source, _url(host, settings.port[0]), reload_is_asked)
+            )
             signalled = asyncio.create_task(signals.get())
             await asyncio.wait([serving, holding, signalled], return_when=asyncio.FIRST_COMPLETED)
             signalled.cancel()
@@ -83,15 +91,32 @@ async def _serve_all(servers: dict[_HttpServer, list[socket.socket]]) -> None:
     await asyncio.gather(*(server.serve(listeners) for server, listeners in servers.items()))
 
 
-async def _load_and_hold(registry: Registry, source: str | None, url: str) -> None:
-    """Ends only by raising the reason why nothing can be served."""
+async def _load_and_hold(registry: Registry, source: str | None, url: str, reload_is_asked: asyncio.Event) -> None:
+    """Load the model and keep it current. Ends only by raising the reason why nothing can be served."""
     if source:
         registry.main_name = registry.settings.name
         await registry.load(registry.main_name, source, registry.settings)
     await registry.backend.until_started()
     registry.has_started = True
     logger.info("Ready: %s", f"POST {url}/invocations" if source else f"{url}, with no model yet")
+    registry.in_background(reloading.reload_when_asked(registry, reload_is_asked))
+    if registry.settings.reload:
+        registry.in_background(reloading.reload_on_change(registry))
     raise await registry.backend.failure
+
+
+def _on_hang_up(reload: Callable[[], None], stop: Callable[[], None]) -> None:
+    """Have SIGHUP reload, unless it comes because our terminal has closed."""
+    terminals = [number for number in (0, 1, 2) if os.isatty(number)]
+    is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as by nohup
+
+    def handle() -> None:
+        if all(map(os.isatty, terminals)) or is_detached:
+            reload()
+        else:
+            stop()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, handle)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -40,7 +40,7 @@ def _helpers() -> anyio.CapacityLimiter:
 
 
 def _in_helper(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to our whole group, they would end it while we drain
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # sent to our whole group, they would end it too
         signal.signal(number, signal.SIG_IGN)
     gc.disable()  # a parser makes millions of objects and no cycles, and collecting among them triples its time
     try:

@@ -1,6 +1,5 @@
 """Start a model server with an empty registry, and clean up after both."""
 
-import asyncio
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -15,7 +14,7 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 @asynccontextmanager
 async def open_registry(settings: Settings, *, keep_stdout_clean: bool = False) -> AsyncIterator[Registry]:
-    """On leaving, no process and no temporary file is left."""
+    """Give a registry on the chosen model server. On leaving, no process and no temporary file is left."""
     with closing(Supervisor(output=sys.stderr.fileno() if keep_stdout_clean else None)) as supervisor:
         libraries.move_unwritable_caches(supervisor.scratch)
         backend = MmsBackend(supervisor, settings) if settings.server == "mms" else NativeBackend(supervisor)
@@ -25,7 +24,5 @@ async def open_registry(settings: Settings, *, keep_stdout_clean: bool = False) 
             yield registry
         finally:
             backend.is_stopping = True
-            for task in registry.background_tasks:
-                task.cancel()
-            await asyncio.gather(*(pool.stop() for pool in registry.pools))
+            await registry.close()
             await backend.stop()

@@ -2,10 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,10 @@ from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
 _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")
 
+Result = TypeVar("Result")
+# Work that yields wherever it may be paused for other requests, or dropped, and returns its result.
+Pausable = Generator[None, None, Result]
+
 
 @dataclass
 class Prediction:
@@ -36,10 +40,13 @@ class Prediction:
 
 @dataclass
 class Call:
+    """A record that has been checked for the default prediction."""
+
     inputs: Any
     parameters: dict[str, Any]
     budget: Budget  # of its request, for what shows only once the work has begun
     stream: bool = False
+    is_wanted: Callable[[], bool] = lambda: True  # false once its caller has gone
 
 
 class WrongInputError(InferenceError):
@@ -108,15 +115,26 @@ class Task:
         if self.known_parameters is not None:
             budget.spend(Limit.INPUTS, len(each_input(call.inputs)) * count_labels(call.parameters))
 
-    def predict(self, calls: Sequence[Call]) -> list[Prediction | BaseException]:
+    def count_passes(self, estimate: Budget) -> float:
+        """About how many parts a request's prediction has, between which it can be paused."""
+        return 0
+
+    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
         """An outcome for each call. An exception from this method itself means that any of them may be at fault."""
         outcomes: list[Prediction | BaseException] = []
         for call in calls:
+            if outcomes:
+                yield
             try:
-                outcomes.append(self.answer(call))
+                outcomes.append((yield from self.answer_in_parts(call)))
             except Exception as error:  # the handler gives it a status
                 outcomes.append(error)
         return outcomes
+
+    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+        """Like `answer`, for a task that can pause between a call's inputs."""
+        yield from ()
+        return self.answer(call)
 
     def answer(self, call: Call) -> Prediction:
         return Prediction(self.call_model(call.inputs, call.parameters))

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
-from sagemaker_hf_inference.engines.batching import sub_batches
+from sagemaker_hf_inference.engines.batching import count_sub_batches, sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.base import Call, Pausable, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 
 logger = logging.getLogger(__name__)
@@ -30,38 +30,33 @@ class Item:
     rows: list[Arrays]
     finish: Callable[[list[Arrays]], Any]
     truncated: bool = False
+    answer: Any = field(default=None, init=False)
+    error: Exception | None = field(default=None, init=False)
+    _outputs: dict[int, Arrays] = field(default_factory=dict, init=False)
+
+    def add(self, position: int, outputs: Arrays) -> None:
+        """Take a row's outputs, and finish at the last, as all the logits of every token are too much to keep."""
+        self._outputs[position] = outputs
+        if len(self._outputs) == len(self.rows):
+            try:
+                self.answer = self.finish([self._outputs.pop(index) for index in range(len(self.rows))])
+            except Exception as error:  # it fails this item's request alone, and the handler gives it a status
+                self.error = error
 
 
 @dataclass
 class Plan:
-    """One record's items, and what turns their answers into its prediction."""
+    """One call's items, and what turns their answers into its prediction."""
 
-    items: list[Item]
+    items: Iterable[Item]  # made one by one, as tokenizing thousands of texts must be pausable too
     assemble: Callable[[list[Any]], Any] = list
 
     @classmethod
     def of(cls, inputs: Any, item_for: Callable[[Any], Item]) -> "Plan":
         """A list of inputs gives a list of answers, and a single input its answer."""
         if isinstance(inputs, list):
-            return cls([item_for(one) for one in inputs])
+            return cls(item_for(one) for one in inputs)
         return cls([item_for(inputs)], lambda answers: answers[0])
-
-
-@dataclass
-class _Progress:
-    item: Item
-    outputs: dict[int, Arrays] = field(default_factory=dict)
-    answer: Any = None
-    error: Exception | None = None
-
-    def add(self, position: int, outputs: Arrays) -> None:
-        """Finishes the item as soon as it can: a vocabulary of logits for every token is too much to keep."""
-        self.outputs[position] = outputs
-        if len(self.outputs) == len(self.item.rows):
-            try:
-                self.answer = self.item.finish([self.outputs.pop(index) for index in range(len(self.item.rows))])
-            except Exception as error:  # it fails this item's request alone, and the handler gives it a status
-                self.error = error
 
 
 class BatchedTask(Task, ABC):
@@ -114,25 +109,36 @@ class BatchedTask(Task, ABC):
         self.engine = getattr(model, "stored_engine", None) or eager_engine(model, built_in)
         try:
             self.measure_outputs(built_in)
-            plans = [self.plan(self.read(data, Budget(self.settings))) for data in options.samples]
+            plans = (self.plan(self.read(data, Budget(self.settings))) for data in options.samples)
+            return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
         except InferenceError as error:
             raise StartupError(f"A sample does not fit the task. {error}") from None
-        return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
 
-    def predict(self, calls: Sequence[Call]) -> list[Prediction | BaseException]:
+    def count_passes(self, estimate: Budget) -> float:
         if not self.batches:
-            return super().predict(calls)
-        plans = [self._plan_or_outcome(call) for call in calls]
-        progress = [[_Progress(item) for item in plan.items] if isinstance(plan, Plan) else [] for plan in plans]
-        self._run([one for record in progress for one in record])
-        return [
-            _outcome(plan, done) if isinstance(plan, Plan) else plan for plan, done in zip(plans, progress, strict=True)
-        ]
+            return 0
+        rows, tokens = (estimate.spent.get(limit.name, 0) for limit in (Limit.INPUTS, Limit.TOKENS))
+        return count_sub_batches(rows, tokens, self.engine, self.settings.batch_tokens)
 
-    def _plan_or_outcome(self, call: Call) -> Plan | Prediction | Exception:
+    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+        if not self.batches:
+            return (yield from super().predict(calls))
+        plans = []
+        for call in calls:
+            plans.append((yield from self._plan_or_outcome(call)))
+        planned = [(call, plan) for call, plan in zip(calls, plans, strict=True) if isinstance(plan, Plan)]
+        yield from self._run([(call, item) for call, plan in planned for item in plan.items])
+        return [_outcome(plan) if isinstance(plan, Plan) else plan for plan in plans]
+
+    def _plan_or_outcome(self, call: Call) -> Pausable[Plan | Prediction | Exception]:
+        """A call's plan with all its items made, or else how the call turned out without the engine."""
         try:
             try:
-                return self.plan_any(replace(call, parameters=dict(call.parameters)))
+                plan, items = self.plan_any(replace(call, parameters=dict(call.parameters))), []
+                for item in plan.items:
+                    items.append(item)
+                    yield
+                return Plan(items, plan.assemble)
             except WrongInputError:
                 if self.is_ours:
                     raise
@@ -140,13 +146,18 @@ class BatchedTask(Task, ABC):
         except Exception as error:  # the handler gives it a status
             return error
 
-    def _run(self, progress: list[_Progress]) -> None:
-        places = [(one, position) for one in progress for position in range(len(one.item.rows))]
-        places.sort(key=lambda place: length_of(place[0].item.rows[place[1]]))
-        rows = [one.item.rows[position] for one, position in places]
+    def _run(self, items: list[tuple[Call, Item]]) -> Pausable[None]:
+        """Run all rows by length, in sub-batches, less those whose caller has gone by then."""
+        places = [(call, item, position) for call, item in items for position in range(len(item.rows))]
+        places.sort(key=lambda place: length_of(place[1].rows[place[2]]))
+        rows = [item.rows[position] for _, item, position in places]
         for part in sub_batches(rows, self.engine, self.settings.batch_tokens):
-            for (one, position), outputs in zip(places[part], self.engine.run_rows(rows[part]), strict=True):
-                one.add(position, outputs)
+            if part.start:
+                yield
+            if wanted := [(item, position) for call, item, position in places[part] if call.is_wanted()]:
+                outputs = self.engine.run_rows([item.rows[position] for item, position in wanted])
+                for (item, position), own in zip(wanted, outputs, strict=True):
+                    item.add(position, own)
 
     def split_parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The pipeline's own reading of `parameters`: those for its preprocessing, and for its postprocessing."""
@@ -171,13 +182,12 @@ class BatchedTask(Task, ABC):
         return {name: torch.from_numpy(values[np.newaxis]) for name, values in arrays.items()}
 
 
-def _outcome(plan: Plan, progress: list[_Progress]) -> Prediction | Exception:
-    if error := next((one.error for one in progress if one.error), None):
+def _outcome(plan: Plan) -> Prediction | Exception:
+    if error := next((item.error for item in plan.items if item.error), None):
         return error
     try:
         tokens = sum(length_of(row) for item in plan.items for row in item.rows)
-        return Prediction(
-            plan.assemble([one.answer for one in progress]), sum(item.truncated for item in plan.items), tokens
-        )
+        value = plan.assemble([item.answer for item in plan.items])
+        return Prediction(value, sum(item.truncated for item in plan.items), tokens)
     except Exception as error:
         return error

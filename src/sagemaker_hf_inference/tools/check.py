@@ -10,7 +10,7 @@ def findings(source: str, settings: Settings) -> dict[str, str]:
 
     async def load() -> dict[str, str]:
         async with local_model(source, settings) as model:
-            description = model.pool.description
+            description = model.current.description
             assert description
             return {
                 "Model": source,

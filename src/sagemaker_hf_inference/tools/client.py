@@ -3,6 +3,7 @@
 import sys
 from urllib.parse import urlsplit
 
+from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.messages import Request, Response, refusal
 from sagemaker_hf_inference.settings import Settings
@@ -17,8 +18,8 @@ def invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Se
         async with local_model(source, settings) as model:
             answer = await model.answer(Request("invoke", data, headers))
             if not isinstance(answer, Response):
-                async for chunk in answer:
-                    write_out(chunk)
+                async for piece in answer:
+                    write_out(write_piece(piece))
             elif answer.status >= 400:
                 raise refusal(answer.status, answer.body)
             else:

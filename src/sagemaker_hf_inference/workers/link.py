@@ -5,7 +5,7 @@ import struct
 
 import msgspec
 
-from sagemaker_hf_inference.messages import Description, Request, Response
+from sagemaker_hf_inference.messages import Description, Event, Request
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 
@@ -30,6 +30,7 @@ class Assignment(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     description: Description
+    batch_size: int  # the requests that it takes when it holds none
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -37,36 +38,48 @@ class Failed(msgspec.Struct, tag=True):
     status: int
 
 
-class Batch(msgspec.Struct, tag=True):
-    number: int
-    requests: list[Request]
+class Submit(msgspec.Struct, tag=True):
+    """Requests by their numbers, which all later frames about them name. No number is used twice."""
+
+    requests: dict[int, Request]
 
 
-class Began(msgspec.Struct, tag=True):
-    """Tells a batch that ended its worker from one that was sent to a worker already dying."""
+class Taken(msgspec.Struct, tag=True):
+    """A worker has begun on a `Submit`. It tells requests that ended a worker from those sent to one already dying."""
 
-    number: int
-
-
-class Answers(msgspec.Struct, tag=True):
-    responses: list[Response]
-    streaming: list[int] = []  # the bodies of these follow in turn, each as chunks and an end
+    numbers: list[int]
 
 
-class Chunk(msgspec.Struct, tag=True):
-    data: bytes
+class Room(msgspec.Struct, tag=True):
+    """How many more requests a busy worker can take. It also shows that the worker makes progress."""
 
-
-class End(msgspec.Struct, tag=True):
-    error: str | None = None
+    count: int
 
 
 class Cancel(msgspec.Struct, tag=True):
     number: int
-    index: int
 
 
-Message = Hello | Assignment | Ready | Failed | Batch | Began | Answers | Chunk | End | Cancel
+class Credit(msgspec.Struct, tag=True):
+    """So much of a stream has been read, and may be made anew."""
+
+    number: int
+    size: int
+
+
+class Release(msgspec.Struct, tag=True):
+    """Nothing follows the `Submit` that had this number, so a worker that offered room may return to MMS."""
+
+    number: int
+
+
+class Events(msgspec.Struct, tag=True):
+    """What one turn has brought, or under MMS one call."""
+
+    events: list[Event]
+
+
+Message = Hello | Assignment | Ready | Failed | Submit | Taken | Room | Cancel | Credit | Release | Events
 
 _ENCODER = msgspec.msgpack.Encoder()
 encode = _ENCODER.encode

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.models.task_inference import read_json
+from sagemaker_hf_inference.models.task_inference import BATCHED_TASKS, canonical, infer_task, read_json
 from sagemaker_hf_inference.settings import MIB, Settings
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
@@ -37,11 +38,21 @@ class Sizing:
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     if machine.neuron_cores:
         return _by_neuron_cores(model, settings, machine)
-    # A script may spend its time in Python, which only more processes speed up.
-    by_cpus = machine.cpus // (settings.threads or (1 if model.script else _THREADS_THAT_PAY))
+    by_cpus = machine.cpus // (settings.threads or (_THREADS_THAT_PAY if _gains_from_threads(model, settings) else 1))
     by_memory = int(0.8 * machine.memory) // _worker_bytes(model)
     workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
+
+
+def _gains_from_threads(model: LocalModel, settings: Settings) -> bool:
+    """Whether requests share large forward passes. A script, or a task that takes one at a time, needs processes."""
+    if model.script:
+        return False
+    try:
+        task = with_stored_task(settings, folder := Path(model.folder)).task
+        return (canonical(task) if task else infer_task(folder)) in BATCHED_TASKS
+    except StartupError:  # a SavedModel, or what the worker will refuse with the same message
+        return True
 
 
 def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
@@ -58,15 +69,20 @@ def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) ->
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), neuron_cores=each)
 
 
-def require_room(model: LocalModel, sizing: Sizing) -> None:
-    """Refuse a model that memory cannot hold, as the kernel might end another model's worker to make room."""
-    needed, free = sizing.workers * _worker_bytes(model), hardware.free_memory_bytes()
-    if needed > free:
+def workers_that_fit(model: LocalModel, sizing: Sizing, replaced: tuple[LocalModel, Sizing] | None = None) -> int:
+    """How many of a model's workers can start now. Fewer than all will do if the `replaced` ones make room later.
+
+    Otherwise the model is refused, as the kernel might end another model's worker to make room.
+    """
+    each, free = _worker_bytes(model), hardware.free_memory_bytes()
+    freed_later = _worker_bytes(replaced[0]) * replaced[1].workers if replaced and free >= each else 0
+    if sizing.workers * each > free + freed_later:
         raise StartupError(
-            f"The model needs about {needed // MIB} MiB, and {free // MIB} MiB are free. "
+            f"The model needs about {sizing.workers * each // MIB} MiB, and {free // MIB} MiB are free. "
             "Unload another, use fewer workers, or use a larger instance.",
             507,
         )
+    return min(sizing.workers, free // each)
 
 
 def _worker_bytes(model: LocalModel) -> int:

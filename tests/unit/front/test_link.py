@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.messages import Request, Streamed, Token
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
-MESSAGES = [link.Hello(1), link.Batch(2, [Request("id", bytes(range(256)), {"accept": "é"})]), link.End("Why.")]
+MESSAGES = [
+    link.Hello(1),
+    link.Submit({2: Request("id", bytes(range(256)), {"accept": "é"})}),
+    link.Events([Streamed(2, Token(1, 7, "a", -0.5, False)), Streamed(3, b"a")]),
+]
 FRAMES = b"".join(map(link.frame, MESSAGES))
 
 

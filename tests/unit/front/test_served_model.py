@@ -71,3 +71,60 @@ async def test_closing_refuses_what_runs_what_waits_and_what_comes(front):
     assert [(await result_of(call)).status for call in (running, waiting)] == [503, 503]
     with pytest.raises(InferenceError, match="Stopping"):
         await result_of(front.call("late"))
+
+
+async def test_a_caller_who_leaves_stops_its_own_request_alone(front):
+    worker = await front.load()
+    leaving, staying = await behind_one(front, worker, "ab")
+    worker.answer_all()
+    await until(lambda: "a" in worker.held)
+    leaving.cancel()
+    assert await until(lambda: worker.cancelled) == ["a"]
+    worker.answer_all()
+    assert (await result_of(staying)).body == b"b"
+
+
+async def test_a_busy_worker_gets_no_more_than_it_has_room_for(front):
+    worker = await front.load()
+    await behind_one(front, worker, "abc")
+    worker.offer_room(2)
+    await until(lambda: len(worker.held) > 1)
+    await settle()
+    assert list(worker.held) == ["first", "a", "b"]
+
+
+async def test_a_small_request_passes_a_large_one_that_waits_behind_another(front):
+    worker = await front.load()
+    front.call("large", bytes(2**21))
+    await until(lambda: worker.held)
+    front.call("large too", bytes(2**21))
+    small = front.call("small")
+    worker.offer_room()
+    await until(lambda: "small" in worker.held)
+    assert list(worker.held) == ["large", "small"]
+    worker.answer("small")
+    assert (await result_of(small)).status == 200
+    worker.answer("large")
+    await until(lambda: "large too" in worker.held)
+
+
+async def test_an_idle_worker_is_preferred_to_a_busy_one_with_room(front):
+    await front.load(workers=2)
+    front.call("large")
+    busy = await until(lambda: next((one for one in front.backend.pools[0].fakes if one.held), None))
+    busy.offer_room()
+    await settle()
+    front.call("small")
+    await until(lambda: all(one.held for one in front.backend.pools[0].fakes))
+    assert list(busy.held) == ["large"]
+
+
+async def test_a_worker_that_reports_progress_is_not_given_up(front, clock):
+    worker = await front.load(timeout=10)
+    call = front.call("a")
+    await until(lambda: worker.held)
+    for _ in range(5):
+        await clock.advance(9)
+        worker.offer_room(0)
+    worker.answer_all()
+    assert (await result_of(call)).status == 200

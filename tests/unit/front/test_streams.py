@@ -1,6 +1,7 @@
 import pytest
 
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import piece_size
 from tests.support.fake_pool import result_of, settle, until
 
 pytestmark = pytest.mark.anyio
@@ -52,15 +53,29 @@ async def test_a_slow_reader_is_waited_for_and_one_who_reads_nothing_is_dropped(
     worker = await front.load(timeout=10)
     stream = await front.open_stream(worker, "s")
     pieces = aiter(stream)
-    for _ in range(8):
+    for _ in range(3):
         worker.push("s", MEGABYTE)
     await until(lambda: not worker._writer.transport.get_write_buffer_size())
-    for _ in range(2):
+    for count in (1, 2):
         await clock.advance(8)
+        assert worker.credit["s"] == (count - 1) * piece_size(MEGABYTE), "credit is for what has been read"
+        worker.offer_room(0)
         assert await result_of(anext(pieces)) == MEGABYTE
     await settle()
     assert not worker.cancelled
-    await clock.advance(11)
+    await clock.advance(8)
+    worker.offer_room(0)
+    await clock.advance(3)
     assert await until(lambda: worker.cancelled) == ["s"]
     with pytest.raises(InferenceError, match="not read in time"):
         await result_of(read_all(pieces, []))
+
+
+async def test_a_slow_reader_holds_up_no_other_request_on_its_worker(front):
+    worker = await front.load()
+    await front.open_stream(worker, "unread")
+    worker.push("unread", MEGABYTE * 8)
+    worker.offer_room()
+    other = await front.open_stream(worker, "other")
+    worker.push("other", b"piece")
+    assert await result_of(anext(aiter(other))) == b"piece"

@@ -27,7 +27,7 @@ def decode(content: str | bytes, content_type: str = media_types.JSON) -> Any:
     if isinstance(content, str):
         content, parsed = content.encode(), MediaType(parsed.name)
     decoded = decoding.decode(bytes(content), parsed, _settings())
-    values = [record.read() for record in decoded.records]
+    values = [read() for read in decoded.readers]
     return values if decoded.is_lines else values[0]
 
 

@@ -21,6 +21,7 @@ from sagemaker_hf_inference.server.http.routes import (
     tf_serving,
     torchserve,
 )
+from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
 
 
@@ -37,8 +38,8 @@ def serving_routes(registry: Registry) -> list[Route]:
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 
 
-def create_app(registry: Registry, routes: list[Route]) -> ASGIApp:
+def create_app(registry: Registry, uploads: Uploads, routes: list[Route]) -> ASGIApp:
     handlers = dict.fromkeys([InferenceError, StartupError, HTTPException, ClientDisconnect, Exception], error_reply)
     app = Starlette(routes=routes, exception_handlers=handlers)
-    app.state.registry, app.state.notes = registry, {}
+    app.state.registry, app.state.uploads, app.state.batch_delays = registry, uploads, {}
     return Middleware(app, registry)

@@ -1,6 +1,6 @@
 """How a route calls a model: with the requests that /invocations would get, so through the same queue and hooks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -14,35 +14,38 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Request, Response
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
+from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.invocations import Written, require_answer
 
 
 def model_in_path(http: HttpRequest) -> ServedModel:
-    """A model has one version, which protocols write as 1 or as 1.0."""
+    """The model that a path names, if it is at the version named there."""
     model, asked = registry_of(http).named(http.path_params["name"]), http.path_params.get("version")
-    if asked is not None and asked.removesuffix(".0") != model.version.removesuffix(".0"):
+    if asked is not None and not is_same_version(asked, model.version):
         raise InferenceError(f"{model.name} has no version {asked[:20]}. Its version is {model.version}.", 404)
     return model
 
 
-def request_with(http: HttpRequest, body: bytes, parts: int) -> Request:
-    request = request_for(http, body, content_type=media_types.JSON, accept=media_types.JSON)
-    return replace(request, parts=parts)
+def is_same_version(one: str, other: str) -> bool:
+    """Whether two versions are the same. Protocols write one as 1 or as 1.0."""
+    return one.removesuffix(".0") == other.removesuffix(".0")
 
 
-async def ask(http: HttpRequest, model: ServedModel, bodies: Sequence[bytes]) -> list[Response]:
+def json_request(http: HttpRequest) -> Request:
+    """A request with no body yet, for the JSON that a protocol has made of a call."""
+    return request_for(http, b"", content_type=media_types.JSON, accept=media_types.JSON)
+
+
+async def invoke_all(http: HttpRequest, model: ServedModel, pin: Version, bodies: Sequence[bytes]) -> list[Response]:
     """The answers to one call's bodies. The call has one status and one budget, so the first refusal ends it."""
-
-    def requests() -> Iterator[Request]:
-        first = request_with(http, b"", len(bodies))
-        return (replace(first, body=body) for body in bodies)
+    empty = replace(json_request(http), parts=len(bodies))
 
     async def gather() -> list[Response]:
         responses: list[Response] = []
         budget, size = Budget(model.settings), 0
-        async with aclosing(model.answer_all(requests())) as answers:
+        async with aclosing(model.answer_all((replace(empty, body=body) for body in bodies), pin)) as answers:
             async for response in answers:
                 require_answer(response, f"Input {len(responses)}: " if len(bodies) > 1 else "")
                 budget.add(response.usage.spent)

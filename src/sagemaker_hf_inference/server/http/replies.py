@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.server.protocols.invocations import write_stream
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ async def while_connected(http: HttpRequest, work: Awaitable[Result]) -> Result:
 
 def reply_with(answer: Answer) -> HttpResponse:
     if isinstance(answer, LiveStream):
-        return StreamedReply(answer.head, _chunks(answer), answer.aclose)
+        return StreamedReply(answer.head, write_stream(answer), answer.aclose)
     return HttpResponse(b"" if answer.status in _WITHOUT_BODY else answer.body, answer.status, answer.headers)
 
 
@@ -58,13 +59,3 @@ class StreamedReply(StreamingResponse):
             pass  # a reply left unfinished closes the connection, which is how its caller learns of the failure
         finally:
             await self._close()
-
-
-async def _chunks(stream: LiveStream) -> AsyncIterator[bytes]:
-    try:
-        async for chunk in stream:
-            yield chunk
-    except InferenceError as error:
-        if not stream.head.headers["content-type"].startswith(media_types.EVENTS):
-            raise
-        yield b"data:" + msgspec.json.encode({"error": error.message, "error_type": "generation"}) + b"\n\n"

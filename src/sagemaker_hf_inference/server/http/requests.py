@@ -20,7 +20,7 @@ def registry_of(http: HttpRequest) -> Registry:
 
 def body_of(http: HttpRequest) -> AbstractAsyncContextManager[bytes]:
     """The body, which counts against the limit on all bodies until the block ends."""
-    return registry_of(http).uploads.body_of(http)
+    return http.app.state.uploads.body_of(http)
 
 
 async def read_body(http: HttpRequest) -> bytes:
@@ -37,7 +37,7 @@ async def read_options(http: HttpRequest) -> dict[str, Any]:
 
 
 def request_for(http: HttpRequest, body: bytes, **headers: str) -> Request:
-    """`headers` replace the caller's; an underscore in a name stands for a hyphen."""
+    """The request for the model. `headers` replace the caller's; an underscore in a name stands for a hyphen."""
     given = dict(http.headers.items())
     if registry_of(http).settings.api_key:  # so that no hook logs it
         given.pop("authorization", None)

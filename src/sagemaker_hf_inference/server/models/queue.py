@@ -1,7 +1,8 @@
-"""Who goes next. There is no timer: a free worker takes what is waiting, so batches grow only when workers are busy."""
+"""Who goes next. There is no timer: a worker with room takes what is waiting, so batches grow only under load."""
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -29,6 +30,9 @@ class Queue(Generic[Ticket]):
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter(self._waiting)
+
     def put(self, ticket: Ticket, size: int) -> None:
         if len(self) >= self._max_requests:
             raise _full(f"{self._max_requests} requests", "MMS_JOB_QUEUE_SIZE")
@@ -38,7 +42,7 @@ class Queue(Generic[Ticket]):
         self.bytes += size
 
     def put_back(self, ticket: Ticket, size: int, *, alone: bool) -> None:
-        """For a request whose worker was lost. It was accepted once, so it goes first and no limit applies."""
+        """Queue a request again whose worker was lost. It was accepted once, so it goes first, past any limit."""
         self._waiting[ticket] = _Place(size, alone)
         self._waiting.move_to_end(ticket, last=False)
         self.bytes += size
@@ -48,13 +52,19 @@ class Queue(Generic[Ticket]):
         self.bytes -= place.size if place else 0
         return place is not None
 
-    def take(self, most: int, free_workers: int = 1) -> list[Ticket]:
-        """The next batch: the oldest requests, and no more than a fair share among the workers that are free."""
-        most = min(most, math.ceil(len(self) / free_workers))
+    def take(
+        self, limit: int, idle_workers: int = 1, fits: Callable[[Ticket], bool] = lambda ticket: True
+    ) -> list[Ticket]:
+        """The next batch: the oldest requests that `fits` allows, and no more than a fair share among idle workers."""
+        limit = min(limit, math.ceil(len(self) / idle_workers))
         batch: list[Ticket] = []
         size = 0
         for ticket, place in self._waiting.items():
-            if batch and (len(batch) == most or place.alone or size + place.size > BATCH_BYTES):
+            if len(batch) == limit:
+                break
+            if not fits(ticket):
+                continue
+            if batch and (place.alone or size + place.size > BATCH_BYTES):
                 break
             batch.append(ticket)
             size += place.size

@@ -1,31 +1,24 @@
-"""The models that a server holds, and their way from a source to ready workers and back."""
+"""The models that a server holds by name, and the changes to them: load, reload, scale and unload."""
 
 import asyncio
 import logging
-import shutil
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import LocalModel, fetch
-from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.metrics import Metrics
+from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.backend import Backend
-from sagemaker_hf_inference.workers.link import Assignment
-from sagemaker_hf_inference.workers.pool import Pool
-from sagemaker_hf_inference.workers.sizing import Machine, require_room, size
 
 logger = logging.getLogger(__name__)
 
-
 _UNLOAD_SECONDS = 20  # for requests that a model has accepted
+_SWITCH_SECONDS = 5  # that a change waits for the old workers to end; they may take as long as they need
 
 
 class Registry:
@@ -35,15 +28,14 @@ class Registry:
         self.models: dict[str, ServedModel] = {}
         self.main_name: str | None = None  # of the model that the server was started for
         self.has_started = False
-        self.uploads = Uploads(settings)
-        self.pools: set[Pool] = set()
-        self.background_tasks: set[asyncio.Task[Any]] = set()
-        self._changing: set[str] = set()
-        self._scratches: dict[str, Path] = {}
+        self._deployer = Deployer(backend)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._retiring: dict[Deployment, asyncio.Task[Any]] = {}
+        self._changing: dict[str, asyncio.Event] = {}
 
     @property
     def is_healthy(self) -> bool:
-        """Of several models, one that is in trouble must not get the whole instance replaced."""
+        """Whether the server's own model can answer. Trouble in another must not get the instance replaced."""
         return self.has_started and (self.main_name is None or self.models[self.main_name].is_healthy)
 
     def main_model(self) -> ServedModel:
@@ -64,105 +56,138 @@ class Registry:
         if name in self.models or name in self._changing:
             raise InferenceError(f"A model named {name[:100]!r} is there already. Unload it first.", 409)
 
+    def require_settled(self, name: str) -> None:
+        if name in self._changing:
+            raise InferenceError(f"{name[:100]!r} is being loaded, scaled or unloaded. Try again shortly.", 409)
+
     async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
-        """Returns when all the model's workers can answer; raises StartupError if they cannot."""
+        """Load a new model, and wait until all its workers can answer. Raises StartupError if they cannot."""
         self.require_free(name)
-        self._changing.add(name)
-        scratch = self._scratches[name] = self.backend.supervisor.new_folder()
-        try:
-            watch = self.backend.supervisor.watching
-            local = await in_thread(lambda: with_packages(fetch(source, settings, scratch), settings, scratch, watch))
-            model = await self._start(name, source, local, settings)
-        except BaseException:
-            shutil.rmtree(self._scratches.pop(name), ignore_errors=True)
-            raise
-        finally:
-            self._changing.remove(name)
-        _log_steps(model)
-        return model
+        async with self._change(name):
+            deployment = await self._deployer.deploy(name, source, settings)
+            self.models[name] = ServedModel(name, deployment, self.metrics, partial(self._lose, name))
+        _log_steps(deployment)
+        return self.models[name]
+
+    async def replace(self, name: str, source: str, settings: Settings) -> None:
+        """Switch a model to a new version once that is ready, so that answers go on, and a failure changes nothing."""
+        model = self.named(name)
+        async with self._change(name):
+            deployment = await self._deployer.deploy(name, source, settings, replaces=model.current)
+            retiring = self._switch(model, deployment)
+        _log_steps(deployment)
+        logger.info("Switched %r to the new version", name)
+        await asyncio.wait([retiring], timeout=_SWITCH_SECONDS)
+
+    async def reload(self, name: str) -> None:
+        """Replace a model with what its source holds now, after any change that is under way. Failures are logged."""
+        await self._until_settled(name)
+        if model := self.models.get(name):
+            logger.info("Reloading %r", name)
+            try:
+                await self.replace(name, model.current.version.source, model.settings)
+            except Exception as error:  # whatever is wrong with the new version, the old one must go on
+                is_foreseen = isinstance(error, StartupError)
+                logger.error(
+                    "%r was not reloaded, and the old version goes on. %s", name, error, exc_info=not is_foreseen
+                )
 
     async def scale(self, name: str, workers: int) -> None:
-        """A new pool takes over once it is ready, so answers go on, and a failure changes nothing."""
-        if self.named(name).pool.sizing.workers == workers:
+        """Switch a model to a new pool of the same version, as each worker's threads depend on their number."""
+        model = self.named(name)
+        if model.current.pool.sizing.workers == workers:
             return
-        old = self._to_change(name)
-        try:
-            settings = replace(old.settings, workers=workers)
-            old.successor = await self._start(name, old.source, old.pool.assignment.model, settings)
-            await self._retire(old)
-        finally:
-            self._changing.remove(name)
+        async with self._change(name):
+            settings = replace(model.settings, workers=workers)
+            retiring = self._switch(model, await self._deployer.start(name, model.current.version, settings))
+        await asyncio.wait([retiring], timeout=_SWITCH_SECONDS)
 
     async def unload(self, name: str) -> None:
-        """Returns when the model's memory is free."""
-        model = self._to_change(name)
-        del self.models[name]
-        self.main_name = None if name == self.main_name else self.main_name
-        try:
-            await self._retire(model)
-        finally:
+        """Remove a model, and wait until its memory is free."""
+        self.require_settled(name)
+        model = self.named(name)
+        async with self._change(name):
+            del self.models[name]
+            self.main_name = None if name == self.main_name else self.main_name
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*map(model.drain, model.deployments)), _UNLOAD_SECONDS)
+            model.close("The model was unloaded.")
             self.metrics.forget(name)
-            shutil.rmtree(self._scratches.pop(name), ignore_errors=True)
-            self._changing.remove(name)
+            retiring = [task for old, task in self._retiring.items() if old.pool.listener is model]
+            await asyncio.gather(self._deployer.stop(model.current), *retiring)
         logger.info("Unloaded %r", name)
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start work that no request waits for. Its failure is logged."""
+
         def finish(task: asyncio.Task[Any]) -> None:
-            self.background_tasks.discard(task)
+            self._tasks.discard(task)
             if not task.cancelled() and task.exception():
                 logger.error("%s", task.exception())
 
-        task = asyncio.create_task(work)
-        self.background_tasks.add(task)
+        self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(finish)
+        return task
 
     def refuse_all(self, reason: str) -> None:
         for model in self.models.values():
             model.close(reason)
 
-    def _to_change(self, name: str) -> ServedModel:
-        if name in self._changing:
-            raise InferenceError(f"{name[:100]!r} is being loaded, scaled or unloaded. Try again shortly.", 409)
-        model = self.named(name)
-        self._changing.add(name)
-        return model
+    async def close(self) -> None:
+        """Stop every change that is under way, and every worker."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._deployer.stop_all()
 
-    async def _start(self, name: str, source: str, local: LocalModel, settings: Settings) -> ServedModel:
-        sizing = size(local, settings, await in_thread(Machine.this_one))
-        if self.models:
-            require_room(local, sizing)
-        logger.info("Loading %s: workers %d, threads in each %d", local.folder, sizing.workers, sizing.threads)
-        pool = self.backend.pool(Assignment(name, local, settings, str(self._scratches[name]), sizing.threads), sizing)
-        self.pools.add(pool)
+    @asynccontextmanager
+    async def _change(self, name: str) -> AsyncIterator[None]:
+        """Be the only change to a model, or refuse."""
+        self.require_settled(name)
+        self._changing[name] = asyncio.Event()
         try:
-            await pool.start()
-        except BaseException:
-            await self._stop(pool)
-            raise
-        pool.on_failure = partial(self._lose, name)
-        self.models[name] = ServedModel(name, source, pool, self.metrics)
-        return self.models[name]
+            yield
+        finally:
+            self._changing.pop(name).set()
 
-    async def _retire(self, model: ServedModel) -> None:
-        model.pool.on_failure = lambda failure: None
-        await model.drain(_UNLOAD_SECONDS)
-        model.close("The model was unloaded.")
-        await self._stop(model.pool)
+    async def _until_settled(self, name: str) -> None:
+        while name in self._changing:
+            await self._changing[name].wait()
 
-    async def _stop(self, pool: Pool) -> None:
-        await pool.stop()
-        self.pools.discard(pool)
+    def _switch(self, model: ServedModel, deployment: Deployment) -> asyncio.Task[Any]:
+        """Make a deployment the current one, and give the task that ends the last when it has finished."""
+        old = model.current
+        model.switch_to(deployment)
+        self._retiring[old] = self.in_background(self._retire(model, old))
+        return self._retiring[old]
+
+    async def _retire(self, model: ServedModel, deployment: Deployment) -> None:
+        try:
+            await model.drain(deployment)
+            model.deployments.remove(deployment)
+            await self._deployer.stop(deployment)
+            if len(model.deployments) == 1 and self.models.get(model.name) is model:
+                await model.current.pool.fill()
+        finally:
+            del self._retiring[deployment]
 
     def _lose(self, name: str, failure: StartupError) -> None:
+        self.in_background(self._remove_if_still_failed(name, failure))
+
+    async def _remove_if_still_failed(self, name: str, failure: StartupError) -> None:
+        """Give up on a model whose workers can no longer load it, unless a change that is under way mends that."""
+        await self._until_settled(name)
+        if name not in self.models or not self.models[name].current.pool.failure:
+            return
         if name == self.main_name:
             self.backend.give_up(failure)
         else:  # a 404 makes SageMaker load it again
             logger.error("%r can no longer be loaded, and is removed. %s", name, failure)
-            self.in_background(self.unload(name))
+            await self.unload(name)
 
 
-def _log_steps(model: ServedModel) -> None:
-    if not (description := model.pool.description):
+def _log_steps(deployment: Deployment) -> None:
+    if not (description := deployment.description):
         return
     for step, function in description.steps.items():
         logger.info(

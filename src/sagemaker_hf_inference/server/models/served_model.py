@@ -1,158 +1,206 @@
-"""A model as the protocols see it: a queue in front of a pool of workers."""
+"""A model as callers see it: one name and one queue for as long as it is loaded, whichever deployment answers."""
 
 import asyncio
-import logging
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request, Response, error_response
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.messages import Request, Response, Usage
 from sagemaker_hf_inference.server.metrics import Metrics
+from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
-from sagemaker_hf_inference.workers.pool import Pool
-from sagemaker_hf_inference.workers.streams import Answer, LiveStream
-from sagemaker_hf_inference.workers.worker import Worker, WorkerLostError
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers.pool import Listener
+from sagemaker_hf_inference.workers.streams import Answer
+from sagemaker_hf_inference.workers.ticket import Loss, Ticket
+from sagemaker_hf_inference.workers.worker import Worker
 
-logger = logging.getLogger(__name__)
-
-_MAX_ATTEMPTS = 5  # to workers that died before they began; it bounds what no rule below foresees
-
-
-@dataclass(eq=False)
-class _Ticket:
-    request: Request
-    answer: asyncio.Future[Answer]
-    queued: float = field(default_factory=time.monotonic)
-    attempts: int = 0
-    is_suspect: bool = False  # it was in a batch that ended its worker
-
-    def settle(self, answer: Answer) -> None:
-        if not self.answer.done():
-            self.answer.set_result(answer)
-        elif isinstance(answer, LiveStream):
-            answer.close()
-
-    def refuse(self, message: str, status: int) -> None:
-        self.settle(error_response(InferenceError(message, status)))
+_MAX_ATTEMPTS = 5  # on workers that died before they began; it bounds what no rule below foresees
+_SMALL_BYTES = 2**16
+_PASSING_SHARE = 0.25  # a larger body joins a busy worker only if it is at most this much of one that is there
 
 
-class ServedModel:
-    def __init__(self, name: str, source: str, pool: Pool, metrics: Metrics) -> None:
-        self.name, self.source, self.pool = name, source, pool
-        self.settings, self.version = pool.assignment.settings, pool.assignment.model.version
-        self.successor: ServedModel | None = None
+class ServedModel(Listener):
+    def __init__(
+        self, name: str, first: Deployment, metrics: Metrics, on_failure: Callable[[StartupError], None]
+    ) -> None:
+        """`on_failure` is called if the current deployment can no longer load the model."""
+        self.name = name
         self.loaded_at = int(time.time())
-        self.queue: Queue[_Ticket] = Queue(self.settings.queue_size, self.settings.queue_bytes)
-        self._running: dict[Worker, tuple[asyncio.Task[None], list[_Ticket]]] = {}
+        self.queue: Queue[Ticket] = Queue(first.settings.queue_size, first.settings.queue_bytes)
+        self.deployments: list[Deployment] = []  # the current one, then those that are finishing their requests
+        self._pins: Counter[Version] = Counter()
+        self._changed = asyncio.Event()
         self._closed_because: str | None = None
-        self._metrics = metrics
-        metrics.follow(name, lambda: len(self.queue), lambda: len(pool.ready))
-        pool.on_change, pool.on_loss = self._dispatch, metrics.restarts.labels(name).inc
+        self._reported_failure: StartupError | None = None
+        self._metrics, self._on_failure = metrics, on_failure
+        metrics.follow(name, lambda: len(self.queue), lambda: len(self.current.pool.ready))
+        self.switch_to(first)
+
+    @property
+    def current(self) -> Deployment:
+        return self.deployments[0]
+
+    @property
+    def settings(self) -> Settings:
+        return self.current.settings
+
+    @property
+    def version(self) -> str:
+        return self.current.version.files.version
 
     @property
     def is_healthy(self) -> bool:
-        return bool(self.pool.ready) and not self.pool.failure and not self._closed_because
+        return bool(self.current.pool.ready) and self.current.can_answer and not self._closed_because
 
-    async def answer(self, request: Request) -> Answer:
-        """Cancel this when the caller has gone: a request that is still waiting is then never run."""
-        with self._queued([request]) as (ticket,):
+    async def answer(self, request: Request, pin: Version | None = None) -> Answer:
+        """Queue a request, and wait for its answer. Cancel this when the caller has gone, and the work stops."""
+        with self._queued([request], pin) as (ticket,):
             return await ticket.answer
 
-    async def answer_all(self, requests: Iterable[Request]) -> AsyncGenerator[Response, None]:
+    async def answer_all(
+        self, requests: Iterable[Request], pin: Version | None = None
+    ) -> AsyncGenerator[Response, None]:
         """Whole answers, in order, for any number of requests. They take only part of the queue at a time."""
-        remaining = iter(requests)
-        at_once = max(1, min(self.settings.batch_size * self.pool.sizing.workers, self.settings.queue_size // 4))
+        remaining = (replace(request, wants_whole=True) for request in requests)
+        at_once = max(
+            1, min(self.settings.batch_size * self.current.pool.sizing.workers, self.settings.queue_size // 4)
+        )
         while part := list(islice(remaining, at_once)):
-            with self._queued(part) as tickets:
+            with self._queued(part, pin) as tickets:
                 for ticket in tickets:
                     answer = await ticket.answer
-                    yield await answer.whole(self.settings) if isinstance(answer, LiveStream) else answer
+                    assert isinstance(answer, Response)
+                    yield answer
 
     @contextmanager
-    def _queued(self, requests: Sequence[Request]) -> Iterator[list[_Ticket]]:
-        if self.successor:  # the request was still arriving when the model was scaled
-            with self.successor._queued(requests) as tickets:
-                yield tickets
-            return
-        if self._closed_because or not self.pool.sizing.workers:
-            raise InferenceError(self._closed_because or "The model has no workers. Scale it up first.", 503)
-        tickets = [_Ticket(request, asyncio.get_running_loop().create_future()) for request in requests]
+    def pinned(self) -> Iterator[Deployment]:
+        """Keep the current version running, for a call that names it, or that makes several requests."""
+        self._require_open(None)
+        version = (deployment := self.current).version
+        self._pins[version] += 1
+        try:
+            yield deployment
+        finally:
+            self._pins -= Counter([version])
+            self._changed.set()
+
+    def switch_to(self, deployment: Deployment) -> None:
+        """Have a started deployment take what waits and what comes. The last one finishes what it holds."""
+        self.deployments.insert(0, deployment)
+        deployment.pool.listener = self
+        self.on_change()
+
+    async def drain(self, deployment: Deployment) -> None:
+        """Wait until a deployment holds no request, and no other depends on it, or the model is closed."""
+        while not self._closed_because and (any(deployment.pool.tickets()) or deployment in self._needed()):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def close(self, reason: str) -> None:
+        """Refuse all that is unanswered, and all that comes."""
+        self._closed_because = reason
+        for ticket in [*self.queue, *(ticket for one in self.deployments for ticket in one.pool.tickets())]:
+            self.queue.remove(ticket)
+            ticket.refuse(reason, 503)
+        self._changed.set()
+
+    def on_change(self) -> None:
+        if (failure := self.current.pool.failure) and failure is not self._reported_failure:
+            self._reported_failure = failure
+            self._on_failure(failure)
+        if not all(one.can_answer for one in self.deployments):
+            for ticket in [ticket for ticket in self.queue if not self._deployment_for(ticket.pin)]:
+                self.queue.remove(ticket)
+                ticket.refuse(self._why_unavailable(), 503)
+        self._dispatch()
+        self._changed.set()
+
+    def on_restart(self) -> None:
+        self._metrics.restarts.labels(self.name).inc()
+
+    def on_usage(self, usage: Usage) -> None:
+        if not self._closed_because:  # its series may have been removed
+            self._metrics.record(self.name, usage)
+
+    def on_losses(self, losses: Sequence[Loss]) -> None:
+        """Try lost requests again. Only one that was alone when its worker died is at fault."""
+        for loss in reversed(losses):
+            ticket = loss.ticket
+            ticket.attempts += 1
+            if ticket.answer.done():
+                ticket.refuse("The worker ended before the answer did.", 500)
+            elif ticket.attempts < _MAX_ATTEMPTS and not loss.was_alone:
+                ticket.is_suspect |= loss.had_begun
+                self.queue.put_back(ticket, ticket.size, alone=ticket.is_suspect)
+            elif loss.timed_out:
+                ticket.refuse(
+                    f"The request took more than {self.settings.timeout:g} s, so its worker was ended. The server's "
+                    "log shows where it was; SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS raises the limit.",
+                    504,
+                )
+            else:
+                ticket.refuse("The worker died with this request, and is being replaced. See the server's log.", 500)
+
+    @contextmanager
+    def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Ticket]]:
+        self._require_open(pin)
+        tickets = [Ticket(request, pin) for request in requests]
         try:
             for ticket in tickets:
-                self.queue.put(ticket, len(ticket.request.body))
+                self.queue.put(ticket, ticket.size)
             self._dispatch()
             yield tickets
         except BaseException:
             for ticket in tickets:
                 self.queue.remove(ticket)
-                if not ticket.answer.cancel() and not ticket.answer.cancelled():
-                    ticket.settle(ticket.answer.result())  # which closes a stream that nobody will read
+                ticket.cancel()
+            self._changed.set()
             raise
 
-    async def drain(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._running and (left := deadline - time.monotonic()) > 0:
-            await asyncio.wait([task for task, _ in self._running.values()], timeout=left)
+    def _require_open(self, pin: Version | None) -> None:
+        if self._closed_because or not (self._deployment_for(pin) if pin else self.current.can_answer):
+            raise InferenceError(self._closed_because or self._why_unavailable(), 503)
 
-    def close(self, reason: str) -> None:
-        """Refuse all that is unanswered, and all that comes."""
-        self._closed_because = reason
-        unanswered = [ticket for _, batch in self._running.values() for ticket in batch]
-        while self.queue:
-            unanswered += self.queue.take(len(self.queue))
-        for ticket in unanswered:
-            ticket.refuse(reason, 503)
+    def _why_unavailable(self) -> str:
+        if self.current.pool.failure:
+            return "The model can no longer be loaded. The server's log says why."
+        if self.current.can_answer:
+            return "This version of the model has lost its workers. Send the request again."
+        return "The model has no workers. Scale it up first."
+
+    def _deployment_for(self, pin: object) -> Deployment | None:
+        """The newest deployment that can answer a request with this pin."""
+        return next((one for one in self.deployments if one.can_answer and pin in (None, one.version)), None)
+
+    def _needed(self) -> set[Deployment | None]:
+        return {self._deployment_for(pin) for pin in {*self._pins, *(ticket.pin for ticket in self.queue)}}
 
     def _dispatch(self) -> None:
-        if self.pool.failure and not self._closed_because:
-            self.close("The model can no longer be loaded. The server's log says why.")
-        # Under MMS a batch may run on another worker than the one that it was counted against.
-        free = [worker for worker in self.pool.ready if worker not in self._running]
-        while free and self.queue and not self._closed_because:
-            batches = self.pool.description and self.pool.description.batches
-            batch = self.queue.take(self.settings.batch_size if batches else 1, len(free))
-            self._metrics.batch_size.labels(self.name).observe(len(batch))
-            for ticket in batch:
-                self._metrics.queue_seconds.labels(self.name).observe(time.monotonic() - ticket.queued)
-            worker = free.pop()
-            self._running[worker] = asyncio.create_task(self._run(worker, batch)), batch
+        """Give each worker with room its share of the queue."""
+        for deployment in self.deployments if self.queue else ():
+            workers = deployment.pool.with_room()
+            for place, worker in enumerate(workers):
+                idle = sum(not other.held for other in workers[place:])
+                fits = partial(self._fits, deployment, worker, _largest_to_join(worker))
+                if batch := self.queue.take(worker.room, max(idle, 1), fits):
+                    self._metrics.batch_size.labels(self.name).observe(len(batch))
+                    for ticket in batch:
+                        self._metrics.queue_seconds.labels(self.name).observe(time.monotonic() - ticket.queued_at)
+                    deployment.pool.submit(worker, batch)
 
-    async def _run(self, worker: Worker, batch: list[_Ticket]) -> None:
-        def deliver(index: int, answer: Answer) -> None:
-            batch[index].settle(answer)
-            self._metrics.record(self.name, (answer.head if isinstance(answer, LiveStream) else answer).usage)
+    def _fits(self, deployment: Deployment, worker: Worker, max_bytes: float, ticket: Ticket) -> bool:
+        is_allowed = ticket.size <= max_bytes and not (ticket.is_suspect and worker.held)
+        return is_allowed and self._deployment_for(ticket.pin) is deployment
 
-        try:
-            logs.request_id.set(",".join(ticket.request.id for ticket in batch))  # this task has a context of its own
-            await self.pool.run(worker, [ticket.request for ticket in batch], deliver)
-        except WorkerLostError as loss:
-            for ticket in reversed(batch):
-                self._retry_or_refuse(ticket, loss, was_alone=len(batch) == 1)
-        except Exception:
-            logger.exception("A batch was lost in the front, which is a bug")
-            worker.kill()
-            for ticket in batch:
-                ticket.refuse("The server lost this request. Its log has the traceback.", 500)
-        finally:
-            del self._running[worker]
-            self._dispatch()
 
-    def _retry_or_refuse(self, ticket: _Ticket, loss: WorkerLostError, *, was_alone: bool) -> None:
-        ticket.attempts += 1
-        if ticket.answer.done():
-            return
-        if ticket.attempts < _MAX_ATTEMPTS and not (was_alone and loss.had_begun):
-            ticket.is_suspect |= loss.had_begun
-            self.queue.put_back(ticket, len(ticket.request.body), alone=ticket.is_suspect)
-        elif loss.timed_out:
-            ticket.refuse(
-                f"The request took more than {self.settings.timeout:g} s, so its worker was ended. The server's log "
-                "shows where it was; SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS raises the limit.",
-                504,
-            )
-        else:
-            ticket.refuse("The worker died with this request, and is being replaced. See the server's log.", 500)
+def _largest_to_join(worker: Worker) -> float:
+    """The largest body that may pass those on a worker. Another large one does better to wait for whichever is free."""
+    largest = max((ticket.size for ticket in worker.held.values()), default=0)
+    return max(_SMALL_BYTES, _PASSING_SHARE * largest) if largest > _SMALL_BYTES else float("inf")

@@ -1,22 +1,20 @@
-"""From OpenAI's options to a generation request, and from its answer to pieces of text."""
+"""From OpenAI's options to a generation request, and from its answer to the text that each step adds."""
 
-import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from starlette.requests import Request
+from msgspec.structs import replace
 
 from sagemaker_hf_inference.checks import STOP_TEXTS
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Response, value_in
-from sagemaker_hf_inference.server.http.model_calls import request_with
+from sagemaker_hf_inference.messages import Request, Response, Token, value_in
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_answer, task_of
-from sagemaker_hf_inference.workers.streams import Answer
 
 # Ignoring one of these would give another answer than the caller asked for.
 _UNSUPPORTED = (
@@ -33,15 +31,15 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 @dataclass
-class Piece:
+class Delta:
     choice: int
     text: str
-    finish_reason: str | None = None  # the last piece of a choice has this, and the counts
+    finish_reason: str | None = None  # the last delta of a choice has this, and the counts
     prompt_tokens: int = 0
     new_tokens: int = 0
 
 
-Pieces = AsyncGenerator[Piece, None]
+Deltas = AsyncGenerator[Delta, None]
 
 
 def messages_in(call: dict[str, Any]) -> list[dict[str, str]]:
@@ -81,48 +79,36 @@ def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
     return options | ({"stop": stops} if stops else {})
 
 
-async def generate(http: Request, model: ServedModel, prompts: list[str], options: dict[str, Any]) -> Pieces:
-    """The pieces for each prompt in turn. Prompts are given as JSON."""
-    budget = Budget(model.settings)
-    streams = bool(model.pool.description and model.pool.description.streams)
-    if not streams and task_of(model) == "text-generation":
-        options = options | {"return_full_text": False}
-    for choice, prompt in enumerate(prompts):
-        own = options | ({"seed": options["seed"] + choice} if "seed" in options else {})
-        answer = await model.answer(
-            request_with(http, body_with(prompt, members_of(own), stream=streams), len(prompts))
-        )
-        try:
+async def generate(model: ServedModel, empty: Request, prompts: list[str], options: dict[str, Any]) -> Deltas:
+    """The text for each prompt in turn, from one version. Prompts are JSON, and `empty` has the headers to send."""
+    with model.pinned() as deployment:
+        budget = Budget(deployment.settings)
+        # Hooks expect a whole prediction, and say nothing of tokens.
+        streams = bool(deployment.description and deployment.description.streams)
+        if not streams and task_of(deployment.description) == "text-generation":
+            options = options | {"return_full_text": False}
+        for choice, prompt in enumerate(prompts):
+            own = options | ({"seed": options["seed"] + choice} if "seed" in options else {})
+            body = body_with(prompt, members_of(own), stream=streams)
+            request = replace(empty, body=body, parts=len(prompts), wants_whole=not streams)
+            answer, stops = await model.answer(request, deployment.version), _Stops(options.get("stop", []))
             if isinstance(answer, Response):
                 require_answer(answer)
-            budget.add((answer if isinstance(answer, Response) else answer.head).usage.spent)
-            stops = _Stops(options.get("stop", []))
-            if not streams:  # hooks expect a whole prediction, and say nothing of tokens
-                whole = answer if isinstance(answer, Response) else await answer.whole(model.settings)
-                text = await offload(len(whole.body), _text_in, whole.body, model.name)
-                yield Piece(choice, stops.release(text, is_last=True), "stop")
+                budget.add(answer.usage.spent)
+                text = await offload(len(answer.body), _text_in, answer.body, model.name)
+                yield Delta(choice, stops.release(text, is_last=True), "stop")
                 continue
-            async for event in _events(answer):
-                details = event["details"]
-                text = stops.release(event["token"]["text"], is_last=bool(details))
-                if details:
-                    reason = "length" if details["finish_reason"] == "length" else "stop"
-                    yield Piece(choice, text, reason, details["input_length"], details["generated_tokens"])
-                elif text:
-                    yield Piece(choice, text)
-        finally:
-            if not isinstance(answer, Response):
-                answer.close()
-
-
-async def _events(answer: Answer) -> AsyncIterator[Any]:
-    """A worker's chunk is one whole event; under MMS they all come at once."""
-    if isinstance(answer, Response):
-        for frame in answer.body.split(b"\n\n")[:-1]:
-            yield json.loads(frame.removeprefix(b"data:"))
-    else:
-        async for frame in answer:
-            yield json.loads(frame.removeprefix(b"data:"))
+            with closing(answer):
+                budget.add(answer.head.usage.spent)
+                async for token in answer:
+                    if not isinstance(token, Token):
+                        raise InferenceError(f"{model.name} streams something else than tokens.", 500)
+                    text = stops.release(token.text, is_last=token.finish is not None)
+                    if token.finish:
+                        reason = "length" if token.finish.reason == "length" else "stop"
+                        yield Delta(choice, text, reason, token.finish.prompt_tokens, token.index)
+                    elif text:
+                        yield Delta(choice, text)
 
 
 def _text_in(body: bytes, model: str) -> str:

@@ -1,19 +1,22 @@
-"""How a protocol asks the model: with the requests that /invocations would get, so through the same queue and hooks."""
+"""The bodies and streams of /invocations, which every other protocol translates to and from."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.events import write_event, write_piece
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Response, message_in
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.messages import Description, Response, message_in
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers.streams import LiveStream
 
 Written = tuple[bytes, dict[str, str]]  # a reply's body, and its own headers
 
 
-def task_of(model: ServedModel) -> str | None:
-    return model.pool.description.task if model.pool.description else None
+def task_of(description: Description | None) -> str | None:
+    return description.task if description else None
 
 
 def members_of(fields: dict[str, Any]) -> str:
@@ -37,3 +40,14 @@ def check_fan_out(count: int, shared: str, settings: Settings) -> None:
 def require_answer(response: Response, place: str = "") -> None:
     if response.status >= 400:
         raise InferenceError(place + message_in(response.body), response.status)
+
+
+async def write_stream(stream: LiveStream) -> AsyncIterator[bytes]:
+    """A stream's bytes. Among server-sent events a failure is one more event; elsewhere it is raised."""
+    try:
+        async for piece in stream:
+            yield write_piece(piece)
+    except InferenceError as error:
+        if not stream.head.headers["content-type"].startswith(media_types.EVENTS):
+            raise
+        yield write_event({"error": error.message, "error_type": "generation"})

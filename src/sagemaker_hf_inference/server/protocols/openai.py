@@ -1,4 +1,4 @@
-"""OpenAI's routes for embeddings, chat and completions."""
+"""OpenAI's calls and replies for embeddings, chat and completions."""
 
 import base64
 import json
@@ -15,7 +15,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
 from sagemaker_hf_inference.server.protocols import completion
-from sagemaker_hf_inference.server.protocols.completion import Piece
+from sagemaker_hf_inference.server.protocols.completion import Delta
 from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of
 from sagemaker_hf_inference.settings import Settings
@@ -99,25 +99,25 @@ class Writer:
         }
         self._usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
-    async def whole(self, pieces: completion.Pieces) -> dict[str, Any]:
+    async def whole(self, deltas: completion.Deltas) -> dict[str, Any]:
         choices, text = [], ""
-        async with aclosing(pieces):
-            async for piece in pieces:
-                text += piece.text
-                if piece.finish_reason:
-                    choices.append(self._choice(piece, "message", {"role": "assistant", "content": text}))
+        async with aclosing(deltas):
+            async for delta in deltas:
+                text += delta.text
+                if delta.finish_reason:
+                    choices.append(self._choice(delta, "message", {"role": "assistant", "content": text}))
                     text = ""
         return {**self._head, "choices": choices, "usage": self._usage}
 
-    async def events(self, first: Piece, rest: completion.Pieces, *, with_usage: bool) -> AsyncIterator[bytes]:
+    async def events(self, first: Delta, rest: completion.Deltas, *, with_usage: bool) -> AsyncIterator[bytes]:
         head = self._head | ({"object": "chat.completion.chunk"} if self._is_chat else {})
-        piece: Piece | None = first
+        delta: Delta | None = first
         starts = True
         try:
-            while piece:
-                delta = ({"role": "assistant"} if starts else {}) | {"content": piece.text}
-                yield _event(head | {"choices": [self._choice(piece, "delta", delta)]})
-                starts, piece = bool(piece.finish_reason), await anext(rest, None)
+            while delta:
+                message = ({"role": "assistant"} if starts else {}) | {"content": delta.text}
+                yield _event(head | {"choices": [self._choice(delta, "delta", message)]})
+                starts, delta = bool(delta.finish_reason), await anext(rest, None)
         except InferenceError as error:
             yield _event(error_body("/v1/", error))
             return
@@ -125,12 +125,12 @@ class Writer:
             yield _event(head | {"choices": [], "usage": self._usage})
         yield b"data: [DONE]\n\n"
 
-    def _choice(self, piece: Piece, field: str, message: dict[str, str]) -> dict[str, Any]:
-        read = piece.prompt_tokens if piece.choice % self._each == 0 else 0
-        for name, count in zip(self._usage, (read, piece.new_tokens, read + piece.new_tokens), strict=True):
+    def _choice(self, delta: Delta, field: str, message: dict[str, str]) -> dict[str, Any]:
+        read = delta.prompt_tokens if delta.choice % self._each == 0 else 0
+        for name, count in zip(self._usage, (read, delta.new_tokens, read + delta.new_tokens), strict=True):
             self._usage[name] += count
         content = {field: message} if self._is_chat else {"text": message["content"]}
-        return {"index": piece.choice, **content, "logprobs": None, "finish_reason": piece.finish_reason}
+        return {"index": delta.choice, **content, "logprobs": None, "finish_reason": delta.finish_reason}
 
 
 def _event(value: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""TorchServe's inference API. Its /ping and its errors are ours already."""
+"""The forms and untyped bodies that TorchServe's clients send."""
 
 import json
 

@@ -4,15 +4,17 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.codecs.events import EventStream
+from sagemaker_hf_inference.codecs.events import TokenStream
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import (
     CHARACTERS_PER_TOKEN,
     Call,
+    Pausable,
     Prediction,
     Task,
     count_characters,
@@ -51,6 +53,20 @@ class Generation(Task):
                 if isinstance(prompt, str) and len(prompt) > context.tokens:
                     self._check_length(prompt, context)
 
+    def count_passes(self, estimate: Budget) -> float:
+        return estimate.spent.get(Limit.INPUTS.name, 0)
+
+    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+        """Generate for a list's prompts in turn, as its pipeline would. With a seed they are one random sequence."""
+        if not self.is_ours or each_input(call.inputs) is not call.inputs or call.parameters.get("seed") is not None:
+            return self.answer(call)
+        answers, size = [], call.parameters.get("batch_size") or 1
+        for start in range(0, len(call.inputs), size):
+            if start:
+                yield
+            answers += self.answer(replace(call, inputs=call.inputs[start : start + size])).value
+        return Prediction(answers)
+
     def answer(self, call: Call) -> Prediction:
         options = dict(call.parameters)
         if stop := next(filter(None, [options.pop(name, None) for name in ("stop", "stop_strings")]), None):
@@ -65,7 +81,7 @@ class Generation(Task):
             with _seeded(seed):
                 return self.call_model(call.inputs, options | hooks)
 
-        return Prediction(EventStream(stream_tokens(self.model, generate, options)) if call.stream else generate({}))
+        return Prediction(TokenStream(stream_tokens(self.model, generate, options)) if call.stream else generate({}))
 
     @property
     def can_stream(self) -> bool:

@@ -1,9 +1,11 @@
-"""Turn `generate`, which calls back, into events that are pulled, in the form of Text Generation Inference."""
+"""Turn `generate`, which calls back, into tokens that are pulled."""
 
 import queue
 import threading
 from collections.abc import Callable, Generator
 from typing import Any
+
+from sagemaker_hf_inference.messages import Finish, FinishReason, Token
 
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
 
@@ -50,7 +52,7 @@ class _Streamer:
 
 def stream_tokens(
     pipeline: Any, generate: Callable[[dict[str, Any]], Any], options: dict[str, Any]
-) -> Generator[dict[str, Any], None, None]:
+) -> Generator[Token, None, None]:
     streamer, special = _Streamer(), set(pipeline.tokenizer.all_special_ids)
     thread = threading.Thread(target=streamer.run, args=[generate], daemon=True)
     thread.start()
@@ -59,17 +61,12 @@ def stream_tokens(
         prompt = streamer.prompt or []
         detokenizer = _Detokenizer(pipeline.tokenizer, prompt[-_CONTEXT_TOKENS:])
         while current:
-            # The last event carries the whole text, so each waits to see whether another follows.
+            # The last token carries the whole text, so each waits to see whether another follows.
             (token, logprob), current, index = current, streamer.next_token(), index + 1
             piece = detokenizer.add(token, is_last=current is None)
             text += piece
-            about = {"id": token, "text": piece, "logprob": logprob, "special": token in special}
-            event = {"index": index, "token": about, "generated_text": None, "details": None}
-            if current is None:
-                reason = _finish_reason(pipeline, token, text, options)
-                details = {"finish_reason": reason, "generated_tokens": index, "input_length": len(prompt)}
-                event |= {"generated_text": text, "details": details}
-            yield event
+            finish = None if current else Finish(_finish_reason(pipeline, token, text, options), text, len(prompt))
+            yield Token(index, token, piece, logprob, token in special, finish)
     finally:
         streamer.is_unwanted.set()
         thread.join()
@@ -94,7 +91,7 @@ class _Detokenizer:
         return after[len(before) :]
 
 
-def _finish_reason(pipeline: Any, token: int, text: str, options: dict[str, Any]) -> str:
+def _finish_reason(pipeline: Any, token: int, text: str, options: dict[str, Any]) -> FinishReason:
     ends = options.get("eos_token_id", pipeline.model.generation_config.eos_token_id)
     if token in (ends if isinstance(ends, list) else [ends]):
         return "eos_token"

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.after_import import after_import
 from sagemaker_hf_inference.tasks.guards import caller, generate, pipelines, templates, tokenizers
 
 
-def install(script: str | None, settings: Settings) -> None:
-    caller.operator = caller.Operator(Path(script).parent if script else None, settings)
+def install(model: LocalModel, settings: Settings) -> None:
+    caller.operator = caller.Operator(Path(model.script).parent if model.script else None, model.sources, settings)
     after_import("transformers.generation.utils", generate.guard_torch)
     after_import("transformers.generation.tf_utils", generate.guard_tensorflow)
     after_import("transformers.pipelines.base", pipelines.guard)

@@ -1,6 +1,7 @@
 """Tell what a caller sent from what the script itself chose, though both reach transformers as keyword arguments."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -109,6 +110,7 @@ class Operator:
     """What the one who runs the server has written: the script's source and the default parameters."""
 
     code: Path | None
+    sources: Mapping[str, bytes]  # the snapshot, which stands for the files on disk if there is one
     settings: Settings
 
     def names(self, name: str) -> bool:
@@ -116,8 +118,11 @@ class Operator:
 
     @cached_property
     def _text(self) -> str:
-        files = (file for file in self.code.rglob("*.py") if file.is_file()) if self.code else ()
-        return "\n".join([json.dumps(self.settings.parameters), *(file.read_text("latin-1") for file in files)])
+        if self.code is None:
+            return json.dumps(self.settings.parameters)
+        kept = [text for path, text in self.sources.items() if Path(path).is_relative_to(os.path.abspath(self.code))]
+        texts = kept or [file.read_bytes() for file in self.code.rglob("*.py") if file.is_file()]
+        return "\n".join([json.dumps(self.settings.parameters), *(text.decode("latin-1") for text in texts)])
 
 
 # Not context variables, since scripts call `generate` in threads of their own.

@@ -1,6 +1,6 @@
 """Embeddings, similarity and ranking, with the numbers that sentence-transformers gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ class SentenceEmbeddings(TextTask):
 
         return Plan(self._items([inputs["source_sentence"], *inputs["sentences"]], call), compared)
 
-    def _items(self, texts: list[Any], call: Call) -> list[Item]:
+    def _items(self, texts: list[Any], call: Call) -> Iterator[Item]:
         pooling, parameters = self._pooling, call.parameters
         prompt, dimensions = self._prompt(parameters), self._dimensions(parameters)
         normalize = parameters.get("normalize") or parameters.get("normalize_embeddings")
@@ -92,7 +92,7 @@ class SentenceEmbeddings(TextTask):
             row, truncated = self.tokenize(call.budget, whole.lower() if pooling.lower_case else whole, **tokenizing)
             return Item([row], finish, truncated)
 
-        return [item_for(text) for text in texts]
+        return (item_for(text) for text in texts)
 
     def _prompt(self, parameters: dict[str, Any]) -> str:
         if parameters.get("prompt") is not None:
@@ -145,4 +145,4 @@ class Ranking(TextTask):
             texts = [{"text": text} if parameters.get("return_documents") else {} for text in inputs["texts"]]
             return [{"index": index, "score": scores[index], **texts[index]} for index in order]
 
-        return Plan([item_for(text) for text in inputs["texts"]], best_first)
+        return Plan((item_for(text) for text in inputs["texts"]), best_first)

@@ -6,18 +6,20 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.messages import Request, Response, Stream
+from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.process import loop, startup, watchdog
+from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
+from sagemaker_hf_inference.workers.process.loop import WorkerLoop, answer_whole
 
 
 class _Handler:
@@ -25,41 +27,40 @@ class _Handler:
         properties = context.system_properties
         folder = Path(properties["model_dir"])
         server = {key: properties[key] for key in ("server_name", "server_version")}
-        self._front = WorkerLink(folder) if (folder / link.SOCKET_NAME).is_socket() else None
-        if self._front:
+        self._loop: WorkerLoop | None = None
+        if (folder / link.SOCKET_NAME).is_socket():
             _keep_metric_lines_bare()
-            self._service, assignment = startup.join_front(self._front, server)
+            self._service, self._loop = startup.join_front(WorkerLink(folder), server)
         else:
-            assignment = _assignment_from_environment(context, folder)
-            self._service = startup.load_service(assignment, server, context.manifest)
-        self._settings = assignment.settings
+            self._service = startup.load_service(
+                _assignment_from_environment(context, folder), server, context.manifest
+            )
 
     def __call__(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
-        if self._front:
-            batch = link.decode(items[0]["body"])
-            assert isinstance(batch, link.Batch)
-            self._front.send(link.Began(batch.number))
-            return [link.encode(link.Answers(self._answer(batch.requests, context)))]
+        self._service.context.metrics = context.metrics
+        started = time.perf_counter()
+        bodies = self._for_front(self._loop, items, context) if self._loop else self._for_callers(items, context)
+        context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
+        return bodies
 
-        responses = self._answer([_request(item, index, context) for index, item in enumerate(items)], context)
+    def _for_front(self, loop: WorkerLoop, items: list[dict[str, Any]], context: Any) -> list[bytes]:
+        """Answer the front, whose one request to MMS holds a batch of its own."""
+        submit = link.decode(items[0]["body"])
+        assert isinstance(submit, link.Submit)
+        return [link.encode(link.Events(loop.run_call(submit, partial(_flush_metrics, context.metrics))))]
+
+    def _for_callers(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
+        """Answer a batch that someone's own MMS has made."""
+        from sagemaker_hf_inference.handler.scheduler import Scheduler
+
+        requests = [_request(item, index, context) for index, item in enumerate(items)]
+        responses = answer_whole(Scheduler(self._service), requests, self._service.settings.timeout)
         for index, response in enumerate(responses):
             # Raising would give one request's error to the whole batch.
             context.set_response_status(response.status, "", index)
             for name, value in response.headers.items():
                 context.set_response_header(index, name, value)
         return [response.body for response in responses]
-
-    def _answer(self, requests: list[Request], context: Any) -> list[Response]:
-        self._service.context.metrics = context.metrics
-        started = time.perf_counter()
-        answers = loop.answer(self._service, requests, self._settings.timeout)
-        responses = [self._whole(answer) if isinstance(answer, Stream) else answer for answer in answers]
-        context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
-        return responses
-
-    def _whole(self, stream: Stream) -> Response:
-        with watchdog.deadline(self._settings.timeout):
-            return stream.whole(self._settings)
 
 
 _handler: _Handler | None = None
@@ -97,6 +98,15 @@ def _request(item: dict[str, Any], index: int, context: Any) -> Request:
     elif not isinstance(value, bytes | bytearray):
         value = json.dumps(value).encode()
     return Request(context.get_request_id(index), bytes(value), headers)
+
+
+def _flush_metrics(metrics: Any) -> None:
+    """Log the metrics that hooks have added. MMS does so only at the end of a call, which may be far off."""
+    from mms.service import emit_metrics
+
+    emit_metrics(metrics.store)
+    metrics.store.clear()
+    metrics.cache.clear()
 
 
 def _keep_metric_lines_bare() -> None:

@@ -58,7 +58,7 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
         "max_request_size": _JAVA_INT,
         "max_response_size": _JAVA_INT,
         "job_queue_size": 1000,
-        "default_response_timeout_seconds": _JAVA_INT // 1000,
+        "default_response_timeout_seconds": _JAVA_INT,  # a busy worker's call may stay open for as long as it serves
         "vmargs": f"{_VMARGS} {settings.vmargs}" if "GC" not in settings.vmargs else settings.vmargs,
     }
     config, log_config = scratch / "mms.properties", scratch / "log4j2.xml"

@@ -1,29 +1,34 @@
-"""Workers that MMS starts and replaces. Each batch goes to MMS as one request."""
+"""Workers that MMS starts and replaces. A batch for an idle worker goes to MMS as one request."""
 
 import asyncio
 import contextlib
 import os
 import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlencode
+from weakref import WeakSet
 
 import psutil
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.http_connection import Connection
-from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.mms import launch
 from sagemaker_hf_inference.workers.mms.processes import family_of, holds_memory, sockets_of
-from sagemaker_hf_inference.workers.pool import Deliver, Pool
+from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
-from sagemaker_hf_inference.workers.worker import Worker
+from sagemaker_hf_inference.workers.ticket import Loss, Ticket
+from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Worker
 
 HANDLER = f"{__package__}.handler:handle"
 _START_SECONDS = 120
+_LINK_DELAY_SECONDS = 0.05
 _BYTES = {"Content-Type": "application/octet-stream"}
 
 
@@ -73,6 +78,14 @@ class MmsBackend(Backend):
             await self.supervisor.end(self._process)
 
 
+@dataclass
+class _Call:
+    """A batch on its way through MMS, which picks the worker."""
+
+    tickets: dict[int, Ticket]
+    taker: asyncio.Future[Worker]
+
+
 class MmsPool(Pool):
     def __init__(self, assignment: link.Assignment, sizing: Sizing, backend: MmsBackend) -> None:
         super().__init__(assignment, sizing, backend.supervisor)
@@ -83,17 +96,22 @@ class MmsPool(Pool):
         self._name = assignment.name if is_usable else self._folder.name
         self._is_registered = False
         self._idle: list[Connection] = []
+        self._in_transit: dict[int, _Call] = {}  # by the first number of each
+        self._posts: set[asyncio.Task[None]] = set()
+        self._waiting_for_release: WeakSet[Worker] = WeakSet()
         backend.pools.add(self)
 
-    async def _launch(self) -> None:
+    async def _launch(self, workers: int) -> None:
         if not self._is_registered:
             # The "model" is the folder with the front's socket, through which a worker learns of the real one.
             query = {"url": self._folder.name, "model_name": self._name, "handler": HANDLER, "initial_workers": 0}
             await self._backend.manage("POST", f"/models?{urlencode(query)}")
             self._is_registered = True
-        await self._backend.manage("PUT", f"/models/{self._name}?min_worker={self.sizing.workers}&synchronous=false")
+        await self._backend.manage("PUT", f"/models/{self._name}?min_worker={workers}&synchronous=false")
 
     async def _end_processes(self) -> None:
+        for post in self._posts:
+            post.cancel()
         for connection in self._idle:
             connection.close()
         family = family_of(self._folder)
@@ -116,19 +134,73 @@ class MmsPool(Pool):
         targets = [Path(os.path.realpath(f"/proc/{worker.pid}/fd/{number}")) for number in (1, 2)]
         return [target for target in targets if target.parent == self._supervisor.scratch.resolve()]
 
-    async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
-        """MMS picks the worker; `worker` only stands for one being free."""
-        batch = link.Batch(next(self._batch_numbers), requests)
-        answers = await self._in_time(self._post(batch), batch.number, list(self.workers))
-        for index, response in enumerate(answers.responses):
-            deliver(index, response)
+    def with_room(self) -> list[Worker]:
+        """The workers with room, less an idle one for each batch that MMS has yet to hand over."""
+        workers = super().with_room()
+        idle = sum(not worker.held for worker in workers)
+        return workers[min(idle, len(self._in_transit)) :]
 
-    async def _post(self, batch: link.Batch) -> link.Answers | None:
+    def tickets(self) -> Iterator[Ticket]:
+        yield from super().tickets()
+        for call in self._in_transit.values():
+            yield from call.tickets.values()
+
+    def submit(self, worker: Worker, tickets: Sequence[Ticket]) -> None:
+        """Reach a busy worker by its link. An idle one waits for MMS, and stands for whichever MMS picks."""
+        if worker.held:
+            super().submit(worker, tickets)
+            return
+        call = _Call(self._numbered(tickets), asyncio.get_running_loop().create_future())
+        self._in_transit[min(call.tickets)] = call
+        self._posts.add(post := asyncio.create_task(self._post(call)))
+        post.add_done_callback(self._posts.discard)
+
+    def _receive(self, worker: Worker, message: link.Message) -> None:
+        if isinstance(message, link.Taken) and (call := self._in_transit.pop(min(message.numbers), None)):
+            worker.hold(call.tickets)
+            call.taker.set_result(worker)
+        if isinstance(message, link.Room) and message.count:
+            self._waiting_for_release.add(worker)
+        super()._receive(worker, message)
+        # After the frame has been acted on, by when the next batch has gone to MMS, and not to this worker's link.
+        if worker in self._waiting_for_release and not worker.held and worker.last_taken is not None:
+            self._waiting_for_release.remove(worker)
+            worker.send(link.Release(worker.last_taken))
+
+    async def _post(self, call: _Call) -> None:
+        """Carry a batch through MMS, and deal with whatever of it that leaves unanswered."""
+        timeout = self.assignment.settings.timeout
+        reply: asyncio.Future[Any] = asyncio.ensure_future(self._reply_to(call))
+        try:
+            await asyncio.wait(
+                [reply, call.taker], timeout=timeout + GRACE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if timed_out := not (reply.done() or call.taker.done()):
+                if len(idle := [worker for worker in self.ready if not worker.held]) == 1:
+                    idle[0].kill()
+                events = None
+            else:
+                events = await reply
+                if not call.taker.done():  # the link may be a moment behind MMS
+                    await asyncio.wait([call.taker], timeout=timeout if events else _LINK_DELAY_SECONDS)
+        finally:
+            reply.cancel()
+        if not call.taker.done():
+            del self._in_transit[min(call.tickets)]
+            self.listener.on_losses([Loss(ticket, timed_out=timed_out) for ticket in call.tickets.values()])
+            self._announce()
+        elif events:
+            self._receive(call.taker.result(), events)
+        elif call.tickets.keys() & call.taker.result().held.keys():
+            call.taker.result().kill()
+
+    async def _reply_to(self, call: _Call) -> link.Events | None:
+        """The events in MMS's reply, or None if the call failed."""
         connection = self._idle.pop() if self._idle else Connection(self._socket)
+        request = link.encode(link.Submit({number: ticket.request for number, ticket in call.tickets.items()}))
         with contextlib.suppress(OSError):
-            status, body = await connection.call("POST", f"/predictions/{self._name}", link.encode(batch), _BYTES)
+            status, body = await connection.call("POST", f"/predictions/{self._name}", request, _BYTES)
             self._idle.append(connection)
-            if status == 200 and isinstance(answers := link.decode(body), link.Answers):
-                return answers
-        await asyncio.sleep(0.05)  # for the worker's own socket to tell us what it had begun, and that it has gone
+            if status == 200 and isinstance(events := link.decode(body), link.Events):
+                return events
         return None

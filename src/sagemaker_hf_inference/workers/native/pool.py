@@ -1,18 +1,15 @@
-"""Start, feed and replace worker processes of our own."""
+"""Start and replace worker processes of our own."""
 
 import asyncio
 import os
 import sys
 import time
-from functools import partial
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.backend import Backend
-from sagemaker_hf_inference.workers.pool import Deliver, Pool
+from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
-from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 from sagemaker_hf_inference.workers.worker import Worker
 
@@ -25,8 +22,8 @@ class NativePool(Pool):
         self._keepers: list[asyncio.Task[None]] = []
         self._last_answer = 0.0
 
-    async def _launch(self) -> None:
-        while len(self._keepers) < self.sizing.workers:
+    async def _launch(self, workers: int) -> None:
+        while len(self._keepers) < workers:
             self._keepers.append(asyncio.create_task(self._keep_one_running()))
 
     async def _keep_one_running(self) -> None:
@@ -53,27 +50,10 @@ class NativePool(Pool):
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    async def run(self, worker: Worker, requests: list[Request], deliver: Deliver) -> None:
-        number = next(self._batch_numbers)
-        worker.send(link.Batch(number, requests))
-        answers = await self._in_time(worker.inbox.get(), number, [worker])
-        assert isinstance(answers, link.Answers)
-        self._last_answer = time.monotonic()
-        streams = {
-            index: LiveStream(answers.responses[index], partial(worker.send, link.Cancel(number, index)))
-            for index in answers.streaming
-        }
-        for index, response in enumerate(answers.responses):
-            deliver(index, streams.get(index, response))
-        try:
-            for stream in streams.values():
-                while isinstance(message := await self._in_time(worker.inbox.get(), number, [worker]), link.Chunk):
-                    await stream.put(message.data, self.assignment.settings.timeout)
-                assert isinstance(message, link.End)
-                stream.end(message.error)
-        finally:
-            for stream in streams.values():
-                stream.end("The worker ended before the answer did.")
+    def _receive(self, worker: Worker, message: link.Message) -> None:
+        if isinstance(message, link.Events):
+            self._last_answer = time.monotonic()
+        super()._receive(worker, message)
 
 
 class NativeBackend(Backend):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from sagemaker_hf_inference.workers.link import LENGTH, SOCKET_NAME, Message, decode, frame
 
+_MAX_WAIT_SECONDS = 3600
+
 
 class WorkerLink:
     """The worker's end. A worker has nothing to do without the front, and exits when that has gone."""
@@ -15,6 +17,8 @@ class WorkerLink:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         self._socket.connect(str(folder / SOCKET_NAME))
+        self._poll = select.poll()  # unlike select(), it takes any descriptor, however many files a script has open
+        self._poll.register(self._socket, select.POLLIN)
         # A hook's forked child would otherwise keep the socket open, and hide the worker's death.
         os.register_at_fork(after_in_child=self._socket.close)
 
@@ -28,8 +32,9 @@ class WorkerLink:
         (length,) = LENGTH.unpack(self._read(LENGTH.size))
         return decode(self._read(length))
 
-    def has_message(self) -> bool:
-        return bool(select.select([self._socket], [], [], 0)[0])
+    def has_message(self, seconds: float | None = 0) -> bool:
+        """Whether a message arrives within so many seconds."""
+        return bool(self._poll.poll(None if seconds is None else min(seconds, _MAX_WAIT_SECONDS) * 1000))
 
     def _read(self, length: int) -> bytearray:
         buffer, filled = bytearray(length), 0

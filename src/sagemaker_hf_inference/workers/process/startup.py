@@ -1,4 +1,4 @@
-"""What happens in a worker of either kind: loading the model, and ending itself when it hangs."""
+"""How a worker of either kind starts: it asks the front what to serve, and loads it."""
 
 import faulthandler
 import gc
@@ -13,13 +13,14 @@ from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
+from sagemaker_hf_inference.workers.process.loop import WorkerLoop
 from sagemaker_hf_inference.workers.process.watchdog import deadline, reporting_slow_load
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.handler.service import HandlerService
 
 
-def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerService", Assignment]:
+def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerService", WorkerLoop]:
     """Ask the front what to serve, load it, and report how that went. Exits if it went badly."""
     link.send(Hello(os.getpid()))
     assignment = link.receive()
@@ -36,8 +37,11 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
     except StartupError as error:
         link.send(Failed(assignment.settings.without_secrets(str(error)), error.status))
         os._exit(1)
-    link.send(Ready(service.description))
-    return service, assignment
+    from sagemaker_hf_inference.handler.scheduler import Scheduler
+
+    scheduler = Scheduler(service)
+    link.send(Ready(service.description, scheduler.batch_size))
+    return service, WorkerLoop(link, scheduler, assignment.settings.timeout)
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":

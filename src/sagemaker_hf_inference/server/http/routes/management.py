@@ -15,7 +15,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.server.http.model_calls import model_in_path
+from sagemaker_hf_inference.server.http.model_calls import is_same_version, model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
@@ -26,6 +26,7 @@ _DEFAULT_DELAY = 100
 
 
 async def register(http: Request) -> Response:
+    """Load a model, or switch a loaded one to another version, which keeps what the call leaves out."""
     registry, asked = registry_of(http), {**await read_options(http), **http.query_params}
     path, settings = _in_store(registry.settings.model_store, asked.get("url")), registry.settings
     if asked.get("handler"):
@@ -35,19 +36,26 @@ async def register(http: Request) -> Response:
         str(asked.get("model_name") or about.get("modelName") or path.stem),
         about.get("modelVersion", "1.0"),
     )
+    old = registry.models.get(name)
+    if old and is_same_version(old.version, version):
+        advice = "Give the archive another version, or unregister the model first."
+        raise InferenceError(f"Version {version[:20]} of {name[:100]!r} is there already. {advice}", 409)
+    registry.require_settled(name)
+    settings = old.settings if old else replace(settings, batch_size=1)
     workers = whole_number(asked, "initial_workers", 0, highest=_MAX_WORKERS)
+    workers = workers or (old.current.pool.sizing.workers if old else 0)  # with none, the switch would end all answers
     settings = replace(
         settings,
         model_id=None,
         workers=workers,
-        batch_size=whole_number(asked, "batch_size", 1, lowest=1),
+        batch_size=whole_number(asked, "batch_size", settings.batch_size, lowest=1),
         timeout=whole_number(asked, "response_timeout", 0) or settings.timeout,
     )
-    registry.require_free(name)
-    _delays(http)[name] = whole_number(asked, "max_batch_delay", _DEFAULT_DELAY)
+    _delays(http)[name] = whole_number(asked, "max_batch_delay", _delays(http).get(name, _DEFAULT_DELAY))
     done = f'Model "{name}" Version: {version} registered with {workers} initial workers'
     hint = "" if workers else ". Use scale workers API to add workers for the model."
-    return await _carry_out(http, registry.load(name, str(path), settings), done + hint, waits=_is_on(asked, True))
+    change = registry.replace if old else registry.load
+    return await _carry_out(http, change(name, str(path), settings), done + hint, waits=_is_on(asked, True))
 
 
 async def scale(http: Request) -> Response:
@@ -72,17 +80,17 @@ async def describe(http: Request) -> Response:
             "status": "READY" if worker.is_ready else "LOADING",
             "memoryUsage": _memory_of(worker.pid),
             "pid": worker.pid,
-            "gpu": bool(model.pool.sizing.gpus),
+            "gpu": bool(model.current.pool.sizing.gpus),
         }
-        for worker in model.pool.workers
+        for worker in model.current.pool.workers
     ]
     waiting = len(model.queue)
     description = {
         "modelName": model.name,
         "modelVersion": model.version if "." in model.version else f"{model.version}.0",
-        "modelUrl": Path(model.source).name,
+        "modelUrl": Path(model.current.version.source).name,
         "runtime": "python",
-        **dict.fromkeys(["minWorkers", "maxWorkers"], model.pool.sizing.workers),
+        **dict.fromkeys(["minWorkers", "maxWorkers"], model.current.pool.sizing.workers),
         "batchSize": model.settings.batch_size,
         "maxBatchDelay": _delays(http).get(model.name, _DEFAULT_DELAY),
         "loadedAtStartup": model.name == registry_of(http).main_name,
@@ -95,6 +103,12 @@ async def describe(http: Request) -> Response:
     return json_reply([description])
 
 
+async def set_default(http: Request) -> Response:
+    """Confirm the version that serves, which registering has made the default already."""
+    name, version = model_in_path(http).name, http.path_params["version"]
+    return json_reply({"status": f'Default version successfully updated for model "{name}" to "{version}"'})
+
+
 async def unregister(http: Request) -> Response:
     _delays(http).pop(model_in_path(http).name, None)
     return await multi_model.unload(http)
@@ -102,7 +116,7 @@ async def unregister(http: Request) -> Response:
 
 def _delays(http: Request) -> dict[str, int]:
     """Each model's max_batch_delay, which is only ever reported: a free worker never waits."""
-    return http.app.state.notes
+    return http.app.state.batch_delays
 
 
 def _in_store(store: str | None, url: Any) -> Path:
@@ -137,6 +151,7 @@ def _memory_of(pid: int) -> int:
 ROUTES = [
     Route("/models", register, methods=["POST"]),
     Route("/models", multi_model.list_models),
+    Route("/models/{name}/{version}/set-default", set_default, methods=["PUT"]),
     *(
         Route(path, endpoint, methods=[method])
         for path in ("/models/{name}", "/models/{name}/{version}")

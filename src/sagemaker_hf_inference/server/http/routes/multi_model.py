@@ -59,7 +59,7 @@ async def invoke(http: Request) -> Response:
 
 
 def _summary(model: ServedModel) -> dict[str, str]:
-    return {"modelName": model.name, "modelUrl": model.source}
+    return {"modelName": model.name, "modelUrl": model.current.version.source}
 
 
 ROUTES = [

@@ -6,10 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.model_calls import ask, model_in_path, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, model_in_path, reply_from
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import body_of, registry_of
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.server.protocols.invocations import task_of
@@ -24,8 +24,8 @@ from sagemaker_hf_inference.server.protocols.open_inference import (
 )
 
 
-def _layout(model: ServedModel) -> Layout:
-    return ZERO_SHOT if task_of(model) == "zero-shot-classification" else TEXT
+def _layout(deployment: Deployment) -> Layout:
+    return ZERO_SHOT if task_of(deployment.description) == "zero-shot-classification" else TEXT
 
 
 async def server_metadata(http: Request) -> Response:
@@ -45,20 +45,20 @@ async def model_metadata(http: Request) -> Response:
     model = model_in_path(http)
     tensors = {
         side: [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in described]
-        for side, described in _layout(model).items()
+        for side, described in _layout(model.current).items()
     }
     return json_reply({"name": model.name, "versions": [model.version], "platform": PLATFORM, **tensors})
 
 
 async def model_config(http: Request) -> Response:
     model = model_in_path(http)
-    has_batch_axis = _layout(model) is ZERO_SHOT
+    has_batch_axis = _layout(model.current) is ZERO_SHOT
     tensors = {
         side.removesuffix("s"): [
             {"name": name, "data_type": "TYPE_" + datatype.replace("BYTES", "STRING"), "dims": shape[has_batch_axis:]}
             for name, datatype, shape in described
         ]
-        for side, described in _layout(model).items()
+        for side, described in _layout(model.current).items()
     }
     max_batch_size = model.settings.batch_size if has_batch_axis else 0
     return json_reply(
@@ -68,11 +68,14 @@ async def model_config(http: Request) -> Response:
 
 async def infer(http: Request) -> Response:
     model = model_in_path(http)
-    async with body_of(http) as body:
-        length = whole_number(http.headers, JSON_LENGTH, 0, highest=len(body)) if JSON_LENGTH in http.headers else None
-        bodies, form = await offload(len(body), read_call, body, length, _layout(model), model.settings)
-        form.head = {"model_name": model.name, "model_version": model.version, **form.head}
-        return await reply_from(await ask(http, model, bodies), write_reply, form)
+    with model.pinned() as deployment:
+        head = {"model_name": model.name, "model_version": model.version}
+        async with body_of(http) as body:
+            has_length = JSON_LENGTH in http.headers
+            length = whole_number(http.headers, JSON_LENGTH, 0, highest=len(body)) if has_length else None
+            bodies, form = await offload(len(body), read_call, body, length, _layout(deployment), model.settings)
+            form.head = head | form.head
+            return await reply_from(await invoke_all(http, model, deployment.version, bodies), write_reply, form)
 
 
 PROBES = ("/v2/health/live", "/v2/health/ready")

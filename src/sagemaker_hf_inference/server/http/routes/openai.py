@@ -10,7 +10,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference import messages
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.server.http.model_calls import ask, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
 from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, while_connected
 from sagemaker_hf_inference.server.http.requests import body_of, registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
@@ -42,7 +42,8 @@ async def embeddings(http: Request) -> Response:
     async with body_of(http) as body:
         body, call = await offload(len(body), read_embedding_call, body, registry_of(http).settings)
         model = _model_for(http, call.model)
-        responses = await ask(http, model, [body])
+        with model.pinned() as deployment:
+            responses = await invoke_all(http, model, deployment.version, [body])
     return await reply_from(responses, write_embeddings, replace(call, model=model.name), responses[0].usage.tokens)
 
 
@@ -52,13 +53,13 @@ async def complete(http: Request) -> Response:
         call = await offload(len(body), read_completion_call, body, is_chat, registry_of(http).settings)
         model = _model_for(http, call.model)
         prompts = [prompt for prompt in call.prompts for _ in range(call.each)]
-        pieces = completion.generate(http, model, prompts, call.options)
+        deltas = completion.generate(model, json_request(http), prompts, call.options)
         writer = Writer(model.name, is_chat=is_chat, each=call.each)
         if not call.stream:
-            return Response(write_json(await while_connected(http, writer.whole(pieces))), media_type=media_types.JSON)
-        first = await while_connected(http, anext(pieces))  # so that a refusal still gets its status
+            return Response(write_json(await while_connected(http, writer.whole(deltas))), media_type=media_types.JSON)
+        first = await while_connected(http, anext(deltas))  # so that a refusal still gets its status
     head = messages.Response(200, b"", {"content-type": media_types.EVENTS})
-    return StreamedReply(head, writer.events(first, pieces, with_usage=call.with_usage), pieces.aclose)
+    return StreamedReply(head, writer.events(first, deltas, with_usage=call.with_usage), deltas.aclose)
 
 
 ROUTES = [

@@ -29,7 +29,7 @@ async def execution_parameters(http: Request) -> Response:
     if payload is None:
         payload = max(1, min(_DEFAULT_PAYLOAD_MB, settings.max_request_bytes // MIB))
     at_once = settings.concurrent_transforms or max(
-        1, min(model.pool.sizing.workers, _MAX_MB_AT_ONCE // (payload or 1))
+        1, min(model.current.pool.sizing.workers, _MAX_MB_AT_ONCE // (payload or 1))
     )
     return json_reply(
         {"MaxConcurrentTransforms": at_once, "BatchStrategy": settings.batch_strategy, "MaxPayloadInMB": payload}

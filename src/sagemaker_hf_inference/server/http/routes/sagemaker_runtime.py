@@ -11,6 +11,7 @@ from sagemaker_hf_inference.messages import Response, error_response
 from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
 from sagemaker_hf_inference.server.protocols.event_stream import CONTENT_TYPE, payload_part
+from sagemaker_hf_inference.server.protocols.invocations import write_stream
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 
@@ -51,7 +52,7 @@ def _model_error(response: Response) -> HttpResponse:
 
 
 async def _parts(stream: LiveStream) -> AsyncIterator[bytes]:
-    async for chunk in stream:
+    async for chunk in write_stream(stream):
         yield payload_part(chunk)
 
 

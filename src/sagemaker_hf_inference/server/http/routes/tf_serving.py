@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.model_calls import ask, model_in_path, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, model_in_path, reply_from
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import body_of
 from sagemaker_hf_inference.server.http.routes import openai
@@ -26,7 +26,7 @@ async def status(http: Request) -> Response:
 
 async def metadata(http: Request) -> Response:
     model = model_in_path(http)
-    tensors = model.pool.description.tensors if model.pool.description else {}
+    tensors = model.current.description.tensors if model.current.description else {}
     inputs, outputs = tensors.get("inputs", {"text": 1}), tensors.get("outputs", {"predictions": 1})
 
     def described(ranks: dict[str, int], dtype: str) -> dict[str, Any]:
@@ -49,9 +49,10 @@ async def metadata(http: Request) -> Response:
 
 async def predict(http: Request) -> Response:
     model = model_in_path(http)
-    async with body_of(http) as body:
-        bodies, layout = await offload(len(body), read_call, body, model.settings)
-        return await reply_from(await ask(http, model, bodies), write_reply, layout)
+    with model.pinned() as deployment:
+        async with body_of(http) as body:
+            bodies, layout = await offload(len(body), read_call, body, model.settings)
+            return await reply_from(await invoke_all(http, model, deployment.version, bodies), write_reply, layout)
 
 
 ROUTES = [

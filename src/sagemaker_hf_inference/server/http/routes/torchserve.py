@@ -14,13 +14,15 @@ from sagemaker_hf_inference.server.protocols.torchserve import UNNAMED, from_for
 
 async def predict(http: Request) -> Response:
     model, header = model_in_path(http), http.headers.get("content-type", "")
-    description = model.pool.description
-    async with body_of(http) as body:
-        if MediaType.parse(header).name == "multipart/form-data":
-            body, header = await offload(len(body), from_form, body, header, model.settings)
-        if MediaType.parse(header).name in UNNAMED and description and description.steps["preprocess"] == "default":
-            body, header = await offload(len(body), recognised, body, header)
-    return reply_with(await while_connected(http, model.answer(request_for(http, body, content_type=header))))
+    with model.pinned() as deployment:  # the path may name a version, and the body is read for this one's hooks
+        is_default = deployment.description and deployment.description.steps["preprocess"] == "default"
+        async with body_of(http) as body:
+            if MediaType.parse(header).name == "multipart/form-data":
+                body, header = await offload(len(body), from_form, body, header, model.settings)
+            if MediaType.parse(header).name in UNNAMED and is_default:
+                body, header = await offload(len(body), recognised, body, header)
+        request = request_for(http, body, content_type=header)
+        return reply_with(await while_connected(http, model.answer(request, deployment.version)))
 
 
 ROUTES = [Route(f"/predictions/{{name}}{version}", predict, methods=["POST", "PUT"]) for version in ("", "/{version}")]

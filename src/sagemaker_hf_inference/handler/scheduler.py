@@ -1,0 +1,232 @@
+"""Which of a worker's requests goes next. It is plain synchronous code: requests in, a turn's events out.
+
+Small requests are answered together, as one job. A large one is a job of its own, and a stream likewise. Jobs take
+turns of about one sub-batch, and the small one gets every other turn.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sagemaker_hf_inference.codecs.events import write_piece
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.handler.exchange import Exchange, Stream
+from sagemaker_hf_inference.handler.service import Answering, HandlerService
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.messages import (
+    STREAM_BUFFER_BYTES,
+    Answered,
+    Ended,
+    Event,
+    Request,
+    Response,
+    Started,
+    Streamed,
+    error_response,
+    piece_size,
+)
+
+TURN_SECONDS = 0.05  # a turn ends at the first pause after this
+_MAX_SMALL_COST = 2  # calls of the model
+# Shares of what one request may cost. Each is within the limits, but many heavy ones would not fit in memory.
+_MAX_SHARE_TOGETHER, _MAX_SHARE_OF_LARGE = 0.25, 1
+
+
+@dataclass(eq=False)
+class _Job:
+    """Requests that are predicted together."""
+
+    numbers: dict[Exchange, int]  # of those that are still to be answered
+    work: Answering
+    cost: float = 0
+    seconds: float = 0  # that each has had: its share of the job's turns
+
+
+@dataclass(eq=False)
+class _StreamJob:
+    number: int
+    stream: Stream
+    collected: bytearray | None  # for a request that wants its answer whole
+    seconds: float
+    credit: int = STREAM_BUFFER_BYTES
+
+
+class Scheduler:
+    def __init__(self, service: HandlerService, clock: Callable[[], float] = time.monotonic) -> None:
+        self._service, self._settings, self._clock = service, service.settings, clock
+        self.batch_size = service.settings.batch_size if service.description.batches else 1
+        self._waiting: dict[int, Request] = {}
+        self._small: _Job | None = None
+        self._large: list[_Job] = []  # oldest first
+        self._streams: dict[int, _StreamJob] = {}
+        self._round: deque[_Job | _StreamJob] = deque()
+        self._small_went_last = False
+        self._events: list[Event] = []
+
+    def __len__(self) -> int:
+        """The requests that it holds."""
+        return len(self._waiting) + sum(len(job.numbers) for job in self._jobs) + len(self._streams)
+
+    @property
+    def room(self) -> int:
+        """How many more requests it could start on at its next turn."""
+        if self._waiting or not self._may_open:
+            return 0
+        return max(0, min(self.batch_size, 2 * self._settings.batch_size - len(self)))
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `step` would do anything. If not, it holds at most streams that wait for their readers."""
+        if self._events or any(job.credit > 0 for job in self._streams.values()):
+            return True
+        return not self._is_exclusive and bool(self._waiting or self._jobs)
+
+    def submit(self, requests: Mapping[int, Request]) -> None:
+        self._waiting |= requests
+
+    def credit(self, number: int, size: int) -> None:
+        """Let a stream go on by as much as its reader has read."""
+        if job := self._streams.get(number):
+            job.credit += size
+
+    def cancel(self, number: int) -> None:
+        """Drop a request, wherever it is. One that has had its last event is left alone."""
+        if self._drop(number):
+            self._events.append(Ended(number))
+
+    def step(self) -> list[Event]:
+        """Take one turn, and give the events since the last."""
+        if self._waiting and self._may_open:
+            self._open_waiting()
+        job = self._next_job()
+        self._small_went_last = job is self._small
+        if isinstance(job, _StreamJob):
+            self._pull(job)
+        elif job:
+            self._advance(job)
+        if not len(self):
+            self._round.clear()
+            self._service.rest()
+        events, self._events = self._events, []
+        return events
+
+    @property
+    def _jobs(self) -> list[_Job]:
+        return [self._small, *self._large] if self._small else self._large
+
+    @property
+    def _is_exclusive(self) -> bool:
+        """Whether a stream runs whose script must not see another request before its end."""
+        return bool(self._streams) and not self._service.hooks.predict_batch
+
+    @property
+    def _may_open(self) -> bool:
+        if self._small or self._is_exclusive or (self._large and not self._service.hooks.may_overlap):
+            return False
+        return sum(one.estimate.used_share for job in self._large for one in job.numbers) <= _MAX_SHARE_OF_LARGE
+
+    def _open_waiting(self) -> None:
+        """Preprocess what waits, until there is a batch of small requests, or no memory for more."""
+        small: dict[Exchange, int] = {}
+        share, seconds = 0.0, 0.0
+        while self._waiting and self._may_open and len(small) < self.batch_size and share <= _MAX_SHARE_TOGETHER:
+            number, started = next(iter(self._waiting)), self._clock()
+            exchange = self._service.open(self._waiting.pop(number))
+            if (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
+                work = self._service.answer([exchange])
+                self._large.append(_Job({exchange: number}, work, cost, self._clock() - started))
+            else:
+                small[exchange] = number
+                share, seconds = share + exchange.estimate.used_share, seconds + self._clock() - started
+        if small:
+            self._small = _Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
+
+    def _next_job(self) -> _Job | _StreamJob | None:
+        """The small job, or else the next of a round: the cheapest large one, the oldest, and each stream."""
+        streams = [job for job in self._streams.values() if job.credit > 0]
+        if self._is_exclusive:
+            return next(iter(streams), None)
+        if self._small and not self._small_went_last:
+            return self._small
+        large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
+        ready: list[_Job | _StreamJob] = [*dict.fromkeys(large), *streams]
+        self._round = deque(job for job in self._round if job in ready) or deque(ready)
+        return self._round.popleft() if self._round else self._small
+
+    def _advance(self, job: _Job) -> None:
+        started, count = self._clock(), len(job.numbers)
+        for done in job.work:
+            # Once the model has run, the answers that are left are quick, and should not wait for another's turn.
+            goes_on = self._deliver(job, *done) if done else self._clock() - started < TURN_SECONDS
+            if not goes_on:
+                break
+        job.seconds += (self._clock() - started) / count
+        for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
+            self._fail(number, self._timeout_error())
+        self._remove_if_done(job)
+
+    def _deliver(self, job: _Job, exchange: Exchange, answer: Response | Stream) -> bool:
+        """Pass an answer on, and say whether the job's turn may go on."""
+        number = job.numbers.pop(exchange, None)
+        if isinstance(answer, Response):
+            self._events += [] if number is None else [Answered(number, answer)]
+            return True
+        assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
+        wants_whole = exchange.request.wants_whole
+        self._streams[number] = _StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
+        self._events += [] if wants_whole else [Started(number, answer.head)]
+        return False
+
+    def _pull(self, job: _StreamJob) -> None:
+        """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
+        started, head = self._clock(), job.stream.head
+        try:
+            if (piece := next(job.stream.pieces, None)) is None:
+                del self._streams[job.number]
+                head.body = bytes(job.collected or b"")
+                self._events.append(Ended(job.number) if job.collected is None else Answered(job.number, head))
+            elif job.collected is None:
+                job.credit -= piece_size(piece)
+                self._events.append(Streamed(job.number, piece))
+            else:
+                job.collected += write_piece(piece)
+                job.seconds += self._clock() - started
+                Limit.ANSWER_BYTES.check(len(job.collected), self._settings)
+                if job.seconds > self._settings.timeout:
+                    raise self._timeout_error()
+        except InferenceError as error:
+            self._fail(job.number, error)
+
+    def _fail(self, number: int, error: InferenceError) -> None:
+        has_started = number in self._streams and self._streams[number].collected is None
+        self._drop(number)
+        self._events.append(Ended(number, error.message) if has_started else Answered(number, error_response(error)))
+
+    def _drop(self, number: int) -> bool:
+        if stream_job := self._streams.pop(number, None):
+            with suppress(InferenceError):  # which has been logged
+                stream_job.stream.pieces.close()
+            return True
+        for job in self._jobs:
+            for exchange in [exchange for exchange, own in job.numbers.items() if own == number]:
+                exchange.is_dropped = True
+                exchange.release()
+                del job.numbers[exchange]
+                self._remove_if_done(job)
+                return True
+        return self._waiting.pop(number, None) is not None
+
+    def _remove_if_done(self, job: _Job) -> None:
+        if not job.numbers:
+            job.work.close()
+            self._small = None if job is self._small else self._small
+            self._large = [other for other in self._large if other is not job]
+
+    def _timeout_error(self) -> InferenceError:
+        return InferenceError(
+            f"The request took more than {self._settings.timeout:g} s, and was stopped. "
+            "Send less at a time, or raise SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS.",
+            504,
+        )

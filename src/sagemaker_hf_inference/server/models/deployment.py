@@ -1,0 +1,107 @@
+"""One version of a model on one pool of workers: how it is fetched, started and stopped."""
+
+import asyncio
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models.requirements import with_packages
+from sagemaker_hf_inference.models.source import LocalModel, fetch
+from sagemaker_hf_inference.server.offload import in_thread
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers.backend import Backend
+from sagemaker_hf_inference.workers.link import Assignment
+from sagemaker_hf_inference.workers.pool import Pool
+from sagemaker_hf_inference.workers.sizing import Machine, size, workers_that_fit
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """A model's folder, its script's snapshot and its packages. Deployments that differ only in size share one."""
+
+    source: str
+    files: LocalModel
+    scratch: Path
+    code_stamps: snapshot.Stamps  # from just before the snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    version: Version
+    pool: Pool
+
+    @property
+    def settings(self) -> Settings:
+        return self.pool.assignment.settings
+
+    @property
+    def description(self) -> Description | None:
+        """What the workers have loaded. One with no workers has none."""
+        return self.pool.description
+
+    @property
+    def can_answer(self) -> bool:
+        """Whether it has workers, or is about to replace them."""
+        return self.pool.sizing.workers > 0 and not self.pool.failure
+
+
+class Deployer:
+    """Starts and stops deployments, and removes a version's temporary files with the last one that uses them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._live: set[Deployment] = set()
+
+    async def deploy(
+        self, name: str, source: str, settings: Settings, replaces: Deployment | None = None
+    ) -> Deployment:
+        """Fetch a model and start it. Raises StartupError if not all its workers can answer."""
+        scratch, watch = self._backend.supervisor.new_folder(), self._backend.supervisor.watching
+
+        def prepare() -> Version:
+            files = fetch(source, settings, scratch)
+            stamps = snapshot.code_stamps(files)
+            return Version(
+                source, with_packages(snapshot.with_sources(files), settings, scratch, watch), scratch, stamps
+            )
+
+        try:
+            return await self.start(name, await in_thread(prepare), settings, replaces)
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+
+    async def start(
+        self, name: str, version: Version, settings: Settings, replaces: Deployment | None = None
+    ) -> Deployment:
+        """Start a pool for a fetched version: all of it, or what fits beside the one that it `replaces`."""
+        files = version.files
+        sizing = size(files, settings, await in_thread(Machine.this_one))
+        replaced = (replaces.version.files, replaces.pool.sizing) if replaces else None
+        at_first = workers_that_fit(files, sizing, replaced) if self._live else sizing.workers
+        logger.info("Loading %s: workers %d, threads in each %d", files.folder, sizing.workers, sizing.threads)
+        if at_first < sizing.workers:
+            logger.warning("There is memory for %d of them; the rest start once the old ones have ended", at_first)
+        pool = self._backend.pool(Assignment(name, files, settings, str(version.scratch), sizing.threads), sizing)
+        self._live.add(deployment := Deployment(version, pool))
+        try:
+            await pool.start(at_first)
+        except BaseException:
+            await self.stop(deployment)
+            raise
+        return deployment
+
+    async def stop(self, deployment: Deployment) -> None:
+        """End the workers, and wait until their memory is free."""
+        await deployment.pool.stop()
+        self._live.discard(deployment)
+        if all(other.version is not deployment.version for other in self._live):
+            await asyncio.to_thread(shutil.rmtree, deployment.version.scratch, ignore_errors=True)
+
+    async def stop_all(self) -> None:
+        await asyncio.gather(*(deployment.pool.stop() for deployment in self._live))
