@@ -24,6 +24,9 @@ STREAMS = """
 """
 ALONE = STREAMS + "    def predict_fn(data, model): return data"
 TOGETHER = STREAMS + "    def predict_batch_fn(batch, model): return batch"
+PIECES_IF_ASKED = (
+    "\n    def postprocess_fn(prediction, accept): return pieces(prediction, accept) if prediction else {}"
+)
 
 
 class Worker:
@@ -169,6 +172,18 @@ def test_streams_take_turns_only_where_the_script_has_asked(script):
         worker.submit(a={"tag": "a", "count": 3}, b={"tag": "b", "count": 3})
         worker.run()
         assert worker.pieces() == expected
+
+
+def test_every_stream_gets_a_piece_between_two_batches_of_small_requests(script):
+    worker = script(TOGETHER.replace("def postprocess_fn", "def pieces") + PIECES_IF_ASKED)
+    worker.submit(**{tag: {"tag": tag, "count": 100} for tag in "abc"})
+    worker.step(12)
+    worker.events.clear()
+    for number in range(40):
+        if worker.scheduler.room:
+            worker.scheduler.submit({number: request({})})
+        worker.step()
+    assert (len(worker.answers), len(worker.pieces())) == (10, 30)
 
 
 def test_a_stream_pauses_until_it_is_read_and_others_go_on(script):

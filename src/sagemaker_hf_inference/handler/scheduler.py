@@ -1,7 +1,7 @@
 """Which of a worker's requests goes next. It is plain synchronous code: requests in, a turn's events out.
 
 Small requests are answered together, as one job. A large one is a job of its own, and a stream likewise. Jobs take
-turns of about one sub-batch, and the small one gets every other turn.
+turns of about one sub-batch, and the small one gets every other turn. Quick pieces of several streams count as one.
 """
 
 import time
@@ -62,7 +62,8 @@ class Scheduler:
         self._large: list[_Job] = []  # oldest first
         self._streams: dict[int, _StreamJob] = {}
         self._round: deque[_Job | _StreamJob] = deque()
-        self._small_went_last = False
+        self._is_smalls_turn = True
+        self._stream_seconds = 0.0  # since the small job's last turn
         self._events: list[Event] = []
 
     def __len__(self) -> int:
@@ -100,11 +101,13 @@ class Scheduler:
         """Take one turn, and give the events since the last."""
         if self._waiting and self._may_open:
             self._open_waiting()
-        job = self._next_job()
-        self._small_went_last = job is self._small
+        job, started = self._next_job(), self._clock()
         if isinstance(job, _StreamJob):
             self._pull(job)
+            self._stream_seconds += self._clock() - started
+            self._is_smalls_turn = self._stream_seconds >= TURN_SECONDS or not self._round
         elif job:
+            self._is_smalls_turn, self._stream_seconds = job is not self._small, 0
             self._advance(job)
         if not len(self):
             self._round.clear()
@@ -148,7 +151,7 @@ class Scheduler:
         streams = [job for job in self._streams.values() if job.credit > 0]
         if self._is_exclusive:
             return next(iter(streams), None)
-        if self._small and not self._small_went_last:
+        if self._small and self._is_smalls_turn:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
         ready: list[_Job | _StreamJob] = [*dict.fromkeys(large), *streams]
