@@ -1,9 +1,9 @@
-"""Send tagged requests while workers are killed and callers hang up; or hold a steady load and watch the memory."""
+"""Send tagged requests through kills, reloads, scalings and hang-ups; or hold a steady load and watch the memory."""
 
 import argparse
 import asyncio
+import itertools
 import json
-import os
 import random
 import signal
 import sys
@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import uvloop
 
 from benchmarks import contenders
@@ -27,52 +28,111 @@ import os, time
 def load_fn(model_dir): pass
 def predict_batch_fn(batch, model):
     time.sleep(0.02)
-    return [ValueError(data["tag"]) if "bad" in data else {"tag": data["tag"], "pid": os.getpid()} for data in batch]
+    about = {"pid": os.getpid(), "version": VERSION}
+    return [ValueError(data["tag"]) if "bad" in data else data | about for data in batch]
+def pieces(prediction):
+    for index in range(prediction["pieces"]):
+        time.sleep(0.001)
+        yield prediction | {"index": index}
+def postprocess_fn(prediction, accept):
+    return pieces(prediction) if "pieces" in prediction else prediction
 """
-_KILL_SECONDS = 2
-_PATIENCE_SECONDS = 120
+_KINDS = {"plain": 59, "refused": 15, "malformed": 15, "stream": 10, "large": 1}  # in a hundred
+_PIECES, _LINES = 8, 200
+_KILL_SECONDS, _CHANGE_SECONDS = 2, 3
+_TIMEOUT_SECONDS = 120
+_FAULTS = ("CROSSED", "LOST", "STALE")
 
 
-async def chaos(url: str, count: int) -> Counter[str]:
-    address, dice = ("127.0.0.1", urlsplit(url).port), random.Random(0)
-    outcomes: Counter[str] = Counter()
-    answering: list[int] = []
+class Chaos:
+    """Callers who check each reply, beside one who kills workers and one who reloads and scales."""
 
-    async def caller(numbers: Iterator[int]) -> None:
-        with closing(Connection(address)) as connection:
+    def __init__(self, server: contenders.Running, script: Path, management_port: int) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.versions = {0}  # that have answered
+        self._server, self._script, self._management_port = server, script, management_port
+        self._dice = random.Random(0)
+        self._last_pid: int | None = None
+        self._killed_at = 0.0
+
+    async def run(self, count: int, *, kills: bool) -> Counter[str]:
+        troubles = [asyncio.create_task(work()) for work in ([self._change, self._kill] if kills else [self._change])]
+        numbers = iter(range(count))
+        await asyncio.gather(*(self._call(numbers) for _ in range(CLIENTS)))
+        for task in troubles:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+        return self.outcomes
+
+    async def _call(self, numbers: Iterator[int]) -> None:
+        with closing(Connection(("127.0.0.1", urlsplit(self._server.url).port))) as connection:
             for number in numbers:
-                tag, roll, hangs_up = f"tag-{number}", dice.random(), dice.random() < 0.05
-                body = json.dumps({"tag": tag} | ({"bad": 1} if roll < 0.15 else {})).encode()
-                call = connection.call(
-                    "POST", "/invocations", body[:-1] if 0.15 <= roll < 0.3 else body, contenders.JSON
-                )
+                tag, (kind,) = f"tag-{number}", self._dice.choices(list(_KINDS), list(_KINDS.values()))
+                hangs_up, sent_at, newest = self._dice.random() < 0.05, time.monotonic(), max(self.versions)
+                call = connection.call("POST", "/invocations", _body(kind, tag), contenders.JSON)
                 try:
-                    status, text = await asyncio.wait_for(call, dice.random() * 0.02 if hangs_up else _PATIENCE_SECONDS)
-                except (asyncio.TimeoutError, OSError):
-                    outcomes["hung up" if hangs_up else "UNANSWERED"] += 1
+                    status, text = await asyncio.wait_for(
+                        call, self._dice.random() / 10 if hangs_up else _TIMEOUT_SECONDS
+                    )
+                except asyncio.TimeoutError:
+                    self.outcomes["hung up" if hangs_up else "LOST"] += 1
                     continue
-                reply = json.loads(text)
-                if status == 500:  # alone on a worker when that was killed
-                    is_own = "worker died" in reply["message"]
-                elif roll < 0.3:
-                    is_own = status == 400 and reply["message"].startswith(tag if roll < 0.15 else "Not valid JSON")
-                    is_own = is_own and (roll >= 0.15 or reply["message"] == tag)
+                except OSError:
+                    status, text = None, b""
+                # Only a kill may cost an answer: of a stream that had begun, or of a request alone on its worker.
+                if (status is None and kind == "stream") or (status == 500 and b"worker died" in text):
+                    was_killed = self._killed_at > sent_at - 0.1
+                    self.outcomes[f"{status or 'stream broken'} by a kill" if was_killed else "LOST"] += 1
                 else:
-                    is_own = reply.get("tag") == tag
-                    answering[:] = [reply["pid"]] if is_own else []
-                outcomes[str(status) if is_own else "CROSSED"] += 1
+                    self.outcomes[self._judge(kind, tag, status, text, newest)] += 1
 
-    async def killer() -> None:
+    def _judge(self, kind: str, tag: str, status: int | None, text: bytes, newest: int) -> str:
+        if status != (400 if kind in ("refused", "malformed") else 200):
+            return "LOST"
+        lines = [json.loads(line) for line in text.splitlines()]
+        if status == 400:
+            message = lines[0]["message"]
+            return kind if (message == tag if kind == "refused" else "Not valid JSON" in message) else "CROSSED"
+        order = {"stream": list(range(_PIECES)), "large": list(range(_LINES)), "plain": [None]}[kind]
+        if [line.get("index") for line in lines] != order or {line["tag"] for line in lines} != {tag}:
+            return "CROSSED"
+        versions = {line["version"] for line in lines}
+        self._last_pid = lines[0]["pid"]
+        self.versions |= versions
+        return kind if len(versions) == 1 and min(versions) >= newest else "STALE"
+
+    async def _kill(self) -> None:
         while True:
             await asyncio.sleep(_KILL_SECONDS)
-            with suppress(IndexError, ProcessLookupError):
-                os.kill(answering.pop(), signal.SIGKILL)
-                outcomes["workers killed"] += 1
+            with suppress(psutil.Error):
+                for process in self._server.process.children(recursive=True):
+                    if process.pid == self._last_pid:
+                        process.kill()
+                        self._killed_at = time.monotonic()
+                        self.outcomes["workers killed"] += 1
 
-    killing, numbers = asyncio.create_task(killer()), iter(range(count))
-    await asyncio.gather(*(caller(numbers) for _ in range(CLIENTS)))
-    killing.cancel()
-    return outcomes
+    async def _change(self) -> None:
+        """In turn: reload, scale, reload a script that fails, scale. That one is on disk while workers restart."""
+        for step in itertools.count(1):
+            await asyncio.sleep(_CHANGE_SECONDS)
+            if step % 2:
+                is_good = step % 4 == 1
+                self._script.write_text(f"VERSION = {step}{_SCRIPT}" if is_good else "raise ImportError")
+                self._server.process.send_signal(signal.SIGHUP)
+                self.outcomes["reloads" if is_good else "reloads that must fail"] += 1
+                continue
+            with closing(Connection(("127.0.0.1", self._management_port))) as connection:
+                target = f"/models/model?min_worker={1 + step // 2 % 3}&synchronous=true"
+                status, _ = await connection.call("PUT", target)
+                self.outcomes[{200: "scalings", 409: "scalings that met a reload"}.get(status, "LOST")] += 1
+
+
+def _body(kind: str, tag: str) -> bytes:
+    if kind == "large":
+        return "\n".join(json.dumps({"tag": tag, "index": index}) for index in range(_LINES)).encode()
+    body = json.dumps({"tag": tag} | {"refused": {"bad": 1}, "stream": {"pieces": _PIECES}}.get(kind, {})).encode()
+    return body[:-1] if kind == "malformed" else body
 
 
 async def soak(server: contenders.Running, texts: list[str], minutes: int) -> bool:
@@ -102,6 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", choices=["native", "mms"], default="native")
     parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--no-kills", action="store_true", help="so that no failure at all is excused")
     parser.add_argument("--soak", type=Path, metavar="TEXTS", help="hold a load of these lines on a real model instead")
     parser.add_argument("--minutes", type=int, default=10)
     arguments = parser.parse_args()
@@ -110,12 +171,15 @@ def main() -> None:
         with contenders.started(entrant, {"inputs": "Ready?"}) as server:
             sys.exit(not uvloop.run(soak(server, read_texts(arguments.soak), arguments.minutes)))
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "inference.py").write_text(_SCRIPT)
-        entrant = contenders.ours("chaos", Path(folder), "--server", arguments.server, "--workers", "2")
-        with contenders.started(entrant, {"tag": ""}) as server:
-            outcomes = uvloop.run(chaos(server.url, arguments.requests))
+        script, port = Path(folder, "inference.py"), contenders.free_port()
+        script.write_text(f"VERSION = 0{_SCRIPT}")
+        flags = ["--server", arguments.server, "--workers", "2", "--management-port", str(port)]
+        with contenders.started(contenders.ours("chaos", Path(folder), *flags), {"tag": ""}) as server:
+            chaos = Chaos(server, script, port)
+            outcomes = uvloop.run(chaos.run(arguments.requests, kills=not arguments.no_kills))
     print(*(f"{name}: {count}" for name, count in sorted(outcomes.items())), sep="\n")
-    sys.exit(bool(outcomes["CROSSED"] or outcomes["UNANSWERED"]))
+    print(f"versions that answered, after the first: {len(chaos.versions) - 1}")
+    sys.exit(any(outcomes[fault] for fault in _FAULTS) or len(chaos.versions) < outcomes["reloads"])
 
 
 if __name__ == "__main__":

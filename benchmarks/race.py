@@ -31,11 +31,11 @@ def send(server: Running, requests: Sequence[Any], clients: int) -> Measurement:
     return measurement
 
 
-def race(servers: Sequence[Running], requests: Sequence[Any], clients: int) -> dict[str, Result]:
-    """For each server, the medians of three rounds, after a warm-up."""
+def race(servers: Sequence[Running], requests: Sequence[Any], clients: int, count: int = ROUNDS) -> dict[str, Result]:
+    """For each server, the medians of `count` rounds, after a warm-up."""
     for server in servers:
         send(server, requests[: max(clients, len(requests) // 10)], clients)
-    rounds = [[send(server, requests, clients) for server in servers] for _ in range(ROUNDS)]
+    rounds = [[send(server, requests, clients) for server in servers] for _ in range(count)]
     return {
         server.contender.name: Result(
             statistics.median(run.per_second for run in runs),
