@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.messages import Answered, Event, Request, Response, Started
+from sagemaker_hf_inference.messages import Answered, Event, Request, Response
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 from sagemaker_hf_inference.workers.process.watchdog import deadline, gpu_is_broken
@@ -35,26 +35,25 @@ class WorkerLoop:
     def run_call(self, submit: link.Submit, after_turn: Callable[[], None]) -> list[Event]:
         """Work on a call from MMS, and give the events for its reply.
 
-        MMS carries one reply for a call, and gives a worker one call at a time. So once there is a stream, or room for
-        more beside a large request, the link carries everything. The call stays open, so that MMS sends no other.
+        MMS carries one reply for a call, and gives a worker one call at a time. So once an event would have to wait
+        for other work, or there is room for more, the link carries everything. The call stays open meanwhile, so that
+        MMS sends no other.
         """
         self._take(submit)
-        for_reply: list[Event] = []
         uses_link = False
         while True:
-            for_reply += (events := _take_turn(self._scheduler, self._timeout))
-            is_busy = len(self._scheduler) > 0
-            uses_link |= is_busy and (self._scheduler.room > 0 or any(isinstance(one, Started) for one in events))
+            events = _take_turn(self._scheduler, self._timeout)
+            if not (uses_link or len(self._scheduler)):
+                return events
+            uses_link |= bool(events) or self._scheduler.room > 0
+            self._send(events)
             if uses_link:
-                self._send(for_reply)
-                for_reply = []
                 after_turn()
-            elif is_busy:
-                self._send([])
-            if is_busy or self._expects_more:
-                self._read()
+            if not (len(self._scheduler) or self._expects_more):
+                return []
+            self._read()
             if not (len(self._scheduler) or self._scheduler.has_work or self._expects_more):
-                return for_reply
+                return []
 
     def _read(self) -> None:
         """Act on the frames that have come. With nothing to do, wait for one, but not so long as to seem hung."""
