@@ -128,6 +128,7 @@ def test_the_work_stops_when_its_caller_leaves(classifier):
 
 def test_its_rows_are_left_out_of_a_shared_batch_too(classifier, caplog):
     worker = classifier()
+    caplog.clear()
     worker.submit(short={"inputs": "Hi."}, leaves={"inputs": "word " * 70}, stays={"inputs": "word " * 100})
     worker.step()
     worker.scheduler.cancel("leaves")
