@@ -61,6 +61,8 @@ class Description(msgspec.Struct):
     batches: bool  # whether several requests at once are quicker than one after another
     streams: bool = False  # whether tokens can be streamed, with no hook in their way
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
+    overlaps: bool = False  # whether requests' hooks run in threads, and share their model calls
+    why_unbatched: str | None = None  # for a script that is not batched, with what to do about it
 
 
 FinishReason = Literal["eos_token", "stop_sequence", "length"]

@@ -65,6 +65,8 @@ class Settings:
     engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=parsers.one_of(*ENGINES))
     precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=parsers.one_of(*PRECISIONS))
     samples: str | None = _setting(None, SAGEMAKER_HF_SAMPLES=str)
+    compile_timeout: float | None = _setting(None, SAGEMAKER_HF_COMPILE_TIMEOUT=parsers.seconds)
+    batch_hooks: bool | None = _setting(None, SAGEMAKER_HF_BATCH_HOOKS=parsers.switch)
     workers: int | None = _setting(
         None,
         SAGEMAKER_HF_WORKERS=parsers.count,

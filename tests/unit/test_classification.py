@@ -61,13 +61,13 @@ def test_csv_in_and_out(service):
     assert [row.split(",")[0] for row in rows] == ["label", "POSITIVE", "NEGATIVE"]
 
 
-def test_a_pipeline_from_load_fn_is_batched_but_not_compiled(load, tmp_path, original):
+def test_a_pipeline_from_load_fn_is_batched_and_compiled(load, tmp_path, original):
     source = """
         from transformers import pipeline
         def model_fn(model_dir): return pipeline("sentiment-analysis", model_dir, top_k=None)
     """
     service = load(with_script(tmp_path, source, from_hub(SENTIMENT)))
-    assert (service.description.engine, service.description.batches) == ("torch, fp32", True)
+    assert (service.description.engine, service.description.batches) == ("onnx, fp32, without padding", True)
     assert service.ask(TEXTS[0]) == close_to([original(TEXTS[0], top_k=None)])
 
 

@@ -10,7 +10,6 @@ import torch
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import Engine, stack
 from sagemaker_hf_inference.engines.checking.samples import Samples, as_row, text_rows
-from sagemaker_hf_inference.engines.compile import compiler
 from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError
@@ -30,6 +29,7 @@ BART = {
     "init_std": 0.3,
     "eos_token_id": 102,
 }
+CONFIGS = {"Bart": BART}
 TEXTS = ["Short.", "A rather longer text than the one before it, by some way.", "One between the two."]
 
 
@@ -40,9 +40,9 @@ def tokenizer():
 
 @pytest.fixture
 def choose(tmp_path, tokenizer):
-    def run(model, engine=None):
+    def run(model, engine=None, **options):
         samples = Samples(text_rows(tokenizer, model.config))
-        return choose_engine(model, samples, EngineOptions(Choice(engine), 2, tmp_path, timeout=120))
+        return choose_engine(model, samples, EngineOptions(Choice(engine), 2, tmp_path, timeout=120, **options))
 
     return run
 
@@ -58,11 +58,15 @@ def assert_same_answers(engine: Engine, original, tokenizer):
 
 @pytest.mark.parametrize(
     "name",
-    [family + head for family in ("Bert", "DistilBert", "Roberta", "Electra") for head in HEADS]
+    [
+        family + head
+        for family in ("Bert", "DistilBert", "Roberta", "Electra")
+        for head in HEADS
+    ]
     + ["XLMRobertaForSequenceClassification", "CamembertModel", "BartForSequenceClassification"],
 )
 def test_listed_architectures_run_without_padding(choose, tokenizer, name):
-    original = models.tiny(name, **BART if name.startswith("Bart") else {})
+    original = models.tiny(name, **CONFIGS.get(name.partition("For")[0].removesuffix("Model"), {}))
     engine = choose(copy.deepcopy(original), engine="onnx")
     assert engine.skips_padding
     assert_same_answers(engine, original, tokenizer)
@@ -115,9 +119,8 @@ def test_an_engine_with_other_answers_is_not_used(choose, monkeypatch, caplog):
 
 def test_a_slow_compile_falls_back(choose, monkeypatch, caplog):
     monkeypatch.setattr(writers, "WRITERS", (lambda *_: time.sleep(60),))
-    monkeypatch.setattr(compiler, "AUTO_SECONDS", 0.5)
-    assert choose(models.tiny("BertModel")).name == "torch"
-    assert "took more than" in caplog.text
+    assert choose(models.tiny("BertModel"), compile_timeout=1).name == "torch"
+    assert "took more than 1 s, which SAGEMAKER_HF_COMPILE_TIMEOUT raises" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["BertModel", "RobertaModel"])

@@ -90,21 +90,14 @@ def test_the_users_samples_decide(load, tmp_path, caplog):
         load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.jsonl"))
 
 
-def test_a_scripts_model_is_compiled_only_when_asked(load, tmp_path):
-    models.tiny("BertModel", tmp_path)
-    plain, compiled = load(models.with_script(tmp_path, OWN)), load(tmp_path, SAGEMAKER_HF_ENGINE="onnx")
-    assert (plain.description.engine, compiled.description.engine) == (None, "onnx, fp32, without padding")
-    assert compiled.ask(TEXTS) == close_to(plain.ask(TEXTS))
-
-
 def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(str(models.from_hub(models.EMBEDDINGS)))
     expected = model.encode(TEXTS)
     engine = adapter.engine_of(accelerate(model)[0].auto_model)
-    calls, run = [], engine.run
-    monkeypatch.setattr(engine, "run", lambda batch: calls.append(1) or run(batch))
+    calls, run = [], engine.inner.run_rows
+    monkeypatch.setattr(engine.inner, "run_rows", lambda batch: calls.append(1) or run(batch))
     np.testing.assert_allclose(model.encode(TEXTS), expected, atol=1e-4)
     assert calls
     with pytest.raises(TypeError, match="holds none"):

@@ -24,7 +24,13 @@ Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your in
 Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]
 Precision = Annotated[str | None, Option(metavar="|".join(PRECISIONS), show_default="as the weights were saved")]
 Samples = Annotated[
-    str | None, Option(metavar="FILE", help="Your own inputs to check an engine on: lines, CSV, or a folder of images.")
+    str | None, Option(metavar="FILE", help="Your own inputs to check on: lines, CSV, or a folder of images.")
+]
+BatchHooks = Annotated[
+    bool | None,
+    Option(
+        "--batch-hooks/--no-batch-hooks", help="Batch the model calls of several requests' hooks.", show_default="off"
+    ),
 ]
 Server = Annotated[str | None, Option(metavar="|".join(SERVERS), help="What runs the workers.", show_default="native")]
 

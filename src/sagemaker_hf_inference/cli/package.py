@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.tools.check import findings
+from sagemaker_hf_inference.tools.check import describe
 
 
 def package(
@@ -26,7 +26,7 @@ def package(
     settings = common.start(sys.stderr, quiet=True, task=task, code=code)
     if check:
         try:
-            findings(model, settings)
+            describe(model, settings)
         except StartupError as error:
             raise StartupError(
                 f"{error}\nNothing was written. If it can only load elsewhere, add --no-check."

@@ -27,6 +27,11 @@ def serve(
     engine: common.Engine = None,
     precision: common.Precision = None,
     samples: common.Samples = None,
+    compile_timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="The longest that compiling may take.", show_default="60 under auto"),
+    ] = None,
+    batch_hooks: common.BatchHooks = None,
     multi_model: Annotated[
         bool | None, Option("--multi-model", help="Start empty, and load models by POST /models.")
     ] = None,

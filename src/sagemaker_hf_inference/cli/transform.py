@@ -20,6 +20,7 @@ def transform(
     code: common.Code = None,
     engine: common.Engine = None,
     precision: common.Precision = None,
+    batch_hooks: common.BatchHooks = None,
     role: Annotated[str | None, aws_flags.ROLE] = None,
     image: Annotated[str | None, aws_flags.IMAGE] = None,
     instance_type: aws_flags.InstanceType = None,
@@ -34,7 +35,7 @@ def transform(
 ) -> None:
     """Predict for every row of a file: here for a local one, and as a SageMaker batch job for s3://."""
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "csv_column": column}
-    settings = common.start(sys.stderr, quiet=True, **flags)
+    settings = common.start(sys.stderr, quiet=True, batch_hooks=batch_hooks, **flags)
     if not source.startswith("s3://"):
         if role or image or instance_type or dry_run or env or (output or "").startswith("s3://"):
             raise StartupError("A local file is scored here. For a SageMaker job, upload it and give its s3:// URI.")
@@ -48,6 +49,7 @@ def transform(
     from sagemaker_hf_inference.aws.account import Account
 
     more = {"SAGEMAKER_HF_CSV_COLUMN": column, "SAGEMAKER_HF_ENGINE": engine}
+    more["SAGEMAKER_HF_BATCH_HOOKS"] = None if batch_hooks is None else str(batch_hooks).lower()
     variables = aws_flags.variables(env) | {key: value for key, value in more.items() if value}
     container = containers.Container(model, image, role, containers.variables(variables, task, server, precision), code)
     batch.transform(

@@ -1,6 +1,7 @@
 """Requests that lie in a local file."""
 
 import mimetypes
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,32 @@ def content_type_of_file(file: Path | None, data: bytes) -> str:
 def read_samples(path: Path, settings: Settings) -> list[Any]:
     """Decoded requests, one for each line or row of a file, or for each image in a folder."""
     settings = replace(settings, **UNLIMITED_ROWS)
+    return _read_each(path, lambda file: _requests_in(file, settings))
+
+
+def read_sample_bodies(path: Path, settings: Settings, content_type: str | None) -> list[tuple[bytes, str]]:
+    """The samples as bodies, each with its type. With `content_type`, each line is one as it stands."""
+    settings = replace(settings, **UNLIMITED_ROWS)
+
+    from sagemaker_hf_inference.codecs.json_format import write_json
+
+    def bodies_in(file: Path) -> list[tuple[bytes, str]]:
+        if path.is_dir():
+            return [(file.read_bytes(), content_type or content_type_of_file(file, b""))]
+        if content_type:
+            return [
+                (line.encode(), content_type) for line in split_lines(decode_text(file.read_bytes())) if line.strip()
+            ]
+        return [(write_json(request), media_types.JSON) for request in _requests_in(file, settings)]
+
+    return _read_each(path, bodies_in)
+
+
+def _read_each(path: Path, read: Callable[[Path], list[Any]]) -> list[Any]:
     try:
         images = (file for file in sorted(path.glob("*")) if content_type_of_file(file, b"").startswith("image/"))
         files = list(images)[:_MAX_SAMPLES] if path.is_dir() else [path]
-        samples = [request for file in files for request in _requests_in(file, settings)]
+        samples = [sample for file in files for sample in read(file)]
     except (OSError, InferenceError) as error:
         raise StartupError(f"The samples in {path} cannot be read: {error}") from None
     if len(samples) < 2:

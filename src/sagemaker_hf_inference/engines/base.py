@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]  # a batch, or one row of it without the batch axis
 TOKENS = "input_ids"
+TOKENS_IN_A_PICTURE = 200
 
 
 class Signature(msgspec.Struct):
@@ -21,6 +22,8 @@ class Signature(msgspec.Struct):
     # Which rows can share a batch without changing one another's answers.
     batching: Literal["any", "equal", "none"] = "any"
     output_class: str = ""  # "module:name" of what the model's own forward returns
+    is_complete: bool = True  # whether `outputs` are all that it returns, but for a decoder's cache
+    computes_padding: bool = True  # whether outputs at padded positions are the original's too
 
 
 class Engine(ABC):
@@ -46,6 +49,16 @@ class Engine(ABC):
             }
             for index, row in enumerate(rows)
         ]
+
+    def tokens_in(self, row: Arrays) -> int:
+        """What a row costs."""
+        return length_of(row) if TOKENS in row else TOKENS_IN_A_PICTURE
+
+    def can_join(self, first: Arrays, row: Arrays) -> bool:
+        """Whether two rows keep their answers in one batch."""
+        if TOKENS in row and self.signature.batching == "any":
+            return True
+        return all(values.shape == first[name].shape for name, values in row.items())
 
     def __str__(self) -> str:
         return f"{self.name}, {self.precision}" + (", without padding" if self.skips_padding else "")

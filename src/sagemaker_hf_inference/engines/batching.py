@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.base import TOKENS_IN_A_PICTURE, Arrays, Engine
 
 # Matrix products on a CPU gain nothing past a few hundred rows, and larger activations leave the cache.
 _CPU_TOKENS = 1024
 _ACCELERATOR_TOKENS = 16384
-_TOKENS_IN_A_PICTURE = 200
 # Another forward pass costs about as much as this many tokens, for reading the weights once more.
 _CPU_PASS_TOKENS = 24
 _ACCELERATOR_PASS_TOKENS = 2048
@@ -20,11 +19,11 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
     max_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
     start = tokens = 0
     for index, row in enumerate(rows):
-        length, count = length_of(row) if TOKENS in row else _TOKENS_IN_A_PICTURE, index - start
+        length, count = engine.tokens_in(row), index - start
         padding = length * count - tokens
         if count == 0:
             fits = True
-        elif count == max_rows or not _can_join(rows[start], row, engine):
+        elif count == max_rows or not engine.can_join(rows[start], row):
             fits = False
         elif engine.max_rows:  # with fixed shapes, every batch costs the same
             fits = True
@@ -43,21 +42,17 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
 def count_sub_batches(rows: float, tokens: float, engine: Engine, budget: int | None = None) -> float:
     """An estimate from a request's totals. Rows with no `tokens` are taken for pictures."""
     max_rows = 1 if engine.signature.batching == "none" else engine.max_rows
-    return (
-        rows / max_rows if max_rows else (tokens or rows * _TOKENS_IN_A_PICTURE) / (budget or _default_budget(engine))
-    )
+    return rows / max_rows if max_rows else (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or _default_budget(engine))
 
 
 def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
-    """The outputs for rows that are sorted by length."""
-    return [outputs for part in sub_batches(rows, engine) for outputs in engine.run_rows(rows[part])]
+    """The outputs for each of any number of rows, which run by length."""
+    order = sorted(range(len(rows)), key=lambda index: engine.tokens_in(rows[index]))
+    by_length = [rows[index] for index in order]
+    outputs = (own for part in sub_batches(by_length, engine) for own in engine.run_rows(by_length[part]))
+    by_index = dict(zip(order, outputs, strict=True))
+    return [by_index[index] for index in range(len(rows))]
 
 
 def _default_budget(engine: Engine) -> int:
     return _ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS
-
-
-def _can_join(first: Arrays, row: Arrays, engine: Engine) -> bool:
-    if TOKENS in row and engine.signature.batching == "any":
-        return True
-    return all(values.shape == first[name].shape for name, values in row.items())

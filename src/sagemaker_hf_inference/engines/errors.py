@@ -5,6 +5,10 @@ class CompileError(Exception):
     pass
 
 
+class CompileTimeoutError(CompileError):
+    pass
+
+
 def first_line(error: BaseException) -> str:
     line = str(error).strip().partition("\n")[0][:300]
     return line if isinstance(error, CompileError) else f"{type(error).__name__}: {line}"

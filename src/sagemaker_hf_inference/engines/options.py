@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+AUTO_SECONDS = 60  # for a compile that can fall back; a longer wait would look like a hang
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -11,7 +13,7 @@ class Choice:
 
     engine: str | None = None  # None is `auto`
     precision: str | None = None  # None is what the weights were saved in
-    is_explicit: bool = False  # only then is a model from the user's own load_fn changed
+    is_explicit: bool = False  # by a flag, an optimized folder or `accelerate`
     may_compile: bool = True
 
     @property
@@ -31,3 +33,16 @@ class EngineOptions:
     gpu: int | None = None
     samples: list[Any] | None = field(default=None, repr=False)  # the user's own requests, decoded
     prebuilt: Path | None = None  # a cache that came with the model, and is only read
+    compile_timeout: float | None = None  # as the user set it
+    in_script: bool = True  # a hook can reach the model, and so may change it
+    from_load_fn: bool = False
+    batches_hooks: bool = False  # a model that stays on torch also gets its calls shared
+
+    @property
+    def is_unasked(self) -> bool:
+        """Whether the model is the script's own and nobody asked for an engine, so that none may get in its way."""
+        return self.from_load_fn and not self.choice.is_explicit
+
+    @property
+    def compile_seconds(self) -> float:
+        return self.compile_timeout or (AUTO_SECONDS if self.choice.may_fall_back else self.timeout)

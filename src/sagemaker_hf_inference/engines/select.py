@@ -15,7 +15,7 @@ from sagemaker_hf_inference.engines.backends.openvino import OpenVinoSession
 from sagemaker_hf_inference.engines.backends.prebuilt import open_onnx
 from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
-from sagemaker_hf_inference.engines.backends.torch import is_torch
+from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_torch
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
@@ -23,6 +23,7 @@ from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
+from sagemaker_hf_inference.engines.patching.suitability import is_stock
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.settings import Settings
 
@@ -132,9 +133,10 @@ def wants_cpu(choice: Choice) -> bool:
     return not any(allows(choice, entry.engine) and precision in entry.accelerator for entry in ENGINES)
 
 
-def patches_models(choice: Choice) -> bool:
+def patches_models(options: EngineOptions) -> bool:
     """Whether the PyTorch models inside a pipeline, or a user's own object, are put on the chosen engine."""
-    return choice.is_explicit and any(allows(choice, one.engine) and one.kind == Kind.ENCODER for one in ENGINES)
+    is_wanted = options.choice.is_explicit or options.from_load_fn or options.batches_hooks
+    return is_wanted and any(allows(options.choice, one.engine) and one.kind == Kind.ENCODER for one in ENGINES)
 
 
 def is_plain_torch(choice: Choice) -> bool:
@@ -150,21 +152,29 @@ def usable_precision(asked: str | None, *, on_cpu: bool) -> str | None:
 
 
 def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
-    """The fastest engine that keeps an encoder's answers. A compiled one also takes the place of its `forward`."""
-    if engine := adapter.engine_of(model) or getattr(model, "stored_engine", None):
-        return engine
-    asked = options.choice
+    """The fastest engine that keeps an encoder's answers. A compiled or shared one also replaces its `forward`."""
+    stored = getattr(model, "stored_engine", None)
     if not is_torch(model):
-        return entry_for(Kind.KERAS, asked).open(model, samples.rows)
+        return stored or entry_for(Kind.KERAS, options.choice).open(model, samples.rows)
+    if installed := adapter.engine_of(model):
+        return installed
+    adapter.uninstall(model)
+    with evaluating(model):
+        engine = stored or _open_encoder(model, samples, options)
+        is_own = stored or isinstance(engine, TorchEngine)
+        return adapter.install(model, engine, options) if options.batches_hooks or not is_own else engine
+
+
+def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engine:
+    asked = options.choice
     on_cpu = model.device.type == "cpu"
     precision = usable_precision(asked.precision, on_cpu=on_cpu)
     # Unasked, weights saved in half precision stay so, as another precision would change answers.
     stays = asked.engine is None and precision is None and str(model.dtype) != "torch.float32"
-    entry = entry_for(
-        Kind.ENCODER, Choice(asked.engine, precision, may_compile=asked.may_compile and not stays), on_cpu=on_cpu
-    )
+    may_compile = not stays and (not options.is_unasked or is_stock(model))
+    entry = entry_for(Kind.ENCODER, Choice(asked.engine, precision, may_compile=may_compile), on_cpu=on_cpu)
     try:
-        engine = entry.open(model, samples, options, precision)
+        return entry.open(model, samples, options, precision)
     except (CompileError, MissingExtraError, OSError) as error:
         if not asked.may_fall_back:
             raise StartupError(
@@ -175,6 +185,3 @@ def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engin
             "The model runs on torch, which is slower, as compiling it for %s failed: %s", entry.engine, error
         )
         return _on_torch(model, samples, options, precision)
-    if entry.session:
-        adapter.install(model, engine)
-    return engine

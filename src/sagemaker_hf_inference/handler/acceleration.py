@@ -1,6 +1,7 @@
 """From the settings to the options of this process's engines, and `accelerate`, which scripts call."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,9 @@ def options_for(
     note = optimized.read_note(folder) if folder else {}
     choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
     cache, timeout = settings.cache_folder(scratch), settings.load_timeout
-    return EngineOptions(choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt)
+    return EngineOptions(
+        choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt, settings.compile_timeout
+    )
 
 
 def accelerate(model: Any) -> None:
@@ -33,7 +36,8 @@ def accelerate(model: Any) -> None:
         raise TypeError(
             f"accelerate needs a PyTorch model from transformers, and this {type(model).__name__} holds none."
         )
-    accelerate_within(model, options())
+    ours = options()
+    accelerate_within(model, replace(ours, choice=replace(ours.choice, is_explicit=True), in_script=True))
 
 
 def options() -> EngineOptions:

@@ -11,6 +11,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import RequestProcessor
+from sagemaker_hf_inference.handler.replies import Body
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Piece, Request, Response, Usage
 from sagemaker_hf_inference.settings import Settings
@@ -38,8 +39,10 @@ class Exchange:
         self.caller = Caller([request], self.budget)
         self.decoded = Decoded([])
         self.records: list[Record] = []
+        self.reply_bytes = 0  # in its lines so far
         self.is_read = False  # whether the records have their values yet
         self.is_dropped = False  # as its caller has gone, or its time is up
+        self.passes = 0.0  # of a model, that its overlapped hooks have asked for so far
         self.error: InferenceError | None = None
         self._reports_bad_records = settings.bad_records == "report"
 
@@ -88,6 +91,7 @@ class Record:
     line: int | None = None
     value: Any = None  # first the input of the prediction, and then the prediction
     error: InferenceError | None = None
+    reply: tuple[Body, str] | None = None  # what postprocess_fn has made of it, with the content type
 
     @property
     def is_blank(self) -> bool:

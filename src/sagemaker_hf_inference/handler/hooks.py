@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,13 @@ class Hooks:
 
 def has_hooks(script: ModuleType) -> bool:
     return any(hasattr(script, name) for name in (*_NAMES, "EndpointHandler"))
+
+
+def asks_batched_hooks(script: ModuleType, settings: Settings) -> bool:
+    """Whether the setting asks for overlapped hooks, or the script does where the setting says nothing."""
+    if not isinstance(in_script := getattr(script, "BATCH_HOOKS", False), bool):
+        raise StartupError(f"BATCH_HOOKS in {script.__file__} is {in_script!r}, but must be True or False.")
+    return in_script if settings.batch_hooks is None else settings.batch_hooks
 
 
 def find_hooks(script: ModuleType) -> Hooks:

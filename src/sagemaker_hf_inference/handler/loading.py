@@ -10,11 +10,13 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.adapter import engines_within
+from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within
 from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
 from sagemaker_hf_inference.handler import acceleration, script
 from sagemaker_hf_inference.handler.compat import aliases, torchserve
 from sagemaker_hf_inference.handler.context import Context
-from sagemaker_hf_inference.handler.hooks import Hook, Hooks, find_hooks, has_hooks
+from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
@@ -23,6 +25,12 @@ from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
+_MAY_BE_BATCHED = (
+    "To see whether --batch-hooks would keep its answers and gain speed, run `sagemaker-hf check MODEL --samples FILE`."
+)
+_NOTHING_TO_BATCH = (
+    "--batch-hooks needs a PyTorch encoder in what load_fn returns. For another model, write a predict_batch_fn."
+)
 
 
 @dataclass
@@ -30,6 +38,7 @@ class Loaded:
     hooks: Hooks
     task: Task  # holds the model, and is the default prediction on it
     description: Description
+    namespaces: list[dict[str, Any]]  # the globals of the script and its sibling modules
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
@@ -37,11 +46,18 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     compat.install()
     guards.install(model, settings)
     script.enter(model)
-    hooks = Hooks()
+    hooks, asks_overlap = Hooks(), False
     if model.script:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
-            hooks = _hooks_in(script.import_script(model.script, model.sources), Path(model.folder), context, settings)
+            module = script.import_script(model.script, model.sources)
+            hooks = _hooks_in(module, Path(model.folder), context, settings)
+        asks_overlap = asks_batched_hooks(module, settings) and not hooks.predict_batch
+    options = acceleration.current = replace(
+        options,
+        in_script=bool(hooks.load or _own_prediction(hooks)),
+        batches_hooks=asks_overlap and (bool(hooks.load) or not hooks.may_overlap),
+    )
     gpu = options.gpu
     if gpu is not None and not devices.make_current(gpu):
         options, gpu = replace(options, gpu=None), None
@@ -56,7 +72,8 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
             task = catalogue.load_default(Path(model.folder), settings, options)
     if gpu is not None:
         devices.warn_if_unused(task.model, gpu)
-    return Loaded(hooks, task, _describe(model, hooks, task))
+    namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
+    return Loaded(hooks, task, _describe(model, hooks, task, options.batches_hooks), namespaces)
 
 
 def _hooks_in(module: ModuleType, folder: Path, context: Context, settings: Settings) -> Hooks:
@@ -78,7 +95,7 @@ def _require_prediction(own_model: Any, hooks: Hooks) -> None:
         )
 
 
-def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
+def _describe(model: LocalModel, hooks: Hooks, task: Task, asks_overlap: bool) -> Description:
     by_step = {
         "load": hooks.load,
         "preprocess": hooks.transform or hooks.preprocess,
@@ -88,7 +105,16 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
     batches = hooks.may_overlap and (hooks.predict_batch is not None or task.batches)
     streams = getattr(task, "can_stream", False) and steps["predict"] == steps["postprocess"] == "default"
-    return Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
+    description = Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
+    if batches or not model.script:
+        return description
+    if asks_overlap and any(engine.signature.batching != "none" for engine in engines_within(task.model)):
+        description.batches = description.overlaps = True
+    elif asks_overlap or not any(map(is_encoder, models_within(task.model))):
+        description.why_unbatched = _NOTHING_TO_BATCH if asks_overlap or not hooks.may_overlap else None
+    else:
+        description.why_unbatched = _MAY_BE_BATCHED
+    return description
 
 
 @contextmanager

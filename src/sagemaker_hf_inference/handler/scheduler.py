@@ -126,7 +126,7 @@ class Scheduler:
 
     @property
     def _may_open(self) -> bool:
-        if self._small or self._is_exclusive or (self._large and not self._service.hooks.may_overlap):
+        if self._small or self._is_exclusive or (self._large and not self._service.may_overlap):
             return False
         return sum(one.estimate.used_share for job in self._large for one in job.numbers) <= _MAX_SHARE_OF_LARGE
 
@@ -169,6 +169,15 @@ class Scheduler:
         for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
             self._fail(number, self._timeout_error())
         self._remove_if_done(job)
+        self._reassess(job)
+
+    def _reassess(self, job: _Job) -> None:
+        """Count a job as large once all that is left of it has proved so. A hook's cost shows only as it runs."""
+        if (passes := min((exchange.passes for exchange in job.numbers), default=0)) > _MAX_SMALL_COST:
+            job.cost = max(job.cost, passes)
+            if job is self._small:
+                self._small = None
+                self._large.append(job)
 
     def _deliver(self, job: _Job, exchange: Exchange, answer: Response | Stream) -> bool:
         """Pass an answer on, and say whether the job's turn may go on."""

@@ -87,6 +87,14 @@ def import_script(path: str, sources: Mapping[str, bytes]) -> ModuleType:
     return script
 
 
+def own_modules() -> list[ModuleType]:
+    """The modules that have been imported from beside the script."""
+    specs = {
+        module: vars(module).get("__spec__") for module in list(sys.modules.values()) if type(module) is ModuleType
+    }
+    return [module for module, spec in specs.items() if isinstance(getattr(spec, "loader", None), _ReadOnlyLoader)]
+
+
 def _has_folder(sources: Mapping[str, bytes], folder: str) -> bool:
     prefix = os.path.abspath(folder) + os.sep
     return any(path.startswith(prefix) for path in sources)

@@ -1,7 +1,9 @@
 """The three steps of a request. Each request has its own failure boundary, so none costs another its answer."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
@@ -12,12 +14,13 @@ from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Record, Stream
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
+from sagemaker_hf_inference.handler.overlap.batcher import CallBatcher, Work
 from sagemaker_hf_inference.handler.replies import Body, as_line, as_piece, read_reply
 from sagemaker_hf_inference.handler.steps import Steps
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Piece, Request, Response, error_response
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Call, Pausable, Prediction
+from sagemaker_hf_inference.tasks.base import Call, Pausable, Prediction, without_pause
 from sagemaker_hf_inference.tasks.guards import caller
 
 # Gives each request with its answer, and None wherever it may be paused.
@@ -34,6 +37,9 @@ class HandlerService:
         self.settings, self.context = settings, context
         self._step = Steps(loaded.description, settings, context)
         self._has_own_prediction = bool(self.hooks.predict or self.hooks.predict_batch)
+        overlaps = self.description.overlaps
+        self.batcher = CallBatcher(settings, context, self.task.model, loaded.namespaces) if overlaps else None
+        self.may_overlap = self.hooks.may_overlap or overlaps
         # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
         self._predicts_by_record = bool(self.hooks.postprocess) and not self.description.batches
 
@@ -53,7 +59,8 @@ class HandlerService:
                     )
             except InferenceError as error:
                 exchange.error = error
-        if len(exchange.records) <= _RECORDS_IN_A_PASS:  # reading many is work that must be pausable
+        # Reading many is work that must be pausable, and overlapped hooks start in their own threads.
+        if len(exchange.records) <= _RECORDS_IN_A_PASS and not self.batcher:
             exchange.is_read = True
             for record in exchange.records:
                 self._read(record)
@@ -62,7 +69,7 @@ class HandlerService:
     def cost_of(self, exchange: Exchange) -> float:
         """About how many calls of the model an open request will take."""
         count = len(exchange.records)
-        if self.hooks.predict_batch:
+        if self.hooks.predict_batch or self.batcher:
             return count / self.settings.batch_size
         if self._has_own_prediction:
             return count
@@ -78,14 +85,7 @@ class HandlerService:
     def answer(self, exchanges: Sequence[Exchange]) -> Answering:
         """Predict for open requests together, and answer each that is not dropped meanwhile. Never raises."""
         try:
-            for record in [record for exchange in exchanges if not exchange.is_read for record in exchange.records]:
-                self._read(record)
-                yield None
-            if not self._predicts_by_record:
-                yield from self._predict([record for one in exchanges for record in one.records if record.is_live()])
-            for exchange in exchanges:
-                if not exchange.is_dropped:
-                    yield exchange, (yield from self._respond(exchange))
+            yield from self._answer_overlapped(self.batcher, exchanges) if self.batcher else self._answer(exchanges)
         finally:
             for exchange in exchanges:
                 exchange.release()
@@ -93,6 +93,43 @@ class HandlerService:
     def rest(self) -> None:
         """Forget the last request, which may be large, as no other is held."""
         caller.current = None
+
+    def _answer(self, exchanges: Sequence[Exchange]) -> Answering:
+        for record in [record for exchange in exchanges if not exchange.is_read for record in exchange.records]:
+            self._read(record)
+            yield None
+        if not self._predicts_by_record:
+            yield from self._predict([record for one in exchanges for record in one.records if record.is_live()])
+        for exchange in exchanges:
+            if not exchange.is_dropped:
+                response = yield from self._respond(exchange)
+                exchange.release()
+                yield exchange, response
+
+    def _answer_overlapped(self, batcher: CallBatcher, exchanges: Sequence[Exchange]) -> Answering:
+        """Give each request a thread, or each of its lines if it has several."""
+        lines_left = {exchange: len(exchange.records) for exchange in exchanges if len(exchange.records) > 1}
+        work: list[Work] = [(one, partial(self._run_request, one)) for one in exchanges if one not in lines_left]
+        lines = ((one, partial(self._run_record, record)) for one in list(lines_left) for record in one.records)
+        with closing(batcher.overlap(chain(work, lines))) as overlapping:
+            for ended in overlapping:
+                if ended and (exchange := ended[0]) in lines_left:
+                    lines_left[exchange] -= 1
+                    ended = None if lines_left[exchange] else (exchange, (yield from self._respond(exchange)))
+                if ended:
+                    ended[0].release()
+                yield ended
+
+    def _run_request(self, exchange: Exchange) -> Response | Stream:
+        for record in exchange.records:
+            self._run_record(record)
+        return without_pause(self._respond(exchange))
+
+    def _run_record(self, record: Record) -> None:
+        record.reply = None  # from a first try, if this is the second
+        self._read(record)
+        without_pause(self._predict_together([record]))
+        self._write(record)
 
     def _call_on_body(self, hook: Hook, exchange: Exchange) -> Any:
         body = for_hook(exchange.request.body, exchange.content_type)
@@ -195,8 +232,6 @@ class HandlerService:
             response = error_response(error)
             response.usage = exchange.usage
             return response
-        finally:
-            exchange.release()
 
     def _transform(self, hook: Hook, exchange: Exchange) -> tuple[Body, str]:
         with self._step("predict", exchange):
@@ -207,33 +242,49 @@ class HandlerService:
     def _postprocess(self, exchange: Exchange) -> Pausable[tuple[Body, str]]:
         if exchange.error:
             raise exchange.error
-        if not (hook := self.hooks.postprocess):
+        if not self.hooks.postprocess:
             predictions = [{"error": one.error.message} if one.error else one.value for one in exchange.records]
             with self._step("postprocess", exchange):
                 return encode(predictions, exchange.accept, exchange.decoded, self.settings)
 
-        lines, size, content_type = [], 0, read_reply(b"", exchange.accept)[1]
+        lines, content_type = [], read_reply(b"", exchange.accept)[1]
         for record in exchange.records:
             if self._predicts_by_record:
                 yield from self._predict([record])
-            try:
-                if record.is_live():
-                    with self._step("postprocess", exchange):
-                        result = hook(record.value, exchange.accept, context=self.context)
-                        body, content_type = read_reply(result, exchange.accept)
-                        if not exchange.decoded.is_lines:
-                            return body, content_type
-                        lines.append(as_line(body, self.settings))
-                        size += len(lines[-1])
-            except InferenceError as error:
-                record.fail(error)
-            if record.error:
+            self._write(record)
+            if record.reply and not exchange.decoded.is_lines:
+                return record.reply
+            if record.reply:
+                line, content_type = record.reply
+                assert isinstance(line, bytes)
+                lines.append(line)
+            elif record.error:
                 lines.append(write_json({"error": record.error.message}) + b"\n")
-            Limit.ANSWER_BYTES.check(size, self.settings)
             yield
         if exchange.error:
             raise exchange.error
         return b"".join(lines), content_type
+
+    def _write(self, record: Record) -> None:
+        """Run postprocess_fn on a record's prediction, unless that has been done."""
+        exchange, hook = record.exchange, self.hooks.postprocess
+        if not hook or record.reply or not record.is_live():
+            return
+        try:
+            with self._step("postprocess", exchange):
+                body, content_type = read_reply(
+                    hook(record.value, exchange.accept, context=self.context), exchange.accept
+                )
+                if exchange.decoded.is_lines:
+                    body = as_line(body, self.settings)
+                    exchange.reply_bytes += len(body)
+            record.reply = body, content_type
+        except InferenceError as error:
+            record.fail(error)
+        try:
+            Limit.ANSWER_BYTES.check(exchange.reply_bytes, self.settings)
+        except InferenceError as error:  # of the whole request, so never reported in a line
+            exchange.error = InferenceError(error.message, error.status)
 
     def _pieces(self, parts: Iterator[Any], exchange: Exchange) -> Generator[Piece, None, None]:
         """Yields once when the first part is ready, so that a failure up to there still gets its status."""

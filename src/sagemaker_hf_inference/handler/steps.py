@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError, classify, classify_default
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.settings import Settings
@@ -35,6 +37,7 @@ class Step:
 
     def __enter__(self) -> None:
         self._steps.context.request_processor, caller.current = self._processors, self._caller
+        self._caller.thread = threading.current_thread()
         self._token, self._started = logs.request_id.set(self._log_id), time.perf_counter()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -43,6 +46,7 @@ class Step:
         for exchange in self._exchanges:
             exchange.usage.seconds[self._name] = exchange.usage.seconds.get(self._name, 0) + seconds
         try:
+            raise_if_interrupted()
             if error is None:
                 error, self._caller.refusal_in_thread = self._caller.refusal_in_thread, None
             if error is not None:

@@ -15,8 +15,8 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
-from sagemaker_hf_inference.engines.patching.adapter import engine_of
-from sagemaker_hf_inference.engines.patching.discovery import encoders_within, models_within
+from sagemaker_hf_inference.engines.patching.adapter import engines_within
+from sagemaker_hf_inference.engines.patching.discovery import encoders_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
@@ -29,6 +29,14 @@ _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keywo
 Result = TypeVar("Result")
 # Work that yields wherever it may be paused for other requests, or dropped, and returns its result.
 Pausable = Generator[None, None, Result]
+
+
+def without_pause(work: Pausable[Result]) -> Result:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
 
 
 @dataclass
@@ -74,9 +82,9 @@ class Task:
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
-        if select.patches_models(options.choice):
+        if select.patches_models(options):
             accelerate_within(self.model, options)
-        self.engine_name = "; ".join(map(str, filter(None, map(engine_of, models_within(self.model))))) or None
+        self.engine_name = "; ".join(map(str, engines_within(self.model))) or None
 
     def tensors(self) -> dict[str, dict[str, int]]:
         """What a request with token ids gives and gets, if the task takes those."""

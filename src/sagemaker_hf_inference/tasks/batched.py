@@ -14,6 +14,7 @@ from sagemaker_hf_inference.engines.batching import count_sub_batches, sub_batch
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.discovery import without_own_samples
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget, Limit
@@ -75,6 +76,10 @@ class BatchedTask(Task, ABC):
         """Like `plan`, but also for the inputs that a family of tasks has in common."""
         return self.plan(call)
 
+    def suits_engine(self, call: Call) -> bool:
+        """Whether a call is planned. The pipeline answers any other by itself."""
+        return True
+
     def prepare(self, options: EngineOptions) -> None:
         try:
             samples = self._samples(options)
@@ -112,7 +117,7 @@ class BatchedTask(Task, ABC):
             plans = (self.plan(self.read(data, Budget(self.settings))) for data in options.samples)
             return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
         except InferenceError as error:
-            raise StartupError(f"A sample does not fit the task. {error}") from None
+            return without_own_samples(built_in, options, StartupError(f"A sample does not fit the task. {error}"))
 
     def count_passes(self, estimate: Budget) -> float:
         if not self.batches:
@@ -133,6 +138,8 @@ class BatchedTask(Task, ABC):
     def _plan_or_outcome(self, call: Call) -> Pausable[Plan | Prediction | Exception]:
         """A call's plan with all its items made, or else how the call turned out without the engine."""
         try:
+            if not self.suits_engine(call):
+                return self.answer(call)
             try:
                 plan, items = self.plan_any(replace(call, parameters=dict(call.parameters))), []
                 for item in plan.items:
@@ -149,7 +156,7 @@ class BatchedTask(Task, ABC):
     def _run(self, items: list[tuple[Call, Item]]) -> Pausable[None]:
         """Run all rows by length, in sub-batches, less those whose caller has gone by then."""
         places = [(call, item, position) for call, item in items for position in range(len(item.rows))]
-        places.sort(key=lambda place: length_of(place[1].rows[place[2]]))
+        places.sort(key=lambda place: self.engine.tokens_in(place[1].rows[place[2]]))
         rows = [item.rows[position] for _, item, position in places]
         for part in sub_batches(rows, self.engine, self.settings.batch_tokens):
             if part.start:

@@ -85,7 +85,7 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)
-    task.prepare(replace(options, choice=replace(options.choice, may_compile=options.choice.is_explicit)))
+    task.prepare(replace(options, from_load_fn=True))
     return task
 
 

@@ -1,14 +1,11 @@
 """Compare engines and precisions in a process of their own, and write a folder with the fastest."""
 
-import asyncio
-import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import uvloop
 
 from sagemaker_hf_inference import hardware
@@ -21,6 +18,7 @@ from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import trials
+from sagemaker_hf_inference.tools.child import run_in_process
 from sagemaker_hf_inference.tools.trials import Trial
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
@@ -37,36 +35,17 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         scratch = supervisor.scratch
         local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
         framework = "tensorflow" if select.wants_tensorflow(choice) else "torch"
-        as_saved = replace(settings, cache=str(scratch), engine=framework, precision="fp32")
+        as_saved = replace(settings, cache=str(scratch), engine=framework, precision="fp32", batch_hooks=False)
         threads = settings.threads or hardware.cpu_count()
-        results = uvloop.run(_run(link.Assignment(settings.name, local, as_saved, str(scratch), threads), supervisor))
+        assignment = link.Assignment(settings.name, local, as_saved, str(scratch), threads)
+        # As long as a load may take, for the load and for each trial.
+        seconds = settings.load_timeout * (1 + sum(len(one.cpu) for one in select.ENGINES if one.session))
+        results = uvloop.run(run_in_process(trials.try_all, assignment, supervisor=supervisor, seconds=seconds))
         report(results)
         best = _best(results, choice)
         note = {"engine": best.engine, "precision": best.precision, "task": settings.task}
         optimized.write(local, output.resolve(), map(Path, best.folders), **note)
     return best
-
-
-async def _run(assignment: link.Assignment, supervisor: Supervisor) -> list[Trial]:
-    report = supervisor.scratch / "trials"
-    report.write_bytes(link.encode(assignment))
-    # Imported by name, since a child of its own may have to unpickle its functions.
-    command = [sys.executable, "-c", f"import sys, {trials.__name__} as trials; trials.main(sys.argv[1])", str(report)]
-    process = await supervisor.spawn(command, os.environ)
-    # As long as a load may take, for the load and for each trial.
-    seconds = assignment.settings.load_timeout * (1 + sum(len(one.cpu) for one in select.ENGINES if one.session))
-    try:
-        status = await asyncio.wait_for(process.wait(), seconds)
-    except asyncio.TimeoutError:
-        raise StartupError(f"Compiling took more than {seconds:g} s. Raise SAGEMAKER_HF_LOAD_TIMEOUT.") from None
-    finally:
-        await supervisor.end(process)
-    if status:
-        raise StartupError(f"Compiling ended with status {status}; see above for why.")
-    outcome = msgspec.msgpack.decode(report.read_bytes(), type=list[Trial] | str)
-    if isinstance(outcome, str):
-        raise StartupError(outcome)
-    return outcome
 
 
 def _best(results: list[Trial], choice: Choice) -> Trial:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from sagemaker_hf_inference import hardware, logs
+from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
@@ -133,15 +133,3 @@ def _speed(engine: "Engine", rows: Sequence["Arrays"]) -> tuple[float, float]:
     rows = sorted(rows[:_TIMED_ROWS], key=length_of)
     middle = rows[len(rows) // 2]
     return sorted(seconds([middle]) for _ in range(9))[4], min(seconds(rows), seconds(rows)) / len(rows)
-
-
-def main(path: str) -> None:
-    """Read an assignment from a file, and write the trials, or why there are none, in its place."""
-    report = Path(path)
-    assignment = link.decode(report.read_bytes())
-    assert isinstance(assignment, link.Assignment)
-    logs.configure(assignment.settings, sys.stderr)
-    try:
-        report.write_bytes(link.encode(try_all(assignment)))
-    except StartupError as error:
-        report.write_bytes(link.encode(str(error)))

@@ -27,5 +27,7 @@ def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
         raise UnusualModelError(f"{type(model).__name__} returns a {type(outputs).__name__}, not named outputs")
     signature.output_class = f"{type(outputs).__module__}:{type(outputs).__qualname__}"
     signature.outputs = [name for name, value in outputs.items() if getattr(value, "ndim", 0) and len(value) == 1]
+    others = outputs.keys() - {*signature.outputs, "past_key_values"}
+    signature.is_complete = not others and all("float" in str(outputs[name].dtype) for name in signature.outputs)
     probe(engine, samples)
     return engine

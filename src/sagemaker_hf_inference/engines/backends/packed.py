@@ -1,6 +1,6 @@
 """Feed a packed graph: the texts of a batch end to end, with the indices that tell attention where each one lies."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,8 @@ from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
 from sagemaker_hf_inference.errors import InputError
 
-_HIDDEN = np.float32(-1e9)
+HIDDEN = np.float32(-1e9)
+_SWAMPING = np.float32(-1e30)  # so large that adding any score to it changes nothing
 
 
 class Packing(msgspec.Struct):
@@ -20,6 +21,7 @@ class Packing(msgspec.Struct):
     unnumbered_id: int | None = None  # a token that takes no position, as padding does in RoBERTa
     picked_id: int | None = None  # a classifier reads the last such token; without one, the first token
     decoder_start_id: int | None = None
+    computes_padding: bool = True  # as far as the graph's writer knows
 
 
 class PackedEngine(Engine):
@@ -53,11 +55,11 @@ class PackedEngine(Engine):
         ]
 
     def _run(self, tokens: Arrays, lengths: NDArray[Any]) -> Arrays:
-        feed = _feed(tokens, lengths, self._packing)
+        feed = _feed(tokens, lengths, self._packing, self._session.inputs)
         return self._session.run({name: feed[name] for name in self._session.inputs}, self.signature.outputs)
 
 
-def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing) -> Arrays:
+def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Container[str]) -> Arrays:
     ids, longest = tokens[TOKENS], int(lengths.max())
     starts = np.cumsum(lengths) - lengths
     columns = np.arange(longest)
@@ -73,7 +75,14 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing) -> Arrays:
         "collect": (text[:, None] * packing.heads + np.arange(packing.heads)) * longest + place[:, None],
         "mask": _bias(is_seen)[:, None, None, :],
         "picked": starts,
+        "columns": columns,
     }
+    if "pair_mask" in wanted:
+        # DeBERTa also hides a padded query from its keys, which makes it the mean of its whole row, padding included.
+        is_pair = is_seen[:, :, None] & is_seen[:, None, :]
+        hidden = np.where(is_real, _SWAMPING, _SWAMPING + _SWAMPING)
+        feed["pair_mask"] = np.where(is_pair, np.float32(0), hidden[:, None, :])[:, None]
+        feed["kept"], feed["places"] = is_seen[text, place, None].astype(np.float32), text * longest + place
     if packing.unnumbered_id is not None:
         is_numbered = ids != packing.unnumbered_id
         counts = np.cumsum(is_numbered[spread], axis=1)[text, place]
@@ -90,4 +99,4 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing) -> Arrays:
 
 
 def _bias(is_seen: NDArray[Any]) -> NDArray[Any]:
-    return np.where(is_seen, np.float32(0), _HIDDEN)
+    return np.where(is_seen, np.float32(0), HIDDEN)

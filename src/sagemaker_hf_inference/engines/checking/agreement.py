@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sagemaker_hf_inference.engines.base import Arrays
 
 FP32_DRIFT = 1e-3
+_LOGIT_DRIFT = 1e-2  # scripts read logits, in which a confident or shifted score would hide a fault
 _SAME_LABEL = {"half": 0.997, "int8": 0.985}
 _COSINE = {"half": 0.999, "int8": 0.98}
 # Where the original's two best scores are this close, any rounding may swap them.
@@ -23,10 +24,11 @@ class Agreement(msgspec.Struct):
     changed_clear: int = 0  # of those, the ones that were no tie in the original
     drift: float = 0.0  # the largest difference in a score, or in an element of a vector
     cosine: float | None = None  # the lowest
+    logit_drift: float = 0.0
 
     def holds_for(self, precision: str, *, count_ties: bool = False) -> bool:
         if precision == "fp32" or not math.isfinite(self.drift):
-            return self.drift <= FP32_DRIFT
+            return self.drift <= FP32_DRIFT and self.logit_drift <= _LOGIT_DRIFT
         # A few built-in samples cannot measure a rate, so they get the benefit of the doubt; the user's own do not.
         share = round((1 - _SAME_LABEL[precision]) * self.labels, 6)
         allowed = math.floor(share) if count_ties or self.labels == 1 else math.ceil(share)
@@ -40,7 +42,8 @@ class Agreement(msgspec.Struct):
         return ", ".join(parts)
 
     def __str__(self) -> str:
-        return f"{self.summary}, drift up to {self.drift:.2g}"
+        in_logits = f", and {self.logit_drift:.2g} in logits" if self.drift <= FP32_DRIFT < self.logit_drift else ""
+        return f"{self.summary}, drift up to {self.drift:.2g}{in_logits}"
 
 
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
@@ -52,6 +55,7 @@ def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
                 agreement.drift = math.inf
             elif name.endswith("logits"):
                 _compare_scores(agreement, _scores(original[name]), _scores(other[name]))
+                agreement.logit_drift = max(agreement.logit_drift, _relative_drift(original[name], other[name]))
             else:
                 # Further vectors, such as an untrained pooler's, are not what embeddings are made of.
                 _compare_vectors(agreement, original[name], other[name], is_embedding=name == names[0])
@@ -75,8 +79,12 @@ def _compare_scores(agreement: Agreement, original: NDArray[Any], other: NDArray
 
 
 def _compare_vectors(agreement: Agreement, original: NDArray[Any], other: NDArray[Any], *, is_embedding: bool) -> None:
-    agreement.drift = max(agreement.drift, float((np.abs(original - other) / np.maximum(1, np.abs(original))).max()))
+    agreement.drift = max(agreement.drift, _relative_drift(original, other))
     if is_embedding:
         left, right = (values.reshape(-1, values.shape[-1]).mean(0) for values in (original, other))
         cosine = float(left @ right / max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
         agreement.cosine = min(cosine, 1.0 if agreement.cosine is None else agreement.cosine)
+
+
+def _relative_drift(original: NDArray[Any], other: NDArray[Any]) -> float:
+    return float((np.abs(original - other) / np.maximum(1, np.abs(original))).max())

@@ -26,14 +26,38 @@ def probe(engine: Engine, samples: Sequence[Arrays]) -> None:
         signature.batching = "equal" if _keeps_answer(engine, alone, [short, short]) else "none"
 
 
-def _keeps_answer(engine: Engine, alone: list[Arrays], batch: list[Arrays]) -> bool:
+def probe_batching(engine: Engine, rows: Sequence[Arrays]) -> None:
+    """Narrow which rows may share a batch until `rows`, which differ in length, keep their own answers."""
+    signature, alone = engine.signature, [engine.run_rows([row])[0] for row in rows]
+    if signature.batching == "any" and all(engine.can_join(rows[0], row) for row in rows):
+        if _keeps_answer(engine, alone, rows):
+            return
+        signature.batching = "equal"
+    if not _keeps_answer(engine, alone[:1], [rows[0], rows[0]]):
+        signature.batching = "none"
+
+
+def computes_padding(engine: Engine, original: Engine, row: Arrays, longest: int) -> bool:
+    """Whether an engine also gives the original's outputs at padded positions, however far from the text."""
+    signature = original.signature
+    if not signature.per_token or "attention_mask" not in signature.inputs:
+        return True
+    batch = stack([row, {name: np.resize(values, longest) for name, values in row.items()}], signature)
+    first = {name: values[:1] for name, values in batch.items()}
+    expected, actual = (
+        {name: one.run(first)[name][0] for name in signature.per_token[:1]} for one in (original, engine)
+    )
+    return compare([expected], [actual]).holds_for(engine.precision)
+
+
+def _keeps_answer(engine: Engine, alone: list[Arrays], batch: Sequence[Arrays]) -> bool:
     try:
         outputs = engine.run_rows(batch)
     except Exception as error:
         if not is_refusal(error):
             raise
         return False
-    return compare(alone, outputs[:1]).holds_for(engine.precision)
+    return compare(alone, outputs[: len(alone)]).holds_for(engine.precision)
 
 
 def is_refusal(error: Exception) -> bool:

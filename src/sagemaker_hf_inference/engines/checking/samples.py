@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.errors import StartupError
 
 _MAX_SAMPLE_TOKENS = 320  # tokens; longer rows cost more to check and show nothing new
-_PICTURES = 16
+_PICTURES = _MADE_UP_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> 
         lines.insert(count // 3 * 2, " ".join(singles[count : 2 * count]))
     longest = min(limit, _MAX_SAMPLE_TOKENS)
     return [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
+
+
+def made_up_rows(config: Any) -> list[Arrays]:
+    """Random tokens, for a model that came without its tokenizer. They show a fault, but cannot measure rounding."""
+    random = np.random.default_rng(0)
+    longest = min(_MAX_SAMPLE_TOKENS, (getattr(config, "max_position_embeddings", None) or 2**20) - 2)
+    lengths = np.geomspace(3, max(longest, 3), _MADE_UP_ROWS).astype(int)
+    rows = (random.integers(config.vocab_size // 10, config.vocab_size, length) for length in lengths)
+    return [{TOKENS: ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)} for ids in rows]
 
 
 def _texts_in(value: Any) -> Iterator[list[str]]:

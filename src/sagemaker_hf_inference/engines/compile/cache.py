@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ import numpy as np
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
 from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
+from sagemaker_hf_inference.engines.backends.torch import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 
 FORMAT = 1
+_GRAPH_VERSION = 2  # raised when the writers improve, so that the cache does not keep what they wrote before
 GRAPH = "model.onnx"
 MANIFEST = "engine.json"
 _REFERENCE = "reference.npz"
@@ -47,6 +50,20 @@ def key_of(model: Any, runtime: type[Session], precision: str) -> str:
     return f"{runtime.name}-{precision}-{digest.hexdigest()[:32]}"
 
 
+def variant_of(model: Any) -> str:
+    """Names what a script can change in a model beside its weights, such as a layer's class or the adapter."""
+    options = [
+        (type(module).__qualname__, {name: value for name, value in vars(module).items() if _is_option(name, value)})
+        for module in model.modules()
+    ]
+    return f"{zlib.crc32(repr([_GRAPH_VERSION, options]).encode()):08x}"
+
+
+def _is_option(name: str, value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return name not in ("name_or_path", "training") and all(isinstance(part, int | float | str) for part in parts)
+
+
 def open_engine(runtime: type[Session], folder: Path, manifest: Manifest, threads: int) -> Engine:
     return engine_on(runtime(folder / GRAPH, manifest.precision, threads), manifest)
 
@@ -70,14 +87,9 @@ def save(folder: Path, manifest: Manifest, rows: Sequence[Arrays], answers: Sequ
 
 def load(runtime: type[Session], folder: Path, threads: int) -> tuple[Engine, Manifest]:
     """Open an engine, and see that on this machine it still gives the original's answers."""
-    manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    manifest = _manifest_in(folder)
     engine = open_engine(runtime, folder, manifest, threads)
-    sides: dict[str, dict[str, Arrays]] = {"in": {}, "out": {}}
-    with np.load(folder / _REFERENCE, allow_pickle=False) as arrays:
-        for key, values in arrays.items():
-            side, index, name = key.split(".", 2)
-            sides[side].setdefault(index, {})[name] = values
-    rows, answers = list(sides["in"].values()), list(sides["out"].values())
+    rows, answers = _reference_in(folder)
     outputs = (
         engine.run_rows(rows) if engine.signature.batching == "any" else [engine.run_rows([row])[0] for row in rows]
     )
@@ -85,3 +97,24 @@ def load(runtime: type[Session], folder: Path, threads: int) -> tuple[Engine, Ma
     if not agreement.holds_for(manifest.precision):
         raise ValueError(f"it no longer gives the original's answers: {agreement}")
     return engine, manifest
+
+
+def require_same_model(folder: Path, model: Any) -> None:
+    """See that an engine was made from this model, whose code a script may have changed with the weights the same."""
+    original, (rows, answers) = TorchEngine(model, _manifest_in(folder).signature), _reference_in(folder)
+    agreement = compare(answers, [original.run_rows([row])[0] for row in rows])
+    if not agreement.holds_for(original.precision):
+        raise ValueError(f"it was made from a model with other answers: {agreement}")
+
+
+def _manifest_in(folder: Path) -> Manifest:
+    return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+
+
+def _reference_in(folder: Path) -> tuple[list[Arrays], list[Arrays]]:
+    sides: dict[str, dict[str, Arrays]] = {"in": {}, "out": {}}
+    with np.load(folder / _REFERENCE, allow_pickle=False) as arrays:
+        for key, values in arrays.items():
+            side, index, name = key.split(".", 2)
+            sides[side].setdefault(index, {})[name] = values
+    return list(sides["in"].values()), list(sides["out"].values())

@@ -17,16 +17,16 @@ from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
+from sagemaker_hf_inference.engines.checking.probing import computes_padding
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
 from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
-AUTO_SECONDS = 60
 _FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding needs many to be measured
 _REFERENCE_ROWS = 3
 
@@ -37,14 +37,15 @@ def compiled_engine(
     """Open the model's engine from the folder's own cache or ours, compiling it first if it is in neither."""
     precision = precision or "fp32"
     folder = _place_of(model, samples, options, runtime, precision)
-    if engine := (options.prebuilt and _cached(runtime, options.prebuilt / folder.name, options)) or _cached(
-        runtime, folder, options
-    ):
+    live = model if options.in_script else None
+    # An optimized folder's engine passed on other inputs than the user's samples.
+    shipped = None if options.samples or not options.prebuilt else options.prebuilt / folder.name.partition("+")[0]
+    if engine := (shipped and _cached(runtime, shipped, options, live)) or _cached(runtime, folder, options, live):
         return engine
-    if options.prebuilt and not options.samples:
+    if shipped:
         logger.warning("The folder's engines are for other weights, versions or settings, so it is compiled again")
     with FileLock(folder.with_suffix(".lock")):  # one worker compiles for all
-        if engine := _cached(runtime, folder, options):
+        if engine := _cached(runtime, folder, options, live):
             return engine
         _compile_once(model, samples, options, folder, runtime, precision)
     try:
@@ -66,16 +67,19 @@ def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: typ
     # In a child, since hashing reads every weight, and this process need never have them in memory.
     find_key = partial(cache.key_of, model, runtime, precision)
     key = run_in_child(find_key, options.timeout) if can_fork() else find_key()
+    key += f"+{cache.variant_of(model)}"
     if options.samples:  # an engine that passed on other inputs says nothing about these
         key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples.rows for values in row.values())):08x}"
     (options.cache / "engines").mkdir(parents=True, exist_ok=True)
     return options.cache / "engines" / key
 
 
-def _cached(runtime: type[Session], folder: Path, options: EngineOptions) -> Engine | None:
+def _cached(runtime: type[Session], folder: Path, options: EngineOptions, live: Any) -> Engine | None:
     if not (folder / cache.MANIFEST).exists():
         return None
     try:
+        if live is not None:
+            cache.require_same_model(folder, live)
         return _opened(runtime, folder, options)
     except Exception as error:  # a damaged file fails in each library's own way
         logger.warning("The engine in %s is not used: %s", folder, first_line(error))
@@ -99,13 +103,14 @@ def _compile_once(
     started, draft = time.monotonic(), folder.with_suffix(".draft")
     try:
         work = partial(_compile, model, samples, options, draft, runtime, precision)
-        run_in_child(work, AUTO_SECONDS if options.choice.may_fall_back else options.timeout)
+        run_in_child(work, options.compile_seconds)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     except CompileError as error:
+        advice = ", which SAGEMAKER_HF_COMPILE_TIMEOUT raises" if isinstance(error, CompileTimeoutError) else ""
         if note:
-            note.write_text(str(error))
-        raise
+            note.write_text(f"{error}{advice}")
+        raise CompileError(f"{error}{advice}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     logger.info("Compiled in %.1f s", time.monotonic() - started)
@@ -140,6 +145,9 @@ def _compile(
             failures.append(first_line(error))
             continue
         if manifest.agreement.holds_for(precision, count_ties=options.samples is not None):
+            if packing:  # an exported graph is the model's own code
+                is_same = packing.computes_padding and computes_padding(engine, original, rows[0], length_of(rows[-1]))
+                manifest.signature.computes_padding = is_same
             cache.save(draft, manifest, *_reference(original, engine, samples.built_in))
             return
         failures.append(f"its answers differ from the original's ({manifest.agreement})")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sagemaker_hf_inference import libraries
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError, first_line
 
 Result = TypeVar("Result")
 _Outcome = tuple[Any, str | None]  # the result, or why there is none
@@ -32,7 +32,7 @@ def run_in_child(work: Callable[[], Result], seconds: float) -> Result:
     try:
         result, failure = _forked(work, seconds) if can_fork() else _spawned(work, seconds)
     except (TimeoutError, subprocess.TimeoutExpired):
-        raise CompileError(f"it took more than {seconds:.0f} s") from None
+        raise CompileTimeoutError(f"it took more than {seconds:.0f} s") from None
     if failure:
         raise CompileError(failure)
     return result

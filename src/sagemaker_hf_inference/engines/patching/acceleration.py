@@ -1,26 +1,33 @@
 """Put the transformers models inside a user's own object on an engine."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.torch import half_dtype
-from sagemaker_hf_inference.engines.errors import UnusualModelError
+from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.discovery import encoders_within, is_encoder, models_within
+from sagemaker_hf_inference.engines.patching import adapter
+from sagemaker_hf_inference.engines.patching.discovery import encoders_within, is_encoder, models_within, samples_for
+from sagemaker_hf_inference.engines.patching.suitability import is_stock, is_usual
 
 logger = logging.getLogger(__name__)
 
 
 def accelerate_within(holder: Any, options: EngineOptions) -> None:
     """Give each model in `holder` the chosen engine and precision. A choice that none can take stops start-up."""
+    if not options.choice.is_explicit:
+        _accelerate_unasked(holder, options)
+        return
     choice, models = options.choice, models_within(holder)
-    encoders = [] if select.is_plain_torch(choice) else list(encoders_within(holder, options))
+    is_left_alone = select.is_plain_torch(choice) and not options.batches_hooks
+    encoders = [] if is_left_alone else list(encoders_within(holder, options))
     for model, samples in encoders:
         try:
             select.choose_engine(model, samples, options)
         except UnusualModelError as error:
-            if not choice.may_fall_back:
+            if not (choice.may_fall_back or select.is_plain_torch(choice)):
                 raise
             logger.warning("%s takes other inputs than usual, so it stays on torch: %s", type(model).__name__, error)
     others = [model for model in models if not (encoders and is_encoder(model))]
@@ -34,3 +41,26 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
         logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
         for model in on_gpu:
             model.to(half_dtype(on_cpu=False))
+
+
+def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
+    """Give an engine to the encoders that can take one. The script works without, so nothing here may stop it."""
+    for model in filter(is_usual, _encoders_to_patch(holder)):
+        if adapter.engine_of(model):
+            continue
+        if not (is_stock(model) or options.batches_hooks):
+            logger.info("%s stays on torch, as it has hooks or layers from outside transformers", type(model).__name__)
+        elif options.batches_hooks or (model.device.type == "cpu" and str(model.dtype) == "torch.float32"):
+            try:
+                select.choose_engine(model, samples_for(model, holder, options), options)
+            except Exception as error:
+                adapter.uninstall(model)
+                logger.warning("%s stays on torch, which is slower: %s", type(model).__name__, first_line(error))
+
+
+def _encoders_to_patch(holder: Any) -> Iterator[Any]:
+    """The encoders in `holder`; for a class of the script's own, the stock ones inside it if there are any."""
+    for model in models_within(holder):
+        is_own_class = not type(model).__module__.startswith("transformers.") and not hasattr(model, "stored_engine")
+        inner = list(_encoders_to_patch(list(model.children()))) if is_own_class else []
+        yield from inner or filter(is_encoder, [model])

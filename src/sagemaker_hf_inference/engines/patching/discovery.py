@@ -1,36 +1,68 @@
 """Find the transformers models, and their tokenizers, inside a user's own object."""
 
+import gc
+import inspect
+import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.checking.samples import Samples, image_rows, text_rows
+from sagemaker_hf_inference.engines.checking.samples import Samples, image_rows, made_up_rows, text_rows
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 _MAX_DEPTH = 6
 
 
 def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, Samples]]:
     """The encoders in `holder`, each with rows to check it on."""
-    for model in filter(is_encoder, models_within(holder)):
-        if model.main_input_name == "pixel_values":
-            rows_of = partial(image_rows, _preprocessor(holder, model, options, "AutoImageProcessor"))
-        else:
-            rows_of = partial(text_rows, _preprocessor(holder, model, options, "AutoTokenizer"), model.config)
-        yield model, Samples(rows_of(), options.samples and rows_of(options.samples))
+    return ((model, samples_for(model, holder, options)) for model in filter(is_encoder, models_within(holder)))
+
+
+def samples_for(model: Any, holder: Any, options: EngineOptions) -> Samples:
+    reads_pictures = model.main_input_name == "pixel_values"
+    preprocessor = _preprocessor(holder, model, options, "AutoImageProcessor" if reads_pictures else "AutoTokenizer")
+    if preprocessor is None and not reads_pictures and options.choice.precision in (None, "fp32"):
+        return Samples(made_up_rows(model.config))
+    if preprocessor is None:
+        raise StartupError(
+            f"{type(model).__name__} cannot be checked on an engine without its tokenizer or image processor. "
+            "Pass both, as in accelerate((model, tokenizer)), or save them in one folder."
+        )
+    rows_of = partial(image_rows, preprocessor) if reads_pictures else partial(text_rows, preprocessor, model.config)
+    built_in = rows_of()
+    try:
+        return Samples(built_in, options.samples and rows_of(options.samples))
+    except (StartupError, LookupError, TypeError) as error:
+        return without_own_samples(built_in, options, error)
+
+
+def without_own_samples(built_in: list[Any], options: EngineOptions, error: Exception) -> Samples:
+    """Go on with the built-in rows if the samples may be in a script's own format, and no precision rests on them."""
+    if not (options.in_script and options.choice.may_fall_back):
+        raise StartupError(str(error)) from None
+    logger.info("The engine is checked on built-in inputs, as only the script can read the samples")
+    return Samples(built_in)
 
 
 def models_within(holder: Any) -> list[Any]:
+    """The outermost transformers models."""
     modeling = sys.modules.get("transformers.modeling_utils")  # without it there can be none
-    return list(_find(holder, modeling.PreTrainedModel, set(), _MAX_DEPTH)) if modeling else []
+    return find_within(holder, modeling.PreTrainedModel) if modeling else []
+
+
+def find_within(holder: Any, kind: Any) -> list[Any]:
+    return list(_find(holder, kind, set(), _MAX_DEPTH))
 
 
 def is_encoder(model: Any) -> bool:
     parts = {name for name, _ in model.named_children()}
-    has_two_towers = {"text_model", "vision_model"} <= parts
+    has_two_towers = "text_model" in parts and bool(parts & {"vision_model", "audio_model"})
     return model.main_input_name in ("input_ids", "pixel_values") and not model.can_generate() and not has_two_towers
 
 
@@ -38,28 +70,35 @@ def _preprocessor(holder: Any, model: Any, options: EngineOptions, auto_class: s
     import transformers
 
     kind = transformers.PreTrainedTokenizerBase if auto_class == "AutoTokenizer" else transformers.ImageProcessingMixin
-    beside = list(_find(holder, kind, set(), _MAX_DEPTH))
+    beside = find_within(holder, kind)
     if len(beside) == 1 and len(models_within(holder)) == 1:
         return beside[0]
-    for place in (model.name_or_path, options.folder):
-        if place:
-            try:
-                return getattr(transformers, auto_class).from_pretrained(Path(place).as_posix(), local_files_only=True)
-            except (OSError, ValueError, TypeError):
-                continue
-    raise StartupError(
-        f"{type(model).__name__} cannot be checked on an engine without its tokenizer or image processor. "
-        "Pass both, as in accelerate((model, tokenizer)), or save them in one folder."
-    )
+    for place in filter(None, (model.name_or_path, options.folder)):
+        with suppress(OSError, ValueError, TypeError, ImportError):
+            loader = getattr(transformers, auto_class)
+            return loader.from_pretrained(Path(place).as_posix(), local_files_only=True, trust_remote_code=False)
+    return None
 
 
-def _find(value: Any, kind: type, seen: set[int], depth: int) -> Iterator[Any]:
+def _find(value: Any, kind: Any, seen: set[int], depth: int) -> Iterator[Any]:
     if id(value) in seen or depth == 0 or isinstance(value, str | int | float | type | type(sys)):
         return
     seen.add(id(value))
     if isinstance(value, kind):
         yield value
     elif not type(value).__module__.startswith(("transformers.models.", "logging")):
-        parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
-        for part in list(parts.values() if isinstance(parts, dict) else parts):
-            yield from _find(part, kind, seen, depth - 1)
+        is_layer = hasattr(type(value), "named_children")  # wrappers such as peft's nest deeply, and always end
+        for part in _parts_of(value):
+            yield from _find(part, kind, seen, min(depth + 1, _MAX_DEPTH) if is_layer else depth - 1)
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict | list | tuple):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__self__]
+    if inspect.isfunction(value):
+        return [part for cell in value.__closure__ or () for part in gc.get_referents(cell)]
+    return list(getattr(value, "__dict__", {}).values())

@@ -1,6 +1,7 @@
 """A model as callers see it: one name and one queue for as long as it is loaded, whichever deployment answers."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
@@ -189,7 +190,10 @@ class ServedModel(Listener):
             for place, worker in enumerate(workers):
                 idle = sum(not other.held for other in workers[place:])
                 fits = partial(self._fits, deployment, worker, _largest_to_join(worker))
-                if batch := self.queue.take(worker.room, max(idle, 1), fits):
+                # A busy worker will be free again, so one must not take all that waits.
+                ready = deployment.pool.ready
+                share = math.ceil((len(self.queue) + sum(len(one.held) for one in ready)) / max(len(ready), 1))
+                if batch := self.queue.take(min(worker.room, share), max(idle, 1), fits):
                     self._metrics.batch_size.labels(self.name).observe(len(batch))
                     for ticket in batch:
                         self._metrics.queue_seconds.labels(self.name).observe(time.monotonic() - ticket.queued_at)

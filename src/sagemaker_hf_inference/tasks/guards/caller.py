@@ -32,6 +32,7 @@ class Caller:
     def __init__(self, requests: Sequence[Request], budget: Budget) -> None:
         self.budget, self.settings = budget, budget.settings
         self.refusal_in_thread: Exception | None = None
+        self.thread = threading.main_thread()  # that runs the step
         self._requests = requests
 
     def names(self, name: str) -> bool:
@@ -60,7 +61,7 @@ class Caller:
         try:
             yield
         except (InferenceError, ValueError) as error:
-            if hasattr(streamer, "on_finalized_text") and threading.current_thread() is not threading.main_thread():
+            if hasattr(streamer, "on_finalized_text") and threading.current_thread() is not self.thread:
                 self.refusal_in_thread = error
                 streamer.end()
             raise

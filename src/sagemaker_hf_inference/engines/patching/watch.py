@@ -1,0 +1,97 @@
+"""Tell whether a PyTorch model still computes what it did: the same layers, options and weights, and no hooks."""
+
+import operator
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_modules
+
+from sagemaker_hf_inference.engines.patching.weights import Fingerprint
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+# Reading so much before so many calls in a row costs more than an engine gains.
+_MAX_READ_BYTES, _MAX_READS = 4_000_000, 10
+
+
+class Watch:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._hooks = _hook_tables(model)
+        tensors = [*model.parameters(), *model.buffers()]
+        self._weights = [(tensor, one := Fingerprint.of(tensor), one.checksum) for tensor in tensors]
+        self._costly_reads = 0
+        self._note_structure()
+
+    def change(self) -> str | None:
+        """What is different now, if anything. A change that has been undone is none."""
+        if _has_foreign_hook(self._hooks):
+            return "it has a hook"
+        if not self._has_same_structure():
+            return "a layer, an adapter or an option has changed"
+        if self._costly_reads >= _MAX_READS:
+            return "its weights keep being written or exposed to NumPy"
+        read, is_same = 0, True
+        for tensor, fingerprint, checksum in self._weights:
+            if not fingerprint.is_fresh(tensor):
+                fingerprint.refresh(tensor)
+                read += tensor.nbytes
+            if not (is_same := fingerprint.checksum == checksum):
+                break
+        self._costly_reads = self._costly_reads + 1 if read > _MAX_READ_BYTES else 0
+        return None if is_same else "its weights have changed"
+
+    def accept_own_changes(self) -> None:
+        """Call this after the unchanged model's own forward pass, which may note things on itself."""
+        if not self._has_same_structure():
+            self._note_structure()
+        for tensor, fingerprint, _ in self._weights:
+            if not (tensor.is_cpu or fingerprint.is_fresh(tensor)):  # GPU kernels may ask to write what they only read
+                fingerprint.mark(tensor)
+
+    def _note_structure(self) -> None:
+        self._modules = list(self._model.modules())
+        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
+        configs = {id(config): config for one in self._modules if (config := vars(one).get("config")) is not None}
+        self._views = [view for module in self._modules for view in _views_of(module)]
+        self._views += [getattr(config, "__dict__", {}).values() for config in configs.values()]
+        self._values = self._current_values()
+
+    def _current_values(self) -> list[Any]:
+        forwards = (kind.forward for kind in self._classes)
+        return [*chain.from_iterable(self._views), *map(type, self._modules), *forwards]
+
+    def _has_same_structure(self) -> bool:
+        values = self._current_values()
+        if len(values) != len(self._values):
+            return False
+        return all(map(operator.is_, values, self._values)) or all(map(_is_same, values, self._values))
+
+
+def has_hooks(model: Any) -> bool:
+    return _has_foreign_hook(_hook_tables(model))
+
+
+def _hook_tables(model: Any) -> list[dict[int, Any]]:
+    for_all_modules = [getattr(torch_modules, f"_global{name}") for name in _HOOKS]
+    return [*for_all_modules, *(getattr(module, name) for module in model.modules() for name in _HOOKS)]
+
+
+def _has_foreign_hook(tables: list[dict[int, Any]]) -> bool:
+    # transformers leaves hooks of its own behind once it has been asked for hidden states.
+    hooks = (hook for table in filter(None, tables) for hook in table.values())
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+def _views_of(module: Any) -> Iterator[Any]:
+    """Live views of a module's attributes and of the containers among them, where adapters keep which is active."""
+    yield vars(module).values()
+    for name, value in vars(module).items():
+        if name not in _BOOKKEEPING and isinstance(value, dict | list | set):
+            yield value.values() if isinstance(value, dict) else value
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and isinstance(one, int | float | str) and one == other)

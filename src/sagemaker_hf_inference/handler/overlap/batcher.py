@@ -1,0 +1,147 @@
+"""Start requests' hooks in threads, and run the model calls that they wait at as batches."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from sagemaker_hf_inference.engines.batching import sub_batches
+from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
+from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.exchange import Exchange, Stream
+from sagemaker_hf_inference.handler.overlap.locks import ScriptLocks
+from sagemaker_hf_inference.handler.overlap.run import Run
+from sagemaker_hf_inference.handler.overlap.threads import HookThread, ThreadSettings
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.base import Pausable
+
+logger = logging.getLogger(__name__)
+
+Work = tuple[Exchange, Callable[[], Any]]
+# Gives each piece of work that has ended with its result, and None wherever it may be paused.
+Overlapping = Generator[tuple[Exchange, Any] | None, None, None]
+
+_MAX_SMALL_CALL = 2  # sub-batches; a larger call waits until no small one does
+_BATCHES_OF_THREADS = 4  # past so many threads, each job has only one
+
+
+class CallBatcher:
+    def __init__(self, settings: Settings, context: Context, model: Any, namespaces: list[dict[str, Any]]) -> None:
+        """`namespaces` are the globals of the script's modules. Make this in the thread that loaded it."""
+        self.settings, self.context, self.namespaces = settings, context, namespaces
+        self.thread_settings = ThreadSettings()
+        self.around_wait: Callable[[], AbstractContextManager[object]] = nullcontext  # for `check` to look on
+        self._locks = ScriptLocks([model, *namespaces])
+        self._idle: list[HookThread] = []
+        self._busy = 0
+        self.is_sharing = True
+        self._has_warned_of_slowness = False
+
+    def overlap(self, work: Iterable[Work]) -> Overlapping:
+        """Do all the work, a batch of it at a time."""
+        pending, waiting = iter(work), list[Run]()
+        try:
+            while True:
+                yield from self._start(pending, waiting)
+                if not waiting:
+                    return
+                ready = _next_batch(waiting)
+                yield from self._run_calls(ready)
+                for run in ready:
+                    waiting.remove(run)
+                    yield from self._advance(run, waiting)
+        finally:
+            for run in waiting:
+                run.abandon()
+
+    def may_wait(self) -> bool:
+        return self.is_sharing and not self._locks.any_is_held()
+
+    def restart_alone(self, run: Run) -> None:
+        """Have a run start again without giving way, as it cannot be told which model it meant to call."""
+        run.is_interrupted = True
+        if self.is_sharing:
+            self.is_sharing = False
+            logger.warning(
+                "The script changed its model while requests were overlapping. Those are run again from their first "
+                "hook, and from now on this worker runs one request at a time. Leave out --batch-hooks and BATCH_HOOKS"
+            )
+
+    def resume(self, run: Run) -> None:
+        """Let a run go on until it waits or ends."""
+        try:
+            run.thread.run(self.settings.stall_seconds, lambda: self._report_slow(run))
+        finally:
+            if not run.thread.is_busy:
+                self._busy -= 1
+                self._idle.append(run.thread)
+
+    def _start(self, pending: Iterator[Work], waiting: list[Run]) -> Overlapping:
+        size = self.settings.batch_size
+        while not waiting or (len(waiting) < size and self._busy < _BATCHES_OF_THREADS * size):
+            if (work := next(pending, None)) is None:
+                return
+            if not work[0].is_dropped:
+                self._busy += 1
+                yield from self._advance(Run(self, self._idle.pop() if self._idle else HookThread(), *work), waiting)
+
+    def _advance(self, run: Run, waiting: list[Run]) -> Overlapping:
+        if run.exchange.is_dropped:
+            run.abandon()
+            return
+        self.resume(run)
+        if run.call:
+            waiting.append(run)
+        elif isinstance(run.result, Stream):
+            next(pieces := run.relay())
+            yield run.exchange, Stream(run.result.head, pieces)
+        else:
+            yield run.exchange, run.result
+        yield None
+
+    def _run_calls(self, runs: list[Run]) -> Pausable[None]:
+        by_engine: dict[GuardedEngine, list[Run]] = {}
+        for run in runs:
+            assert run.call
+            by_engine.setdefault(run.call.engine, []).append(run)
+        for engine, callers in by_engine.items():
+            yield from self._run_on(engine, callers)
+
+    def _run_on(self, engine: GuardedEngine, runs: list[Run]) -> Pausable[None]:
+        places = [(run, run.call, index) for run in runs if run.call for index in range(len(run.call.rows))]
+        places.sort(key=lambda place: engine.tokens_in(place[1].rows[place[2]]))
+        for part in sub_batches([call.rows[index] for _, call, index in places], engine, self.settings.batch_tokens):
+            if not engine.is_current():
+                for run in runs:
+                    self.restart_alone(run)
+                return
+            wanted = [(call, index) for run, call, index in places[part] if not run.exchange.is_dropped]
+            rows = [call.rows[index] for call, index in wanted]
+            try:
+                results = engine.run_unchecked(engine.inner.run_rows, rows) if rows else []
+            except Exception as error:  # each caller then runs its own rows, and has only its own failure
+                logger.debug("A shared batch failed: %s", first_line(error))
+            else:
+                for (call, index), outputs in zip(wanted, results, strict=True):
+                    call.outputs[index] = outputs
+            yield
+
+    def _report_slow(self, run: Run) -> None:
+        if self._busy > 1 and not self._has_warned_of_slowness:
+            self._has_warned_of_slowness = True
+            stack = "".join(traceback.format_stack(sys._current_frames()[run.thread.ident], limit=5)).rstrip()
+            logger.warning(
+                "A hook has run for %g s while others wait at their model call. If it needs something that one of "
+                "them holds, it will never end: then leave out --batch-hooks and BATCH_HOOKS. It is at:\n%s",
+                self.settings.stall_seconds,
+                stack,
+            )
+
+
+def _next_batch(waiting: list[Run]) -> list[Run]:
+    """The runs whose calls go next: all the small ones, or else the smallest."""
+    passes = {run: run.call.passes for run in waiting if run.call}
+    return [run for run in passes if passes[run] <= _MAX_SMALL_CALL] or [min(passes, key=passes.__getitem__)]
