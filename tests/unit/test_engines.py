@@ -29,7 +29,12 @@ BART = {
     "init_std": 0.3,
     "eos_token_id": 102,
 }
-CONFIGS = {"Bart": BART}
+MODERN = {"num_hidden_layers": 3, "local_attention": 8, "cls_token_id": 101, "sep_token_id": 102}
+MODERN |= {"bos_token_id": 101, "eos_token_id": 102}
+V3 = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16, "share_att_key": True}
+V3 |= {"norm_rel_ebd": "layer_norm", "position_biased_input": False, "type_vocab_size": 0, "pooler_hidden_size": 32}
+V2 = V3 | {"conv_kernel_size": 3, "conv_act": "gelu"}
+CONFIGS = {"Bart": BART, "ModernBert": MODERN, "DebertaV2": V3}
 TEXTS = ["Short.", "A rather longer text than the one before it, by some way.", "One between the two."]
 
 
@@ -60,7 +65,7 @@ def assert_same_answers(engine: Engine, original, tokenizer):
     "name",
     [
         family + head
-        for family in ("Bert", "DistilBert", "Roberta", "Electra")
+        for family in ("Bert", "DistilBert", "Roberta", "Electra", "MPNet", "ModernBert", "DebertaV2")
         for head in HEADS
     ]
     + ["XLMRobertaForSequenceClassification", "CamembertModel", "BartForSequenceClassification"],
@@ -70,6 +75,32 @@ def test_listed_architectures_run_without_padding(choose, tokenizer, name):
     engine = choose(copy.deepcopy(original), engine="onnx")
     assert engine.skips_padding
     assert_same_answers(engine, original, tokenizer)
+
+
+@pytest.mark.parametrize("engine", ["onnx", "openvino"])
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("MPNetModel", {"pad_token_id": 1}),
+        ("ModernBertModel", MODERN),
+        ("ModernBertForSequenceClassification", MODERN | {"classifier_pooling": "mean", "norm_bias": True}),
+        ("DebertaV2Model", V2),
+        ("DebertaV2ForSequenceClassification", V3),
+        ("DebertaV2Model", V3 | {"share_att_key": False, "position_buckets": -1, "max_relative_positions": 20}),
+        ("DebertaV2Model", V2 | {"pos_att_type": ["c2p"], "position_biased_input": True, "type_vocab_size": 2}),
+    ],
+)
+def test_relative_positions_hold_past_the_checked_lengths_and_under_any_mask(choose, name, config, engine):
+    model, original = (models.tiny(name, **config, max_position_embeddings=700) for _ in "ab")
+    assert choose(model, engine=engine).skips_padding
+    ids = torch.randint(1000, 2000, (4, 600), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, 50:] = mask[2, :7] = mask[3, 10:13] = 0
+    ids[mask == 0] = model.config.pad_token_id
+    with torch.no_grad():
+        for rows in ([0], [0, 1], [2, 3]):
+            actual, expected = (one(ids[rows], attention_mask=mask[rows])[0] + 0 for one in (model, original))
+            torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_another_architecture_is_exported(choose, tokenizer):

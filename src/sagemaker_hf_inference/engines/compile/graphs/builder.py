@@ -74,7 +74,17 @@ class GraphBuilder:
         return tensor
 
     def reshape(self, value: str, *shape: int) -> str:
-        return self.op("Reshape", value, self.constant(np.array(shape, np.int64)))
+        return self.op("Reshape", value, self.integers(*shape))
+
+    def integers(self, *values: int) -> str:
+        return self.constant(np.array(values, np.int64))
+
+    def split(self, value: str, parts: int) -> list[str]:
+        """Equal parts of the last axis."""
+        name = f"Split_{next(self._numbers)}"
+        names = [f"{name}_{part}" for part in range(parts)]
+        self._nodes.append(helper.make_node("Split", [value], names, name, axis=-1, num_outputs=parts))
+        return names
 
     def embed(self, table: Any, indices: str) -> str:
         return self.op("Gather", self.constant(_stock(table, torch.nn.Embedding).weight), indices)
@@ -84,16 +94,18 @@ class GraphBuilder:
         factors = [*scales, *[1.0] * (len(layers) - len(scales))]
         pairs = [(_stock(layer, torch.nn.Linear), factor) for layer, factor in zip(layers, factors, strict=True)]
         weight = torch.cat([layer.weight.float() * factor for layer, factor in pairs])
+        product = self.op("MatMul", value, self.constant(weight.T))
+        if all(layer.bias is None for layer in layers):
+            return product
         bias = torch.cat(
             [torch.zeros(layer.out_features) if layer.bias is None else layer.bias * factor for layer, factor in pairs]
         )
-        return self.op("Add", self.op("MatMul", value, self.constant(weight.T)), self.constant(bias))
+        return self.op("Add", product, self.constant(bias))
 
     def layer_norm(self, value: str, norm: Any) -> str:
         _stock(norm, torch.nn.LayerNorm)
-        return self.op(
-            "LayerNormalization", value, self.constant(norm.weight), self.constant(norm.bias), epsilon=norm.eps
-        )
+        bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
+        return self.op("LayerNormalization", value, self.constant(norm.weight), self.constant(bias), epsilon=norm.eps)
 
     def activate(self, value: str, name: str) -> str:
         if name not in _ACTIVATIONS:

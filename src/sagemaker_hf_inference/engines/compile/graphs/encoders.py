@@ -1,15 +1,17 @@
 """Packed graphs for BERT and the encoders that differ from it only in names and heads."""
 
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
+import torch
 
 from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
+from sagemaker_hf_inference.engines.compile.graphs.heads import write_head
 from sagemaker_hf_inference.engines.compile.graphs.layers import Attention, FeedForward, PackedLayers
 
 _LIKE_ROBERTA = ("roberta", "xlm-roberta", "camembert")
-MODEL_TYPES = ("bert", "distilbert", "electra", *_LIKE_ROBERTA)
+MODEL_TYPES = ("bert", "distilbert", "electra", "mpnet", *_LIKE_ROBERTA)
 
 
 def write(model: Any, graph: GraphBuilder) -> Packing:
@@ -23,13 +25,17 @@ def write(model: Any, graph: GraphBuilder) -> Packing:
     layers = PackedLayers(graph, config.num_attention_heads, config.hidden_size)
     tokens = _embed(model.base_model, graph)
     blocks = _blocks(model.base_model)
+    bias_for = cache(partial(_bias, model.base_model, graph, layers))
     for number, (attention, feed_forward) in enumerate(blocks, start=1):
         # A classifier reads only the first token, so its last layer need not compute the others.
         picked = head == "SequenceClassification" and number == len(blocks)
-        tokens = layers.attend(layers.pick(tokens) if picked else tokens, tokens, attention, layers.mask, picked=picked)
+        bias = bias_for(picked)
+        tokens = layers.attend(layers.pick(tokens) if picked else tokens, tokens, attention, bias, picked=picked)
         tokens = layers.feed_forward(tokens, feed_forward)
-    _write_head(model, head, tokens, graph, layers)
+    write_head(model, head, tokens, graph, layers)
     skipped_id = config.pad_token_id if config.model_type in _LIKE_ROBERTA else None
+    if config.model_type == "mpnet":  # whatever its config says
+        skipped_id = model.base_model.embeddings.padding_idx
     return Packing(
         config.num_attention_heads, first_position=0 if skipped_id is None else skipped_id + 1, unnumbered_id=skipped_id
     )
@@ -47,6 +53,17 @@ def _embed(base: Any, graph: GraphBuilder) -> str:
     return graph.linear(tokens, base.embeddings_project) if hasattr(base, "embeddings_project") else tokens
 
 
+def _bias(base: Any, graph: GraphBuilder, layers: PackedLayers, picked: bool) -> str:
+    """The mask, to which MPNet adds a learned number for each head and distance, the same in every layer."""
+    if base.config.model_type != "mpnet":
+        return layers.mask
+    reach = base.config.max_position_embeddings
+    table = base.encoder.relative_attention_bias(
+        base.encoder.relative_position_bucket(-torch.arange(-reach, reach + 1))
+    )
+    return graph.op("Add", graph.op("Transpose", layers.by_distance(table, picked=picked), perm=[2, 0, 1]), layers.mask)
+
+
 def _blocks(base: Any) -> list[tuple[Attention, FeedForward]]:
     if base.config.model_type == "distilbert":
         return [
@@ -60,52 +77,12 @@ def _blocks(base: Any) -> list[tuple[Attention, FeedForward]]:
         ]
     blocks = []
     for block in base.encoder.layer:
-        inner, outer = block.attention.self, block.attention.output
-        attention = Attention(inner.query, inner.key, inner.value, outer.dense, outer.LayerNorm)
+        if base.config.model_type == "mpnet":
+            inner = block.attention.attn
+            attention = Attention(inner.q, inner.k, inner.v, inner.o, block.attention.LayerNorm)
+        else:
+            inner, outer = block.attention.self, block.attention.output
+            attention = Attention(inner.query, inner.key, inner.value, outer.dense, outer.LayerNorm)
         up, down = block.intermediate, block.output
         blocks.append((attention, FeedForward(up.dense, down.dense, down.LayerNorm, base.config.hidden_act)))
     return blocks
-
-
-def _write_head(model: Any, head: str, tokens: str, graph: GraphBuilder, layers: PackedLayers) -> None:
-    if head == "":
-        graph.output("last_hidden_state", tokens)
-        if getattr(model, "pooler", None) is not None:
-            graph.output("pooler_output", graph.activate(graph.linear(layers.pick(tokens), model.pooler.dense), "tanh"))
-    elif head == "SequenceClassification":
-        hidden, activation, last = _classifier(model)
-        graph.output("logits", graph.linear(graph.activate(graph.linear(tokens, hidden), activation), last))
-    elif head == "TokenClassification":
-        graph.output("logits", graph.linear(tokens, model.classifier))
-    elif head == "QuestionAnswering":
-        both = graph.linear(tokens, model.qa_outputs)
-        for column, name in enumerate(["start_logits", "end_logits"]):
-            graph.output(name, graph.op("Gather", both, graph.constant(np.int64(column)), axis=1))
-    elif head == "MaskedLM":
-        hidden, activation, norm, last = _word_predictor(model)
-        tokens = graph.layer_norm(graph.activate(graph.linear(tokens, hidden), activation), norm)
-        graph.output("logits", graph.linear(tokens, last))
-    else:
-        raise UnlistedError(f"the head {head}")
-
-
-def _classifier(model: Any) -> tuple[Any, str, Any]:
-    kind = model.config.model_type
-    if kind == "bert":
-        return model.bert.pooler.dense, "tanh", model.classifier
-    if kind == "distilbert":
-        return model.pre_classifier, "relu", model.classifier
-    return model.classifier.dense, "gelu" if kind == "electra" else "tanh", model.classifier.out_proj
-
-
-def _word_predictor(model: Any) -> tuple[Any, str, Any, Any]:
-    kind = model.config.model_type
-    if kind == "bert":
-        head = model.cls.predictions
-        return head.transform.dense, model.config.hidden_act, head.transform.LayerNorm, head.decoder
-    if kind == "distilbert":
-        return model.vocab_transform, model.config.activation, model.vocab_layer_norm, model.vocab_projector
-    if kind == "electra":
-        head = model.generator_predictions
-        return head.dense, "gelu", head.LayerNorm, model.generator_lm_head
-    return model.lm_head.dense, "gelu", model.lm_head.layer_norm, model.lm_head.decoder

@@ -10,15 +10,16 @@ import torch
 
 from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, length_of, stack
-from sagemaker_hf_inference.engines.compile.graphs import bart, encoders
+from sagemaker_hf_inference.engines.compile.graphs import bart, deberta, encoders, modernbert
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
 
+_FAMILIES = (encoders, bart, deberta, modernbert)
 # Writes the graph at the path, and says how to pack its inputs unless it takes padded ones.
 Writer = Callable[[Any, Signature, Sequence[Arrays], Path], Packing | None]
 
 
 def write_packed(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path) -> Packing:
-    family = next((family for family in (encoders, bart) if model.config.model_type in family.MODEL_TYPES), None)
+    family = next((family for family in _FAMILIES if model.config.model_type in family.MODEL_TYPES), None)
     if family is None or not type(model).__module__.startswith("transformers.models."):
         raise UnlistedError(type(model).__name__)
     graph = GraphBuilder(path)
