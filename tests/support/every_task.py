@@ -57,15 +57,22 @@ def writer(class_name="GPT2LMHeadModel", **config):
     return with_text(lambda: made(class_name, **ids | config))
 
 
-def hearing(class_name):
+def hearing(class_name, **config):
     def save(folder):
         torch.manual_seed(0)
-        made(class_name, **HEARING, vocab_size=5).save_pretrained(folder)
+        made(class_name, **HEARING, vocab_size=5, **config).save_pretrained(folder)
         (folder / "vocab.json").write_text(json.dumps({"<pad>": 0, "<unk>": 1, "|": 2, "A": 3, "B": 4}))
         transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
         transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
 
     return save
+
+
+def clap(folder):
+    hearing = {"spec_size": 256, "num_mel_bins": 64, "patch_embeds_hidden_size": 4, "hidden_size": 32}
+    hearing |= {"depths": [1] * 4, "num_attention_heads": [1] * 4}
+    with_text(lambda: made("ClapModel", text_config=SMALL, audio_config=hearing, projection_dim=16))(folder)
+    transformers.ClapFeatureExtractor(truncation="rand_trunc").save_pretrained(folder)
 
 
 def whisper(folder):
@@ -128,6 +135,7 @@ CASES = {
     "visual-question-answering": Case(
         seeing("ViltForQuestionAnswering", **SEEING), {"image": IMAGE, "question": "What?"}
     ),
+    "zero-shot-audio-classification": Case(clap, SOUND, {"candidate_labels": ["tea", "rain"]}),
     "audio-classification": Case(hearing("Wav2Vec2ForSequenceClassification"), SOUND),
     "automatic-speech-recognition": Case(hearing("Wav2Vec2ForCTC"), SOUND),
     "automatic-speech-recognition, Whisper": Case(whisper, SOUND, {"generate_kwargs": SHORT | {"num_beams": 1}}),

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.task_inference import BATCHED_TASKS
+from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS
+from sagemaker_hf_inference.tasks.media.batched import BatchedMedia
 from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.services import load_service
@@ -76,7 +77,8 @@ def test_no_input_gives_a_500(case):
 def test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known(case):
     case, service = case
     assert service.ask(case.inputs, **case.parameters, batch_size=1)
-    assert service.description.batches == (service.task.name in BATCHED_TASKS)
+    is_compiled = service.description.batches and not isinstance(service.task, BatchedMedia)
+    assert is_compiled == (service.task.name in COMPILED_TASKS)
     assert "'no_such'" in service.refusal(case.inputs, **case.parameters, no_such=1)
     if service.task.name not in ("sentence-embeddings", "text-ranking"):
         own = inspect.signature(service.pipeline._sanitize_parameters).parameters

@@ -8,8 +8,8 @@ from typing import Any
 from sagemaker_hf_inference.errors import StartupError
 
 TASKS_BEYOND_TRANSFORMERS = ("sentence-embeddings", "sentence-similarity", "text-ranking", "text-to-image")
-# Those whose requests share forward passes. The front sizes a pool by this, before any worker can say.
-BATCHED_TASKS = (
+# Those whose requests share compiled forward passes. The front sizes a pool by this, before any worker can say.
+COMPILED_TASKS = (
     *("text-classification", "zero-shot-classification", "token-classification", "question-answering", "fill-mask"),
     *("feature-extraction", "sentence-embeddings", "sentence-similarity", "text-ranking"),
     *("image-classification", "image-feature-extraction"),

@@ -13,6 +13,7 @@ from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
+from sagemaker_hf_inference.tasks.media import batched as batched_media
 from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, vision
 from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
@@ -30,6 +31,9 @@ _BATCHED: dict[str, type[Task]] = {
     "FeatureExtraction": tokens.FeatureExtraction,
     "ImageClassification": vision.ImageEncoder,
     "ImageFeatureExtraction": vision.ImageEncoder,
+    "ZeroShotImageClassification": batched_media.ZeroShotImages,
+    "ZeroShotAudioClassification": batched_media.ZeroShotSounds,
+    "AudioClassification": batched_media.AudioClassification,
 }
 _ON_IMAGES = (
     "ImageClassification ImageFeatureExtraction ZeroShotImageClassification ObjectDetection ZeroShotObjectDetection "
@@ -93,4 +97,6 @@ def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
     names = kinds_of(pipeline)
     if may_batch and names[0] in _BATCHED:
         return _BATCHED[names[0]]
+    if may_batch and names[0] == "AutomaticSpeechRecognition" and pipeline.type.startswith("ctc"):
+        return batched_media.CtcRecognition
     return next((_CALLED[name] for name in names if name in _CALLED), Task)

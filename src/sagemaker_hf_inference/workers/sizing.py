@@ -7,7 +7,7 @@ from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.models.task_inference import BATCHED_TASKS, canonical, infer_task, read_json
+from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task, read_json
 from sagemaker_hf_inference.settings import MIB, Settings
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
@@ -45,12 +45,12 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
 
 
 def _gains_from_threads(model: LocalModel, settings: Settings) -> bool:
-    """Whether requests share large forward passes. A script, or a task that takes one at a time, needs processes."""
+    """Whether nearly all the work is in large forward passes. A script, or any other task, needs processes."""
     if model.script:
         return False
     try:
         task = with_stored_task(settings, folder := Path(model.folder)).task
-        return (canonical(task) if task else infer_task(folder)) in BATCHED_TASKS
+        return (canonical(task) if task else infer_task(folder)) in COMPILED_TASKS
     except StartupError:  # a SavedModel, or what the worker will refuse with the same message
         return True
 

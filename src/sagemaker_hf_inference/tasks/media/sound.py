@@ -72,12 +72,21 @@ class SpeechRecognition(AudioTask):
         samples = recording.get("raw", recording.get("array")) if isinstance(recording, dict) else recording
         if not isinstance(samples, np.ndarray):
             raise self.wrong_input(recording)
-        is_long = len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)
-        if not is_long or parameters.get("chunk_length_s"):
+        if self.model.type != "seq2seq_whisper":
+            return self.call_model(recording, self.windowed(samples, parameters))
+        if not self._is_long(samples) or parameters.get("chunk_length_s"):
             return self.call_model(recording, parameters)
-        if self.model.type != "seq2seq_whisper":  # attention over a whole long recording would not fit in memory
-            return self.call_model(recording, parameters | {"chunk_length_s": _CTC_WINDOW_SECONDS})
         if parameters.get("return_timestamps"):
             return self.call_model(recording, parameters)
         # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
         return {"text": self.call_model(recording, parameters | {"return_timestamps": True})["text"]}
+
+    def windowed(self, samples: Any, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The parameters, with chunks for a long recording, as attention over all of it would not fit in memory."""
+        needs_chunks = (
+            isinstance(samples, np.ndarray) and self._is_long(samples) and not parameters.get("chunk_length_s")
+        )
+        return parameters | {"chunk_length_s": _CTC_WINDOW_SECONDS} if needs_chunks else parameters
+
+    def _is_long(self, samples: Any) -> bool:
+        return len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)

@@ -1,0 +1,158 @@
+"""Zero-shot tasks on pictures and sound, audio classification and CTC speech, batched across requests on torch."""
+
+import copy
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from sagemaker_hf_inference.engines.backends.media import LABELS, TOKENS_IN_A_SECOND, SoundEngine, ZeroShotEngine
+from sagemaker_hf_inference.engines.backends.torch import is_torch
+from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.batching import count_sub_batches
+from sagemaker_hf_inference.engines.checking.probing import is_refusal, probe_batching
+from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.base import Call, Task
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+from sagemaker_hf_inference.tasks.media.attachments import attachments_in
+from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask
+from sagemaker_hf_inference.tasks.media.sound import AudioTask, SpeechRecognition
+
+logger = logging.getLogger(__name__)
+
+_MAX_PLANNED_SECONDS = 120  # the pipeline keeps one chunk of a longer recording in memory, where a plan keeps all
+_SAMPLE_SECONDS = (0.5, 0.52, 0.81, 1.5)  # odd and even numbers of frames, which strided layers tell apart
+_SAMPLE_LABELS = (["a cat", "a dog"], ["a dog", "rain on the roof of a small tent at night"])
+
+
+class _Answered:
+    """Stands in for a model in its pipeline's `_forward`, with outputs that have already been computed."""
+
+    def __init__(self, model: Any, outputs: Any) -> None:
+        self._model, self._outputs = model, outputs
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._outputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+class BatchedMedia(MediaTask, BatchedTask, ABC):
+    """The pipeline does all that it would, but for the model's call."""
+
+    output = "logits"
+
+    @abstractmethod
+    def open_engine(self) -> Engine: ...
+
+    def built_in_samples(self) -> list[Arrays]:
+        return [self.item_for(one, self.sample_parameters(n)).rows[0] for n, one in enumerate(self._sample_inputs())]
+
+    def sample_parameters(self, number: int) -> dict[str, Any]:
+        return {}
+
+    def _sample_inputs(self) -> list[Any]:
+        random = np.random.default_rng(0)
+        if self.medium == "image":
+            return [Image.fromarray(random.integers(0, 256, (64, 64, 3), np.uint8)) for _ in _SAMPLE_LABELS]
+        return [random.normal(0, 0.1, int(seconds * self.rate)).astype(np.float32) for seconds in _SAMPLE_SECONDS]
+
+    def prepare(self, options: EngineOptions) -> None:
+        Task.prepare(self, options)
+        self.batches = is_torch(self.model.model)
+        if not self.batches:
+            return
+        self.engine = self.open_engine()
+        try:
+            probe_batching(self.engine, self.built_in_samples())
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            logger.warning("The model takes other inputs than usual, so its pipeline runs it: %s", first_line(error))
+            self.engine.signature.batching = "none"
+        self.batches = self.engine.signature.batching != "none"
+        self.engine_name = str(self.engine) if self.batches else self.engine_name
+
+    def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
+        return []
+
+    def count_passes(self, estimate: Budget) -> float:
+        if not self.batches:
+            return 0
+        inputs, seconds = (estimate.spent.get(limit.name, 0) for limit in (Limit.INPUTS, Limit.AUDIO_SECONDS))
+        return count_sub_batches(inputs, seconds * TOKENS_IN_A_SECOND, self.engine, self.settings.batch_tokens)
+
+    def suits_engine(self, call: Call) -> bool:
+        sounds = [one for one in attachments_in(call.inputs) if one.kind == "audio"]
+        return sum(one.seconds(self.rate) for one in sounds) <= _MAX_PLANNED_SECONDS
+
+    def plan(self, call: Call) -> Plan:
+        call = self.decoded(call)
+        return Plan.of(call.inputs, lambda one: self.item_for(one, call.parameters))
+
+    def item_for(self, value: Any, parameters: dict[str, Any]) -> Item:
+        if not (isinstance(value, Image.Image) if self.medium == "image" else getattr(value, "ndim", 0) == 1):
+            raise self.wrong_input(value)
+        before, after = self.split_parameters(dict(parameters))
+        prepared = self.model.preprocess(value, **before)
+        chunks = [prepared] if isinstance(prepared, Mapping) else list(prepared)
+        return Item(list(map(self.row_of, chunks)), partial(self._finish, chunks, isinstance(prepared, Mapping), after))
+
+    def row_of(self, tensors: Any) -> Arrays:
+        row = {name: _array(value)[0] for name, value in tensors.items() if getattr(value, "ndim", 0)}
+        (labels,) = tensors.get("text_inputs", [{}])
+        return row | {LABELS + name: _array(value) for name, value in labels.items()}
+
+    def _finish(self, chunks: list[Any], is_whole: bool, after: dict[str, Any], outputs: list[Arrays]) -> Any:
+        from transformers.utils import ModelOutput
+
+        pipeline, results = copy.copy(self.model), []
+        for chunk, own in zip(chunks, outputs, strict=True):
+            pipeline.model = _Answered(self.model.model, ModelOutput(self.as_tensors({self.output: own["logits"]})))
+            results.append(pipeline._forward(chunk))
+        return self.model.postprocess(results[0] if is_whole else results, **after)
+
+
+def _array(tensor: Any) -> Any:
+    return np.asarray(tensor.float() if tensor.is_floating_point() else tensor)
+
+
+class _ZeroShot(BatchedMedia):
+    def open_engine(self) -> Engine:
+        return ZeroShotEngine(self.model.model, self.output, self.model.tokenizer.pad_token_id or 0)
+
+    def sample_parameters(self, number: int) -> dict[str, Any]:
+        return {"candidate_labels": _SAMPLE_LABELS[number % len(_SAMPLE_LABELS)]}
+
+
+class ZeroShotImages(ImageTask, _ZeroShot):
+    output = "logits_per_image"
+
+
+class ZeroShotSounds(AudioTask, _ZeroShot):
+    output = "logits_per_audio"
+
+
+class AudioClassification(AudioTask, BatchedMedia):
+    def open_engine(self) -> Engine:
+        return SoundEngine(self.model.model)
+
+
+class CtcRecognition(SpeechRecognition, BatchedMedia):
+    def open_engine(self) -> Engine:
+        return SoundEngine(self.model.model)
+
+    def item_for(self, value: Any, parameters: dict[str, Any]) -> Item:
+        return super().item_for(value, self.windowed(value, parameters))
+
+    def row_of(self, tensors: Any) -> Arrays:
+        names = (self.model.model.main_input_name, "attention_mask")
+        return super().row_of({name: tensors[name] for name in names if name in tensors})
