@@ -49,6 +49,33 @@ def test_an_int8_score_does_not_depend_on_its_batch_mates(load):
     assert [answer["label"] for answer in together[:2]] == ["POSITIVE", "NEGATIVE"]
 
 
+@pytest.mark.parametrize(("cosine", "kept"), [(0.98, True), (0.9999, False)])
+def test_int8_fixes_scales_only_if_that_leaves_a_margin(load, tmp_path, monkeypatch, cosine, kept):
+    import onnx
+
+    from sagemaker_hf_inference.engines.checking import agreement
+
+    holds_for = agreement.Agreement.holds_for
+
+    def stricter(self, precision, with_margin=False, **options):
+        return holds_for(self, precision, **options) and (not with_margin or self.cosine >= cosine)
+
+    monkeypatch.setattr(agreement.Agreement, "holds_for", stricter)
+    load(models.from_hub(models.EMBEDDINGS), SAGEMAKER_HF_PRECISION="int8", SAGEMAKER_HF_CACHE=str(tmp_path))
+    nodes = onnx.load(next(tmp_path.rglob("model.onnx")), load_external_data=False).graph.node
+    kinds = [node.op_type for node in nodes]
+    assert (kinds.count("ReduceMax") < kinds.count("MatMulIntegerToFloat")) == kept
+
+
+def test_int8_keeps_its_promise_on_inputs_unlike_those_that_set_its_scales(load):
+    texts = ["!!!! ???? 12345 67890", "Привет, как дела?", "你好世界", "a", "def f(x): return x**2", "no " * 250]
+    folder = models.from_hub(models.EMBEDDINGS)
+    vectors, original = (
+        np.array(load(folder, SAGEMAKER_HF_PRECISION=one).ask(texts)["embeddings"]) for one in ("int8", "fp32")
+    )
+    assert (vectors * original).sum(1).min() > 0.98
+
+
 def test_an_exported_graph_is_quantized_too(load, tmp_path):
     models.tiny("AlbertModel", tmp_path, hidden_size=64, initializer_range=0.02)
     assert load(tmp_path, SAGEMAKER_HF_PRECISION="int8").description.engine == "onnx, int8"

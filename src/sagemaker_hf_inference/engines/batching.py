@@ -10,6 +10,7 @@ _ACCELERATOR_TOKENS = 16384
 # Another forward pass costs about as much as this many tokens, for reading the weights once more.
 _CPU_PASS_TOKENS = 24
 _ACCELERATOR_PASS_TOKENS = 2048
+_PACKED_PADDING = 16  # where only attention pays for padding, one part in so many of a budget may be that
 
 
 def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
@@ -27,8 +28,8 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
             fits = False
         elif engine.max_rows:  # with fixed shapes, every batch costs the same
             fits = True
-        elif engine.skips_padding:  # only attention pays for padding
-            fits = tokens + length <= budget and padding <= budget // 2
+        elif engine.skips_padding:
+            fits = tokens + length <= budget and padding <= budget // _PACKED_PADDING
         else:
             fits = length * (count + 1) <= budget and padding <= pass_cost
         if not fits:
@@ -45,11 +46,11 @@ def count_sub_batches(rows: float, tokens: float, engine: Engine, budget: int | 
     return rows / max_rows if max_rows else (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or _default_budget(engine))
 
 
-def run_all(engine: Engine, rows: Sequence[Arrays]) -> list[Arrays]:
+def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -> list[Arrays]:
     """The outputs for each of any number of rows, which run by length."""
     order = sorted(range(len(rows)), key=lambda index: engine.tokens_in(rows[index]))
     by_length = [rows[index] for index in order]
-    outputs = (own for part in sub_batches(by_length, engine) for own in engine.run_rows(by_length[part]))
+    outputs = (own for part in sub_batches(by_length, engine, budget) for own in engine.run_rows(by_length[part]))
     by_index = dict(zip(order, outputs, strict=True))
     return [by_index[index] for index in range(len(rows))]
 

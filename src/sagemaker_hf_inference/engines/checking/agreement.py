@@ -26,14 +26,16 @@ class Agreement(msgspec.Struct):
     cosine: float | None = None  # the lowest
     logit_drift: float = 0.0
 
-    def holds_for(self, precision: str, *, count_ties: bool = False) -> bool:
+    def holds_for(self, precision: str, *, count_ties: bool = False, with_margin: bool = False) -> bool:
+        """Whether a precision's promise is kept; `with_margin`, by using no more than half of what that allows."""
         if precision == "fp32" or not math.isfinite(self.drift):
             return self.drift <= FP32_DRIFT and self.logit_drift <= _LOGIT_DRIFT
         # A few built-in samples cannot measure a rate, so they get the benefit of the doubt; the user's own do not.
-        share = round((1 - _SAME_LABEL[precision]) * self.labels, 6)
-        allowed = math.floor(share) if count_ties or self.labels == 1 else math.ceil(share)
-        changed = self.changed if count_ties else self.changed_clear
-        return changed <= allowed and (self.cosine is None or self.cosine >= _COSINE[precision])
+        part = 0.5 if with_margin else 1
+        share = round(part * (1 - _SAME_LABEL[precision]) * self.labels, 6)
+        allowed = math.floor(share) if count_ties or with_margin or self.labels == 1 else math.ceil(share)
+        changed = self.changed if count_ties or with_margin else self.changed_clear
+        return changed <= allowed and (self.cosine is None or 1 - self.cosine <= part * (1 - _COSINE[precision]))
 
     @property
     def summary(self) -> str:

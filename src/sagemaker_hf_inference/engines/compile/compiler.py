@@ -7,6 +7,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding needs many to be measured
 _REFERENCE_ROWS = 3
+_CALIBRATION_ROWS = 32
 
 
 def compiled_engine(
@@ -128,14 +130,16 @@ def _compile(
     original = eager_engine(model.float().eval(), samples.rows)
     rows, answers = reference_answers(original, samples.rows[: _FP32_ROWS if precision == "fp32" else None])
     failures = []
-    for write in WRITERS:
+    # Fixed int8 scales are quicker and coarser than a scale for each token, so they must pass with a margin.
+    for write, may_fix_scales in product(WRITERS, [True, False] if precision == "int8" else [False]):
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
             packing = write(model, original.signature, rows, draft / cache.GRAPH)
             manifest = cache.Manifest(cache.FORMAT, runtime.name, precision, original.signature, packing, Agreement())
             if precision == "int8":  # tuned on few of the rows, so that most of the check is on unseen ones
-                quantize(draft / cache.GRAPH, options.threads, partial(_exercise, manifest, rows[::4][:32]))
+                exercise = partial(_exercise, manifest, _spread_over(rows))
+                quantize(draft / cache.GRAPH, options.threads, exercise, may_fix_scales=may_fix_scales)
             engine = cache.open_engine(runtime, draft, manifest, options.threads)
             # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
             manifest.agreement = compare(answers, [*engine.run_rows(rows[:1]), *run_all(engine, rows[1:])])
@@ -144,14 +148,14 @@ def _compile(
         except Exception as error:
             failures.append(first_line(error))
             continue
-        if manifest.agreement.holds_for(precision, count_ties=options.samples is not None):
+        if manifest.agreement.holds_for(precision, count_ties=options.samples is not None, with_margin=may_fix_scales):
             if packing:  # an exported graph is the model's own code
                 is_same = packing.computes_padding and computes_padding(engine, original, rows[0], length_of(rows[-1]))
                 manifest.signature.computes_padding = is_same
             cache.save(draft, manifest, *_reference(original, engine, samples.built_in))
             return
         failures.append(f"its answers differ from the original's ({manifest.agreement})")
-        if precision != "fp32":  # another graph would be rounded no better
+        if precision != "fp32" and not may_fix_scales:  # another graph would be rounded no better
             break
     raise CompileError(failures[0])
 
@@ -172,6 +176,11 @@ def _reference(original: Engine, engine: Engine, built_in: Sequence[Arrays]) -> 
     if not rows:
         raise CompileError("its answers differ from the original's on every built-in sample")
     return rows, answers
+
+
+def _spread_over(rows: Sequence[Arrays]) -> Sequence[Arrays]:
+    """A few of the rows, from the longest to the shortest."""
+    return rows[:: -max(4, len(rows) // _CALIBRATION_ROWS)]
 
 
 def _exercise(manifest: cache.Manifest, rows: Sequence[Arrays], session: Session) -> None:

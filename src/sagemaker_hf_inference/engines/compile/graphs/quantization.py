@@ -1,11 +1,13 @@
 """Rewrite a graph's products with weights to 8 bits.
 
-ONNX Runtime's own quantizer gives all activations of a batch one scale. Here each token has its own, which changes
-fewer labels and keeps an answer from depending on its batch-mates. Transformers also have a few channels that are
-far louder than the rest; half of that is moved into the weights, as SmoothQuant (Xiao et al., 2023) describes.
+ONNX Runtime's own quantizer gives all activations of a batch one scale, so that an answer depends on its batch-mates.
+Here a product's input has a fixed scale where its tokens are all of a size, which takes the fewest passes over memory,
+and otherwise one for each token. Transformers also have a few channels that are far larger than the rest; half of that
+is moved into the weights, as SmoothQuant (Xiao et al., 2023) describes.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,40 +17,49 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
 from sagemaker_hf_inference.engines.backends.sessions import Session
-from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.compile.graphs.builder import WEIGHTS
+from sagemaker_hf_inference.engines.compile.graphs.calibration import Activations, calibrate
 
 _NARROWEST = 64  # a head with a few labels costs nothing, and is where rounding would show most
 _CONTRIB = "com.microsoft"
-_SHARED = {
-    "q_axis": np.array([-1]),
-    "q_step": np.float32(1 / 127),
-    "q_zero": np.uint8(128),
-    "q_least": np.float32(1e-12),
-}
+_HEADROOM = 1.4  # of a fixed scale, over the largest value on the samples
+_MIN_TOKENS = 200  # to have seen before a scale is fixed
+_MAX_COARSENESS = 3.5  # of a fixed scale, against a typical token's own
+_LOWEST = {"Gelu": -0.171, "Relu": 0.0}  # that these activations can give
+_LEVELS_BELOW_ZERO = 16  # after one of those
+_MAX_UNSMOOTHED_ERROR = 1.5  # against that with smoothing
+_MAX_SKEW = 250  # past this, one value of a token would round all its others to zero, so the product stays in fp32
+_TINY = 1e-12
+_LAST_AXIS = np.array([-1])
 
 
-def quantize(path: Path, threads: int, exercise: Callable[[Session], object]) -> None:
+def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *, may_fix_scales: bool) -> None:
     """Rewrite a graph's products in int8. `exercise` runs typical inputs through the session that it is given."""
-    ranges = _activation_ranges(path, threads, exercise)
+    outline = onnx.load(path, load_external_data=False).graph
+    seen = calibrate(path, [node.input[0] for node in _products(outline)], threads, exercise)
     model = onnx.load(path)
-    graph, added = model.graph, dict[str, Any](_SHARED)
+    graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    replaced = {node.output[0] for node in _products(graph)}
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    biases = _biases(graph)
+    products = {node.output[0] for node in _products(graph) if seen[node.input[0]].skew <= _MAX_SKEW}
+    absorbed = {add.output[0] for result, (add, _) in biases.items() if result in products}
     nodes: list[Any] = []
+    added: list[Any] = []
     for node in graph.node:
-        if (result := node.output[0]) not in replaced:
+        if (result := node.output[0]) in products:
+            add, bias = biases.get(result, (node, ""))
+            product = _IntegerProduct(node.input[0], bias, add.output[0])
+            weight = numpy_helper.to_array(constants[node.input[1]])
+            product.write(weight, seen[node.input[0]], makers.get(node.input[0], ""), may_fix_scales)
+            product.nodes[-1].output[0] = add.output[0]
+            nodes, added = nodes + product.nodes, added + product.constants
+        elif result not in absorbed:
             nodes.append(node)
-            continue
-        parts = _rounded(numpy_helper.to_array(constants[node.input[1]]), ranges[node.input[0]])
-        added |= {f"{result}_{name}": values for name, values in parts.items()}
-        nodes += _integer_product(node.input[0], result)
 
     read = {name for node in nodes for name in _inputs_of(node)}
-    kept = [tensor for tensor in graph.initializer if tensor.name in read]
-    tensors = [*kept, *(numpy_helper.from_array(np.asarray(values), name) for name, values in added.items())]
+    tensors = [*(tensor for tensor in graph.initializer if tensor.name in read), *added]
     quantized = helper.make_model(
         helper.make_graph(nodes, graph.name, graph.input, graph.output, tensors),
         opset_imports=[*model.opset_import, helper.make_opsetid(_CONTRIB, 1)],
@@ -60,59 +71,92 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object]) ->
     onnx.save(quantized, path, save_as_external_data=True, location=WEIGHTS, size_threshold=2**15)
 
 
+class _IntegerProduct:
+    """The nodes that take the place of one product and its bias."""
+
+    def __init__(self, value: str, bias: str, result: str) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+        self._value, self._bias, self._result = value, bias, result
+
+    def write(self, weight: NDArray[Any], seen: Activations, maker: str, may_fix_scale: bool) -> None:
+        """Take the quickest way that rounds the `seen` values well enough. `maker` is the kind of node before."""
+        # A channel that was small on the samples counts as an average one, as it may be large on other inputs.
+        reach = np.maximum(_relative(np.maximum(seen.high, -seen.low)), 1)
+        gain = np.sqrt(np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1) / reach).astype(np.float32)
+        tokens, smoothed = seen.tokens, weight / gain[:, None]
+        own_steps = np.abs(tokens * gain).max(axis=1) / 127
+        low, high = _HEADROOM * (seen.low * gain).min(), _HEADROOM * (seen.high * gain).max()
+        step = max(high - low, _TINY) / 255
+        is_even = seen.count >= _MIN_TOKENS and step <= _MAX_COARSENESS * np.median(own_steps)
+
+        if maker in _LOWEST:
+            # These have rare values that no fixed scale could hold, but hardly any below zero, which saves a bit.
+            levels = 255 - _LEVELS_BELOW_ZERO
+            least = max(-_LOWEST[maker] / _LEVELS_BELOW_ZERO * levels, _TINY)
+            steps, is_even = np.maximum(tokens.max(axis=1), least) / levels, False
+            if _error(steps, weight) <= _MAX_UNSMOOTHED_ERROR * _error(own_steps, smoothed):
+                largest = self._op("Max", self._op("ReduceMax", self._value, _LAST_AXIS), np.float32(least))
+                self._by_token(self._value, largest, weight, 1 / levels, _LEVELS_BELOW_ZERO)
+                return
+        value = self._op("Mul", self._value, gain)
+        if is_even and may_fix_scale:
+            self._multiply(value, smoothed, step, round(-low / step), self._bias)
+            return
+        highest, lowest = (self._op(kind, value, _LAST_AXIS) for kind in ("ReduceMax", "ReduceMin"))
+        largest = self._op("Max", highest, self._op("Neg", lowest), np.float32(_TINY))
+        self._by_token(value, largest, smoothed, 1 / 127, 128)
+
+    def _by_token(self, value: str, largest: str, weight: NDArray[Any], step: float, zero: int) -> None:
+        """Scale each token down by its `largest` value, multiply, and scale back."""
+        result = self._op("Mul", self._multiply(self._op("Div", value, largest), weight, step, zero, ""), largest)
+        if self._bias:
+            self._op("Add", result, self._bias)
+
+    def _multiply(self, value: str, weight: NDArray[Any], step: float, zero: int, bias: str) -> str:
+        scale = np.maximum(np.abs(weight).max(axis=0), _TINY) / (127 if hardware.has_exact_int8() else 63)
+        small = self._op("QuantizeLinear", value, np.float32(step), np.uint8(zero))
+        factors = small, np.round(weight / scale).astype(np.int8), np.float32(step), scale.astype(np.float32)
+        return self._op("MatMulIntegerToFloat", *factors, np.uint8(zero), "", bias, domain=_CONTRIB)
+
+    def _op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """Add a node. An input that is not a tensor's name is a constant."""
+        name = f"{self._result}_q{len(self.nodes)}"
+        names = [one if isinstance(one, str) else f"{name}_{place}" for place, one in enumerate(inputs)]
+        self.constants += [
+            numpy_helper.from_array(np.asarray(one), own)
+            for one, own in zip(inputs, names, strict=True)
+            if one is not own
+        ]
+        self.nodes.append(helper.make_node(kind, names, [name], **attributes))
+        return name
+
+
 def _products(graph: Any) -> list[Any]:
     wide = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 2 and tensor.dims[1] >= _NARROWEST}
     return [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in wide]
 
 
-def _activation_ranges(path: Path, threads: int, exercise: Callable[[Session], object]) -> Arrays:
-    """For each product's input, the largest value seen in each channel."""
-    model = onnx.load(path, load_external_data=False)
-    watched = list(dict.fromkeys(node.input[0] for node in _products(model.graph)))
-    known = {value.name for value in model.graph.output}
-    model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in watched if name not in known)
-    onnx.save(model, path.with_name("watched.onnx"))
-    ranges: Arrays = {}
-
-    class Watching(OnnxRuntimeSession):
-        def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-            results = super().run(inputs, list({*outputs, *watched}))
-            for name in watched:
-                seen = np.abs(results[name]).reshape(-1, results[name].shape[-1]).max(axis=0)
-                ranges[name] = np.maximum(seen, ranges.get(name, 0))
-            return {name: results[name] for name in outputs}
-
-    exercise(Watching(path.with_name("watched.onnx"), "fp32", threads))
-    return ranges
+def _biases(graph: Any) -> dict[str, tuple[Any, str]]:
+    """For each tensor whose only use is to have a constant vector added: that node, and the vector's name."""
+    vectors = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 1 and tensor.dims[0] >= _NARROWEST}
+    readers: dict[str, list[Any]] = defaultdict(list, {value.name: [None] for value in graph.output})
+    for node in graph.node:
+        for name in _inputs_of(node):
+            readers[name].append(node)
+    adds = {
+        name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1 and nodes[0] and nodes[0].op_type == "Add"
+    }
+    return {name: (add, other) for name, add in adds.items() for other in add.input if other in vectors - {name}}
 
 
-def _rounded(weight: NDArray[Any], ranges: NDArray[Any]) -> Arrays:
-    # A channel that was small on the samples counts as an average one, as it may be large on other inputs.
-    smoothing = np.sqrt(np.maximum(_relative(ranges), 1) / np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1))
-    weight = weight * smoothing[:, None]
-    scale = np.maximum(np.abs(weight).max(axis=0), 1e-12) / (127 if hardware.has_exact_int8() else 63)
-    return {"weight": np.round(weight / scale).astype(np.int8), "scale": scale, "gain": 1 / smoothing}
+def _error(steps: NDArray[Any], weight: NDArray[Any]) -> float:
+    """How much of the tokens' rounding reaches a product's result, up to a constant."""
+    return float(np.sqrt(np.mean(steps**2)) * np.linalg.norm(weight))
 
 
 def _relative(values: NDArray[Any]) -> NDArray[Any]:
     return values / max(float(np.median(values)), 1e-6)
-
-
-def _integer_product(value: str, result: str) -> list[Any]:
-    """Scale each token to between -1 and 1, multiply in integers, and scale back."""
-    even, high, low, depth, reach, unit, small, raw = (f"{result}_q{step}" for step in range(8))
-    factors = [small, f"{result}_weight", "q_step", f"{result}_scale", "q_zero"]
-    return [
-        helper.make_node("Mul", [value, f"{result}_gain"], [even]),
-        helper.make_node("ReduceMax", [even, "q_axis"], [high]),
-        helper.make_node("ReduceMin", [even, "q_axis"], [low]),
-        helper.make_node("Neg", [low], [depth]),
-        helper.make_node("Max", [high, depth, "q_least"], [reach]),
-        helper.make_node("Div", [even, reach], [unit]),
-        helper.make_node("QuantizeLinear", [unit, "q_step", "q_zero"], [small]),
-        helper.make_node("MatMulIntegerToFloat", factors, [raw], domain=_CONTRIB),
-        helper.make_node("Mul", [raw, reach], [result]),
-    ]
 
 
 def _inputs_of(node: Any) -> list[str]:
