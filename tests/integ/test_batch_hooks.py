@@ -80,3 +80,8 @@ def test_check_names_the_state_that_a_script_keeps_across_its_model_call(saved, 
     assert result.returncode == 1
     for finding in ("62 answers differ", "state in inference.py changed", 'Not compared the field "at"', "Do not use"):
         assert finding in result.stdout
+
+
+def test_check_says_when_no_call_could_be_batched(saved, tmp_path):
+    source = "LOCK = threading.Lock()\ndef predict_fn(data, model):\n    with LOCK: return model(data['inputs'])"
+    assert "batched no call" in check(tmp_path, saved, source).stdout

@@ -275,3 +275,9 @@ def test_threads_are_used_again(script):
     count = threading.active_count()
     ask_all(service, [{"inputs": "a"}] * 8 + ["{"] * 8)
     assert threading.active_count() <= count + 1
+
+
+def test_a_hook_that_keeps_the_others_waiting_is_reported(script, caplog):
+    source = "def predict_fn(data, model): return score(model, data['inputs']), threading.Event().wait(0.1)"
+    ask_all(script(source, SAGEMAKER_HF_STALL_SECONDS="0.01"), [{"inputs": "a"}] * 2)
+    assert caplog.text.count("while others wait at their model call") == 1

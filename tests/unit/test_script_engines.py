@@ -242,6 +242,8 @@ def test_a_switched_adapter_is_seen_by_an_engine_that_was_asked_for_and_by_its_c
         return model, twin
 
     (first, _), (second, twin) = on_engine("a"), on_engine("b")
+    dense(first).active = ["a"]
+    assert adapter.engine_of(first)
     dense(first).active[0] = "b"
     assert adapter.engine_of(second)
     for model in (first, second):

@@ -34,6 +34,7 @@ class EngineOptions:
     samples: list[Any] | None = field(default=None, repr=False)  # the user's own requests, decoded
     prebuilt: Path | None = None  # a cache that came with the model, and is only read
     compile_timeout: float | None = None  # as the user set it
+    batch_tokens: int | None = None  # likewise
     in_script: bool = True  # a hook can reach the model, and so may change it
     from_load_fn: bool = False
     batches_hooks: bool = False  # a model that stays on torch also gets its calls shared

@@ -32,7 +32,9 @@ this_thread = _Thread()
 def run_rows(engine: "GuardedEngine", rows: Sequence[Arrays]) -> list[Arrays]:
     """The outputs of an unchanged model for each row: in a shared batch if this thread is a request's, else at once."""
     outputs = this_thread.sharer.wait_for(engine, rows) if this_thread.sharer else None
-    return engine.run_unchecked(partial(run_all, engine.inner), rows) if outputs is None else outputs
+    if outputs is None:
+        return engine.run_unchecked(partial(run_all, engine.inner, budget=engine.batch_tokens), rows)
+    return outputs
 
 
 def report_change() -> None:

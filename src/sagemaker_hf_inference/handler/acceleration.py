@@ -26,9 +26,8 @@ def options_for(
     note = optimized.read_note(folder) if folder else {}
     choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
     cache, timeout = settings.cache_folder(scratch), settings.load_timeout
-    return EngineOptions(
-        choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt, settings.compile_timeout
-    )
+    options = EngineOptions(choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt)
+    return replace(options, compile_timeout=settings.compile_timeout, batch_tokens=settings.batch_tokens)
 
 
 def accelerate(model: Any) -> None:

@@ -95,6 +95,11 @@ def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
             f"Do not use --batch-hooks yet: {script} keeps state across its model call, or in the thread that loaded "
             "it. Keep a request's state in local variables, or in the values that its hooks return."
         )
+    elif not overlapped.waits:
+        advice = (
+            f"--batch-hooks batched no call. {script} makes them on a model that it has changed, under a lock, from "
+            "another thread, or with more than the usual inputs and outputs."
+        )
     elif overlapped.shared or unsteady:
         advice = "--batch-hooks is safe if what is named above is harmless, as a counter or a timestamp is."
     elif gain < _WORTHWHILE:

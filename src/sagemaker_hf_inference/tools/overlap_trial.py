@@ -22,6 +22,7 @@ class Answers(msgspec.Struct):
     per_second: float = 0
     shared: list[str] = []  # the variables that changed under a waiting request
     changes_model: bool = False
+    waits: int = 0  # the model calls that gave way
 
 
 def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]]) -> Answers:
@@ -39,6 +40,7 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]]) -> 
     if batcher:
         batcher.around_wait = nullcontext
         answers.shared, answers.changes_model = list(watch.changed), not batcher.is_sharing
+        answers.waits = watch.waits
     started = time.perf_counter()
     again = answer_whole(Scheduler(service), list(islice(cycle(requests), _TIMED_REQUESTS)), settings.timeout)
     answers.again, answers.per_second = again[: len(requests)], _TIMED_REQUESTS / (time.perf_counter() - started)

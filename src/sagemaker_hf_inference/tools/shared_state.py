@@ -15,11 +15,13 @@ _COUNTED_BY_PIPELINES = "call_count"
 class StateWatch:
     def __init__(self, model: Any, namespaces: list[dict[str, Any]]) -> None:
         self.changed: dict[str, None] = {}  # in order
+        self.waits = 0
         self._model, self._namespaces = model, namespaces
         self._own_modules = {namespace["__name__"] for namespace in namespaces}
 
     @contextmanager
     def around_wait(self) -> Iterator[None]:
+        self.waits += 1
         before = self._read()
         yield
         self.changed |= {name: None for name, value in self._read().items() if before.get(name, ()) != value}

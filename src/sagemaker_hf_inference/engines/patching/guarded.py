@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 class GuardedEngine(Engine):
     """Runs on `inner` while the model is unchanged, and on the model itself otherwise."""
 
-    def __init__(self, inner: Engine, model: Any) -> None:
-        self.inner, self._model = inner, model
+    def __init__(self, inner: Engine, model: Any, batch_tokens: int | None) -> None:
+        self.inner, self._model, self.batch_tokens = inner, model, batch_tokens
         self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
         self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
         self.max_rows, self.max_tokens = inner.max_rows, inner.max_tokens

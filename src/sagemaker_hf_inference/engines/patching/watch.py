@@ -67,7 +67,11 @@ class Watch:
         values = self._current_values()
         if len(values) != len(self._values):
             return False
-        return all(map(operator.is_, values, self._values)) or all(map(_is_same, values, self._values))
+        if all(map(operator.is_, values, self._values)):
+            return True
+        if is_same := all(map(_is_same, values, self._values)):
+            self._note_structure()  # an equal list has taken an old one's place, and must be watched from now on
+        return is_same
 
 
 def has_hooks(model: Any) -> bool:
@@ -94,4 +98,6 @@ def _views_of(module: Any) -> Iterator[Any]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    if type(one) is type(other) is list and len(one) == len(other):
+        return all(map(_is_same, one, other))
     return one is other or (type(one) is type(other) and isinstance(one, int | float | str) and one == other)
