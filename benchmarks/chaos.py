@@ -23,13 +23,7 @@ from benchmarks.compare import CLIENTS, SENTIMENT, fetched, read_texts
 from sagemaker_hf_inference.http_connection import Connection
 from sagemaker_hf_inference.tools.bench import measure
 
-_SCRIPT = """
-import os, time
-def load_fn(model_dir): pass
-def predict_batch_fn(batch, model):
-    time.sleep(0.02)
-    about = {"pid": os.getpid(), "version": VERSION}
-    return [ValueError(data["tag"]) if "bad" in data else data | about for data in batch]
+_STREAMING = """
 def pieces(prediction):
     for index in range(prediction["pieces"]):
         time.sleep(0.001)
@@ -37,9 +31,40 @@ def pieces(prediction):
 def postprocess_fn(prediction, accept):
     return pieces(prediction) if "pieces" in prediction else prediction
 """
+_BATCHED = """
+import os, time
+def load_fn(model_dir): pass
+def predict_batch_fn(batch, model):
+    time.sleep(0.02)
+    about = {"pid": os.getpid(), "version": VERSION}
+    return [ValueError(data["tag"]) if "bad" in data else data | about for data in batch]
+"""
+# It gives a wrong tag back unless its thread, its context and the shared model's answer are all still its own.
+_OVERLAPPED = """
+import copy, os, threading, time, torch, transformers
+BATCH_HOOKS = True
+mine = threading.local()
+torch.set_grad_enabled(False)
+def load_fn(model_dir):
+    global unshared
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 24}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.5)).eval()
+    unshared = copy.deepcopy(model)
+    return model
+def predict_fn(data, model, context):
+    mine.tag, request = data["tag"], context.get_request_id()
+    ids = torch.tensor([list(f"{data['tag']} {data.get('index', '')}".encode())])
+    tokens = model(ids)[0]
+    if "bad" in data:
+        raise ValueError(mine.tag)
+    is_own = torch.allclose(tokens, unshared(ids)[0], atol=1e-3) and context.get_request_id() == request
+    return data | {"tag": mine.tag if is_own else "another", "pid": os.getpid(), "version": VERSION}
+"""
 _KINDS = {"plain": 59, "refused": 15, "malformed": 15, "stream": 10, "large": 1}  # in a hundred
 _PIECES, _LINES = 8, 200
 _KILL_SECONDS, _CHANGE_SECONDS = 2, 3
+_PACE_WITH_TORCH = 8  # so many times as long between troubles, as a worker then takes seconds to start
 _TIMEOUT_SECONDS = 120
 _FAULTS = ("CROSSED", "LOST", "STALE")
 
@@ -47,10 +72,11 @@ _FAULTS = ("CROSSED", "LOST", "STALE")
 class Chaos:
     """Callers who check each reply, beside one who kills workers and one who reloads and scales."""
 
-    def __init__(self, server: contenders.Running, script: Path, management_port: int) -> None:
+    def __init__(self, server: contenders.Running, script: Path, management_port: int, source: str) -> None:
         self.outcomes: Counter[str] = Counter()
         self.versions = {0}  # that have answered
         self._server, self._script, self._management_port = server, script, management_port
+        self._source, self._pace = source, _PACE_WITH_TORCH if "torch" in source else 1
         self._dice = random.Random(0)
         self._last_pid: int | None = None
         self._killed_at = 0.0
@@ -104,7 +130,7 @@ class Chaos:
 
     async def _kill(self) -> None:
         while True:
-            await asyncio.sleep(_KILL_SECONDS)
+            await asyncio.sleep(_KILL_SECONDS * self._pace)
             with suppress(psutil.Error):
                 for process in self._server.process.children(recursive=True):
                     if process.pid == self._last_pid:
@@ -115,10 +141,10 @@ class Chaos:
     async def _change(self) -> None:
         """In turn: reload, scale, reload a script that fails, scale. That one is on disk while workers restart."""
         for step in itertools.count(1):
-            await asyncio.sleep(_CHANGE_SECONDS)
+            await asyncio.sleep(_CHANGE_SECONDS * self._pace)
             if step % 2:
                 is_good = step % 4 == 1
-                self._script.write_text(f"VERSION = {step}{_SCRIPT}" if is_good else "raise ImportError")
+                self._script.write_text(f"VERSION = {step}{self._source}" if is_good else "raise ImportError")
                 self._server.process.send_signal(signal.SIGHUP)
                 self.outcomes["reloads" if is_good else "reloads that must fail"] += 1
                 continue
@@ -163,6 +189,7 @@ def main() -> None:
     parser.add_argument("--server", choices=["native", "mms"], default="native")
     parser.add_argument("--requests", type=int, default=20_000)
     parser.add_argument("--no-kills", action="store_true", help="so that no failure at all is excused")
+    parser.add_argument("--overlapped", action="store_true", help="through a predict_fn with BATCH_HOOKS and a model")
     parser.add_argument("--soak", type=Path, metavar="TEXTS", help="hold a load of these lines on a real model instead")
     parser.add_argument("--minutes", type=int, default=10)
     arguments = parser.parse_args()
@@ -172,10 +199,11 @@ def main() -> None:
             sys.exit(not uvloop.run(soak(server, read_texts(arguments.soak), arguments.minutes)))
     with tempfile.TemporaryDirectory() as folder:
         script, port = Path(folder, "inference.py"), contenders.free_port()
-        script.write_text(f"VERSION = 0{_SCRIPT}")
+        source = (_OVERLAPPED if arguments.overlapped else _BATCHED) + _STREAMING
+        script.write_text(f"VERSION = 0{source}")
         flags = ["--server", arguments.server, "--workers", "2", "--management-port", str(port)]
         with contenders.started(contenders.ours("chaos", Path(folder), *flags), {"tag": ""}) as server:
-            chaos = Chaos(server, script, port)
+            chaos = Chaos(server, script, port, source)
             outcomes = uvloop.run(chaos.run(arguments.requests, kills=not arguments.no_kills))
     print(*(f"{name}: {count}" for name, count in sorted(outcomes.items())), sep="\n")
     print(f"versions that answered, after the first: {len(chaos.versions) - 1}")

@@ -24,8 +24,9 @@ from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.settings import Settings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 CLIENTS = 32
-PARTS = ("classifier", "tasks", "costs")
+PARTS = ("classifier", "scripts", "int8", "tasks", "costs")
 
 
 def read_texts(path: Path) -> list[str]:
@@ -48,10 +49,10 @@ def all_started(entrants: Sequence[Contender], request: Any) -> Iterator[list[Ru
         yield [stack.enter_context(contenders.started(one, request)) for one in entrants]
 
 
-def saturation(title: str, servers: list[Running], requests: list[Any], clients: int) -> None:
-    """The first two servers are the incumbent's, and the better of them is the baseline."""
+def saturation(title: str, servers: list[Running], requests: list[Any], clients: int, baselines: int = 2) -> None:
+    """The best of the first servers is the baseline. Those are usually the incumbent's two."""
     results = race(servers, requests, clients)
-    baseline = max(list(results.values())[:2], key=lambda result: result.per_second)
+    baseline = max(list(results.values())[:baselines], key=lambda result: result.per_second)
     rows = []
     for name, result in results.items():
         same, drift = summary(result.answers, baseline.answers)
@@ -113,11 +114,48 @@ def matrix_rate(width: int, outputs: int) -> float:
     return 2 * rows["x"].size * outputs / seconds / 1e9
 
 
-def tasks(requests: list[Any], questions: Path | None, scratch: Path) -> None:
-    def compare(title: str, entrants: list[Contender], asked: list[Any], clients: int = CLIENTS) -> None:
-        with all_started(entrants, asked[0]) as servers:
-            saturation(title, servers, asked, clients)
+def compare(title: str, entrants: list[Contender], asked: list[Any], clients: int = CLIENTS) -> None:
+    with all_started(entrants, asked[0]) as servers:
+        saturation(title, servers, asked, clients)
 
+
+def with_script(model: Path, script: str, scratch: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for file in model.iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / "code").symlink_to(contenders.ROOT / "benchmarks" / script)
+    return folder
+
+
+def scripts(requests: list[Any], scratch: Path) -> None:
+    """The toolkit and we run the same script; beside them, we serve the same model with none."""
+    for model_id, script in ((MINILM, "mean-pooling"), (SENTIMENT, "pipeline-call")):
+        scripted = with_script(model := fetched(model_id), script, scratch)
+        entrants = incumbents(scripted)
+        for server in ("native", "mms"):
+            entrants += [
+                ours(f"{server}, the script", scripted, "--server", server),
+                ours(f"{server}, with --batch-hooks", scripted, "--server", server, "--batch-hooks"),
+                ours(f"{server}, no script", model, "--server", server),
+            ]
+        compare(f"{model_id} through {script}", entrants, requests)
+
+    scripted = with_script(fetched(MINILM), "mean-pooling", scratch)
+    padded = [request | {"padding": "max_length"} for request in requests[:96]]
+    compare(f"{MINILM}, padded to 512 tokens", [*incumbents(scripted), ours("native, the script", scripted)], padded)
+
+    scripted = with_script(model := fetched(MPNET), "mean-pooling", scratch)
+    unscripted = [ours(f"{server}, no script", model, "--server", server) for server in ("native", "mms")]
+    compare(f"{MPNET}; the toolkit through mean-pooling", [*incumbents(scripted), *unscripted], requests[:400])
+
+
+def int8(requests: list[Any]) -> None:
+    entrants = [ours(precision, fetched(SENTIMENT), "--precision", precision) for precision in ("fp32", "int8")]
+    with all_started(entrants, requests[0]) as servers:
+        saturation("Sentiment by precision", servers, requests, CLIENTS, baselines=1)
+
+
+def tasks(requests: list[Any], questions: Path | None) -> None:
     model, task = fetched("facebook/bart-large-mnli"), {"HF_TASK": "zero-shot-classification"}
     asked = [
         request | {"parameters": {"candidate_labels": ["praise", "complaint", "plot"]}} for request in requests[:16]
@@ -128,14 +166,6 @@ def tasks(requests: list[Any], questions: Path | None, scratch: Path) -> None:
         model, rows = fetched("distilbert/distilbert-base-cased-distilled-squad"), questions.read_text().splitlines()
         asked = [{"inputs": {name: json.loads(row)[name] for name in ("question", "context")}} for row in rows]
         compare("Question answering", [*incumbents(model), ours("native, fp32", model)], asked)
-
-    model, scripted = fetched("sentence-transformers/all-MiniLM-L6-v2"), scratch / "scripted"
-    scripted.mkdir()
-    for file in model.iterdir():
-        (scripted / file.name).symlink_to(file)
-    (scripted / "code").symlink_to(contenders.ROOT / "benchmarks/mean-pooling")
-    entrants = [ours("native, fp32", model), ours("the same script, --engine onnx", scripted, "--engine", "onnx")]
-    compare("Embeddings", [*incumbents(scripted), *entrants], requests[:400])
 
 
 def costs(requests: list[Any], scratch: Path) -> None:
@@ -176,8 +206,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if "classifier" in arguments.only:
             classifier(requests, Path(scratch))
+        if "scripts" in arguments.only:
+            scripts(requests, Path(scratch))
+        if "int8" in arguments.only:
+            int8(requests)
         if "tasks" in arguments.only:
-            tasks(requests, arguments.questions, Path(scratch))
+            tasks(requests, arguments.questions)
         if "costs" in arguments.only:
             costs(requests, Path(scratch))
 

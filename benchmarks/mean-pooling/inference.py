@@ -10,7 +10,7 @@ def model_fn(model_dir):
 
 def predict_fn(data, loaded):
     model, tokenizer = loaded
-    batch = tokenizer(data["inputs"], padding=True, truncation=True, return_tensors="pt")
+    batch = tokenizer(data["inputs"], padding=data.get("padding", True), truncation=True, return_tensors="pt")
     with torch.no_grad():
         tokens = model(**batch)[0]
     summed = (tokens * batch["attention_mask"][..., None]).sum(1)
