@@ -281,3 +281,15 @@ def test_a_hook_that_keeps_the_others_waiting_is_reported(script, caplog):
     source = "def predict_fn(data, model): return score(model, data['inputs']), threading.Event().wait(0.1)"
     ask_all(script(source, SAGEMAKER_HF_STALL_SECONDS="0.01"), [{"inputs": "a"}] * 2)
     assert caplog.text.count("while others wait at their model call") == 1
+
+
+def test_a_model_in_a_global_is_batched_once_it_is_accelerated(script):
+    source = """
+from sagemaker_hf_inference import accelerate
+parts = load_fn
+def load_fn(folder):
+    global MODEL
+    MODEL = accelerate(parts(folder))
+def predict_fn(data, model): return score(MODEL, data["inputs"])
+"""
+    assert assert_as_alone(script, source).description.overlaps

@@ -73,7 +73,10 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     if gpu is not None:
         devices.warn_if_unused(task.model, gpu)
     namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
-    return Loaded(hooks, task, _describe(model, hooks, task, options.batches_hooks), namespaces)
+    description = _describe(model, hooks, task)
+    if model.script and not description.batches:
+        _settle_overlap(description, hooks, task, namespaces, is_asked=options.batches_hooks)
+    return Loaded(hooks, task, description, namespaces)
 
 
 def _hooks_in(module: ModuleType, folder: Path, context: Context, settings: Settings) -> Hooks:
@@ -95,7 +98,7 @@ def _require_prediction(own_model: Any, hooks: Hooks) -> None:
         )
 
 
-def _describe(model: LocalModel, hooks: Hooks, task: Task, asks_overlap: bool) -> Description:
+def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
     by_step = {
         "load": hooks.load,
         "preprocess": hooks.transform or hooks.preprocess,
@@ -105,16 +108,20 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task, asks_overlap: bool) -
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
     batches = hooks.may_overlap and (hooks.predict_batch is not None or task.batches)
     streams = getattr(task, "can_stream", False) and steps["predict"] == steps["postprocess"] == "default"
-    description = Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
-    if batches or not model.script:
-        return description
-    if asks_overlap and any(engine.signature.batching != "none" for engine in engines_within(task.model)):
+    return Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
+
+
+def _settle_overlap(
+    description: Description, hooks: Hooks, task: Task, namespaces: list[dict[str, Any]], *, is_asked: bool
+) -> None:
+    """Note that requests overlap in the script, or else what would batch it."""
+    engines = engines_within([task.model, *namespaces]) if is_asked else []  # `accelerate` may have been given a global
+    if any(engine.signature.batching != "none" for engine in engines):
         description.batches = description.overlaps = True
-    elif asks_overlap or not any(map(is_encoder, models_within(task.model))):
-        description.why_unbatched = _NOTHING_TO_BATCH if asks_overlap or not hooks.may_overlap else None
-    else:
+    elif not is_asked and any(map(is_encoder, models_within(task.model))):
         description.why_unbatched = _MAY_BE_BATCHED
-    return description
+    elif is_asked or not hooks.may_overlap:
+        description.why_unbatched = _NOTHING_TO_BATCH
 
 
 @contextmanager

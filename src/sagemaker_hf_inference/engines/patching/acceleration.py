@@ -21,13 +21,12 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
         _accelerate_unasked(holder, options)
         return
     choice, models = options.choice, models_within(holder)
-    is_left_alone = select.is_plain_torch(choice) and not options.batches_hooks
-    encoders = [] if is_left_alone else list(encoders_within(holder, options))
+    encoders = [] if select.is_plain_torch(choice) else list(encoders_within(holder, options))
     for model, samples in encoders:
         try:
             select.choose_engine(model, samples, options)
         except UnusualModelError as error:
-            if not (choice.may_fall_back or select.is_plain_torch(choice)):
+            if not choice.may_fall_back:
                 raise
             logger.warning("%s takes other inputs than usual, so it stays on torch: %s", type(model).__name__, error)
     others = [model for model in models if not (encoders and is_encoder(model))]
@@ -41,6 +40,8 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
         logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
         for model in on_gpu:
             model.to(half_dtype(on_cpu=False))
+    if select.is_plain_torch(choice) and options.batches_hooks:
+        _accelerate_unasked(holder, options)
 
 
 def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
