@@ -38,7 +38,9 @@ def test_an_unknown_architecture_asks_for_the_task(tmp_path):
         infer_task(tmp_path)
 
 
-def test_every_installed_task_that_reads_files_is_kept_from_opening_paths():
+@pytest.mark.parametrize("speech_type", ["ctc", "seq2seq_whisper"])
+@pytest.mark.parametrize("may_batch", [True, False])
+def test_every_installed_task_that_reads_files_is_kept_from_opening_paths(speech_type, may_batch):
     compat.install()
     from transformers import pipelines
 
@@ -47,4 +49,6 @@ def test_every_installed_task_that_reads_files_is_kept_from_opening_paths():
         kind = pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"]
         reads_files = entry.get("type", "text") != "text" or "image" in task or "visual" in task
         if reads_files and task not in ("feature-extraction", "text-to-audio", "text-to-speech"):
-            assert catalogue._task_class(object.__new__(kind)).takes_files, task
+            pipeline = object.__new__(kind)
+            pipeline.type = speech_type  # Speech recognition has a task class for each.
+            assert catalogue._task_class(pipeline, may_batch=may_batch).takes_files, task
