@@ -62,9 +62,20 @@ def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
     return Contender(name, lambda port, _: [PROGRAM, "serve", str(model), "--port", str(port), *flags], environ)
 
 
+def incumbent_python() -> str:
+    return environment("incumbent", "torch", *_INCUMBENT)
+
+
+def body_for(contender: Contender, request: Any) -> tuple[bytes, dict[str, str]]:
+    """A request's body and headers. Bytes are a recording."""
+    if isinstance(request, bytes):
+        return request, {"Content-Type": "audio/wav"}
+    return json.dumps(contender.to_body(request)).encode(), JSON
+
+
 def incumbent(model: Path, workers: int, threads: int, **environ: str) -> Contender:
     """Its handler under MMS, configured as its own launcher does, which would listen on every address."""
-    python = environment("incumbent", "torch", *_INCUMBENT)
+    python = incumbent_python()
 
     def command(port: int, scratch: Path) -> list[str]:
         (scratch / "model").symlink_to(model)
@@ -106,7 +117,7 @@ def started(contender: Contender, request: Any) -> Iterator[Running]:
         process = psutil.Popen(command, cwd=scratch, env=environ, stdout=log, stderr=log, start_new_session=True)
         try:
             url = f"http://127.0.0.1:{port}{contender.path}"
-            while not _answers(url, json.dumps(contender.to_body(request)).encode()):
+            while not _answers(url, *body_for(contender, request)):
                 if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
                     sys.exit(f"{contender.name} did not start:\n{Path(log.name).read_text()[-3000:]}")
                 time.sleep(0.05)
@@ -115,9 +126,9 @@ def started(contender: Contender, request: Any) -> Iterator[Running]:
             _stop(process)
 
 
-def _answers(url: str, body: bytes) -> bool:
+def _answers(url: str, body: bytes, headers: dict[str, str]) -> bool:
     try:
-        urllib.request.urlopen(urllib.request.Request(url, body, JSON), timeout=_START_SECONDS).close()
+        urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=_START_SECONDS).close()
     except OSError:
         return False
     return True

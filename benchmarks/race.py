@@ -10,7 +10,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.contenders import JSON, Running
+from benchmarks.contenders import Running, body_for
 from sagemaker_hf_inference.tools.bench import Measurement, measure
 
 ROUNDS = 3
@@ -24,8 +24,8 @@ class Result:
 
 
 def send(server: Running, requests: Sequence[Any], clients: int) -> Measurement:
-    bodies = [json.dumps(server.contender.to_body(request)).encode() for request in requests]
-    measurement = uvloop.run(measure(server.url, bodies, JSON, clients))
+    bodies = [body_for(server.contender, request)[0] for request in requests]
+    measurement = uvloop.run(measure(server.url, bodies, body_for(server.contender, requests[0])[1], clients))
     if failures := measurement.failures:
         sys.exit(f"{server.contender.name} failed {len(failures)} requests: {failures[0]}")
     return measurement

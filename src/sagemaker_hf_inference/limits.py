@@ -75,6 +75,10 @@ class Budget:
         """Spend the least that an answer with these in it will take, so that one too large is never computed."""
         self.spend(self.answer_limit, numbers * self.bytes_per_number + characters)
 
+    def share_of(self, limit: Limit) -> float:
+        """What is left of a limit for this one of a call's parts."""
+        return max(limit.of(self.settings) // self._parts - self.spent.get(limit.name, 0), 1)
+
     def add(self, spent: Mapping[str, float]) -> None:
         """Spend what another budget has."""
         for name, amount in spent.items():

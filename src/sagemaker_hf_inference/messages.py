@@ -33,6 +33,26 @@ class Request(msgspec.Struct):
     headers: dict[str, str] = {}  # names in lower case
     parts: int = 1  # how many requests like this one a protocol has made of one call
     wants_whole: bool = False  # a streamed answer is then collected in the worker
+    fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
+    wants_tokens: bool = False  # what a hook makes of a stream is then sent as tokens, for a protocol to write
+
+
+class GenerationUsage(msgspec.Struct):
+    """What a request's calls of `generate` have read and written."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    first_token_at: float | None = None  # on the monotonic clock, which all processes of a machine share
+    first_token_seconds: float | None = None  # from the request's arrival, as the front works it out
+    gaps: int = 0  # between one token and the next, as far as they were timed
+    gap_seconds: float = 0
+
+    def add(self, other: "GenerationUsage") -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.new_tokens += other.new_tokens
+        self.first_token_at = min(filter(None, [self.first_token_at, other.first_token_at]), default=None)
+        self.gaps += other.gaps
+        self.gap_seconds += other.gap_seconds
 
 
 class Usage(msgspec.Struct):
@@ -42,6 +62,7 @@ class Usage(msgspec.Struct):
     truncated: int = 0  # texts truncated to the model's limit
     tokens: int = 0  # read by an encoder
     spent: dict[str, float] = {}  # of the request's budget
+    generation: GenerationUsage = msgspec.field(default_factory=GenerationUsage)
 
 
 class Response(msgspec.Struct):
@@ -59,10 +80,13 @@ class Description(msgspec.Struct):
     task: str | None
     engine: str | None
     batches: bool  # whether several requests at once are quicker than one after another
-    streams: bool = False  # whether tokens can be streamed, with no hook in their way
+    streams: bool = False  # whether tokens can be streamed, through any hook in their way
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
     overlaps: bool = False  # whether requests' hooks run in threads, and share their model calls
     why_unbatched: str | None = None  # for a script that is not batched, with what to do about it
+    generates: bool = False  # whether requests wait side by side for a generator
+    reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
+    takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
 
 
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
@@ -76,6 +100,15 @@ class Finish(msgspec.Struct):
     prompt_tokens: int
 
 
+class Alternative(msgspec.Struct):
+    """One of the likeliest tokens at a step."""
+
+    id: int
+    text: str
+    logprob: float
+    special: bool
+
+
 class Token(msgspec.Struct):
     """One generated token. Each protocol writes it in its own form."""
 
@@ -85,6 +118,7 @@ class Token(msgspec.Struct):
     logprob: float
     special: bool
     finish: Finish | None = None  # the last token has it
+    top: list[Alternative] = []  # if they were asked for
 
 
 Piece = bytes | Token  # of a streamed answer
@@ -92,7 +126,9 @@ Piece = bytes | Token  # of a streamed answer
 
 def piece_size(piece: Piece) -> int:
     """What a piece counts against its stream's buffer. Even an empty one takes memory."""
-    return _PIECE_OVERHEAD + len(piece.text if isinstance(piece, Token) else piece)
+    if isinstance(piece, Token):
+        return _PIECE_OVERHEAD * (1 + len(piece.top)) + len(piece.text)
+    return _PIECE_OVERHEAD + len(piece)
 
 
 # What a worker says about one request. The last word on each is an `Answered` or an `Ended`.
@@ -120,6 +156,7 @@ class Ended(msgspec.Struct, tag=True):
 
     number: int
     error: str | None = None
+    generation: GenerationUsage | None = None
 
 
 Event = Answered | Started | Streamed | Ended

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.parsers import Parser
 
 MIB = 2**20
 SERVERS = ("native", "mms")
-ENGINES = ("auto", "torch", "onnx", "openvino", "tensorflow", "neuron")
+ENGINES = ("auto", "torch", "onnx", "openvino", "ctranslate2", "tensorflow", "neuron")
 PRECISIONS = ("fp32", "half", "int8")
 # For the user's own files, such as a batch job's, whose chunks SageMaker fills by their bytes alone.
 UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
@@ -76,6 +76,7 @@ class Settings:
     threads: int | None = _setting(None, SAGEMAKER_HF_THREADS=parsers.count, OMP_NUM_THREADS=parsers.count)
     batch_size: int = _setting(32, SAGEMAKER_HF_BATCH_SIZE=parsers.count)
     batch_tokens: int | None = _setting(None, SAGEMAKER_HF_BATCH_TOKENS=parsers.count)
+    kv_cache_tokens: int | None = _setting(None, SAGEMAKER_HF_KV_CACHE_TOKENS=parsers.whole_number(64))
     neuron_batch_size: int = _setting(1, HF_OPTIMUM_BATCH_SIZE=parsers.count)
     neuron_sequence_length: int | None = _setting(None, HF_OPTIMUM_SEQUENCE_LENGTH=parsers.count)
     neuron_cores_each: int | None = _setting(None, NEURON_RT_NUM_CORES=parsers.count)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
+from tests.support.generation import GREEDY, events_of
 from tests.support.models import EXAMPLES, QUESTIONS, SENTIMENT
 from tests.support.servers import BIN, Server
 from tests.support.services import close_to
@@ -67,3 +68,41 @@ def test_triton_zero_shot(tmp_path):
         assert (label, float(score)) == (answer["labels"][0], close_to(answer["scores"][0]))
         config = server.client.get("/v2/models/BART/config").json()
     assert (config["max_batch_size"], [tensor["dims"] for tensor in config["input"]]) == (8, [[1], [-1]])
+
+
+def test_the_prompt_template(load, tmp_path):
+    folder = models.tiny_writer("LlamaForCausalLM", tmp_path)
+    framed = load(folder, SAGEMAKER_HF_CODE=str(models.EXAMPLES / "prompt-template/code"))
+    rules = {"role": "system", "content": "You are the help desk of a ferry company. Answer in one or two sentences."}
+    chat = [rules, {"role": "user", "content": "A passenger asks: When {0}?"}]
+    expected = framed.pipeline(chat, return_full_text=False, **GREEDY)
+    assert (
+        framed.ask("When {0}?", **GREEDY)
+        == framed.ask([{"role": "user", "content": "When {0}?"}], **GREEDY)
+        == expected
+    )
+    assert framed.description.takes_chat_calls
+
+
+def test_the_redaction_filter(serve, tmp_path):
+    server = serve(
+        models.tiny_writer("LlamaForCausalLM", tmp_path), "--code", models.EXAMPLES / "redaction/code", "--workers", 1
+    )
+    parameters = {
+        "grammar": {"type": "regex", "value": r"Ask desk@ferry\.example about 12345678"},
+        "max_new_tokens": 50,
+    }
+    body, expected = {"inputs": "Who?", "parameters": parameters}, "Ask [removed] about [removed]"
+    assert server.invoke(body).json() == [{"generated_text": "Who?" + expected}]
+    for response in (server.invoke(body | {"stream": True}), server.client.post("/generate_stream", json=body)):
+        events = events_of(response.content)
+        assert "".join(event["token"]["text"] for event in events) == events[-1]["generated_text"] == expected
+    chat = {"messages": [{"role": "user", "content": "Who?"}], "parameters": parameters}
+    assert server.invoke(chat).json()["choices"][0]["message"]["content"] == expected
+    chunks = events_of(server.invoke(chat | {"stream": True}).content.removesuffix(b"data: [DONE]\n\n"))
+    assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == [
+        "Ask ",
+        "[removed] ",
+        "about ",
+        "[removed]",
+    ]

@@ -61,3 +61,19 @@ def test_format_1_opens_whatever_became_of_its_engines(tmp_path):
     (tmp_path / "sagemaker-hf-archive.json").write_text('{"format": 1}')
     (tmp_path / "sagemaker-hf-engines/of-another-runtime").mkdir(parents=True)
     assert "onnx, int8" in run_cli("check", tmp_path).stdout
+
+
+@pytest.mark.parametrize(("kind", "engine"), [("decoder", "openvino"), ("encoder-decoder", "ctranslate2")])
+def test_a_generator_is_written_and_not_converted_again(load, tmp_path, caplog, kind, engine):
+    source = (
+        models.tiny_writer("LlamaForCausalLM", tmp_path / "in")
+        if kind == "decoder"
+        else models.from_hub(models.SEQ2SEQ)
+    )
+    run = run_cli("optimize", source, "--output", tmp_path / "out")
+    assert f"Wrote {engine} at fp32" in run.stdout, run.stderr
+    with caplog.at_level("INFO"):
+        service = load(tmp_path / "out", SAGEMAKER_HF_CACHE=str(tmp_path / "empty"))
+    assert (service.description.engine, "Compiling" in caplog.text) == (f"{engine}, fp32", False)
+    options = {"do_sample": False, "num_beams": 1, "max_new_tokens": 5}
+    assert service.ask("Why?", **options) == load(source, SAGEMAKER_HF_ENGINE="torch").ask("Why?", **options)

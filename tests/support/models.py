@@ -92,3 +92,19 @@ def save_as_onnx(model, source, folder):
     axes = {name: {0: "rows", 1: "tokens"} for name in inputs}
     torch.onnx.export(model, (), folder / "model.onnx", kwargs=inputs, dynamic_shapes=axes, output_names=["scores"])
     return folder
+
+
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+
+
+def tiny_writer(class_name, folder, **config):
+    """A decoder with GPT-2's tokenizer and a chat template. Its texts are nonsense, and differ with any fault."""
+    from transformers import AutoTokenizer
+
+    words = AutoTokenizer.from_pretrained(from_hub(GENERATION))
+    sizes = {"vocab_size": len(words), "hidden_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    tokens = {"bos_token_id": words.eos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    tiny(class_name, **sizes | tokens | config).save_pretrained(folder)
+    words.chat_template = CHAT_TEMPLATE
+    words.save_pretrained(folder)
+    return folder

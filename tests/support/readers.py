@@ -20,7 +20,15 @@ from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_serving, torchserve
+from sagemaker_hf_inference.server.protocols import (
+    chat,
+    open_inference,
+    openai,
+    tf_serving,
+    tgi,
+    torchserve,
+    transcription,
+)
 from sagemaker_hf_inference.settings import Settings
 from tests.support.media import file_of, picture
 
@@ -74,6 +82,8 @@ def tensors(data):
 
 
 def forms(data):
+    with contextlib.suppress(InferenceError):
+        transcription.read_call(data, "multipart/form-data; boundary=b", "transcribe", SETTINGS)
     torchserve.recognised(b"data=" + data, media_types.FORM)
     torchserve.recognised(*torchserve.from_form(data, "multipart/form-data; boundary=b", SETTINGS))
 
@@ -82,11 +92,14 @@ def calls(data):
     for read, *more in (
         [tf_serving.read_call],
         [openai.read_embedding_call],
-        [openai.read_completion_call, True],
-        [openai.read_completion_call, False],
+        [chat.read_call, True],
+        [chat.read_call, False],
+        [chat._chat_call_in],
+        [tgi.read_call, "/", "text-generation"],
     ):
         with contextlib.suppress(InferenceError):
-            read(data, *more, SETTINGS)
+            if tools := getattr(read(data, *more, SETTINGS), "tools", None):
+                tools.options({"value": {}})
 
 
 def compressed(data):
@@ -165,11 +178,16 @@ EXAMPLES = {
         _json({"inputs": [_tensor("TEXT", [1], data=["a"])], "outputs": [{"name": "PREDICTION", "parameters": {}}]}),
     ],
     forms: [
+        _PART % (b"file", b"Content-Type: audio/wav") + _PART % (b"temperature", b"A: b") + b"--b--\r\n",
         _PART % (b"a", b"Content-Type: text/plain")
         + _PART % (b"b", b"Content-Transfer-Encoding: base64")
-        + b"--b--\r\n"
+        + b"--b--\r\n",
     ],
     calls: [
+        b'{"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{}"}}]}], '
+        b'"tools": [{"function": {"name": "a", "parameters": {"$ref": "#"}}}], "tool_choice": "required", '
+        b'"logit_bias": {"1": 2}, "logprobs": true, "response_format": {"type": "json_object"}, "parameters": {}}',
+        b'{"inputs": "a", "parameters": {"top_k": 2, "return_full_text": false}, "stream": true}',
         b'{"instances": [{"b64": "YQ=="}, [1], {"text": {"b64": "/w=="}}], "signature_name": ""}',
         b'{"inputs": {"input_ids": [[1]], "a": [2]}, "input": ["a"], "dimensions": 2, "encoding_format": "float"}',
         b'{"messages": [{"role": "user", "content": [{"text": "a"}]}], "prompt": "a", "n": 2, "stop": ["a"], '

@@ -1,24 +1,16 @@
 import io
-import json
-import threading
 
 import pytest
 import transformers
 from PIL import Image
 
-from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import Token
 from tests.support import models
+from tests.support.generation import GREEDY, events_of
 from tests.support.media import file_of, in_base64, picture, tone
-from tests.support.services import load_service, request
+from tests.support.services import load_service
 
-GREEDY = {"do_sample": False, "max_new_tokens": 8}
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
 SEEING = SMALL | {"image_size": 32, "patch_size": 16}
-
-
-def events_of(body):
-    return [json.loads(frame.removeprefix(b"data:")) for frame in body.split(b"\n\n") if frame]
 
 
 @pytest.fixture(scope="module")
@@ -34,19 +26,6 @@ def test_a_stream_adds_up_to_the_whole_answer(writer, prompt):
     assert "".join(event["token"]["text"] for event in events) == events[-1]["generated_text"] == whole
     assert [event["index"] for event in events] == list(range(1, 9))
     assert events[-1]["details"]["finish_reason"] == "length"
-
-
-def test_closing_a_stream_stops_the_generation(writer):
-    passes, threads = [], threading.active_count()
-    hook = writer.pipeline.model.register_forward_hook(lambda *_: passes.append(1))
-    scheduler = Scheduler(writer)
-    scheduler.submit({0: request({"inputs": "One", "parameters": {"min_new_tokens": 200}, "stream": True})})
-    started, first = scheduler.step() + scheduler.step()
-    assert (started.head.status, type(first.piece), first.piece.index) == (200, Token, 1)
-    scheduler.cancel(0)
-    hook.remove()
-    assert len(passes) < 100
-    assert threading.active_count() == threads
 
 
 def test_stop_and_seed(writer):
@@ -130,11 +109,10 @@ def test_image_to_image(load, tmp_path):
 
 def test_a_long_recording_is_read_to_its_end(load):
     service = load(models.from_hub(models.SPEECH))
-    windows = []
-    service.pipeline.model.model.encoder.register_forward_hook(lambda *_: windows.append(1))
     options = {"generate_kwargs": {"max_new_tokens": 4, "num_beams": 1, "language": "en"}}
     assert service.ask(in_base64(tone(31, 8000, 2)), **options).keys() == {"text"}
-    assert len(windows) >= 2
+    long = service.send({"inputs": in_base64(tone(31, 8000, 2)), "parameters": options})
+    assert long.usage.spent["GENERATED_TOKENS"] > 4
     assert service.pipeline(tone(), **options) == service.ask(in_base64(tone()), **options)
 
 

@@ -99,7 +99,7 @@ def test_half_on_torch_is_checked_and_cast(load, tmp_path, monkeypatch):
 
 def test_what_cannot_be_had_stops_start_up(load, tmp_path):
     models.tiny("GPT2LMHeadModel", tmp_path / "writer")
-    with pytest.raises(StartupError, match="generation"):
+    with pytest.raises(StartupError, match="generates text"):
         load(tmp_path / "writer", SAGEMAKER_HF_PRECISION="int8")
     models.tiny("BertModel", tmp_path / "encoder")
     with pytest.raises(StartupError, match="onnx at fp32 or int8"):

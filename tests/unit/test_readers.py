@@ -76,13 +76,13 @@ def test_gzip_members_are_joined_and_counted():
 
 @pytest.mark.parametrize("line_end", [b"\r\n", b"\n"])
 def test_a_forms_fields(line_end):
-    (body,) = readers.EXAMPLES[readers.forms]
+    body = readers.EXAMPLES[readers.forms][-1]
     fields = forms.read_multipart(body.replace(b"\r\n", line_end), FORM, Settings())
     assert fields == {"a": forms.Field(b"YQ==", "text/plain"), "b": forms.Field(b"a", "")}
 
 
 def test_a_form_that_is_cut_short_or_has_too_many_fields():
-    (body,) = readers.EXAMPLES[readers.forms]
+    body = readers.EXAMPLES[readers.forms][-1]
     with pytest.raises(InferenceError, match="cut short"):
         forms.read_multipart(body[:-10], FORM, Settings())
     with pytest.raises(InferenceError, match="MAX_FORM_FIELDS"):

@@ -218,11 +218,17 @@ def test_an_endless_stream_that_is_wanted_whole_is_refused(script):
 def test_others_pass_between_the_prompts_of_a_list(load, tmp_path, monkeypatch, task, sequences):
     worker, ticks = Worker(load_case(load, task, tmp_path), monkeypatch), iter(range(10**6))
     worker.scheduler = Scheduler(worker.service, clock=lambda: next(ticks))
-    options = {"max_new_tokens": 3, "do_sample": False, "num_beams": sequences, "num_return_sequences": sequences}
+    options = {
+        "min_new_tokens": 20,
+        "max_new_tokens": 20,
+        "do_sample": False,
+        "num_beams": sequences,
+        "num_return_sequences": sequences,
+    }
     worker.submit(large={"inputs": TEXTS[:5], "parameters": options})
     worker.step(2)
-    assert worker.scheduler.room == 1
-    worker.submit(small={"inputs": "Quick.", "parameters": options})
+    assert worker.scheduler.room > 0
+    worker.submit(small={"inputs": "Quick.", "parameters": options | {"min_new_tokens": 1, "max_new_tokens": 1}})
     worker.run()
     assert list(worker.answers) == ["small", "large"]
     assert json.loads(worker.answers["large"].body) == worker.service.pipeline(TEXTS[:5], **options)

@@ -30,12 +30,12 @@ def test_workers_and_threads(tmp_path, machine, script, settings, expected):
     [
         ("BertForSequenceClassification", None, PLENTY, Sizing(2, 4)),
         ("BertModel", "sentiment-analysis", PLENTY, Sizing(2, 4)),
-        ("LlamaForCausalLM", None, PLENTY, Sizing(8, 1)),
+        ("LlamaForCausalLM", None, PLENTY, Sizing(1, 8)),
         ("T5ForConditionalGeneration", "translation_en_to_de", PLENTY, Sizing(8, 1)),
-        ("WhisperForConditionalGeneration", None, 2000 * MIB, Sizing(2, 4)),
+        ("WhisperForConditionalGeneration", None, 4000 * MIB, Sizing(2, 4)),
     ],
 )
-def test_a_task_that_does_not_batch_gets_a_worker_for_each_cpu(tmp_path, architecture, task, memory, expected):
+def test_workers_by_task(tmp_path, architecture, task, memory, expected):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": [architecture]}))
     assert size(LocalModel(str(tmp_path)), Settings(task=task), Machine(8, memory)) == expected
 

@@ -77,7 +77,7 @@ def test_no_input_gives_a_500(case):
 def test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known(case):
     case, service = case
     assert service.ask(case.inputs, **case.parameters, batch_size=1)
-    is_compiled = service.description.batches and not isinstance(service.task, BatchedMedia)
+    is_compiled = service.description.batches and not (service.task.generates or isinstance(service.task, BatchedMedia))
     assert is_compiled == (service.task.name in COMPILED_TASKS)
     assert "'no_such'" in service.refusal(case.inputs, **case.parameters, no_such=1)
     if service.task.name not in ("sentence-embeddings", "text-ranking"):

@@ -33,7 +33,7 @@ def bench(
     """Measure the latency and throughput of a running server."""
     import uvloop
 
-    from sagemaker_hf_inference.tools.bench import measure
+    from sagemaker_hf_inference.tools.bench import measure, token_figures, token_totals
 
     settings = common.start(sys.stderr, quiet=True)
     if not url.startswith(("http://", "https://")):
@@ -48,12 +48,21 @@ def bench(
         raise refusal(refused[0].status, refused[0].body)
 
     print(f"{'Clients':>7}{'Requests/s':>12}{'Median ms':>11}{'p95 ms':>9}{'p99 ms':>9}{'Failed':>8}")
-    failures = []
+    failures, token_rows = [], []
     for count in clients or [1, 32]:
+        before = uvloop.run(token_totals(target, headers))
         result = uvloop.run(measure(target, list(islice(cycle(bodies), requests)), headers, count))
         median, p95, p99 = map(result.milliseconds, (50, 95, 99))
         print(f"{count:>7}{result.per_second:>12.1f}{median:>11.1f}{p95:>9.1f}{p99:>9.1f}{len(result.failures):>8}")
         failures += result.failures
+        if tokens := token_figures(uvloop.run(token_totals(target, headers)) - before, result.seconds):
+            rates = f"{tokens.read_per_second:>13.1f}{tokens.written_per_second:>14.1f}"
+            token_rows.append(
+                f"{count:>7}{rates}{tokens.first_milliseconds:>16.1f}{tokens.between_milliseconds:>12.1f}"
+            )
+    if token_rows:
+        print(f"\n{'Clients':>7}{'Tokens in/s':>13}{'Tokens out/s':>14}{'First token ms':>16}{'Between ms':>12}")
+        print(*token_rows, sep="\n")
     if failures:
         raise StartupError(
             f"{len(failures)} requests failed. The first: {refusal(failures[0].status, failures[0].body)}"

@@ -9,7 +9,7 @@ from typer import Option
 from sagemaker_hf_inference.cli import common
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.tools.trials import Trial
+    from sagemaker_hf_inference.tools.trial import Trial
 
 
 def optimize(
@@ -32,7 +32,8 @@ def optimize(
 
 
 def _table(trials: list["Trial"]) -> str:
-    lines = [f"{'Engine':<12}{'Precision':<11}{'ms alone':>9}{'Inputs/s':>10}{'Speed':>7}  {'Drift':<9}Agreement"]
+    rate = "Tokens/s" if trials[0].generates else "Inputs/s"
+    lines = [f"{'Engine':<13}{'Precision':<11}{'ms alone':>9}{rate:>10}{'Speed':>7}  {'Drift':<9}Agreement"]
     for trial in trials:
         result = f"not usable: {trial.failure}"
         if not trial.failure:
@@ -40,5 +41,5 @@ def _table(trials: list["Trial"]) -> str:
             result = (
                 f"{trial.milliseconds:>9.1f}{trial.per_second:>10.0f}{ratio:>6.1f}x  {trial.drift:<9.2g}{trial.same}"
             )
-        lines.append(f"{trial.engine:<12}{trial.precision:<11}{result}")
+        lines.append(f"{trial.engine:<13}{trial.precision:<11}{result}")
     return "\n".join(lines)

@@ -12,13 +12,14 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
 from sagemaker_hf_inference.messages import Piece
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.waiting import Wait
 
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 
 def encode(
     predictions: list[Any], accept: str, request: Decoded, settings: Settings
-) -> tuple[bytes | Iterator[Piece], str]:
+) -> tuple[bytes | Iterator[Piece | Wait], str]:
     """The body and content type for a request's predictions, one for each of its records."""
     only = None if request.is_lines else predictions[0]
     if isinstance(only, TokenStream):

@@ -4,18 +4,23 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.messages import Piece, Token
+from sagemaker_hf_inference.messages import Alternative, FinishReason, Piece, Token
+from sagemaker_hf_inference.waiting import Wait, block
 
 
 class TokenStream(Iterator[dict[str, Any]]):
     """A prediction that streams whatever the client accepts. A hook that iterates over it gets each token's event."""
 
-    def __init__(self, tokens: Generator[Token, None, None]) -> None:
+    def __init__(self, tokens: Generator[Token | Wait, None, None]) -> None:
         self.tokens = tokens
         self.close = tokens.close
+        self.finish_reason: FinishReason | None = None
 
     def __next__(self) -> dict[str, Any]:
-        return _event_for(next(self.tokens))
+        while isinstance(token := next(self.tokens), Wait):
+            block(token)
+        self.finish_reason = token.finish.reason if token.finish else None
+        return _event_for(token)
 
 
 def write_event(value: Any) -> bytes:
@@ -35,9 +40,27 @@ def write_piece(piece: Piece) -> bytes:
     return write_event(_event_for(piece)) if isinstance(piece, Token) else piece
 
 
+def details_of(tokens: list[Token], seed: int | None) -> dict[str, Any]:
+    """What the parameter "details" adds to a whole answer."""
+    assert tokens[-1].finish
+    details = {
+        "finish_reason": tokens[-1].finish.reason,
+        "generated_tokens": len(tokens),
+        "seed": seed,
+        "prefill": [],
+        "tokens": list(map(_about, tokens)),
+    }
+    return details | ({"top_tokens": [list(map(_about, token.top)) for token in tokens]} if tokens[0].top else {})
+
+
+def _about(token: Token | Alternative) -> dict[str, Any]:
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+
+
 def _event_for(token: Token) -> dict[str, Any]:
-    about = {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
-    event = {"index": token.index, "token": about, "generated_text": None, "details": None}
+    event = {"index": token.index, "token": _about(token), "generated_text": None, "details": None}
+    if token.top:
+        event["top_tokens"] = list(map(_about, token.top))
     if finish := token.finish:
         details = {
             "finish_reason": finish.reason,

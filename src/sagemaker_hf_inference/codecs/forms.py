@@ -33,18 +33,23 @@ class _Part:
 
 
 def read_multipart(body: bytes, content_type: MediaType, settings: Settings) -> dict[str, Field]:
-    """A form's fields by name. A form that is cut short, or has a name twice, is refused."""
+    """A form's fields by name. A form that is cut short, or has a name twice, is refused.
+
+    A name that ends in [] may be repeated, and its values are joined by commas.
+    """
     has_bare_line_ends = b"\r\n" not in body  # as a form written by hand does
-    fields = {}
+    fields: dict[str, Field] = {}
     try:
         boundary = content_type.parameter("boundary") or ""
         for part in _parts(body.replace(b"\n", b"\r\n") if has_bare_line_ends else body, boundary, settings):
             disposition = parse_options_header(part.headers.get(b"content-disposition"))[1]
-            if (name := disposition.get(b"name", b"").decode(errors="replace")) in fields:
+            name = disposition.get(b"name", b"").decode(errors="replace")
+            if name in fields and not name.endswith("[]"):
                 raise ValueError("two fields have the same name")
             content = part.content.replace(b"\r\n", b"\n") if has_bare_line_ends else part.content
             decode = _TRANSFER_DECODERS.get(part.headers.get(b"content-transfer-encoding", b"").lower(), bytes)
-            fields[name] = Field(decode(content), part.headers.get(b"content-type", b"").decode("latin-1"))
+            earlier = fields[name].content + b"," if name in fields else b""
+            fields[name] = Field(earlier + decode(content), part.headers.get(b"content-type", b"").decode("latin-1"))
     except ValueError:  # the parser's errors are of this kind, and may quote the body
         raise InferenceError(
             "The form cannot be read: it is cut short, lacks its boundary, or has a name twice. "

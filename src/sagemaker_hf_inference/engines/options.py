@@ -38,6 +38,9 @@ class EngineOptions:
     in_script: bool = True  # a hook can reach the model, and so may change it
     from_load_fn: bool = False
     batches_hooks: bool = False  # a model that stays on torch also gets its calls shared
+    overlaps: bool = False  # several requests may be in a model's `generate` at once
+    batch_size: int = 32
+    kv_cache_tokens: int | None = None  # as the user set it
 
     @property
     def is_unasked(self) -> bool:

@@ -21,6 +21,9 @@ from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator
+from sagemaker_hf_inference.engines.generators.ctranslate import TextGenerator, WhisperGenerator
+from sagemaker_hf_inference.engines.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.engines.patching.suitability import is_stock
@@ -34,7 +37,8 @@ class Kind(Enum):
     """The kinds of model, each as an error message names it."""
 
     ENCODER = "A PyTorch encoder"
-    OTHER_TORCH = "A model with no PyTorch encoder, as for generation or speech,"
+    WRITER = "This model, which generates text,"
+    OTHER_TORCH = "A model that is no PyTorch encoder, and does not generate text from text or with Whisper,"
     DIFFUSION = "A text-to-image model"
     KERAS = "A TensorFlow model"
     SAVED_MODEL = "A SavedModel"
@@ -54,6 +58,7 @@ class Entry:
     build: Callable[..., Engine] | None = None
     # For an engine that is compiled to a graph and cached: what opens the graph, and whose version is in the key.
     session: type[Session] | None = None
+    generator: type[ConvertedGenerator] | None = None  # likewise, for a model that generates
 
     def open(self, *arguments: Any) -> Engine:
         assert self.build
@@ -70,12 +75,20 @@ def _compiled(session: type[Session], *precisions: str) -> Entry:
     return Entry(session.name, Kind.ENCODER, precisions, build=partial(compiled_engine, session), session=session)
 
 
+def _converted(generator: type[ConvertedGenerator]) -> Entry:
+    return Entry(generator.name, Kind.WRITER, ("fp32", "int8"), generator=generator)
+
+
 _FP32, _FLOATS = ("fp32",), ("fp32", "half")
 # Under `auto`, the first entry that fits is taken.
 ENGINES = (
     _compiled(OnnxRuntimeSession, "fp32", "int8"),
     _compiled(OpenVinoSession, "fp32", "half"),
     Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS, _on_torch),
+    _converted(OpenVinoGenerator),
+    _converted(TextGenerator),
+    _converted(WhisperGenerator),
+    Entry("torch", Kind.WRITER, _FP32, _FLOATS),
     Entry("torch", Kind.OTHER_TORCH, _FP32, _FLOATS),
     Entry("torch", Kind.DIFFUSION, _FLOATS, _FLOATS),
     Entry("tensorflow", Kind.KERAS, _FP32, _FP32, eager_engine),
@@ -101,13 +114,27 @@ def allows(choice: Choice, engine: str) -> bool:
 def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True) -> Entry:
     """The entry that runs a kind of model as chosen. If there is none, start-up stops with those that there are."""
     entries = [entry for entry in ENGINES if entry.kind == kind and (choice.may_compile or not entry.session)]
+    return _first_that_fits(entries, choice, on_cpu=on_cpu)
+
+
+def generator_entries(model: Any, choice: Choice) -> list[Entry]:
+    """The entries that know a generating model's architecture."""
+    entries = (entry for entry in ENGINES if entry.kind == Kind.WRITER)
+    return [one for one in entries if not one.generator or (choice.may_compile and one.generator.supports(model))]
+
+
+def generator_entry(model: Any, choice: Choice) -> Entry:
+    return _first_that_fits(generator_entries(model, choice), choice, on_cpu=model.device.type == "cpu")
+
+
+def _first_that_fits(entries: list[Entry], choice: Choice, *, on_cpu: bool) -> Entry:
     offers = {entry: entry.cpu if on_cpu else entry.accelerator for entry in entries}
     for entry, precisions in offers.items():
         if allows(choice, entry.engine) and (choice.precision or "fp32") in precisions:
             return entry
     offered = "; ".join(f"{entry.engine} at {' or '.join(some)}" for entry, some in offers.items() if some)
     raise StartupError(
-        f"{kind.value} cannot run on {choice.engine or 'any engine'} at {choice.precision or 'fp32'} on "
+        f"{entries[0].kind.value} cannot run on {choice.engine or 'any engine'} at {choice.precision or 'fp32'} on "
         f"{'a CPU' if on_cpu else 'this accelerator'}. Leave out --engine and --precision, or choose from: {offered}."
     )
 
@@ -136,7 +163,8 @@ def wants_cpu(choice: Choice) -> bool:
 def patches_models(options: EngineOptions) -> bool:
     """Whether the PyTorch models inside a pipeline, or a user's own object, are put on the chosen engine."""
     is_wanted = options.choice.is_explicit or options.from_load_fn or options.batches_hooks
-    return is_wanted and any(allows(options.choice, one.engine) and one.kind == Kind.ENCODER for one in ENGINES)
+    on_torch = (entry for entry in ENGINES if entry.kind in (Kind.ENCODER, Kind.WRITER))
+    return is_wanted and any(allows(options.choice, entry.engine) for entry in on_torch)
 
 
 def is_plain_torch(choice: Choice) -> bool:
@@ -176,12 +204,15 @@ def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engin
     try:
         return entry.open(model, samples, options, precision)
     except (CompileError, MissingExtraError, OSError) as error:
-        if not asked.may_fall_back:
-            raise StartupError(
-                f"The model cannot run on {entry.engine} at {precision or 'fp32'}: {str(error).rstrip('.')}. "
-                "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
-            ) from None
-        logger.warning(
-            "The model runs on torch, which is slower, as compiling it for %s failed: %s", entry.engine, error
-        )
+        refuse_or_warn(entry, asked, precision, error)
         return _on_torch(model, samples, options, precision)
+
+
+def refuse_or_warn(entry: Entry, asked: Choice, precision: str | None, error: Exception) -> None:
+    """Stop start-up if the engine that has failed was asked for, and else say that torch takes its place."""
+    if not asked.may_fall_back:
+        raise StartupError(
+            f"The model cannot run on {entry.engine} at {precision or 'fp32'}: {str(error).rstrip('.')}. "
+            "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
+        ) from None
+    logger.warning("The model runs on torch, which is slower, as compiling it for %s failed: %s", entry.engine, error)

@@ -27,7 +27,13 @@ def options_for(
     choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
     cache, timeout = settings.cache_folder(scratch), settings.load_timeout
     options = EngineOptions(choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt)
-    return replace(options, compile_timeout=settings.compile_timeout, batch_tokens=settings.batch_tokens)
+    return replace(
+        options,
+        compile_timeout=settings.compile_timeout,
+        batch_tokens=settings.batch_tokens,
+        batch_size=settings.batch_size,
+        kv_cache_tokens=settings.kv_cache_tokens,
+    )
 
 
 def accelerate(model: Any) -> None:

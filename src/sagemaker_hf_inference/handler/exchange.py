@@ -16,6 +16,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Piece, Request, Response, Usage
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.guards.caller import Caller
+from sagemaker_hf_inference.waiting import Wait
 
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
 _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
@@ -36,7 +37,7 @@ class Exchange:
         for budget in () if has_own_postprocess else (self.estimate, self.budget):
             budget.answer_limit = Limit.ANSWER_BYTES
             budget.bytes_per_number = _NPY_NUMBER_BYTES if "npy" in self.accept.lower() else _TEXT_NUMBER_BYTES
-        self.caller = Caller([request], self.budget)
+        self.caller = Caller([request], self.budget, self.usage.generation)
         self.decoded = Decoded([])
         self.records: list[Record] = []
         self.reply_bytes = 0  # in its lines so far
@@ -109,4 +110,4 @@ class Stream:
     """A response whose body is still to be made. Closing `pieces` stops the work behind it."""
 
     head: Response
-    pieces: Generator[Piece, None, None]
+    pieces: Generator[Piece | Wait, None, None]

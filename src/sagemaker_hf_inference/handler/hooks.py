@@ -75,9 +75,14 @@ def has_hooks(script: ModuleType) -> bool:
 
 def asks_batched_hooks(script: ModuleType, settings: Settings) -> bool:
     """Whether the setting asks for overlapped hooks, or the script does where the setting says nothing."""
-    if not isinstance(in_script := getattr(script, "BATCH_HOOKS", False), bool):
-        raise StartupError(f"BATCH_HOOKS in {script.__file__} is {in_script!r}, but must be True or False.")
+    in_script = switch_in(script, "BATCH_HOOKS")
     return in_script if settings.batch_hooks is None else settings.batch_hooks
+
+
+def switch_in(script: ModuleType, name: str) -> bool:
+    if not isinstance(value := getattr(script, name, False), bool):
+        raise StartupError(f"{name} in {script.__file__} is {value!r}, but must be True or False.")
+    return value
 
 
 def find_hooks(script: ModuleType) -> Hooks:

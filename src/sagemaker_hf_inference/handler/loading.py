@@ -11,25 +11,28 @@ from typing import Any
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
-from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within
+from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.engines.patching.generators import generators_within
 from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
 from sagemaker_hf_inference.handler import acceleration, script
 from sagemaker_hf_inference.handler.compat import aliases, torchserve
 from sagemaker_hf_inference.handler.context import Context
-from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks
+from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.generation.base import Generation
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _MAY_BE_BATCHED = (
     "To see whether --batch-hooks would keep its answers and gain speed, run `sagemaker-hf check MODEL --samples FILE`."
 )
 _NOTHING_TO_BATCH = (
-    "--batch-hooks needs a PyTorch encoder in what load_fn returns. For another model, write a predict_batch_fn."
+    "--batch-hooks needs a PyTorch encoder or a stock generating model in what load_fn returns. "
+    "For another model, write a predict_batch_fn."
 )
 
 
@@ -46,17 +49,19 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     compat.install()
     guards.install(model, settings)
     script.enter(model)
-    hooks, asks_overlap = Hooks(), False
+    hooks, asks_overlap, knows_chat = Hooks(), False, False
     if model.script:
         aliases.install()
         with _blaming(f"Importing {model.script}"):
             module = script.import_script(model.script, model.sources)
             hooks = _hooks_in(module, Path(model.folder), context, settings)
         asks_overlap = asks_batched_hooks(module, settings) and not hooks.predict_batch
+        knows_chat = switch_in(module, "CHAT_HOOKS")
     options = acceleration.current = replace(
         options,
         in_script=bool(hooks.load or _own_prediction(hooks)),
         batches_hooks=asks_overlap and (bool(hooks.load) or not hooks.may_overlap),
+        overlaps=asks_overlap or (hooks.may_overlap and not hooks.predict_batch),
     )
     gpu = options.gpu
     if gpu is not None and not devices.make_current(gpu):
@@ -73,9 +78,11 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     if gpu is not None:
         devices.warn_if_unused(task.model, gpu)
     namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
-    description = _describe(model, hooks, task)
+    description = _describe(model, hooks, task, knows_chat=knows_chat)
     if model.script and not description.batches:
         _settle_overlap(description, hooks, task, namespaces, is_asked=options.batches_hooks)
+    elif asks_overlap and description.generates and hooks.postprocess:  # which holds its streams' turns otherwise
+        description.overlaps = True
     return Loaded(hooks, task, description, namespaces)
 
 
@@ -98,7 +105,7 @@ def _require_prediction(own_model: Any, hooks: Hooks) -> None:
         )
 
 
-def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
+def _describe(model: LocalModel, hooks: Hooks, task: Task, *, knows_chat: bool) -> Description:
     by_step = {
         "load": hooks.load,
         "preprocess": hooks.transform or hooks.preprocess,
@@ -107,8 +114,13 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task) -> Description:
     }
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
     batches = hooks.may_overlap and (hooks.predict_batch is not None or task.batches)
-    streams = getattr(task, "can_stream", False) and steps["predict"] == steps["postprocess"] == "default"
-    return Description(model.script, steps, task.name, task.engine_name, batches, streams, task.tensors())
+    description = Description(model.script, steps, task.name, task.engine_name, batches, tensors=task.tensors())
+    if isinstance(task, Generation) and steps["predict"] == "default":
+        description.streams = task.can_stream and (knows_chat or not hooks.postprocess)
+        description.reads_parameters = task.reads_parameters
+        description.takes_chat_calls = task.kind == "TextGeneration" and (knows_chat or not hooks.preprocess)
+    description.generates = batches and task.generates and steps["predict"] == "default"
+    return description
 
 
 def _settle_overlap(
@@ -116,9 +128,10 @@ def _settle_overlap(
 ) -> None:
     """Note that requests overlap in the script, or else what would batch it."""
     engines = engines_within([task.model, *namespaces]) if is_asked else []  # `accelerate` may have been given a global
-    if any(engine.signature.batching != "none" for engine in engines):
+    description.generates = is_asked and any(one.stepwise for one in generators_within([task.model, *namespaces]))
+    if description.generates or any(engine.signature.batching != "none" for engine in engines):
         description.batches = description.overlaps = True
-    elif not is_asked and any(map(is_encoder, models_within(task.model))):
+    elif not is_asked and any(is_encoder(one) or writes_text(one) for one in models_within(task.model)):
         description.why_unbatched = _MAY_BE_BATCHED
     elif is_asked or not hooks.may_overlap:
         description.why_unbatched = _NOTHING_TO_BATCH

@@ -2,11 +2,12 @@
 
 Small requests are answered together, as one job. A large one is a job of its own, and a stream likewise. Jobs take
 turns of about one sub-batch, and the small one gets every other turn. Quick pieces of several streams count as one.
+Jobs and streams that wait for a generator share one turn, in which it takes a step for all of them.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ from sagemaker_hf_inference.messages import (
     error_response,
     piece_size,
 )
+from sagemaker_hf_inference.waiting import PAUSE, Wait, drive
 
 TURN_SECONDS = 0.05  # a turn ends at the first pause after this
 _MAX_SMALL_COST = 2  # calls of the model
@@ -42,6 +44,7 @@ class _Job:
     work: Answering
     cost: float = 0
     seconds: float = 0  # that each has had: its share of the job's turns
+    wait: Wait | None = None  # the latest, once it has waited for a generator
 
 
 @dataclass(eq=False)
@@ -51,6 +54,15 @@ class _StreamJob:
     collected: bytearray | None  # for a request that wants its answer whole
     seconds: float
     credit: int = STREAM_BUFFER_BYTES
+    wait: Wait | None = None
+
+
+class _Generation:
+    """Stands in a round for all that wait for a generator."""
+
+
+_GENERATION = _Generation()
+_Turn = _Job | _StreamJob | _Generation
 
 
 class Scheduler:
@@ -60,8 +72,9 @@ class Scheduler:
         self._waiting: dict[int, Request] = {}
         self._small: _Job | None = None
         self._large: list[_Job] = []  # oldest first
+        self._generating: list[_Job] = []
         self._streams: dict[int, _StreamJob] = {}
-        self._round: deque[_Job | _StreamJob] = deque()
+        self._round: deque[_Turn] = deque()
         self._is_smalls_turn = True
         self._stream_seconds = 0.0  # since the small job's last turn
         self._events: list[Event] = []
@@ -94,8 +107,9 @@ class Scheduler:
 
     def cancel(self, number: int) -> None:
         """Drop a request, wherever it is. One that has had its last event is left alone."""
+        stream = self._streams.get(number)
         if self._drop(number):
-            self._events.append(Ended(number))
+            self._events.append(_ended(stream) if stream else Ended(number))
 
     def step(self) -> list[Event]:
         """Take one turn, and give the events since the last."""
@@ -103,9 +117,13 @@ class Scheduler:
             self._open_waiting()
         job, started = self._next_job(), self._clock()
         if isinstance(job, _StreamJob):
+            self._drive([job])
             self._pull(job)
             self._stream_seconds += self._clock() - started
             self._is_smalls_turn = self._stream_seconds >= TURN_SECONDS or not self._round
+        elif isinstance(job, _Generation):
+            self._is_smalls_turn, self._stream_seconds = True, 0
+            self._generate()
         elif job:
             self._is_smalls_turn, self._stream_seconds = job is not self._small, 0
             self._advance(job)
@@ -117,18 +135,20 @@ class Scheduler:
 
     @property
     def _jobs(self) -> list[_Job]:
-        return [self._small, *self._large] if self._small else self._large
+        return [*([self._small] if self._small else []), *self._large, *self._generating]
 
     @property
     def _is_exclusive(self) -> bool:
         """Whether a stream runs whose script must not see another request before its end."""
-        return bool(self._streams) and not self._service.hooks.predict_batch
+        return bool(self._streams) and not self._service.shares_streams
 
     @property
     def _may_open(self) -> bool:
-        if self._small or self._is_exclusive or (self._large and not self._service.may_overlap):
+        if self._small or self._is_exclusive or (self._jobs and not self._service.may_overlap):
             return False
-        return sum(one.estimate.used_share for job in self._large for one in job.numbers) <= _MAX_SHARE_OF_LARGE
+        if self._generating and not self._service.description.generates:  # it is about to stream
+            return False
+        return sum(one.estimate.used_share for job in self._jobs for one in job.numbers) <= _MAX_SHARE_OF_LARGE
 
     def _open_waiting(self) -> None:
         """Preprocess what waits, until there is a batch of small requests, or no memory for more."""
@@ -137,7 +157,10 @@ class Scheduler:
         while self._waiting and self._may_open and len(small) < self.batch_size and share <= _MAX_SHARE_TOGETHER:
             number, started = next(iter(self._waiting)), self._clock()
             exchange = self._service.open(self._waiting.pop(number))
-            if (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
+            if self._service.description.generates and not self._service.batcher:
+                work = self._service.answer([exchange])
+                self._generating.append(_Job({exchange: number}, work, 0, self._clock() - started, PAUSE))
+            elif (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
                 work = self._service.answer([exchange])
                 self._large.append(_Job({exchange: number}, work, cost, self._clock() - started))
             else:
@@ -146,30 +169,69 @@ class Scheduler:
         if small:
             self._small = _Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
 
-    def _next_job(self) -> _Job | _StreamJob | None:
-        """The small job, or else the next of a round: the cheapest large one, the oldest, and each stream."""
+    def _next_job(self) -> _Turn | None:
+        """The small job, or else the next of a round: the cheapest large one, the oldest, each stream, generation."""
         streams = [job for job in self._streams.values() if job.credit > 0]
         if self._is_exclusive:
             return next(iter(streams), None)
         if self._small and self._is_smalls_turn:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
-        ready: list[_Job | _StreamJob] = [*dict.fromkeys(large), *streams]
+        ready: list[_Turn] = [*dict.fromkeys(large), *(job for job in streams if not job.wait)]
+        ready += [_GENERATION] if self._generating or any(job.wait for job in streams) else []
         self._round = deque(job for job in self._round if job in ready) or deque(ready)
         return self._round.popleft() if self._round else self._small
 
+    def _generate(self) -> None:
+        """Let in the jobs that are new, take one step for all, and go on with those that have what they waited for."""
+        for job in [job for job in self._generating if job.wait is PAUSE]:
+            if not self._is_exclusive:
+                self._advance(job)
+        self._drive([*self._generating, *(job for job in self._streams.values() if job.credit > 0)])
+        for job in list(self._generating):
+            if job.wait and job.wait is not PAUSE and job.wait.is_over() and not self._is_exclusive:
+                self._advance(job)
+            else:
+                self._check_deadline(job)
+        for stream in list(self._streams.values()):
+            started = self._clock()
+            while self._streams.get(stream.number) and stream.credit > 0 and stream.wait and stream.wait.is_over():
+                self._pull(stream)
+                if self._clock() - started >= TURN_SECONDS:
+                    break
+
+    def _drive(self, jobs: Sequence[_Job | _StreamJob]) -> None:
+        waiting, started = [job for job in jobs if job.wait], self._clock()
+        drive(job.wait for job in waiting if job.wait)
+        for job in waiting:
+            job.seconds += (self._clock() - started) / len(waiting)
+
     def _advance(self, job: _Job) -> None:
         started, count = self._clock(), len(job.numbers)
+        job.wait = job.wait and PAUSE
         for done in job.work:
+            if isinstance(done, Wait):
+                self._park(job, done)
+                break
             # Once the model has run, the answers that are left are quick, and should not wait for another's turn.
             goes_on = self._deliver(job, *done) if done else self._clock() - started < TURN_SECONDS
             if not goes_on:
                 break
         job.seconds += (self._clock() - started) / count
-        for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
-            self._fail(number, self._timeout_error())
+        self._check_deadline(job)
         self._remove_if_done(job)
         self._reassess(job)
+
+    def _park(self, job: _Job, wait: Wait) -> None:
+        """Have a job wait with the others that generate, which frees its place."""
+        if not job.wait:
+            self._remove(job)
+            self._generating.append(job)
+        job.wait = wait
+
+    def _check_deadline(self, job: _Job) -> None:
+        for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
+            self._fail(number, self._timeout_error())
 
     def _reassess(self, job: _Job) -> None:
         """Count a job as large once all that is left of it has proved so. A hook's cost shows only as it runs."""
@@ -188,17 +250,23 @@ class Scheduler:
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
         wants_whole = exchange.request.wants_whole
         self._streams[number] = _StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
+        self._streams[number].wait = job.wait and PAUSE
         self._events += [] if wants_whole else [Started(number, answer.head)]
         return False
 
     def _pull(self, job: _StreamJob) -> None:
         """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
         started, head = self._clock(), job.stream.head
+        if job.wait and not job.wait.is_over():
+            return
+        job.wait = job.wait and PAUSE
         try:
-            if (piece := next(job.stream.pieces, None)) is None:
+            if isinstance(piece := next(job.stream.pieces, None), Wait):
+                job.wait = piece
+            elif piece is None:
                 del self._streams[job.number]
                 head.body = bytes(job.collected or b"")
-                self._events.append(Ended(job.number) if job.collected is None else Answered(job.number, head))
+                self._events.append(_ended(job) if job.collected is None else Answered(job.number, head))
             elif job.collected is None:
                 job.credit -= piece_size(piece)
                 self._events.append(Streamed(job.number, piece))
@@ -212,9 +280,12 @@ class Scheduler:
             self._fail(job.number, error)
 
     def _fail(self, number: int, error: InferenceError) -> None:
-        has_started = number in self._streams and self._streams[number].collected is None
+        stream = self._streams.get(number)
         self._drop(number)
-        self._events.append(Ended(number, error.message) if has_started else Answered(number, error_response(error)))
+        if stream and stream.collected is None:
+            self._events.append(_ended(stream, error.message))
+        else:
+            self._events.append(Answered(number, error_response(error)))
 
     def _drop(self, number: int) -> bool:
         if stream_job := self._streams.pop(number, None):
@@ -233,8 +304,12 @@ class Scheduler:
     def _remove_if_done(self, job: _Job) -> None:
         if not job.numbers:
             job.work.close()
-            self._small = None if job is self._small else self._small
-            self._large = [other for other in self._large if other is not job]
+            self._remove(job)
+
+    def _remove(self, job: _Job) -> None:
+        self._small = None if job is self._small else self._small
+        self._large = [other for other in self._large if other is not job]
+        self._generating = [other for other in self._generating if other is not job]
 
     def _timeout_error(self) -> InferenceError:
         return InferenceError(
@@ -242,3 +317,8 @@ class Scheduler:
             "Send less at a time, or raise SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS.",
             504,
         )
+
+
+def _ended(job: _StreamJob, error: str | None = None) -> Ended:
+    usage = job.stream.head.usage.generation
+    return Ended(job.number, error, usage if usage.new_tokens else None)

@@ -6,25 +6,30 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
+from sagemaker_hf_inference.codecs.events import TokenStream
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Record, Stream
+from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
 from sagemaker_hf_inference.handler.overlap.batcher import CallBatcher, Work
-from sagemaker_hf_inference.handler.replies import Body, as_line, as_piece, read_reply
+from sagemaker_hf_inference.handler.pieces import first_piece_ready
+from sagemaker_hf_inference.handler.replies import Body, as_line, read_reply
 from sagemaker_hf_inference.handler.steps import Steps
 from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Piece, Request, Response, error_response
+from sagemaker_hf_inference.messages import Request, Response, error_response
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Call, Pausable, Prediction, without_pause
+from sagemaker_hf_inference.tasks.base import Call, Prediction
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.waiting import Pausable, Wait, without_pause
 
-# Gives each request with its answer, and None wherever it may be paused.
-Answering = Generator[tuple[Exchange, Response | Stream] | None, None, None]
+# Gives each request with its answer, None wherever it may be paused, and a `Wait` where it must be.
+Answering = Generator[tuple[Exchange, Response | Stream] | Wait | None, None, None]
 
 _RECORDS_IN_A_PASS, _BYTES_IN_A_PASS = 32, 4096  # for an estimate, until the records have been read
 
@@ -40,6 +45,9 @@ class HandlerService:
         overlaps = self.description.overlaps
         self.batcher = CallBatcher(settings, context, self.task.model, loaded.namespaces) if overlaps else None
         self.may_overlap = self.hooks.may_overlap or overlaps
+        # Whether other requests go on while one streams. A postprocess_fn would see them in the middle of its own.
+        is_unseen = self.description.generates and (overlaps or not self.hooks.postprocess)
+        self.shares_streams = bool(self.hooks.predict_batch) or is_unseen
         # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
         self._predicts_by_record = bool(self.hooks.postprocess) and not self.description.batches
 
@@ -113,10 +121,10 @@ class HandlerService:
         lines = ((one, partial(self._run_record, record)) for one in list(lines_left) for record in one.records)
         with closing(batcher.overlap(chain(work, lines))) as overlapping:
             for ended in overlapping:
-                if ended and (exchange := ended[0]) in lines_left:
+                if isinstance(ended, tuple) and (exchange := ended[0]) in lines_left:
                     lines_left[exchange] -= 1
                     ended = None if lines_left[exchange] else (exchange, (yield from self._respond(exchange)))
-                if ended:
+                if isinstance(ended, tuple):
                     ended[0].release()
                 yield ended
 
@@ -152,7 +160,7 @@ class HandlerService:
         """Check a record for the default prediction, and spend its estimate, before any record is worked on."""
         is_callers = exchange.caller.names if self.hooks.preprocess else lambda name: True
         call = self.task.read(data, exchange.budget, is_callers)
-        call.is_wanted = lambda: not exchange.is_dropped
+        call.is_wanted, call.fills_context = lambda: not exchange.is_dropped, exchange.request.fills_context
         self.task.estimate(call, exchange.estimate)
         return call
 
@@ -162,7 +170,7 @@ class HandlerService:
             size = self.settings.batch_size if self.hooks.predict_batch else 1
         for start in range(0, len(records), size):
             if start:
-                yield
+                yield None
             yield from self._predict_together(records[start : start + size])
 
     def _predict_together(self, records: list[Record]) -> Pausable[None]:
@@ -191,7 +199,7 @@ class HandlerService:
         for record in records if self._has_own_prediction else ():  # which may have changed what it was given
             self._read(record)
         for half in (records[: len(records) // 2], records[len(records) // 2 :]):
-            yield
+            yield None
             yield from self._predict_together(half)
 
     def _own_outcomes(self, batch: list[Any]) -> list[Prediction | BaseException]:
@@ -223,9 +231,7 @@ class HandlerService:
             else:
                 body, content_type = yield from self._postprocess(exchange)
             if not isinstance(body, bytes):
-                pieces = self._pieces(body, exchange)
-                next(pieces)
-                return Stream(exchange.response(b"", content_type), pieces)
+                return (yield from self._start_stream(body, content_type, exchange))
             Limit.ANSWER_BYTES.check(len(body), self.settings)
             return exchange.response(body, content_type)
         except InferenceError as error:
@@ -260,7 +266,7 @@ class HandlerService:
                 lines.append(line)
             elif record.error:
                 lines.append(write_json({"error": record.error.message}) + b"\n")
-            yield
+            yield None
         if exchange.error:
             raise exchange.error
         return b"".join(lines), content_type
@@ -275,6 +281,10 @@ class HandlerService:
                 body, content_type = read_reply(
                     hook(record.value, exchange.accept, context=self.context), exchange.accept
                 )
+                if exchange.request.wants_tokens and isinstance(record.value, TokenStream):
+                    texts = iter([body.decode(errors="replace")]) if isinstance(body, bytes) else body
+                    body = filtered_tokens(texts, record.value, exchange.usage.generation)
+                    content_type = media_types.EVENTS
                 if exchange.decoded.is_lines:
                     body = as_line(body, self.settings)
                     exchange.reply_bytes += len(body)
@@ -286,20 +296,7 @@ class HandlerService:
         except InferenceError as error:  # of the whole request, so never reported in a line
             exchange.error = InferenceError(error.message, error.status)
 
-    def _pieces(self, parts: Iterator[Any], exchange: Exchange) -> Generator[Piece, None, None]:
-        """Yields once when the first part is ready, so that a failure up to there still gets its status."""
+    def _start_stream(self, parts: Iterator[Any], content_type: str, exchange: Exchange) -> Pausable[Stream]:
         step = self._step("predict" if self.hooks.transform else "postprocess", exchange)
-
-        def pull() -> Piece | None:
-            with step:
-                return next(map(as_piece, parts), None)
-
-        try:
-            piece = pull()
-            yield b""
-            while piece is not None:
-                yield piece
-                piece = pull()
-        finally:
-            with self._step("postprocess", exchange):
-                getattr(parts, "close", lambda: None)()
+        pieces = yield from first_piece_ready(parts, content_type, step, self._step("postprocess", exchange))
+        return Stream(exchange.response(b"", content_type), pieces)

@@ -16,8 +16,10 @@ from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Pausable, Result, UserModelError
+from sagemaker_hf_inference.tasks.base import UserModelError
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.threads import Interrupted
+from sagemaker_hf_inference.waiting import Pausable, Result
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,8 @@ class Step:
         # Several requests share a new budget. If together they pass it, they are tried again in halves.
         self._caller = self._exchanges[0].caller
         if len(self._exchanges) > 1:
-            self._caller = caller.Caller([one.request for one in self._exchanges], Budget(steps.settings))
+            requests = [one.request for one in self._exchanges]
+            self._caller = caller.Caller(requests, Budget(steps.settings), self._caller.usage)
 
     def __enter__(self) -> None:
         self._steps.context.request_processor, caller.current = self._processors, self._caller
@@ -42,11 +45,11 @@ class Step:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Add up the time, and give any failure its status. sys.exit() in a hook must not end the worker either."""
-        seconds = time.perf_counter() - self._started
-        for exchange in self._exchanges:
-            exchange.usage.seconds[self._name] = exchange.usage.seconds.get(self._name, 0) + seconds
+        self._add_time(time.perf_counter() - self._started)
         try:
             raise_if_interrupted()
+            if isinstance(error, Interrupted):
+                return
             if error is None:
                 error, self._caller.refusal_in_thread = self._caller.refusal_in_thread, None
             if error is not None:
@@ -60,10 +63,17 @@ class Step:
             while True:
                 with self:
                     try:
-                        next(work)
+                        wait = next(work)
                     except StopIteration as end:
                         return end.value
-                yield
+                paused = time.perf_counter()
+                yield wait
+                if wait:  # its generator has worked for it meanwhile
+                    self._add_time(time.perf_counter() - paused)
+
+    def _add_time(self, seconds: float) -> None:
+        for exchange in self._exchanges:
+            exchange.usage.seconds[self._name] = exchange.usage.seconds.get(self._name, 0) + seconds
 
 
 class Steps:

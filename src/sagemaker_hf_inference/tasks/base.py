@@ -2,10 +2,10 @@
 
 import copy
 import re
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,26 +17,16 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import encoders_within
+from sagemaker_hf_inference.engines.patching.generators import generators_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
+from sagemaker_hf_inference.waiting import Pausable
 
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
 _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")
-
-Result = TypeVar("Result")
-# Work that yields wherever it may be paused for other requests, or dropped, and returns its result.
-Pausable = Generator[None, None, Result]
-
-
-def without_pause(work: Pausable[Result]) -> Result:
-    try:
-        while True:
-            next(work)
-    except StopIteration as end:
-        return end.value
 
 
 @dataclass
@@ -55,6 +45,7 @@ class Call:
     budget: Budget  # of its request, for what shows only once the work has begun
     stream: bool = False
     is_wanted: Callable[[], bool] = lambda: True  # false once its caller has gone
+    fills_context: bool = False  # where no length is given
 
 
 class WrongInputError(InferenceError):
@@ -69,6 +60,7 @@ class Task:
     """Calls a model as `model(inputs, **parameters)`, one record at a time. Subclasses know their task."""
 
     batches = streams = takes_files = False
+    generates = False  # its requests each wait for a generator, which does the batching
     csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
     example = '"some text"'  # of `inputs`, for error messages
 
@@ -84,7 +76,10 @@ class Task:
         """Get ready to predict; `options` says on which engine."""
         if select.patches_models(options):
             accelerate_within(self.model, options)
-        self.engine_name = "; ".join(map(str, engines_within(self.model))) or None
+        self.name_engines()
+
+    def name_engines(self) -> None:
+        self.engine_name = "; ".join(map(str, [*engines_within(self.model), *generators_within(self.model)])) or None
 
     def tensors(self) -> dict[str, dict[str, int]]:
         """What a request with token ids gives and gets, if the task takes those."""
@@ -132,12 +127,15 @@ class Task:
         outcomes: list[Prediction | BaseException] = []
         for call in calls:
             if outcomes:
-                yield
-            try:
-                outcomes.append((yield from self.answer_in_parts(call)))
-            except Exception as error:  # the handler gives it a status
-                outcomes.append(error)
+                yield None
+            outcomes.append((yield from self.outcome_of(call)))
         return outcomes
+
+    def outcome_of(self, call: Call) -> Pausable[Prediction | BaseException]:
+        try:
+            return (yield from self.answer_in_parts(call))
+        except Exception as error:  # the handler gives it a status
+            return error
 
     def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
         """Like `answer`, for a task that can pause between a call's inputs."""

@@ -18,8 +18,9 @@ from sagemaker_hf_inference.engines.patching.discovery import without_own_sample
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.tasks.base import Call, Pausable, Prediction, Task, WrongInputError
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
+from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class BatchedTask(Task, ABC):
                 plan, items = self.plan_any(replace(call, parameters=dict(call.parameters))), []
                 for item in plan.items:
                     items.append(item)
-                    yield
+                    yield None
                 return Plan(items, plan.assemble)
             except WrongInputError:
                 if self.is_ours:
@@ -160,7 +161,7 @@ class BatchedTask(Task, ABC):
         rows = [item.rows[position] for _, item, position in places]
         for part in sub_batches(rows, self.engine, self.settings.batch_tokens):
             if part.start:
-                yield
+                yield None
             if wanted := [(item, position) for call, item, position in places[part] if call.is_wanted()]:
                 outputs = self.engine.run_rows([item.rows[position] for item, position in wanted])
                 for (item, position), own in zip(wanted, outputs, strict=True):

@@ -4,10 +4,13 @@ import asyncio
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from sagemaker_hf_inference.http_connection import Connection
 
@@ -42,14 +45,49 @@ class Measurement:
         )
 
 
+@dataclass
+class TokenFigures:
+    read_per_second: float
+    written_per_second: float
+    first_milliseconds: float  # means, of the requests
+    between_milliseconds: float
+
+
+async def token_totals(url: str, headers: Mapping[str, str]) -> Counter[str]:
+    """A server's metrics, each summed over its labels. They also cover answers that are not streamed."""
+    totals = Counter[str]()
+    with closing(_connection_to(url)) as connection, suppress(OSError, ValueError):
+        status, body = await connection.call("GET", "/metrics", b"", headers)
+        for family in text_string_to_metric_families(body.decode()) if status == 200 else ():
+            for sample in family.samples:
+                totals.update({sample.name.removeprefix("sagemaker_hf_"): sample.value})
+    return totals
+
+
+def token_figures(added: Mapping[str, float], seconds: float) -> TokenFigures | None:
+    """From what a measurement has added to the totals, unless the server generates nothing."""
+
+    def milliseconds(name: str) -> float:
+        return 1000 * added[f"{name}_sum"] / added[f"{name}_count"] if added[f"{name}_count"] else math.nan
+
+    if not added["generated_tokens_total"]:
+        return None
+    rates = (added[f"{kind}_tokens_total"] / seconds for kind in ("prompt", "generated"))
+    return TokenFigures(next(rates), next(rates), *map(milliseconds, ("first_token_seconds", "between_tokens_seconds")))
+
+
+def _connection_to(url: str) -> Connection:
+    tls = (parts := urlsplit(url)).scheme == "https"
+    return Connection((parts.hostname or "", parts.port or (443 if tls else 80)), tls=tls)
+
+
 async def measure(url: str, bodies: Sequence[bytes], headers: Mapping[str, str], clients: int) -> Measurement:
     parts = urlsplit(url)
-    tls = parts.scheme == "https"
     target = parts.path + (f"?{parts.query}" if parts.query else "")
     replies: dict[int, Reply] = {}
 
     async def client(work: Iterator[tuple[int, bytes]]) -> None:
-        with closing(Connection((parts.hostname or "", parts.port or (443 if tls else 80)), tls=tls)) as connection:
+        with closing(_connection_to(url)) as connection:
             for index, body in work:
                 sent = time.perf_counter()
                 try:

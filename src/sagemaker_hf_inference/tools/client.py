@@ -3,7 +3,6 @@
 import sys
 from urllib.parse import urlsplit
 
-from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.messages import Request, Response, refusal
 from sagemaker_hf_inference.settings import Settings
@@ -12,14 +11,15 @@ from sagemaker_hf_inference.settings import Settings
 def invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
     import uvloop
 
+    from sagemaker_hf_inference.server.protocols import chat
     from sagemaker_hf_inference.tools.local_model import local_model
 
     async def ask() -> None:
         async with local_model(source, settings) as model:
-            answer = await model.answer(Request("invoke", data, headers))
+            answer = await chat.invoke(model, Request("invoke", data, headers))
             if not isinstance(answer, Response):
-                async for piece in answer:
-                    write_out(write_piece(piece))
+                async for chunk in answer.chunks:
+                    write_out(chunk)
             elif answer.status >= 400:
                 raise refusal(answer.status, answer.body)
             else:

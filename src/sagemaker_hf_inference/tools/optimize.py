@@ -19,7 +19,7 @@ from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import trials
 from sagemaker_hf_inference.tools.child import run_in_process
-from sagemaker_hf_inference.tools.trials import Trial
+from sagemaker_hf_inference.tools.trial import Trial
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 
@@ -52,6 +52,8 @@ def _best(results: list[Trial], choice: Choice) -> Trial:
     precision = choice.precision or "fp32"
     usable = [one for one in results if not one.failure and select.allows(choice, one.engine)]
     if fitting := [one for one in usable if one.precision == precision]:
+        if fitting[-1].generates:  # a few short texts do not show what batches and beams gain
+            return fitting[-1]
         return max(fitting, key=lambda one: one.per_second / (_OPENVINO_MARGIN if one.engine == "openvino" else 1))
     raise StartupError(
         f"Nothing was written, as no engine that was asked for works at {precision}. Choose a usable row."

@@ -8,12 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.tools.trial import Trial, timed
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 
@@ -27,35 +26,30 @@ _TIMED_ROWS = 200
 _SAVED_MODEL_ROWS = 20
 
 
-class Trial(msgspec.Struct):
-    engine: str
-    precision: str
-    failure: str | None = None
-    milliseconds: float = 0  # for a row alone
-    per_second: float = 0  # in batches
-    same: str = ""
-    drift: float = 0
-    folders: list[str] = []
-
-
 def try_all(assignment: link.Assignment) -> list[Trial]:
     """Load the model as it was saved, and try each engine that can be compiled from it."""
     service = startup.load_service(assignment, {})
     from sagemaker_hf_inference.engines import select
     from sagemaker_hf_inference.engines.backends import eager
     from sagemaker_hf_inference.engines.backends.torch import is_torch
+    from sagemaker_hf_inference.engines.patching.discovery import models_within, writes_text
     from sagemaker_hf_inference.handler import acceleration
+    from sagemaker_hf_inference.tools.generator_trials import try_generators
 
     ours = acceleration.options()
     targets = service.task.encoders(ours)
     if select.wants_tensorflow(ours.choice) and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
         return [_try_saved_model(*targets[0], ours)]
+    if not targets and (writers := list(filter(writes_text, models_within(service.task.model)))):
+        return try_generators(writers, service.task.model, ours)
     if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):
-        raise StartupError("Only PyTorch encoders for text or images can be optimized. Serve this model as it is.")
+        raise StartupError(
+            "Only PyTorch models that encode, or generate text, can be optimized. Serve this one as it is."
+        )
     choices = [(entry.session, precision) for entry in select.ENGINES if entry.session for precision in entry.cpu]
     trials = [_try(targets, ours, *choice) for choice in choices]
     speeds = [_speed(eager.eager_engine(model, samples.rows), samples.rows) for model, samples in targets]
-    return [_timed(Trial("torch", "fp32", same="the original"), speeds), *trials]
+    return [timed(Trial("torch", "fp32", same="the original"), speeds), *trials]
 
 
 def _try(
@@ -79,7 +73,7 @@ def _try(
     except (CompileError, StartupError) as error:
         return Trial(runtime.name, precision, str(error))
     trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
-    return _timed(trial, speeds)
+    return timed(trial, speeds)
 
 
 def _measure(
@@ -111,13 +105,7 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     if not found.holds_for("fp32"):
         return Trial("tensorflow", "fp32", f"its answers differ from the original's ({found})")
     trial = Trial("tensorflow", "fp32", same=found.summary, drift=found.drift, folders=[str(folder)])
-    return _timed(trial, [_speed(engine, rows)])
-
-
-def _timed(trial: Trial, speeds: list[tuple[float, float]]) -> Trial:
-    trial.milliseconds = 1000 * sum(alone for alone, _ in speeds)
-    trial.per_second = 1 / sum(batched for _, batched in speeds)
-    return trial
+    return timed(trial, [_speed(engine, rows)])
 
 
 def _speed(engine: "Engine", rows: Sequence["Arrays"]) -> tuple[float, float]:

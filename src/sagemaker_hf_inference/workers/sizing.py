@@ -11,7 +11,9 @@ from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonic
 from sagemaker_hf_inference.settings import MIB, Settings
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
-_LIBRARIES_BYTES = 700 * MIB
+_THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
+_LIBRARIES_BYTES, _KV_CACHE_BYTES = 700 * MIB, 512 * MIB
+_GENERATING_TASKS = ("text-generation", "text2text", "summarization", "translation", "automatic-speech-recognition")
 _WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
 
 
@@ -38,21 +40,37 @@ class Sizing:
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     if machine.neuron_cores:
         return _by_neuron_cores(model, settings, machine)
-    by_cpus = machine.cpus // (settings.threads or (_THREADS_THAT_PAY if _gains_from_threads(model, settings) else 1))
-    by_memory = int(0.8 * machine.memory) // _worker_bytes(model)
+    task = _task_of(model, settings)
+    by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
+    by_memory = int(0.8 * machine.memory) // (_worker_bytes(model) + _generator_bytes(model, task))
     workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
 
 
-def _gains_from_threads(model: LocalModel, settings: Settings) -> bool:
-    """Whether nearly all the work is in large forward passes. A script, or any other task, needs processes."""
-    if model.script:
-        return False
+def _task_of(model: LocalModel, settings: Settings) -> str | None:
     try:
         task = with_stored_task(settings, folder := Path(model.folder)).task
-        return (canonical(task) if task else infer_task(folder)) in COMPILED_TASKS
-    except StartupError:  # a SavedModel, or what the worker will refuse with the same message
-        return True
+        return canonical(task) if task else infer_task(folder)
+    except StartupError:  # a SavedModel, a script's own files, or what the worker will refuse with the same message
+        return None
+
+
+def _threads_that_pay(model: LocalModel, task: str | None) -> int:
+    """Several where nearly all the work is in large forward passes. A script, or any other task, needs processes."""
+    if model.script:
+        return 1
+    if task == "text-generation":
+        return _THREADS_FOR_DECODERS
+    return _THREADS_THAT_PAY if task is None or task in COMPILED_TASKS else 1
+
+
+def _generator_bytes(model: LocalModel, task: str | None) -> int:
+    """What a worker takes beyond the usual if it generates: a cache, and weights that were saved in half, in fp32."""
+    if not (task and task.startswith(_GENERATING_TASKS)):
+        return 0
+    config = read_json(Path(model.folder) / "config.json") or {}
+    is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
+    return _KV_CACHE_BYTES + 2 * is_half * weight_bytes(Path(model.folder))
 
 
 def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:

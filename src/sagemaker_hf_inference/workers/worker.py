@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.messages import Answered, Ended, Event, Started, Streamed, Usage
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.messages import Answered, Ended, Event, GenerationUsage, Started, Streamed, Usage
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.ticket import Loss, Ticket
@@ -96,9 +98,11 @@ class Worker:
         if isinstance(event, Answered | Ended):
             del self.held[number]
             ticket.stop_worker = None
+        if isinstance(event, Ended) and event.generation:
+            self._report(Usage(generation=event.generation), ticket)
         if isinstance(event, Answered):
             ticket.settle(event.response)
-            self._on_usage(event.response.usage)
+            self._report(event.response.usage, ticket)
         elif isinstance(event, Started) and ticket.answer.done():
             self.send(link.Cancel(number))
         elif isinstance(event, Started):
@@ -107,11 +111,16 @@ class Worker:
                 event.head, lambda size: self.send(link.Credit(number, size)), stop, self._timeout
             )
             ticket.settle(ticket.stream)
-            self._on_usage(event.head.usage)
+            self._on_usage(replace(event.head.usage, generation=GenerationUsage()))  # which comes with its end
         elif ticket.stream and isinstance(event, Streamed):
             ticket.stream.put(event.piece)
         elif ticket.stream and isinstance(event, Ended):
             ticket.stream.end(event.error)
+
+    def _report(self, usage: Usage, ticket: Ticket) -> None:
+        if usage.generation.first_token_at:
+            usage.generation.first_token_seconds = usage.generation.first_token_at - ticket.queued_at
+        self._on_usage(usage)
 
     def _check_progress(self) -> None:
         """Kill a worker that holds requests and has fallen silent, if its own timer has not ended it."""

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import ClassVar
 
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
 from sagemaker_hf_inference.errors import MissingExtraError
 
 
 class Session(ABC):
-    name: str  # the engine's
+    name: ClassVar[str]  # the engine's
     distribution: str
     precision: str
     inputs: dict[str, str]  # each one's NumPy type

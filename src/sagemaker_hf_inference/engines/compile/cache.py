@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -35,7 +35,16 @@ class Manifest(msgspec.Struct):
     agreement: Agreement
 
 
-def key_of(model: Any, runtime: type[Session], precision: str) -> str:
+class Runtime(Protocol):
+    """The class of what opens an engine's folder."""
+
+    @property
+    def name(self) -> str: ...
+
+    def version(self) -> str: ...
+
+
+def key_of(model: Any, runtime: Runtime, precision: str) -> str:
     """Names an engine by all that it depends on, so that one from other weights or versions is never found."""
     import torch
 

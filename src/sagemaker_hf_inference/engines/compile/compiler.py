@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import time
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -21,9 +20,8 @@ from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 from sagemaker_hf_inference.engines.checking.probing import computes_padding
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.compile import cache
-from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
-from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError, first_line
+from sagemaker_hf_inference.engines.compile import building, cache
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -41,7 +39,7 @@ def compiled_engine(
     folder = _place_of(model, samples, options, runtime, precision)
     live = model if options.in_script else None
     # An optimized folder's engine passed on other inputs than the user's samples.
-    shipped = None if options.samples or not options.prebuilt else options.prebuilt / folder.name.partition("+")[0]
+    shipped = None if options.samples else building.shipped_twin(folder, options)
     if engine := (shipped and _cached(runtime, shipped, options, live)) or _cached(runtime, folder, options, live):
         return engine
     if shipped:
@@ -66,14 +64,12 @@ def compiled_folder(
 
 
 def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: type[Session], precision: str) -> Path:
-    # In a child, since hashing reads every weight, and this process need never have them in memory.
-    find_key = partial(cache.key_of, model, runtime, precision)
-    key = run_in_child(find_key, options.timeout) if can_fork() else find_key()
-    key += f"+{cache.variant_of(model)}"
-    if options.samples:  # an engine that passed on other inputs says nothing about these
-        key += f"+{zlib.crc32(b''.join(values.tobytes() for row in samples.rows for values in row.values())):08x}"
-    (options.cache / "engines").mkdir(parents=True, exist_ok=True)
-    return options.cache / "engines" / key
+    folder = building.place_of(model, runtime, precision, options)
+    if not options.samples:
+        return folder
+    # An engine that passed on other inputs says nothing about these.
+    checksum = zlib.crc32(b"".join(values.tobytes() for row in samples.rows for values in row.values()))
+    return folder.with_name(f"{folder.name}+{checksum:08x}")
 
 
 def _cached(runtime: type[Session], folder: Path, options: EngineOptions, live: Any) -> Engine | None:
@@ -97,29 +93,13 @@ def _opened(runtime: type[Session], folder: Path, options: EngineOptions) -> Eng
 def _compile_once(
     model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: type[Session], precision: str
 ) -> None:
-    """Compile into `folder`. A failure is noted in the scratch folder, so that other workers do not repeat it."""
-    note = options.scratch / f"{folder.name}.failed" if options.scratch else None
-    if note and note.exists():
-        raise CompileError(note.read_text())
-    logger.info("Compiling for %s at %s; the result is kept in %s", runtime.name, precision, folder.parent)
-    started, draft = time.monotonic(), folder.with_suffix(".draft")
-    try:
-        work = partial(_compile, model, samples, options, draft, runtime, precision)
-        run_in_child(work, options.compile_seconds)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    except CompileError as error:
-        advice = ", which SAGEMAKER_HF_COMPILE_TIMEOUT raises" if isinstance(error, CompileTimeoutError) else ""
-        if note:
-            note.write_text(f"{error}{advice}")
-        raise CompileError(f"{error}{advice}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    logger.info("Compiled in %.1f s", time.monotonic() - started)
+    building.build_once(
+        folder, partial(_compile, model, samples, options, runtime, precision), runtime, precision, options
+    )
 
 
 def _compile(
-    model: Any, samples: Samples, options: EngineOptions, draft: Path, runtime: type[Session], precision: str
+    model: Any, samples: Samples, options: EngineOptions, runtime: type[Session], precision: str, draft: Path
 ) -> None:
     from sagemaker_hf_inference.engines.compile.graphs.builder import UnlistedError
     from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize

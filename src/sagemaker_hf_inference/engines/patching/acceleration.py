@@ -2,14 +2,22 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.torch import half_dtype
 from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
-from sagemaker_hf_inference.engines.patching.discovery import encoders_within, is_encoder, models_within, samples_for
+from sagemaker_hf_inference.engines.patching.discovery import (
+    encoders_within,
+    is_encoder,
+    models_within,
+    samples_for,
+    writes_text,
+)
+from sagemaker_hf_inference.engines.patching.generators import install_generators
 from sagemaker_hf_inference.engines.patching.suitability import is_stock, is_usual
 
 logger = logging.getLogger(__name__)
@@ -19,6 +27,8 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
     """Give each model in `holder` the chosen engine and precision. A choice that none can take stops start-up."""
     if not options.choice.is_explicit:
         _accelerate_unasked(holder, options)
+        for model in filter(writes_text, models_within(holder)):
+            install_generators(model, holder, options)
         return
     choice, models = options.choice, models_within(holder)
     encoders = [] if select.is_plain_torch(choice) else list(encoders_within(holder, options))
@@ -31,15 +41,18 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
             logger.warning("%s takes other inputs than usual, so it stays on torch: %s", type(model).__name__, error)
     others = [model for model in models if not (encoders and is_encoder(model))]
     on_gpu = [model for model in others if model.device.type != "cpu"]
-    if not encoders:
+    writers = list(filter(writes_text, others))
+    if not (encoders or writers):
         select.entry_for(select.Kind.OTHER_TORCH, choice, on_cpu=not on_gpu)
-    if choice.precision == "fp32":
+    if choice.precision == "fp32" or (choice.precision == "int8" and not encoders):
         for model in others:
             model.float()
     elif choice.precision == "half" and on_gpu:
         logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
         for model in on_gpu:
             model.to(half_dtype(on_cpu=False))
+    for model in writers:  # beside an encoder, the choice is meant for that
+        install_generators(model, holder, replace(options, choice=Choice()) if encoders else options)
     if select.is_plain_torch(choice) and options.batches_hooks:
         _accelerate_unasked(holder, options)
 

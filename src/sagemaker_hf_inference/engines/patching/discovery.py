@@ -26,7 +26,7 @@ def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, 
 
 def samples_for(model: Any, holder: Any, options: EngineOptions) -> Samples:
     reads_pictures = model.main_input_name == "pixel_values"
-    preprocessor = _preprocessor(holder, model, options, "AutoImageProcessor" if reads_pictures else "AutoTokenizer")
+    preprocessor = preprocessor_for(holder, model, options, "AutoImageProcessor" if reads_pictures else "AutoTokenizer")
     if preprocessor is None and not reads_pictures and options.choice.precision in (None, "fp32"):
         return Samples(made_up_rows(model.config))
     if preprocessor is None:
@@ -66,7 +66,18 @@ def is_encoder(model: Any) -> bool:
     return model.main_input_name in ("input_ids", "pixel_values") and not model.can_generate() and not has_two_towers
 
 
-def _preprocessor(holder: Any, model: Any, options: EngineOptions, auto_class: str) -> Any:
+def writes_text(model: Any) -> bool:
+    """Whether a model generates from text alone, or is Whisper."""
+    generation = sys.modules.get("transformers.generation.utils")  # which TensorFlow's models do not need
+    if not (generation and isinstance(model, generation.GenerationMixin)) or hasattr(model, "stored_engine"):
+        return False
+    if model.config.model_type == "whisper":
+        return model.main_input_name == "input_features"
+    has_own_generate = type(model).generate is not generation.GenerationMixin.generate
+    return model.main_input_name == "input_ids" and not has_own_generate and not model.config.sub_configs
+
+
+def preprocessor_for(holder: Any, model: Any, options: EngineOptions, auto_class: str) -> Any:
     import transformers
 
     kind = transformers.PreTrainedTokenizerBase if auto_class == "AutoTokenizer" else transformers.ImageProcessingMixin

@@ -24,6 +24,13 @@ def is_usual(model: Any) -> bool:
     return bool(head) or not any(getattr(module, "is_causal", False) for module in model.modules())
 
 
+def can_overlap(model: Any) -> bool:
+    """Whether several calls of `generate` may take turns, as the model keeps nothing of one in itself."""
+    grows_positions = any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in model.modules())
+    keeps_cache = model.generation_config.cache_implementation not in (None, "dynamic", "hybrid")
+    return is_stock(model) and not (getattr(model, "_is_stateful", False) or grows_positions or keeps_cache)
+
+
 def _is_stock_layer(module: Any) -> bool:
     function = getattr(module.forward, "__func__", None)
     is_the_classes = function is type(module).forward and getattr(function, "__module__", "").startswith(_LIBRARIES)

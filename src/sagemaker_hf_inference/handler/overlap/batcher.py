@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.engines.batching import sub_batches
@@ -14,15 +15,15 @@ from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.overlap.locks import ScriptLocks
 from sagemaker_hf_inference.handler.overlap.run import Run
-from sagemaker_hf_inference.handler.overlap.threads import HookThread, ThreadSettings
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Pausable
+from sagemaker_hf_inference.threads import ThreadSettings, TurnThread
+from sagemaker_hf_inference.waiting import Pausable, Wait, any_of
 
 logger = logging.getLogger(__name__)
 
 Work = tuple[Exchange, Callable[[], Any]]
-# Gives each piece of work that has ended with its result, and None wherever it may be paused.
-Overlapping = Generator[tuple[Exchange, Any] | None, None, None]
+# Gives each piece of work that has ended with its result, None where it may be paused, and a `Wait` where it must be.
+Overlapping = Generator[tuple[Exchange, Any] | Wait | None, None, None]
 
 _MAX_SMALL_CALL = 2  # sub-batches; a larger call waits until no small one does
 _BATCHES_OF_THREADS = 4  # past so many threads, each job has only one
@@ -35,7 +36,7 @@ class CallBatcher:
         self.thread_settings = ThreadSettings()
         self.around_wait: Callable[[], AbstractContextManager[object]] = nullcontext  # for `check` to look on
         self._locks = ScriptLocks([model, *namespaces])
-        self._idle: list[HookThread] = []
+        self._idle: list[TurnThread] = []
         self._busy = 0
         self.is_sharing = True
         self._has_warned_of_slowness = False
@@ -48,8 +49,10 @@ class CallBatcher:
                 yield from self._start(pending, waiting)
                 if not waiting:
                     return
-                ready = _next_batch(waiting)
-                yield from self._run_calls(ready)
+                if ready := _next_batch(waiting):
+                    yield from self._run_calls(ready)
+                elif not (ready := list(filter(_may_go_on, waiting))):
+                    yield any_of([Wait(partial(_may_go_on, run), run.wait.drivers) for run in waiting if run.wait])
                 for run in ready:
                     waiting.remove(run)
                     yield from self._advance(run, waiting)
@@ -86,14 +89,14 @@ class CallBatcher:
                 return
             if not work[0].is_dropped:
                 self._busy += 1
-                yield from self._advance(Run(self, self._idle.pop() if self._idle else HookThread(), *work), waiting)
+                yield from self._advance(Run(self, self._idle.pop() if self._idle else TurnThread(), *work), waiting)
 
     def _advance(self, run: Run, waiting: list[Run]) -> Overlapping:
         if run.exchange.is_dropped:
             run.abandon()
             return
         self.resume(run)
-        if run.call:
+        if run.call or run.wait:
             waiting.append(run)
         elif isinstance(run.result, Stream):
             next(pieces := run.relay())
@@ -127,7 +130,7 @@ class CallBatcher:
             else:
                 for (call, index), outputs in zip(wanted, results, strict=True):
                     call.outputs[index] = outputs
-            yield
+            yield None
 
     def _report_slow(self, run: Run) -> None:
         if self._busy > 1 and not self._has_warned_of_slowness:
@@ -144,4 +147,10 @@ class CallBatcher:
 def _next_batch(waiting: list[Run]) -> list[Run]:
     """The runs whose calls go next: all the small ones, or else the smallest."""
     passes = {run: run.call.passes for run in waiting if run.call}
-    return [run for run in passes if passes[run] <= _MAX_SMALL_CALL] or [min(passes, key=passes.__getitem__)]
+    small = [run for run in passes if passes[run] <= _MAX_SMALL_CALL]
+    return small or sorted(passes, key=passes.__getitem__)[:1]
+
+
+def _may_go_on(run: Run) -> bool:
+    """Whether a run that waits for a generator has what it needs, or is no longer wanted."""
+    return run.exchange.is_dropped or bool(run.wait and run.wait.is_over())

@@ -1,7 +1,7 @@
 """The hooks of one request, or of one of its lines, in a thread of their own."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,13 @@ from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
-from sagemaker_hf_inference.handler.overlap.threads import HookThread
 from sagemaker_hf_inference.messages import Piece
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.threads import Interrupted, TurnThread
+from sagemaker_hf_inference.waiting import Wait, giving_way
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.handler.overlap.batcher import CallBatcher
-
-
-class Interrupted(BaseException):
-    """Unwinds a request's hooks, as its caller has gone or it must start again. Scripts catch only `Exception`."""
 
 
 def raise_if_interrupted() -> None:
@@ -37,24 +34,25 @@ class ModelCall:
 
 
 class Run:
-    def __init__(self, batcher: "CallBatcher", thread: HookThread, exchange: Exchange, work: Callable[[], Any]) -> None:
+    def __init__(self, batcher: "CallBatcher", thread: TurnThread, exchange: Exchange, work: Callable[[], Any]) -> None:
         self.thread, self.exchange = thread, exchange
         self.call: ModelCall | None = None  # that it is waiting at
+        self.wait: Wait | None = None  # or else for a generator
         self.result: Any = None
         self.is_interrupted = False
         self._batcher, self._work = batcher, work
         self._may_wait, self._has_waited, self._is_abandoned = True, False, False
-        self._piece: Piece | None = None
+        self._piece: Piece | Wait | None = None
         thread.assign(lambda: batcher.thread_settings.run(self._main))
 
     # These are called in the worker's own thread.
 
     def abandon(self) -> None:
         """Unwind the hooks, or close their stream."""
-        self.is_interrupted, self._is_abandoned = self.call is not None, True
+        self.is_interrupted, self._is_abandoned = bool(self.call or self.wait), True
         self._batcher.resume(self)
 
-    def relay(self) -> Generator[Piece, None, None]:
+    def relay(self) -> Generator[Piece | Wait, None, None]:
         """The pieces of the stream that the hooks gave, made in their own thread. The first only arms the clean-up."""
         is_open = True
         try:
@@ -62,10 +60,10 @@ class Run:
             while True:
                 is_open = False
                 self._batcher.resume(self)
-                if self._piece is None:
+                if (piece := self.wait or self._piece) is None:
                     return
                 is_open = True
-                yield self._piece
+                yield piece
         finally:
             if is_open:
                 self.abandon()
@@ -73,21 +71,36 @@ class Run:
     # These are called in the run's thread.
 
     def wait_for(self, engine: GuardedEngine, rows: Sequence[Arrays]) -> list[Arrays] | None:
-        batcher, context = self._batcher, self._batcher.context
         raise_if_interrupted()
-        if not (self._may_wait and batcher.may_wait()):
+        if not (self._may_wait and self._batcher.may_wait()):
             return None
         tokens = sum(map(engine.tokens_in, rows))
-        passes = count_sub_batches(len(rows), tokens, engine, batcher.settings.batch_tokens)
+        passes = count_sub_batches(len(rows), tokens, engine, self._batcher.settings.batch_tokens)
         self.call = call = ModelCall(engine, rows, passes)
         self.exchange.passes += max(passes, 1)
+        self._give_way()
+        return [call.outputs[index] for index in range(len(rows))] if len(call.outputs) == len(rows) else None
+
+    def _wait_for_generator(self, wait: Wait) -> bool:
+        self._raise_if_interrupted()
+        if not (self._may_wait and self._batcher.may_wait()):
+            return False
+        self.wait = wait
+        self._give_way()
+        return True
+
+    def _give_way(self) -> None:
+        context = self._batcher.context
         ours = context.request_processor, caller.current
-        with batcher.around_wait():
+        with self._batcher.around_wait():
             self.thread.give_way()
         context.request_processor, caller.current = ours
-        self.call, self._has_waited = None, True
-        raise_if_interrupted()
-        return [call.outputs[index] for index in range(len(rows))] if len(call.outputs) == len(rows) else None
+        self.call, self.wait, self._has_waited = None, None, True
+        self._raise_if_interrupted()
+
+    def _raise_if_interrupted(self) -> None:
+        if self.is_interrupted:
+            raise Interrupted
 
     def model_has_changed(self) -> None:
         if self._has_waited:  # so the change may be another request's
@@ -95,14 +108,15 @@ class Run:
         raise_if_interrupted()
 
     def _main(self) -> None:
-        sharing.this_thread.sharer = self
-        try:
-            self.result = self._result()
-        finally:
-            sharing.this_thread.sharer = None
-        if isinstance(self.result, Stream):
-            with closing(self.result.pieces) as pieces:
-                self._make_pieces(pieces)
+        with giving_way(self._wait_for_generator):
+            sharing.this_thread.sharer = self
+            try:
+                self.result = self._result()
+            finally:
+                sharing.this_thread.sharer = None
+            if isinstance(self.result, Stream):
+                with suppress(Interrupted), closing(self.result.pieces) as pieces:
+                    self._make_pieces(pieces)
 
     def _result(self) -> Any:
         try:
@@ -113,7 +127,7 @@ class Run:
         self.is_interrupted = self._may_wait = self._has_waited = False
         return self._work()
 
-    def _make_pieces(self, pieces: Generator[Piece, None, None]) -> None:
+    def _make_pieces(self, pieces: Generator[Piece | Wait, None, None]) -> None:
         self.thread.give_way()
         while not self._is_abandoned:
             self._piece = next(pieces, None)

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.server.http.routes import (
     sagemaker,
     sagemaker_runtime,
     tf_serving,
+    tgi,
     torchserve,
 )
 from sagemaker_hf_inference.server.http.uploads import Uploads
@@ -33,7 +34,7 @@ METRICS_ROUTES = [Route("/metrics", _scrape)]
 
 
 def serving_routes(registry: Registry) -> list[Route]:
-    protocols = (sagemaker, sagemaker_runtime, open_inference, torchserve, tf_serving, openai)
+    protocols = (sagemaker, sagemaker_runtime, open_inference, torchserve, tf_serving, openai, tgi)
     routes = [*(route for protocol in protocols for route in protocol.ROUTES), *METRICS_ROUTES]
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 

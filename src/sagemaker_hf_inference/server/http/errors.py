@@ -11,7 +11,7 @@ from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.messages import error_response
 from sagemaker_hf_inference.server.http.replies import reply_with
 from sagemaker_hf_inference.server.http.requests import registry_of
-from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_serving
+from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_serving, tgi
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ async def error_reply(http: Request, error: Exception) -> Response:
     elif not isinstance(error, InferenceError):
         error = InferenceError("The server failed. Its log has the traceback.", 500)
     response = error_response(error)
-    bodies = (protocol.error_body(path, error) for protocol in (open_inference, tf_serving, openai))
+    bodies = (protocol.error_body(path, error) for protocol in (open_inference, tf_serving, openai, tgi))
     if own_shape := next(filter(None, bodies), None):
         response.body = write_json(own_shape)
     reply = reply_with(response)

@@ -17,6 +17,7 @@ from sagemaker_hf_inference.server.http.requests import read_body, registry_of, 
 from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
+from sagemaker_hf_inference.server.protocols import chat
 from sagemaker_hf_inference.server.protocols.invocations import Written, require_answer
 
 
@@ -67,4 +68,4 @@ async def reply_from(responses: Sequence[Response], write: Callable[..., Written
 async def pass_through(http: HttpRequest, model: ServedModel) -> HttpResponse:
     """Give the model the request as it came, and the caller the answer as it comes."""
     request = request_for(http, await read_body(http))
-    return reply_with(await while_connected(http, model.answer(request)))
+    return reply_with(await while_connected(http, chat.invoke(model, request)))

@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Response
-from sagemaker_hf_inference.server.protocols.invocations import write_stream
-from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedBody, as_reply
+from sagemaker_hf_inference.workers.streams import Answer
 
 Result = TypeVar("Result")
 
@@ -36,10 +36,10 @@ async def while_connected(http: HttpRequest, work: Awaitable[Result]) -> Result:
             await asyncio.wait([working])  # so that it has let go of what it held
 
 
-def reply_with(answer: Answer) -> HttpResponse:
-    if isinstance(answer, LiveStream):
-        return StreamedReply(answer.head, write_stream(answer), answer.aclose)
-    return HttpResponse(b"" if answer.status in _WITHOUT_BODY else answer.body, answer.status, answer.headers)
+def reply_with(answer: Answer | Reply) -> HttpResponse:
+    if isinstance(reply := as_reply(answer), StreamedBody):
+        return StreamedReply(reply.head, reply.chunks, reply.close)
+    return HttpResponse(b"" if reply.status in _WITHOUT_BODY else reply.body, reply.status, reply.headers)
 
 
 def json_reply(value: object, status: int = 200) -> HttpResponse:

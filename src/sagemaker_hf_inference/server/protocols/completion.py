@@ -1,114 +1,174 @@
-"""From OpenAI's options to a generation request, and from its answer to the text that each step adds."""
+"""Ask a model for the choices of a chat or completion call, side by side, and give what each step adds to them."""
 
-from collections.abc import AsyncGenerator
-from contextlib import closing
-from dataclasses import dataclass
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.checks import STOP_TEXTS
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Request, Response, Token, value_in
+from sagemaker_hf_inference.messages import Description, Request, Response, Token, value_in
+from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_answer, task_of
+from sagemaker_hf_inference.server.protocols.tool_calls import CallFinder, ToolCall, Tools
 
-# Ignoring one of these would give another answer than the caller asked for.
-_UNSUPPORTED = (
-    "tools",
-    "functions",
-    "logprobs",
-    "logit_bias",
-    "frequency_penalty",
-    "presence_penalty",
-    "echo",
-    "suffix",
-)
-_COMPLETION_TOKENS = 16  # OpenAI's default
+# Only our own prediction knows these, by the names that a caller gave them.
+_OUR_PARAMETERS = {
+    "grammar": "response_format",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "sequence_bias": "logit_bias",
+}
+
+
+@dataclass
+class CompletionCall:
+    model: str
+    is_chat: bool
+    prompts: list[str]  # each as JSON
+    each: int  # choices for a prompt
+    options: dict[str, Any]
+    tools: Tools | None
+    has_logprobs: bool
+    stream: bool
+    with_usage: bool
 
 
 @dataclass
 class Delta:
     choice: int
     text: str
-    finish_reason: str | None = None  # the last delta of a choice has this, and the counts
+    tokens: list[Token] = field(default_factory=list)  # if their log probabilities are wanted
+    finish_reason: str | None = None  # the last delta of a choice has this, and the rest
     prompt_tokens: int = 0
     new_tokens: int = 0
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 Deltas = AsyncGenerator[Delta, None]
 
 
-def messages_in(call: dict[str, Any]) -> list[dict[str, str]]:
-    def text_of(content: Any) -> str:
-        return content if isinstance(content, str) else "".join(part["text"] for part in content)
-
-    try:
-        roles = [{"developer": "system"}.get(message["role"], message["role"]) for message in call["messages"]]
-        chat = [
-            {"role": role, "content": text_of(one["content"])}
-            for role, one in zip(roles, call["messages"], strict=True)
-        ]
-    except (KeyError, TypeError):
-        chat = []
-    if not chat:
-        raise InferenceError('"messages" must be a list of {"role", "content"}, with only text as content.')
-    return chat
-
-
-def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
-    refused = [name for name in _UNSUPPORTED if call.get(name)]
-    if refused := refused or ["response_format"] * (call.get("response_format") not in (None, {"type": "text"})):
-        raise InferenceError(f'"{refused[0]}" is not supported. Leave it out.')
-    options: dict[str, Any] = {
-        name: call[name] for name in ("temperature", "top_p", "seed") if call.get(name) is not None
-    }
-    if not all(type(value) in (int, float) and 0 <= value < 2**64 for value in options.values()):
-        raise InferenceError('"temperature", "top_p" and "seed" must be numbers from 0 up.')
-    sampling: dict[str, Any] = {name: float(options.pop(name)) for name in ("temperature", "top_p") if name in options}
-    if sampling:
-        options |= {"do_sample": True, **sampling} if all(sampling.values()) else {"do_sample": False}
-    length = next((name for name in ("max_completion_tokens", "max_tokens") if call.get(name) is not None), None)
-    if length or not is_chat:
-        options["max_new_tokens"] = whole_number(call, length or "max_tokens", _COMPLETION_TOKENS, lowest=1)
-    stops = [call["stop"]] if isinstance(call.get("stop"), str) else call.get("stop") or []
-    STOP_TEXTS.check("stop", stops)
-    return options | ({"stop": stops} if stops else {})
-
-
-async def generate(model: ServedModel, empty: Request, prompts: list[str], options: dict[str, Any]) -> Deltas:
-    """The text for each prompt in turn, from one version. Prompts are JSON, and `empty` has the headers to send."""
+async def generate(model: ServedModel, empty: Request, call: CompletionCall) -> Deltas:
+    """The deltas of all choices, from one version, as they come. `empty` has the headers to send."""
     with model.pinned() as deployment:
-        budget = Budget(deployment.settings)
-        # Hooks expect a whole prediction, and say nothing of tokens.
-        streams = bool(deployment.description and deployment.description.streams)
-        if not streams and task_of(deployment.description) == "text-generation":
-            options = options | {"return_full_text": False}
-        for choice, prompt in enumerate(prompts):
-            own = options | ({"seed": options["seed"] + choice} if "seed" in options else {})
-            body = body_with(prompt, members_of(own), stream=streams)
-            request = replace(empty, body=body, parts=len(prompts), wants_whole=not streams)
-            answer, stops = await model.answer(request, deployment.version), _Stops(options.get("stop", []))
-            if isinstance(answer, Response):
-                require_answer(answer)
-                budget.add(answer.usage.spent)
-                text = await offload(len(answer.body), _text_in, answer.body, model.name)
-                yield Delta(choice, stops.release(text, is_last=True), "stop")
-                continue
-            with closing(answer):
-                budget.add(answer.head.usage.spent)
-                async for token in answer:
-                    if not isinstance(token, Token):
-                        raise InferenceError(f"{model.name} streams something else than tokens.", 500)
-                    text = stops.release(token.text, is_last=token.finish is not None)
-                    if token.finish:
-                        reason = "length" if token.finish.reason == "length" else "stop"
-                        yield Delta(choice, text, reason, token.finish.prompt_tokens, token.index)
-                    elif text:
-                        yield Delta(choice, text)
+        _require_support(call, deployment.description)
+        choices, count = _Choices(model, deployment, empty, call), len(call.prompts) * call.each
+        arrived: asyncio.Queue[Delta | Exception] = asyncio.Queue(1)
+
+        async def work_on(remaining: Iterator[int]) -> None:
+            try:
+                for choice in remaining:
+                    async with aclosing(choices.deltas_of(choice)) as deltas:
+                        async for delta in deltas:
+                            await arrived.put(delta)
+            except Exception as error:
+                await arrived.put(error)
+
+        settings, remaining = deployment.settings, iter(range(count))
+        at_once = min(count, settings.batch_size, max(settings.queue_size // 4, 1))
+        workers = [asyncio.create_task(work_on(remaining)) for _ in range(at_once)]
+        try:
+            while count:
+                if isinstance(delta := await arrived.get(), Exception):
+                    raise delta
+                count -= delta.finish_reason is not None
+                yield delta
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+
+def _require_support(call: CompletionCall, description: Description | None) -> None:
+    ours = ["tools"] * bool(call.tools) + [name for own, name in _OUR_PARAMETERS.items() if own in call.options]
+    if (ours := ours + ["logprobs"] * call.has_logprobs) and not (description and description.reads_parameters):
+        raise InferenceError(f'"{ours[0]}" needs the default prediction on a stock PyTorch pipeline. Leave it out.')
+    if call.has_logprobs and not (description and description.streams):
+        raise InferenceError(
+            '"logprobs" needs a postprocess_fn that passes tokens on, and says so by CHAT_HOOKS = True.'
+        )
+
+
+class _Choices:
+    def __init__(self, model: ServedModel, deployment: Deployment, empty: Request, call: CompletionCall) -> None:
+        self._model, self._version, self._call = model, deployment.version, call
+        self._budget, self._options = Budget(deployment.settings), call.options
+        # Other hooks expect a whole prediction.
+        self._streams = bool(deployment.description and deployment.description.streams)
+        if not self._streams and task_of(deployment.description) == "text-generation":
+            self._options = self._options | {"return_full_text": False}
+        self._empty = replace(
+            empty,
+            parts=len(call.prompts) * call.each,
+            wants_whole=not self._streams,
+            wants_tokens=True,
+            fills_context=call.is_chat,
+        )
+
+    async def deltas_of(self, choice: int) -> Deltas:
+        tools = self._call.tools
+        async with aclosing(self._with_calls(choice, tools)) as deltas:
+            async for delta in deltas:
+                if tools and not tools.is_required:
+                    await self._make_strict(delta, tools)
+                yield delta
+
+    async def _make_strict(self, delta: Delta, tools: Tools) -> None:
+        """Have a strict function's call written again under its schema, as the model chose it under none."""
+        strict = next((one for one in delta.calls if tools.allowed[one.name].get("strict")), None)
+        if strict and "grammar" not in self._options:
+            async with aclosing(self._with_calls(delta.choice, tools.forcing(strict.name))) as deltas:
+                last = [one async for one in deltas][-1]
+            delta.calls, delta.finish_reason = last.calls, last.finish_reason
+            delta.new_tokens += last.new_tokens
+
+    async def _with_calls(self, choice: int, tools: Tools | None) -> Deltas:
+        options = self._options | (tools.options(self._options.get("grammar")) if tools else {})
+        finder = CallFinder(tools) if tools else None
+        async with aclosing(self._texts(choice, options)) as deltas:
+            async for delta in deltas:
+                delta.text = finder.release(delta.text) if finder else delta.text
+                if finder and delta.finish_reason:
+                    rest, delta.calls = finder.finish()
+                    delta.text += rest
+                    delta.finish_reason = "tool_calls" if delta.calls else delta.finish_reason
+                if delta.text or delta.tokens or delta.finish_reason:
+                    yield delta
+
+    async def _texts(self, choice: int, options: dict[str, Any]) -> Deltas:
+        own = options | ({"seed": (options["seed"] + choice) % 2**64} if "seed" in options else {})
+        body = body_with(self._call.prompts[choice // self._call.each], members_of(own), stream=self._streams)
+        answer = await self._model.answer(replace(self._empty, body=body), self._version)
+        stops = _Stops(options.get("stop", []))
+        if isinstance(answer, Response):
+            require_answer(answer)
+            self._budget.add(answer.usage.spent)
+            text, usage = (
+                await offload(len(answer.body), _text_in, answer.body, self._model.name),
+                answer.usage.generation,
+            )
+            released = stops.release(text, is_last=True)
+            reason = "length" if released == text and usage.new_tokens == options.get("max_new_tokens") else "stop"
+            yield Delta(choice, released, [], reason, usage.prompt_tokens, usage.new_tokens)
+            return
+        with closing(answer):
+            self._budget.add(answer.head.usage.spent)
+            async for token in answer:
+                if not isinstance(token, Token):
+                    raise InferenceError(f"{self._model.name} streams something else than tokens.", 500)
+                delta = Delta(choice, stops.release(token.text, is_last=token.finish is not None))
+                delta.tokens = [token] if self._call.has_logprobs and not token.special else []
+                if token.finish:
+                    delta.finish_reason = "length" if token.finish.reason == "length" else "stop"
+                    delta.prompt_tokens, delta.new_tokens = token.finish.prompt_tokens, token.index
+                yield delta
+                if token.finish:
+                    return
+        raise InferenceError("The stream ended before its last token.", 500)
 
 
 def _text_in(body: bytes, model: str) -> str:

@@ -1,7 +1,8 @@
 """The bodies and streams of /invocations, which every other protocol translates to and from."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
@@ -10,9 +11,23 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Description, Response, message_in
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.workers.streams import LiveStream
+from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 Written = tuple[bytes, dict[str, str]]  # a reply's body, and its own headers
+
+
+@dataclass
+class StreamedBody:
+    head: Response
+    chunks: AsyncIterator[bytes]
+    close: Callable[[], Awaitable[None]]  # stops the work behind the chunks
+
+
+Reply = Response | StreamedBody
+
+
+def as_reply(answer: Answer | Reply) -> Reply:
+    return StreamedBody(answer.head, _write_stream(answer), answer.aclose) if isinstance(answer, LiveStream) else answer
 
 
 def task_of(description: Description | None) -> str | None:
@@ -42,7 +57,7 @@ def require_answer(response: Response, place: str = "") -> None:
         raise InferenceError(place + message_in(response.body), response.status)
 
 
-async def write_stream(stream: LiveStream) -> AsyncIterator[bytes]:
+async def _write_stream(stream: LiveStream) -> AsyncIterator[bytes]:
     """A stream's bytes. Among server-sent events a failure is one more event; elsewhere it is raised."""
     try:
         async for piece in stream:

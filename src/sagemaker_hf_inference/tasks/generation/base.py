@@ -5,29 +5,41 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.codecs.events import TokenStream
+from sagemaker_hf_inference.codecs.events import TokenStream, details_of
+from sagemaker_hf_inference.engines.patching import generate
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import (
     CHARACTERS_PER_TOKEN,
     Call,
-    Pausable,
     Prediction,
-    Task,
     count_characters,
     each_input,
     flattened,
     is_chat,
 )
-from sagemaker_hf_inference.tasks.generation import context_length
-from sagemaker_hf_inference.tasks.generation.streaming import stream_tokens
+from sagemaker_hf_inference.tasks.generation import context_length, tools
+from sagemaker_hf_inference.tasks.generation.grammar import Grammars
+from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
+from sagemaker_hf_inference.tasks.generation.parameters import (
+    Arguments,
+    last_tokens,
+    plain_arguments,
+    require_one_sequence,
+    stock_arguments,
+)
+from sagemaker_hf_inference.tasks.generation.streaming import Transcript
+from sagemaker_hf_inference.tasks.parameters import tables
 from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, require_encodable
+from sagemaker_hf_inference.threads import pausable
+from sagemaker_hf_inference.waiting import Pausable, together
 
 
-class Generation(Task):
+class Generation(GeneratingTask):
     csv_fields: Sequence[Fields] = ()
     streams = True
 
@@ -41,6 +53,7 @@ class Generation(Task):
             self._check_stream(call)
         if self.known_parameters is None:  # a subclass may do anything with a prompt, such as split it
             return
+        self._check_parameters(call)
         stop = call.parameters.get("stop_sequence")
         if isinstance(stop, str) and not count_tokens(stop, self.model.tokenizer):
             raise InferenceError('The "stop_sequence" makes no token of this model\'s. Use "stop" instead.')
@@ -57,35 +70,110 @@ class Generation(Task):
         return estimate.spent.get(Limit.INPUTS.name, 0)
 
     def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
-        """Generate for a list's prompts in turn, as its pipeline would. With a seed they are one random sequence."""
-        if not self.is_ours or each_input(call.inputs) is not call.inputs or call.parameters.get("seed") is not None:
-            return self.answer(call)
-        answers, size = [], call.parameters.get("batch_size") or 1
-        for start in range(0, len(call.inputs), size):
-            if start:
-                yield
-            answers += self.answer(replace(call, inputs=call.inputs[start : start + size])).value
-        return Prediction(answers)
-
-    def answer(self, call: Call) -> Prediction:
-        options = dict(call.parameters)
-        if stop := next(filter(None, [options.pop(name, None) for name in ("stop", "stop_strings")]), None):
-            options |= {"stop_strings": stop, "tokenizer": self.model.tokenizer}
-        if options.get("stop_sequence") == []:
-            del options["stop_sequence"]
-        if options.get("min_length", 0) is None:
-            options["min_length"] = 0
-        seed = options.pop("seed", None)
-
-        def generate(hooks: dict[str, Any]) -> Any:
-            with _seeded(seed):
-                return self.call_model(call.inputs, options | hooks)
-
-        return Prediction(TokenStream(stream_tokens(self.model, generate, options)) if call.stream else generate({}))
+        """Generate for each of a list's prompts on its own, so that none waits for another's longer answer."""
+        if call.stream:
+            return Prediction(self._stream(call))
+        prompts = each_input(call.inputs)
+        if prompts is not call.inputs or not prompts or not self.reads_parameters:
+            return Prediction((yield from self.beside_others(partial(self._answer, call))))
+        seed = call.parameters.get("seed")
+        singles = (
+            replace(
+                call, inputs=[prompt], parameters=call.parameters | {"seed": seed if seed is None else seed + index}
+            )
+            for index, prompt in enumerate(prompts)
+        )
+        answers = yield from together(
+            (self.beside_others(partial(self._answer, one)) for one in singles), self.has_room
+        )
+        return Prediction([answer for (answer,) in answers])
 
     @property
     def can_stream(self) -> bool:
-        return getattr(self.model, "framework", "pt") == "pt"
+        """Whether transformers' own loop in PyTorch writes the tokens."""
+        is_foreign = type(self.model.model).__module__.startswith("optimum.")
+        return getattr(self.model, "framework", "pt") == "pt" and not is_foreign
+
+    @property
+    def reads_parameters(self) -> bool:
+        """Whether it takes our parameters beside the pipeline's, such as a grammar."""
+        return self.is_stock and self.can_stream
+
+    def _answer(self, call: Call) -> Any:
+        arguments = self._arguments(call)
+        if not arguments.has_details:
+            return self._generate(call, arguments, None)
+        answer = self._generate(
+            call, arguments, transcript := Transcript(self.model, self._ends(call), arguments.stops)
+        )
+        only = answer[0][0] if isinstance(answer[0], list) else answer[0]
+        only["details"] = details_of(list(transcript.read(has_ended=True)), arguments.seed)
+        return answer
+
+    def _stream(self, call: Call) -> TokenStream:
+        arguments = self._arguments(call)
+        arguments.keywords["num_beams"] = 1
+        repeats = arguments.keywords.get("return_full_text") and isinstance(call.inputs, str)
+        transcript = Transcript(self.model, self._ends(call), arguments.stops, call.inputs if repeats else "")
+        return TokenStream(transcript.stream(pausable(partial(self._generate, call, arguments, transcript))))
+
+    def _arguments(self, call: Call) -> Arguments:
+        if not self.reads_parameters:
+            return plain_arguments(call.parameters, self.model.tokenizer)
+        return stock_arguments(call.parameters, self.model.tokenizer, lambda: self._grammars, streams=call.stream)
+
+    def _generate(self, call: Call, arguments: Arguments, transcript: Transcript | None) -> Any:
+        """Call the pipeline for one prompt, which may be in a list."""
+        if not self.can_stream:
+            with _seeded(arguments.seed):
+                return self.call_model(call.inputs, arguments.keywords)
+        keywords, extras = arguments.keywords, generate.Extras(arguments.seed)
+        if transcript:
+            extras = generate.Extras(arguments.seed, transcript.on_prompt, transcript.on_token, arguments.alternatives)
+        if call.fills_context and self._has_no_length(keywords):
+            context = context_length.of_decoder(self.model.model.config, self.settings)
+            keywords["max_new_tokens"] = min(context.tokens, int(call.budget.share_of(Limit.GENERATED_TOKENS)))
+            extras = replace(extras, fills_context=True)
+        with generate.asking(extras):
+            if not self.reads_parameters:
+                return self.call_model(call.inputs, keywords)
+            given = each_input(call.inputs)[0]
+            prompt = self._prompt_for(given, arguments)
+            answer = self.call_model([prompt] if each_input(call.inputs) is call.inputs else prompt, keywords)
+        if prompt != given and self.kind == "TextGeneration" and keywords.get("return_full_text") is not False:
+            for one in answer[0] if isinstance(answer[0], list) else answer:
+                if (text := one.get("generated_text")) and text[: len(prompt)] == prompt:
+                    one["generated_text"] = given + text[len(prompt) :]
+        return answer
+
+    def _prompt_for(self, given: Any, arguments: Arguments) -> Any:
+        tokenizer = self.model.tokenizer
+        if is_chat(given) and not tools.knows_tools(tokenizer):
+            return tools.with_tools_as_text(given, arguments.keywords.pop("tools", None))
+        is_cut = isinstance(given, str) and arguments.truncate
+        return last_tokens(given, arguments.truncate or 0, tokenizer) if is_cut else given
+
+    def _has_no_length(self, keywords: dict[str, Any]) -> bool:
+        sources = keywords, self.model._forward_params
+        has_length = any(source.get(name) for source in sources for name in ("max_new_tokens", "max_length"))
+        return self.reads_parameters and self.kind == "TextGeneration" and not has_length
+
+    def _ends(self, call: Call | None = None) -> list[int]:
+        ends = call.parameters.get("eos_token_id") if call else None
+        ends = self.model.model.generation_config.eos_token_id if ends is None else ends
+        return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.model.tokenizer, self.model.model.config.get_text_config(decoder=True), self._ends())
+
+    def _check_parameters(self, call: Call) -> None:
+        require_one_sequence(call.parameters, streams=False)
+        if call.parameters.get("truncate") and any(map(is_chat, each_input(call.inputs))):
+            raise InferenceError('"truncate" cuts a text, and these are messages. Leave it out, and send fewer.')
+        ours = [name for name in tables.OF_TEXT_GENERATION_INFERENCE if name in call.parameters]
+        if ours and not self.reads_parameters:
+            raise InferenceError(f'Only a PyTorch model takes "{ours[0]}". Leave it out.')
 
     def _check(self, inputs: Any) -> None:
         prompts = each_input(inputs)
@@ -102,10 +190,9 @@ class Generation(Task):
     def _check_stream(self, call: Call) -> None:
         if not (isinstance(call.inputs, str) or is_chat(call.inputs)):
             raise InferenceError("A stream answers one text or one chat. Send each in a request of its own.")
-        if any(call.parameters.get(name) not in (None, 1) for name in ("num_beams", "num_return_sequences")):
-            raise InferenceError('A stream follows one sequence. Leave out "num_beams" and "num_return_sequences".')
+        require_one_sequence(call.parameters, streams=True)
         if not self.can_stream:
-            raise InferenceError('TensorFlow models cannot stream. Leave out "stream".')
+            raise InferenceError('TensorFlow and Neuron models cannot stream. Leave out "stream".')
 
     def _check_length(self, prompt: str, context: context_length.Context) -> None:
         part = clip(prompt, context.tokens, self.model.tokenizer, self.settings)
@@ -115,6 +202,8 @@ class Generation(Task):
 
     def _is_truncated(self, parameters: dict[str, Any]) -> bool:
         options = self.model._preprocess_params | parameters | (parameters.get("tokenizer_encode_kwargs") or {})
+        if options.get("truncate"):
+            return True
         if options.get("truncation") is None:  # a tokenizer that is given a length truncates unless told not to
             is_tokenizers_length = self.kind == "TextGeneration" and options.get("max_length")
             return bool(is_tokenizers_length or options.get("handle_long_generation"))
@@ -146,7 +235,7 @@ def check_chat(messages: list[dict[str, Any]]) -> None:
 
 @contextmanager
 def _seeded(seed: int | None) -> Iterator[None]:
-    """Seed one generation. Left seeded, the next caller's samples would follow from this one's choice."""
+    """Seed a generation that is not PyTorch's own. Left seeded, the next caller's samples would follow from it."""
     if seed is None:
         yield
         return

@@ -1,75 +1,65 @@
-"""Turn `generate`, which calls back, into tokens that are pulled."""
+"""Turn the token ids of one call into pieces of text, as they come."""
 
-import queue
-import threading
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
-from sagemaker_hf_inference.messages import Finish, FinishReason, Token
+from sagemaker_hf_inference.engines.generators.base import NewToken
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import Alternative, Finish, FinishReason, Token
+from sagemaker_hf_inference.waiting import PAUSE, Pausable, Wait
 
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
 
 
-class _Streamer:
-    """What `generate` reports to. It runs in a thread, and stops at the next token once `is_unwanted` is set."""
+class Transcript:
+    """Hears a call's prompt and tokens."""
 
-    def __init__(self) -> None:
-        self.reports: queue.SimpleQueue[tuple[int, float] | BaseException | None] = queue.SimpleQueue()
-        self.is_unwanted = threading.Event()
-        self.prompt: list[int] | None = None
-        self._scores: Any = None
+    def __init__(self, pipeline: Any, ends: Sequence[int], stops: Sequence[str], prefix: str = "") -> None:
+        """`prefix` goes before the whole text in the last token."""
+        self._tokenizer, self._ends, self._stops = pipeline.tokenizer, ends, stops
+        self._continues_prompt = not pipeline.model.config.is_encoder_decoder
+        self._special = set(self._tokenizer.all_special_ids)
+        self._detokenizer = _Detokenizer(self._tokenizer, [])
+        self._unread: deque[NewToken] = deque()
+        self._prefix, self._text, self._ids, self._prompt_tokens = prefix, "", list[int](), 0
 
-    def see_scores(self, ids: Any, scores: Any) -> Any:
-        self._scores = scores
-        return scores
+    def on_prompt(self, ids: list[int]) -> None:
+        self._prompt_tokens = len(ids)
+        self._detokenizer = _Detokenizer(self._tokenizer, ids[-_CONTEXT_TOKENS:] if self._continues_prompt else [])
 
-    def put(self, ids: Any) -> None:
-        if self.is_unwanted.is_set():
-            raise GeneratorExit
-        if self.prompt is None:
-            self.prompt = ids.reshape(-1).tolist()
-            return
-        for token in ids.reshape(-1).tolist():
-            self.reports.put((token, float(self._scores[0].log_softmax(-1)[token])))
+    def on_token(self, token: NewToken) -> None:
+        self._unread.append(token)
 
-    def end(self) -> None:
-        pass
+    def stream(self, call: Pausable[Any]) -> Generator[Token | Wait, None, None]:
+        """A call's tokens, and what it waits for between them. It never waits between its last token and its end."""
+        with closing(call):
+            for wait in call:
+                yield from self.read(has_ended=False)
+                yield wait or PAUSE
+        yield from self.read(has_ended=True)
 
-    def run(self, generate: Callable[[dict[str, Any]], Any]) -> None:
-        from transformers import LogitsProcessorList
+    def read(self, *, has_ended: bool) -> Iterator[Token]:
+        if has_ended and not self._unread:
+            raise InferenceError(
+                "This pipeline did not report its tokens, so it can neither stream nor list them.", 501
+            )
+        while self._unread:
+            token = self._unread.popleft()
+            is_last = has_ended and not self._unread
+            top = [Alternative(id, self._detokenizer.peek(id), value, id in self._special) for id, value in token.top]
+            piece = self._detokenizer.add(token.id, is_last=is_last)
+            self._text += piece
+            self._ids.append(token.id)
+            finish = Finish(self._reason(), self._prefix + self._text, self._prompt_tokens) if is_last else None
+            yield Token(len(self._ids), token.id, piece, token.logprob or 0.0, token.id in self._special, finish, top)
 
-        try:
-            generate({"streamer": self, "logits_processor": LogitsProcessorList([self.see_scores]), "num_beams": 1})
-            self.reports.put(None)
-        except BaseException as error:
-            self.reports.put(error)
-
-    def next_token(self) -> tuple[int, float] | None:
-        if isinstance(report := self.reports.get(), BaseException):
-            raise report
-        return report
-
-
-def stream_tokens(
-    pipeline: Any, generate: Callable[[dict[str, Any]], Any], options: dict[str, Any]
-) -> Generator[Token, None, None]:
-    streamer, special = _Streamer(), set(pipeline.tokenizer.all_special_ids)
-    thread = threading.Thread(target=streamer.run, args=[generate], daemon=True)
-    thread.start()
-    try:
-        current, index, text = streamer.next_token(), 0, ""
-        prompt = streamer.prompt or []
-        detokenizer = _Detokenizer(pipeline.tokenizer, prompt[-_CONTEXT_TOKENS:])
-        while current:
-            # The last token carries the whole text, so each waits to see whether another follows.
-            (token, logprob), current, index = current, streamer.next_token(), index + 1
-            piece = detokenizer.add(token, is_last=current is None)
-            text += piece
-            finish = None if current else Finish(_finish_reason(pipeline, token, text, options), text, len(prompt))
-            yield Token(index, token, piece, logprob, token in special, finish)
-    finally:
-        streamer.is_unwanted.set()
-        thread.join()
+    def _reason(self) -> FinishReason:
+        if self._ids[-1] in self._ends:
+            return "eos_token"
+        texts = self._text, self._tokenizer.decode(self._ids[-1:])  # a special token is not part of the text
+        return "stop_sequence" if any(stop in text for stop in self._stops for text in texts) else "length"
 
 
 class _Detokenizer:
@@ -81,19 +71,18 @@ class _Detokenizer:
 
     def add(self, token: int, *, is_last: bool) -> str:
         self._pending.append(token)
-        before, after = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self._context, self._context + self._pending)
-        )
-        if (after.endswith("\ufffd") or len(after) <= len(before)) and not is_last:
+        piece = self._text_of(self._pending)
+        if (not piece or piece.endswith("\ufffd")) and not is_last:
             return ""
         self._context, self._pending = self._pending, []
+        return piece
+
+    def peek(self, token: int) -> str:
+        return self._text_of([*self._pending, token])
+
+    def _text_of(self, new: list[int]) -> str:
+        before, after = (
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in (self._context, self._context + new)
+        )
         return after[len(before) :]
-
-
-def _finish_reason(pipeline: Any, token: int, text: str, options: dict[str, Any]) -> FinishReason:
-    ends = options.get("eos_token_id", pipeline.model.generation_config.eos_token_id)
-    if token in (ends if isinstance(ends, list) else [ends]):
-        return "eos_token"
-    stops = options.get("stop_strings") or []
-    return "stop_sequence" if any(stop in text for stop in ([stops] if isinstance(stops, str) else stops)) else "length"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sagemaker_hf_inference.engines.patching import generate as adapter
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.after_import import after_import
@@ -10,6 +11,7 @@ from sagemaker_hf_inference.tasks.guards import caller, generate, pipelines, tem
 
 def install(model: LocalModel, settings: Settings) -> None:
     caller.operator = caller.Operator(Path(model.script).parent if model.script else None, model.sources, settings)
+    after_import("transformers.generation.utils", adapter.patch)  # first, so that a call meets its guard before it
     after_import("transformers.generation.utils", generate.guard_torch)
     after_import("transformers.generation.tf_utils", generate.guard_tensorflow)
     after_import("transformers.pipelines.base", pipelines.guard)

@@ -17,7 +17,7 @@ from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.messages import GenerationUsage, Request
 from sagemaker_hf_inference.settings import Settings
 
 _ESCAPE = re.compile(r"\\(?:u00|x)([2-7][0-9a-fA-F])|%([2-7][0-9a-fA-F])")
@@ -29,8 +29,8 @@ _LOAD_CODE = ("custom_generate", "trust_remote_code")
 class Caller:
     """The requests that a step is working on."""
 
-    def __init__(self, requests: Sequence[Request], budget: Budget) -> None:
-        self.budget, self.settings = budget, budget.settings
+    def __init__(self, requests: Sequence[Request], budget: Budget, usage: GenerationUsage) -> None:
+        self.budget, self.settings, self.usage = budget, budget.settings, usage
         self.refusal_in_thread: Exception | None = None
         self.thread = threading.main_thread()  # that runs the step
         self._requests = requests

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sagemaker_hf_inference.checks import FLAG, check_parameters, number, text
+from sagemaker_hf_inference.engines.generators.stepwise import option_of
+from sagemaker_hf_inference.engines.patching import generate as adapter
 from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.messages import GenerationUsage
 from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters import lookup, tables
@@ -77,23 +80,35 @@ class _Call:
         budget.spend(Limit.SEQUENCES, sequences)
         budget.spend(Limit.GENERATED_TOKENS, sequences * allowed)
 
-        output = generate(**self._keywords | ({"max_new_tokens": allowed} if allowed < asked else {}))
+        output, written = self._metered(generate, {"max_new_tokens": allowed} if allowed < asked else {}, allowed)
         ids = getattr(output, "sequences", output)
-        has_only_vectors = self._keywords.get("inputs_embeds") is not None and self._keywords.get("input_ids") is None
-        repeated = 0 if has_only_vectors and not self._model.config.is_encoder_decoder else self._prompt
-        written = min(allowed, max(_shape_of(ids)[1] - repeated, 0))
         budget.spend(Limit.GENERATED_TOKENS, sequences * (written - allowed))
-        if written == allowed < asked and self._is_unfinished(ids):
+        is_only_bound = (extras := adapter.extras.get()) and extras.fills_context
+        if written == allowed < asked and not is_only_bound and self._is_unfinished(ids):
             raise context.too_long(
                 f"The text has {self._read} tokens, and its answer did not end within {allowed} more"
             )
         return output
 
+    def _metered(self, generate: Callable[..., Any], changes: dict[str, Any], allowed: int) -> tuple[Any, int]:
+        """The output, and the length of its new part. The tokens are counted for the request, even if it fails."""
+        usage = GenerationUsage(self._rows * self._read)
+        token = adapter.meter.set(usage)
+        try:
+            output = generate(**self._keywords | changes)
+            given = self._keywords
+            has_only_vectors = given.get("inputs_embeds") is not None and given.get("input_ids") is None
+            repeated = 0 if has_only_vectors and not self._model.config.is_encoder_decoder else self._prompt
+            rows, width = _shape_of(getattr(output, "sequences", output))
+            written = min(allowed, max(width - repeated, 0))
+            usage.new_tokens = usage.new_tokens or rows * written  # where no generator has seen them
+            return output, written
+        finally:
+            adapter.meter.reset(token)
+            self._caller.usage.add(usage)
+
     def _option(self, name: str) -> Any:
-        """An option's value, from wherever `generate` would take it."""
-        configs = (self._keywords.get("generation_config"), self._model.generation_config)
-        values = (self._keywords.get(name), *(getattr(config, name, None) for config in configs))
-        return next((value for value in values if value is not None), None)
+        return option_of(self._model, self._keywords, name)
 
     def _room(self, context: context_length.Context, asked: int) -> int:
         """The most new tokens that fit. More may be asked for, as an answer often ends sooner."""

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
 from sagemaker_hf_inference.tasks.generation.base import spend_generation
+from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
 from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
+from sagemaker_hf_inference.waiting import Pausable
 
 _CTC_WINDOW_SECONDS = 30
 _MAX_OVERLAP = 0.9
@@ -37,11 +40,13 @@ class AudioTask(MediaTask):
         return audio.read_audio(data, rate, caller.current.budget if caller.current else Budget(self.settings))
 
 
-class SpeechRecognition(AudioTask):
+class SpeechRecognition(GeneratingTask, AudioTask):
     def estimate(self, call: Call, budget: Budget) -> None:
         super().estimate(call, budget)
         if self.model.type == "seq2seq_whisper":
             self._check_for_whisper(flattened(call.parameters))
+        elif self.is_stock and call.parameters.get("prompt"):
+            raise InferenceError('Only Whisper takes a "prompt". Leave it out.')
         if chunk := call.parameters.get("chunk_length_s"):
             stride = call.parameters.get("stride_length_s")
             stride = chunk / 6 if stride is None else stride
@@ -63,6 +68,9 @@ class SpeechRecognition(AudioTask):
         if options.get("logprob_threshold") is not None and options.get("temperature") is None:
             raise InferenceError('"logprob_threshold" needs a "temperature", such as [0.0, 0.2, 0.4].')
 
+    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+        return self.beside_others(partial(self.answer, call))
+
     def answer_decoded(self, call: Call) -> Prediction:
         if isinstance(call.inputs, list):
             return Prediction([self._transcribe(one, dict(call.parameters)) for one in call.inputs])
@@ -74,12 +82,26 @@ class SpeechRecognition(AudioTask):
             raise self.wrong_input(recording)
         if self.model.type != "seq2seq_whisper":
             return self.call_model(recording, self.windowed(samples, parameters))
+        parameters = self._with_prompt(parameters) if self.is_stock else parameters
         if not self._is_long(samples) or parameters.get("chunk_length_s"):
             return self.call_model(recording, parameters)
         if parameters.get("return_timestamps"):
             return self.call_model(recording, parameters)
         # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
         return {"text": self.call_model(recording, parameters | {"return_timestamps": True})["text"]}
+
+    def _with_prompt(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The parameters, with a prompt's last tokens, which may take a third of what the decoder reads."""
+        import torch
+
+        parameters, model = dict(parameters), self.model.model
+        if not (prompt := parameters.pop("prompt", "").strip()):
+            return parameters
+        start = self.model.tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        tokens = self.model.tokenizer(f" {prompt}", add_special_tokens=False, verbose=False)["input_ids"]
+        words = [token for token in tokens if token < self.model.tokenizer.eos_token_id]  # the others are commands
+        ids = torch.tensor([start, *words[-(model.config.max_target_positions // 3) :]], device=model.device)
+        return parameters | {"generate_kwargs": parameters.get("generate_kwargs", {}) | {"prompt_ids": ids}}
 
     def windowed(self, samples: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, with chunks for a long recording, as attention over all of it would not fit in memory."""

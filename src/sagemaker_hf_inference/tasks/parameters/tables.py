@@ -1,5 +1,6 @@
 """Each pipeline's parameters and their values. None of them names code, a template or a file."""
 
+import json
 import string
 from typing import Any
 
@@ -36,6 +37,14 @@ def _is_label_format(value: Any) -> bool:
     except ValueError:
         return False
     return fields == [("", "", None)] or (0 < len(fields) <= 10 and set(fields) == {("0", "", None)})
+
+
+def _is_grammar(value: Any) -> bool:
+    if not isinstance(value, dict) or value.get("type") not in ("json", "json_schema", "regex"):
+        return False
+    is_text = isinstance(source := value.get("value"), str)
+    is_schema = isinstance(source, dict) and value["type"] != "regex"
+    return (is_text or is_schema) and text().accepts(json.dumps(source, ensure_ascii=False, default=str))
 
 
 SEED = whole(0, 2**64 - 1)
@@ -184,10 +193,22 @@ _WINDOWS = {
     "max_seq_len": whole(8),
 }
 _TESSERACT_OPTIONS = r"(\s*(--psm \d+|--oem \d|--dpi \d+|-c preserve_interword_spaces=[01]))*\s*"
-_STOP_AND_SEED = {"stop": STOP_TEXTS, "seed": SEED}
+_OFF = Check("false, as it is not supported", lambda value: value is False)
+OF_TEXT_GENERATION_INFERENCE = {
+    **_each("presence_penalty frequency_penalty", number(-2, 2)),
+    **_each("watermark decoder_input_details", _OFF),
+    "adapter_id": Check("null, as there are no adapters", lambda value: False),
+    "best_of": whole(1, 1),
+    "details": FLAG,
+    "grammar": Check('an object with a "type", json or regex, and a "value" of up to 100000 characters', _is_grammar),
+    "stop_sequences": STOP_TEXTS,
+    "top_n_tokens": whole(0, 20),
+    "truncate": whole(1, 2**20),
+}
+_OUR_OWN = {"stop": STOP_TEXTS, "seed": SEED, **OF_TEXT_GENERATION_INFERENCE}
 _TEXT_TO_TEXT = {
     **_GENERATE_TEXT,
-    **_STOP_AND_SEED,
+    **_OUR_OWN,
     **_each("return_tensors return_text clean_up_tokenization_spaces", FLAG),
     **never_null({"max_length": whole()}),
     "stop_sequence": text(128, 1),
@@ -229,7 +250,7 @@ _ON_TEXT: dict[str, Known] = {
     },
     "TextGeneration": {
         **GENERATE,
-        **_STOP_AND_SEED,
+        **_OUR_OWN,
         **_RETURN,
         **CHAT,
         "stop_sequence": STOP_TEXTS,
@@ -306,6 +327,7 @@ ON_FILES: dict[str, Known] = {
         **_WHISPER,
         **_each("ignore_warning return_language", FLAG),
         "generate_kwargs": object_of(GENERATE | _WHISPER),
+        "prompt": text(10_000),
         "decoder_kwargs": object_of(_BEAM_DECODER),
         "chunk_length_s": number(0, 0) | number(1, 600),
         "stride_length_s": number(0, 300) | pair_of(number(0, 300), number(0, 300)),

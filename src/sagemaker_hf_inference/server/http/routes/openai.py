@@ -1,4 +1,4 @@
-"""OpenAI's routes for embeddings, chat and completions."""
+"""OpenAI's routes for embeddings, chat, completions and speech."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,18 +7,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference import messages
-from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
-from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, while_connected
+from sagemaker_hf_inference.server.http.replies import json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import body_of, registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols import completion
+from sagemaker_hf_inference.server.protocols import chat, transcription
+from sagemaker_hf_inference.server.protocols.invocations import task_of
 from sagemaker_hf_inference.server.protocols.openai import (
-    Writer,
-    read_completion_call,
     read_embedding_call,
     write_embeddings,
 )
@@ -48,23 +46,40 @@ async def embeddings(http: Request) -> Response:
 
 
 async def complete(http: Request) -> Response:
-    is_chat = "/chat/" in http.scope["path"]
     async with body_of(http) as body:
-        call = await offload(len(body), read_completion_call, body, is_chat, registry_of(http).settings)
+        call = await offload(
+            len(body), chat.read_call, body, "/chat/" in http.scope["path"], registry_of(http).settings
+        )
+        return reply_with(
+            await while_connected(http, chat.answer(_model_for(http, call.model), json_request(http), call))
+        )
+
+
+async def transcribe(http: Request) -> Response:
+    task, header = (
+        "translate" if "translations" in http.scope["path"] else "transcribe",
+        http.headers.get("content-type"),
+    )
+    async with body_of(http) as body:
+        bodies, call = await offload(
+            len(body), transcription.read_call, body, header or "", task, registry_of(http).settings
+        )
         model = _model_for(http, call.model)
-        prompts = [prompt for prompt in call.prompts for _ in range(call.each)]
-        deltas = completion.generate(model, json_request(http), prompts, call.options)
-        writer = Writer(model.name, is_chat=is_chat, each=call.each)
-        if not call.stream:
-            return Response(write_json(await while_connected(http, writer.whole(deltas))), media_type=media_types.JSON)
-        first = await while_connected(http, anext(deltas))  # so that a refusal still gets its status
-    head = messages.Response(200, b"", {"content-type": media_types.EVENTS})
-    return StreamedReply(head, writer.events(first, deltas, with_usage=call.with_usage), deltas.aclose)
+        with model.pinned() as deployment:
+            if task_of(deployment.description) not in (None, "automatic-speech-recognition"):
+                raise InferenceError(
+                    f"{model.name} does not transcribe. Serve a speech recognition model for this route."
+                )
+            responses = await invoke_all(http, model, deployment.version, bodies)
+    seconds = responses[0].usage.spent.get(Limit.AUDIO_SECONDS.name, 0)
+    return await reply_from(responses, transcription.write_answer, replace(call, model=model.name), seconds)
 
 
 ROUTES = [
     Route("/v1/embeddings", embeddings, methods=["POST"]),
     Route("/v1/chat/completions", complete, methods=["POST"]),
     Route("/v1/completions", complete, methods=["POST"]),
+    Route("/v1/audio/transcriptions", transcribe, methods=["POST"]),
+    Route("/v1/audio/translations", transcribe, methods=["POST"]),
     Route("/v1/models", list_models),
 ]

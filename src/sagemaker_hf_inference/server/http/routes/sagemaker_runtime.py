@@ -10,9 +10,9 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Response, error_response
 from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
+from sagemaker_hf_inference.server.protocols import chat
 from sagemaker_hf_inference.server.protocols.event_stream import CONTENT_TYPE, payload_part
-from sagemaker_hf_inference.server.protocols.invocations import write_stream
-from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedBody
 
 
 async def invoke(http: Request) -> HttpResponse:
@@ -24,20 +24,20 @@ async def invoke(http: Request) -> HttpResponse:
 
 async def invoke_with_stream(http: Request) -> HttpResponse:
     answer = await _ask(http)
-    head = answer.head if isinstance(answer, LiveStream) else answer
+    head = answer.head if isinstance(answer, StreamedBody) else answer
     if head.status >= 400:
         return _model_error(head)
     head.headers |= {"x-amzn-sagemaker-content-type": head.headers["content-type"], "content-type": CONTENT_TYPE}
-    if isinstance(answer, LiveStream):
-        return StreamedReply(head, _parts(answer), answer.aclose)
+    if isinstance(answer, StreamedBody):
+        return StreamedReply(head, _parts(answer), answer.close)
     return HttpResponse(payload_part(answer.body), headers=head.headers)
 
 
-async def _ask(http: Request) -> Answer:
+async def _ask(http: Request) -> Reply:
     registry, target = registry_of(http), http.headers.get("x-amzn-sagemaker-target-model")
     try:
         model = registry.named(target) if target else registry.main_model()
-        return await while_connected(http, model.answer(request_for(http, await read_body(http))))
+        return await while_connected(http, chat.invoke(model, request_for(http, await read_body(http))))
     except InferenceError as error:
         return error_response(error)
 
@@ -51,8 +51,8 @@ def _model_error(response: Response) -> HttpResponse:
     return reply
 
 
-async def _parts(stream: LiveStream) -> AsyncIterator[bytes]:
-    async for chunk in write_stream(stream):
+async def _parts(stream: StreamedBody) -> AsyncIterator[bytes]:
+    async for chunk in stream.chunks:
         yield payload_part(chunk)
 
 

@@ -8,8 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from sagemaker_hf_inference.waiting import PAUSE, Pausable, Result, Wait, giving_way
 
-class HookThread:
+
+class Interrupted(BaseException):
+    """Unwinds work that is no longer wanted, or must start again. Scripts catch only `Exception`."""
+
+
+class TurnThread:
     """Runs one piece of work at a time, which hands control back when it ends or calls `give_way`."""
 
     def __init__(self) -> None:
@@ -18,7 +24,7 @@ class HookThread:
         self._has_stopped.acquire()
         self._work: Callable[[], object] | None = None
         self._error: BaseException | None = None
-        thread = threading.Thread(target=self._serve, name="hooks", daemon=True)
+        thread = threading.Thread(target=self._serve, name="turns", daemon=True)
         thread.start()
         self.ident = thread.ident or 0
 
@@ -29,7 +35,7 @@ class HookThread:
     def assign(self, work: Callable[[], object]) -> None:
         self._work = work
 
-    def run(self, patience: float, on_slow: Callable[[], None]) -> None:
+    def run(self, patience: float = -1, on_slow: Callable[[], None] = lambda: None) -> None:
         """Let the thread run until it hands back, and raise what its work did."""
         self._may_run.release()
         if not self._has_stopped.acquire(timeout=patience):
@@ -43,11 +49,14 @@ class HookThread:
         self._has_stopped.release()
         self._may_run.acquire()
 
+    def close(self) -> None:
+        """End the thread, which must not be busy."""
+        self._may_run.release()
+
     def _serve(self) -> None:
         self._may_run.acquire()
-        while True:
+        while self._work:
             try:
-                assert self._work
                 self._work()
             except BaseException as error:
                 self._error = error
@@ -79,3 +88,37 @@ class ThreadSettings:
             for mode in self._modes:
                 stack.enter_context(mode())
             self._variables.copy().run(work)
+
+
+def pausable(work: Callable[[], Result]) -> Pausable[Result]:
+    """Make a plain call pausable, such as a pipeline's: it runs in a thread, and pauses wherever it would block."""
+    thread, results = TurnThread(), list[Result]()
+    waiting_for, is_closed = PAUSE, False
+
+    def give_way(wait: Wait) -> bool:
+        nonlocal waiting_for
+        if not is_closed:
+            waiting_for = wait
+            thread.give_way()
+        if is_closed:
+            raise Interrupted
+        return True
+
+    def main() -> None:
+        with giving_way(give_way):
+            results.append(work())
+
+    thread.assign(partial(ThreadSettings().run, main))
+    try:
+        while not results:
+            if waiting_for.is_over():
+                thread.run()
+            if thread.is_busy:
+                yield waiting_for
+        return results.pop()
+    finally:
+        is_closed = True
+        if thread.is_busy and not sys.is_finalizing():  # by when the thread can no longer run
+            with contextlib.suppress(Interrupted, Exception):
+                thread.run()
+        thread.close()

@@ -1,0 +1,140 @@
+"""Check a generator against the original: it writes a few texts at once, and the original scores each token.
+
+Comparing whole texts would say little, since after one near tie they have nothing more in common.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.engines.base import TOKENS, length_of
+from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.generators.base import Failed, Generator, Job, NewToken, Options
+from sagemaker_hf_inference.engines.generators.ctranslate import start_token_of
+
+_NEAR_TIE = 2e-3  # in log probability
+_MAX_EXACT_DRIFT = 1e-2
+_MIN_ROUNDED_SHARE, _MAX_ROUNDED_LOSS = 0.8, 0.05
+# Prompts and new tokens. A fault in an exact engine shows anywhere; only rounding needs many to be measured.
+_EXACT, _ROUNDED = (4, 8), (24, 16)
+_MAX_PROMPT_TOKENS = 96
+
+
+@dataclass(frozen=True)
+class TokenAgreement:
+    tokens: int
+    same: int  # that the original would have picked too, or as good as
+    loss: float  # the mean log probability by which a token falls short of the original's own choice
+    drift: float  # the largest difference of a log probability
+
+    def holds_for(self, precision: str, *, on_text: bool = True) -> bool:
+        """Made-up sound gives few tokens, and no clear choices, so that only their loss says anything."""
+        if precision == "fp32":
+            return self.same == self.tokens and self.drift <= _MAX_EXACT_DRIFT
+        return self.loss <= _MAX_ROUNDED_LOSS and (self.same >= _MIN_ROUNDED_SHARE * self.tokens or not on_text)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.same} of {self.tokens} tokens the same"
+
+    def __str__(self) -> str:
+        return f"{self.summary}, mean loss {self.loss:.2g}, drift {self.drift:.2g}"
+
+
+def check(generator: Generator, model: Any, samples: Samples | None) -> TokenAgreement:
+    """How well a generator keeps the model's choices. One that falls short of its precision is an error."""
+    jobs = jobs_for(model, samples, generator.precision, generator.cache_tokens)
+    run_all(generator, jobs)
+    agreement = compare(model, jobs)
+    if not agreement.holds_for(generator.precision, on_text=samples is not None):
+        raise CompileError(f"its answers differ from the original's ({agreement})")
+    return agreement
+
+
+def jobs_for(model: Any, samples: Samples | None, precision: str, max_tokens: int) -> list[Job]:
+    """Greedy jobs with prompts of many lengths. Without `samples`, the model is Whisper."""
+    count, new_tokens = _EXACT if precision == "fp32" else _ROUNDED
+    end = model.config.eos_token_id
+    options = Options(new_tokens, tuple(end if isinstance(end, list) else [end] if end is not None else []))
+    if samples is None:
+        prompt = [start_token_of(model) or 0, model.generation_config.no_timestamps_token_id]
+        return [Job(options, prompt, features) for features in _made_up_sounds(model.config, max(count // 8, 1))]
+    positions = getattr(model.config, "max_position_embeddings", None) or max_tokens
+    longest = min(_MAX_PROMPT_TOKENS, min(positions, max_tokens) - new_tokens)
+    rows = sorted((row for row in samples.rows if length_of(row)), key=length_of)
+    places = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
+    texts = [rows[place][TOKENS][-longest:] for place in places]
+    if model.config.is_encoder_decoder:
+        return [Job(options, [start_token_of(model) or 0], ids, logprobs=0) for ids in texts]
+    return [Job(Options(new_tokens), ids.tolist(), logprobs=0) for ids in texts]
+
+
+def run_all(generator: Generator, jobs: Sequence[Job]) -> None:
+    if not all(map(generator.accepts, jobs)):
+        raise CompileError("it does not take this model's plainest call")
+    for job in jobs:
+        generator.add(job)
+    while not all(job.is_done for job in jobs):
+        generator.step()
+    if failure := next((event for job in jobs for event in job.events if isinstance(event, Failed)), None):
+        raise CompileError(first_line(failure.error))
+
+
+def compare(model: Any, jobs: Sequence[Job]) -> TokenAgreement:
+    losses, drifts = [], [0.0]
+    for job in jobs:
+        scores = _scores_for(model, job)
+        for row, token in zip(scores, (one for one in job.events if isinstance(one, NewToken)), strict=True):
+            losses.append(float(row.max() - row[token.id]))
+            drifts += [] if token.logprob is None else [abs(token.logprob - float(row[token.id]))]
+    same = sum(loss <= _NEAR_TIE for loss in losses)
+    return TokenAgreement(len(losses), same, float(np.mean(losses)), float(np.max(drifts)))
+
+
+def _scores_for(model: Any, job: Job) -> Any:
+    """The original's log probabilities for each of a job's steps, given the job's own tokens before it."""
+    import torch
+
+    ids = torch.tensor([job.prompt + job.written[:-1]], device=model.device)
+    inputs = {TOKENS: ids}
+    if job.source is not None:
+        inputs = {model.main_input_name: torch.from_numpy(job.source)[None].to(model.device), "decoder_input_ids": ids}
+    with torch.no_grad(), _computing_in_fp32(model):
+        return model(**inputs, use_cache=False).logits[0, -len(job.written) :].float().log_softmax(-1)
+
+
+@contextmanager
+def _computing_in_fp32(model: Any) -> Iterator[None]:
+    """On a CPU, widen half weights one layer at a time, as a whole second copy might not fit."""
+    narrow: dict[Any, Any] = {}
+
+    def widen(layer: Any, inputs: Any) -> None:
+        for weight in layer.parameters(recurse=False):
+            narrow[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(layer: Any, inputs: Any, outputs: Any) -> None:
+        for weight in layer.parameters(recurse=False):
+            weight.data = narrow.pop(weight)
+
+    is_narrow = model.device.type == "cpu" and str(model.dtype) != "torch.float32"
+    hooks = []
+    for layer in model.modules() if is_narrow and not model.config.is_encoder_decoder else ():
+        hooks += [layer.register_forward_pre_hook(widen), layer.register_forward_hook(restore, always_call=True)]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _made_up_sounds(config: Any, count: int) -> Iterator[Any]:
+    """Features with bands that rise, fall and pause, as a voice's do."""
+    bands, frames = np.ogrid[: config.num_mel_bins, : 2 * config.max_source_positions]
+    for index in range(count):
+        harmonics = np.cos(bands / (1.2 + 0.4 * np.sin(frames / (17 + 5 * index))))
+        loudness = np.clip(np.sin(frames / (6 + index)) + 0.5, 0, 1) * (frames < 400)
+        yield (loudness * (1 + 0.4 * harmonics - bands / config.num_mel_bins / 2) - 0.6).astype(np.float32)

@@ -1,0 +1,87 @@
+"""Find a model's generator in the cache, or convert it. Either way it is checked against the live model."""
+
+import json
+import logging
+import shutil
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import PackageNotFoundError
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sagemaker_hf_inference.engines.checking.generation import TokenAgreement, check
+from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.compile import building, cache
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Resources
+from sagemaker_hf_inference.engines.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Original:
+    """A model, with what is needed to convert and check it."""
+
+    model: Any
+    tokenizer: Any
+    samples: Samples | None  # none for Whisper
+
+
+@dataclass(frozen=True)
+class Converted:
+    generator: ConvertedGenerator
+    folder: Path
+    agreement: TokenAgreement
+
+
+def converted(
+    kind: type[ConvertedGenerator], original: Original, precision: str, resources: Resources, options: EngineOptions
+) -> Converted:
+    def opened(folder: Path) -> Converted:
+        try:
+            generator = kind(folder, original.model, precision, resources)
+            agreement = check(generator, original.model, original.samples)
+        except Exception as error:  # a damaged file fails in each library's own way
+            raise CompileError(first_line(error)) from error
+        logger.info("Checked against the original model: %s", agreement)
+        return Converted(generator, folder, agreement)
+
+    def found(folder: Path | None) -> Converted | None:
+        try:
+            return opened(folder) if folder and (folder / cache.MANIFEST).exists() else None
+        except CompileError as error:
+            logger.warning("The engine in %s is not used: %s", folder, error)
+            return None
+
+    try:
+        kind.version()
+    except PackageNotFoundError as error:
+        raise CompileError(f"the package {error.name} is missing; it comes with the extra `torch`") from None
+    folder = building.place_of(original.model, kind, precision, options)
+    if shipped := found(building.shipped_twin(folder, options)):
+        return shipped
+    with FileLock(folder.with_suffix(".lock")):  # one worker converts for all
+        if not (was_there := (folder / cache.MANIFEST).exists()):
+            building.build_once(folder, partial(_convert, kind, original, precision), kind, precision, options)
+    if was_there:
+        if cached := found(folder):
+            return cached
+        with FileLock(folder.with_suffix(".lock")):
+            building.build_once(folder, partial(_convert, kind, original, precision), kind, precision, options)
+    return opened(folder)
+
+
+def _convert(kind: type[ConvertedGenerator], original: Original, precision: str, draft: Path) -> None:
+    import torch
+
+    warnings.simplefilter("ignore")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    with torch.no_grad():
+        kind.convert(original.model, original.tokenizer, precision, draft)
+    manifest = {"format": cache.FORMAT, "runtime": kind.name, "precision": precision}
+    (draft / cache.MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

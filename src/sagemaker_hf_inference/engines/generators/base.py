@@ -1,0 +1,240 @@
+"""The one interface of all generators: add a job, cancel it, and take a step, which gives the jobs their events."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from sagemaker_hf_inference.engines.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+_SHARED_PREFIX = 64  # tokens; fewer are not worth a step's wait
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to write one sequence, once `generate` has settled its arguments and the model's defaults."""
+
+    max_new_tokens: int
+    ends: tuple[int, ...] = ()  # the tokens that end it
+    samples: bool = False
+    beams: int = 1
+    length_penalty: float = 1
+    early_stopping: bool | str = False
+    processors: tuple[Any, ...] = ()  # of the logits, in the order that `generate` would apply them
+    rules: Mapping[str, Any] | None = field(default_factory=dict)  # what those do, by name, unless one is unknown
+
+    def needs_only(self, *rules: str) -> bool:
+        return self.rules is not None and self.rules.keys() <= set(rules)
+
+    @property
+    def batch_key(self) -> str:
+        """The same for jobs that may share a batch which has one set of options."""
+        search = self.beams, self.length_penalty, self.early_stopping
+        return repr((self.max_new_tokens, self.ends, self.samples, search, self.rules))
+
+
+@dataclass(frozen=True)
+class NewToken:
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, with their log probabilities
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: Any = None  # of `generate`, for a job that is a whole call
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: BaseException
+
+
+Event = NewToken | Finished | Failed
+
+
+@dataclass(eq=False)
+class Job:
+    """One sequence to write. Without options it is a whole call, which only `generate` itself can answer."""
+
+    options: Options | None
+    prompt: list[int] = field(default_factory=list)  # the tokens that the new ones follow
+    source: Any = None  # for an encoder: an array of token ids, or of a recording's features
+    padding: list[int] = field(default_factory=list)  # before the prompt, where only logits processors see it
+    seed: int | None = None  # that the caller chose
+    logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
+    generate: Callable[..., Any] | None = None  # the original, with the arguments of the job's call in `keywords`
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    events: deque[Event] = field(default_factory=deque)
+    written: list[int] = field(default_factory=list)
+    first_token_at: float | None = None
+    last_token_at: float | None = None  # unless the tokens came all at once
+    is_done: bool = False  # it has had its last event, or was cancelled
+
+    def write(self, token: NewToken) -> None:
+        self.last_token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.last_token_at
+        self.written.append(token.id)
+        if self.options and (token.id in self.options.ends or len(self.written) >= self.options.max_new_tokens):
+            self.events.extend([token, Finished()])  # at once, so that no other thread sees one without the other
+            self.is_done = True
+        else:
+            self.events.append(token)
+
+    def write_all(self, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not self.is_done:
+                self.write(NewToken(token))
+        self.last_token_at = None
+        self.end(Finished())
+
+    def end(self, event: Finished | Failed) -> None:
+        if not self.is_done:
+            self.events.append(event)
+            self.is_done = True
+
+
+class Generator(ABC):
+    """Any thread may add, cancel and step. A step is for all jobs, whoever takes it."""
+
+    name: ClassVar[str]
+    needs_company: ClassVar[bool] = False  # it is no quicker than `generate` for a request that runs alone
+    precision = "fp32"
+
+    def __init__(self, cache_tokens: int) -> None:
+        self.cache_tokens = cache_tokens
+        self._added: deque[Job] = deque()
+        self._jobs: list[Job] = []  # oldest first
+        self._turn, self._is_busy = threading.Condition(), False
+
+    @abstractmethod
+    def accepts(self, job: Job) -> bool:
+        """Whether it can honour all of a job's options."""
+
+    def add(self, job: Job) -> None:
+        self._added.append(job)
+
+    def cancel(self, job: Job) -> None:
+        """Free a job's place, now or at the end of the step that is under way."""
+        job.is_done = True
+        with self._exclusively(waits=False) as is_ours:
+            if is_ours:
+                self._sweep()
+
+    def step(self) -> None:
+        with self._exclusively(waits=True) as is_ours:
+            if not is_ours:
+                return
+            try:
+                while self._added:
+                    if not (job := self._added.popleft()).is_done:
+                        self._jobs.append(job)
+                self._sweep()
+                if self._jobs:
+                    self._step()
+                    self._sweep()
+            except Exception as error:
+                logger.warning("A step on %s failed: %s", self, first_line(error))
+                self._fail_all(error)
+
+    @abstractmethod
+    def _step(self) -> None: ...
+
+    @abstractmethod
+    def _release(self, job: Job) -> None:
+        """Let go of a job that has ended or was cancelled."""
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Forget all jobs, after a failure that may have left the engine in any state."""
+
+    def _sweep(self) -> None:
+        for job in [job for job in self._jobs if job.is_done]:
+            self._jobs.remove(job)
+            self._release(job)
+
+    def _fail_all(self, error: Exception) -> None:
+        jobs, self._jobs = self._jobs, []
+        for job in jobs:
+            job.end(Failed(error))
+        self._reset()
+
+    @contextmanager
+    def _exclusively(self, *, waits: bool) -> Iterator[bool]:
+        """Whether the turn is this thread's. If it is another's, that one's step serves this thread too."""
+        with self._turn:
+            if is_ours := not self._is_busy:
+                self._is_busy = True
+            elif waits:
+                self._turn.wait()
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                with self._turn:
+                    self._is_busy = False
+                    self._turn.notify_all()
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.precision}"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a generator may use."""
+
+    threads: int
+    cache_tokens: int
+    batch_size: int
+
+
+class ConvertedGenerator(Generator):
+    """A generator that runs its own copy of a model, which is kept in a folder."""
+
+    def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
+        super().__init__(resources.cache_tokens)
+        self.precision = precision
+
+    @staticmethod
+    @abstractmethod
+    def version() -> str: ...
+
+    @staticmethod
+    @abstractmethod
+    def supports(model: Any) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None: ...
+
+
+def waits_for_prefix(job: Job, started: Iterable[Job]) -> bool:
+    """Whether another job is reading this one's beginning, which will then be in the cache."""
+    head = job.prompt[:_SHARED_PREFIX]
+    alike = [one for one in started if one.prompt[:_SHARED_PREFIX] == head] if len(head) == _SHARED_PREFIX else []
+    return bool(alike) and not any(one.written for one in alike)
+
+
+def seed_of(job: Job) -> int:
+    """The caller's seed, or else one from torch, so that a script which seeds torch still repeats itself."""
+    import torch
+
+    return int(torch.randint(2**32, ())) if job.seed is None else job.seed % 2**32
+
+
+def token_from(scores: Any, token: int, logprobs: int | None) -> NewToken:
+    """A token that was picked from one row of scores, with as many log probabilities as are wanted."""
+    if logprobs is None:
+        return NewToken(token)
+    values = scores.float().log_softmax(-1).clamp(min=-1e4)  # JSON has no infinity
+    best = values.topk(min(logprobs, len(values)))
+    return NewToken(token, float(values[token]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True)))

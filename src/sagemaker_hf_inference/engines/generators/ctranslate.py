@@ -1,0 +1,267 @@
+"""Encoder-decoders on a CPU, through CTranslate2: T5, BART, Marian and their kin, and Whisper."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Job, NewToken, Options, Resources
+from sagemaker_hf_inference.engines.generators.batches import BatchGenerator
+from sagemaker_hf_inference.engines.generators.stepwise import source_length
+from sagemaker_hf_inference.waiting import Pausable
+
+_POLL_SECONDS = 0.025  # a step waits so long for news, and then lets the worker take other requests
+_TEXT_MODELS = (
+    *(f"{name}ForConditionalGeneration" for name in ("T5", "MT5", "Bart", "MBart", "Pegasus")),
+    "MarianMTModel",
+)
+_MASKS = ("min_new_tokens", "no_repeat_ngram_size", "bad_words", "suppress", "forced_first", "forced_last")
+
+
+class _InBackground(BatchGenerator, ConvertedGenerator):
+    """CTranslate2 cannot pause a batch, so that runs in a thread, which calls nothing but the engine."""
+
+    name = "ctranslate2"
+
+    def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
+        super().__init__(resources.cache_tokens, resources.batch_size)
+        self.precision = precision
+        self._how = {"compute_type": {"fp32": "float32", "int8": "int8"}[precision], "intra_threads": resources.threads}
+        self._thread, self._news = ThreadPoolExecutor(1, "ctranslate2"), threading.Event()
+
+    @staticmethod
+    def version() -> str:
+        return metadata.version("ctranslate2")
+
+    def _write(self, jobs: list[Job]) -> None:
+        raise NotImplementedError
+
+    def _tokens_of(self, job: Job) -> int:
+        assert job.options
+        return source_length(job) + job.options.beams * job.options.max_new_tokens
+
+    def _may_start(self, key: Hashable) -> bool:
+        return not self._running
+
+    def _run(self, jobs: list[Job]) -> Pausable[None]:
+        future = self._thread.submit(self._write, jobs)
+        future.add_done_callback(lambda _: self._news.set())
+        try:
+            while not future.done():
+                self._news.wait(_POLL_SECONDS)
+                self._news.clear()
+                yield None
+            future.result()
+        finally:
+            future.cancel()
+
+
+class TextGenerator(_InBackground):
+    """Tokens go by their ids, written as text, so that no tokenizer's spelling comes between."""
+
+    def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
+        import ctranslate2
+
+        super().__init__(folder, model, precision, resources)
+        self._translator = ctranslate2.Translator(str(folder), **self._how)
+        self._start_token = int(json.loads((folder / "config.json").read_text())["decoder_start_token"])
+        self._vocabulary = model.config.vocab_size
+
+    @staticmethod
+    def supports(model: Any) -> bool:
+        shares_vocabulary = getattr(model.config, "share_encoder_decoder_embeddings", True)
+        return type(model).__name__ in _TEXT_MODELS and shares_vocabulary and start_token_of(model) is not None
+
+    @staticmethod
+    def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None:
+        loader = _loader_for(model)
+        # Only old configurations say these.
+        model.config.normalize_before = hasattr(model.get_encoder(), "layer_norm")
+        model.config.normalize_embedding = hasattr(model.get_encoder(), "layernorm_embedding")
+        loader._remove_pad_weights = lambda spec: None  # Marian's, which would change the probabilities
+        spec = loader.get_model_spec(model.float())
+        spec.decoder.start_from_zero_embedding = False
+        tokens = list(map(str, range(model.config.vocab_size)))
+        spec.register_source_vocabulary(tokens)
+        spec.register_target_vocabulary(tokens)
+        spec.config.decoder_start_token = spec.config.bos_token = str(start_token_of(model))
+        spec.config.eos_token = spec.config.unk_token = str(model.config.eos_token_id)
+        _save(spec, precision, folder)
+
+    def accepts(self, job: Job) -> bool:
+        options = job.options
+        if not options or options.samples or job.logprobs or job.prompt != [self._start_token] or not options.ends:
+            return False
+        if not options.needs_only(*_MASKS, "renormalize") or options.rules is None:
+            return False
+        rules, is_forced = options.rules, _is_forced(options)
+        named = [*options.ends, *rules.get("suppress", ()), *(id for ids in rules.get("bad_words", ()) for id in ids)]
+        if not all(0 <= token < self._vocabulary for token in (job.source.min(), job.source.max(), *named)):
+            return False
+        if is_forced and (job.logprobs is not None or options.max_new_tokens < 3):
+            return False
+        if "forced_last" in rules and rules["forced_last"] != (options.max_new_tokens, list(options.ends[:1])):
+            return False
+        if rules.get("no_repeat_ngram_size") == 1:  # it does not count the start token, which is often the end too
+            return False
+        # Its beams stop at the first full set of answers, and gain the probability of what was masked.
+        has_same_search = options.beams == 1 or (options.early_stopping is True and options.needs_only("renormalize"))
+        return has_same_search or self.precision == "int8"
+
+    def _write(self, jobs: list[Job]) -> None:
+        options = jobs[0].options
+        assert options and options.rules is not None
+        rules, streams = options.rules, options.beams == 1 and not _is_forced(options)
+
+        def on_token(step: Any) -> bool:
+            if streams and not (job := jobs[step.batch_id]).is_done:
+                job.write(NewToken(step.token_id, step.log_prob))
+                self._news.set()
+            return jobs[step.batch_id].is_done
+
+        banned = [*([token] for token in rules.get("suppress", ())), *rules.get("bad_words", ())]
+        length = options.max_new_tokens - ("forced_last" in rules)
+        results = self._translator.translate_batch(
+            [list(map(str, job.source.tolist())) for job in jobs],
+            [[str(rules["forced_first"])]] * len(jobs) if "forced_first" in rules else None,
+            beam_size=options.beams,
+            patience=1 if options.early_stopping is True else 2,
+            length_penalty=options.length_penalty,
+            no_repeat_ngram_size=rules.get("no_repeat_ngram_size", 0),
+            suppress_sequences=[list(map(str, ids)) for ids in banned if ids != list(options.ends)] or None,
+            end_token=list(options.ends),
+            return_end_token=True,
+            max_input_length=0,
+            max_decoding_length=length,
+            min_decoding_length=min(rules.get("min_new_tokens", 0), length),
+            return_scores=any(job.logprobs is not None for job in jobs),
+            callback=on_token if options.beams == 1 else None,
+        )
+        for job, result in zip(jobs, results, strict=True):
+            if not streams:
+                job.write_all([*map(int, result.hypotheses[0]), options.ends[0]])
+
+
+class WhisperGenerator(_InBackground):
+    def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
+        import ctranslate2
+
+        super().__init__(folder, model, precision, resources)
+        self._whisper = ctranslate2.models.Whisper(str(folder), **self._how)
+        self._never_first = json.loads((folder / "config.json").read_text())["suppress_ids_begin"] or []
+        self._ids = {name: id for id, name in enumerate(json.loads((folder / "vocabulary.json").read_text("utf-8")))}
+        self._shape = model.config.num_mel_bins, 2 * model.config.max_source_positions
+        self._encoded: dict[bytes, Any] = {}  # from telling a window's language until its transcription
+
+    @staticmethod
+    def supports(model: Any) -> bool:
+        return type(model).__name__ == "WhisperForConditionalGeneration"
+
+    @staticmethod
+    def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None:
+        if tokenizer is None:
+            raise CompileError("its tokenizer is neither beside it nor in its folder")
+        _save(_loader_for(model)(model.float(), tokenizer), precision, folder)
+
+    def accepts(self, job: Job) -> bool:
+        options, start, plain = job.options, self._ids["<|startoftranscript|>"], self._ids["<|notimestamps|>"]
+        if not options or job.source.shape != self._shape:
+            return False
+        if is_language_job(job):
+            return self._whisper.is_multilingual
+        if options.samples or job.logprobs is not None or options.ends != (self._ids["<|endoftext|>"],):
+            return False
+        if not options.needs_only("suppress", "suppress_first", "timestamps") or options.rules is None:
+            return False
+        rules = options.rules
+        if job.prompt.count(start) != 1 or rules.get("suppress_first") not in (None, self._never_first):
+            return False
+        is_in_range = all(0 <= token < len(self._ids) for token in (*job.prompt, *rules.get("suppress", ())))
+        has_no_text = all(start <= token <= plain for token in job.prompt[job.prompt.index(start) :])
+        return is_in_range and has_no_text and ("timestamps" in rules) == (job.prompt[-1] != plain)
+
+    def _key_of(self, job: Job) -> Hashable:
+        if is_language_job(job):
+            return job  # alone, so that no other's encoder pass holds up its transcription
+        return super()._key_of(job), job.prompt.index(self._ids["<|startoftranscript|>"])
+
+    def _write(self, jobs: list[Job]) -> None:
+        from ctranslate2 import StorageView
+
+        if is_language_job(first := jobs[0]):
+            encoded = self._encoded[_digest(first)] = self._encode(first)
+            while len(self._encoded) > 2 * self._batch_size:  # of callers who have left
+                del self._encoded[next(iter(self._encoded))]
+            first.write_all([self._ids[self._whisper.detect_language(StorageView.from_array(encoded))[0][0][0]]])
+            return
+        # One at a time, as attention over a batch of windows takes much memory and is no quicker.
+        windows = {job: self._encode(job) for job in jobs if not job.is_done}
+        if not (jobs := [job for job in windows if not job.is_done]):
+            return
+        options = first.options
+        assert options and options.rules is not None
+        latest_start = options.rules.get("timestamps", {}).get("latest_start")
+        batch = np.concatenate([windows[job] for job in jobs])
+        results = self._whisper.generate(
+            StorageView.from_array(batch),
+            [job.prompt for job in jobs],
+            beam_size=options.beams,
+            length_penalty=options.length_penalty,
+            max_length=options.max_new_tokens
+            + max(options.max_new_tokens, len(first.prompt)),  # it writes half at most
+            max_initial_timestamp_index=batch.shape[1] if latest_start is None else latest_start,
+            suppress_blank="suppress_first" in options.rules,
+            suppress_tokens=options.rules.get("suppress", []),
+        )
+        for job, result in zip(jobs, results, strict=True):
+            job.write_all([*result.sequences_ids[0], *options.ends])
+
+    def _encode(self, job: Job) -> Any:
+        from ctranslate2 import StorageView
+
+        if (encoded := self._encoded.pop(_digest(job), None)) is not None:
+            return encoded
+        return np.array(self._whisper.encode(StorageView.from_array(np.ascontiguousarray(job.source[None]))))
+
+
+def language_job(features: Any) -> Job:
+    """A job whose one token is the language of a window. With no prompt, no other generator takes it."""
+    return Job(Options(1, rules=None), source=features)
+
+
+def is_language_job(job: Job) -> bool:
+    return not job.prompt
+
+
+def start_token_of(model: Any) -> int | None:
+    configs = model.generation_config, model.config
+    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((token for token in tokens if isinstance(token, int)), None)
+
+
+def _is_forced(options: Options) -> bool:
+    return not options.needs_only(*_MASKS[:-2], "renormalize")
+
+
+def _digest(job: Job) -> bytes:
+    return hashlib.sha256(job.source.tobytes()).digest()
+
+
+def _loader_for(model: Any) -> Any:
+    """CTranslate2's reader for a kind of model. Its converter would load a folder, and we have the live model."""
+    from ctranslate2.converters.transformers import _MODEL_LOADERS
+
+    return _MODEL_LOADERS[type(model.config).__name__]
+
+
+def _save(spec: Any, precision: str, folder: Path) -> None:
+    spec.validate()
+    spec.optimize(quantization="int8" if precision == "int8" else None)
+    spec.save(str(folder))

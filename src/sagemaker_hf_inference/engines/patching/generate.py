@@ -1,0 +1,265 @@
+"""Put generators in the place of a model's `generate`. A call that none can honour runs on the original."""
+
+import functools
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from sagemaker_hf_inference.engines import sharing
+from sagemaker_hf_inference.engines.generators.base import Failed, Finished, Generator, Job, NewToken, Resources
+from sagemaker_hf_inference.engines.generators.rules import is_self_contained
+from sagemaker_hf_inference.engines.generators.stepwise import Randomness, StepwiseGenerator, option_of
+from sagemaker_hf_inference.engines.patching.plans import Plan, plan_of
+from sagemaker_hf_inference.messages import GenerationUsage
+from sagemaker_hf_inference.waiting import Wait, block, can_give_way
+
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.engines.patching.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+ATTRIBUTE = "_sagemaker_hf_generators"
+_CALL_SCRIPTS = ("streamer", "prefix_allowed_tokens_fn", "assistant_model", "custom_generate")
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What our own tasks ask of a call beyond `generate`'s arguments."""
+
+    seed: int | None = None
+    on_prompt: Callable[[list[int]], None] | None = None  # these two are for a call with one sequence
+    on_token: Callable[[NewToken], None] | None = None
+    alternatives: int = 0  # for each of those tokens
+    fills_context: bool = False  # the length is only a bound, and may be lowered to what there is room for
+
+
+# They pass through a pipeline, which would refuse them as arguments.
+extras: ContextVar[Extras | None] = ContextVar("extras", default=None)
+meter: ContextVar[GenerationUsage | None] = ContextVar("meter", default=None)
+
+
+@contextmanager
+def asking(wanted: Extras) -> Iterator[None]:
+    token = extras.set(wanted)
+    try:
+        yield
+    finally:
+        extras.reset(token)
+
+
+class Generators:
+    """A model's generators, best first."""
+
+    def __init__(self, model: Any, ready: list[Generator], stepwise: StepwiseGenerator | None) -> None:
+        """`stepwise` is there if the model's calls may overlap."""
+        self.ready, self.stepwise = ready, stepwise
+        self.open_reserve: Callable[[], Generator | None] | None = None  # for the first call that the others refuse
+        self.watch: Watch | None = None  # none where no script can reach the model
+        self._name, self._pid, self._has_warned = type(model).__name__, os.getpid(), False
+
+    def is_current(self) -> bool:
+        """Whether they still compute what the model does."""
+        if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
+            return False
+        change = self.watch and self.watch.change()
+        if change and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s runs on its own `generate`, unbatched, while %s", self._name, change)
+        return not change
+
+    def candidates(self) -> Iterator[Generator]:
+        has_company = self.stepwise is not None and can_give_way()
+        yield from (one for one in self.ready if has_company or not one.needs_company)
+        if has_company and self.open_reserve:
+            reserve, self.open_reserve = self.open_reserve(), None
+            self.ready += [reserve] if reserve else []
+            yield from [reserve] if reserve else []
+        if has_company and self.stepwise:
+            yield self.stepwise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has none."""
+        return type(None), ()
+
+    def __str__(self) -> str:
+        return str(self.ready[0] if self.ready else self.stepwise)
+
+
+def generators_of(model: Any) -> Generators | None:
+    return vars(model).get(ATTRIBUTE)
+
+
+def patch(module: Any) -> None:
+    """Wrap `generate` in the base class, as Whisper's own calls that one for each window."""
+    original = module.GenerationMixin.generate
+    if getattr(original, "uses_generators", False):
+        return
+    positional = list(inspect.signature(original).parameters)[1:]
+
+    @functools.wraps(original)
+    def generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if generators_of(model) is None and extras.get() is None:
+            return original(model, *arguments, **keywords)
+        keywords = dict(zip(positional, arguments, strict=False)) | keywords
+        return _Call(model, functools.partial(original, model), keywords).run()
+
+    vars(generate)["uses_generators"] = True
+    module.GenerationMixin.generate = generate
+
+
+class _Call:
+    def __init__(self, model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) -> None:
+        self._model, self._generate, self._keywords = model, generate, keywords
+        self._extras = extras.get() or Extras()
+        self._logprobs = self._extras.alternatives if self._extras.on_token else None
+        self._has_shown_tokens = False
+
+    def run(self) -> Any:
+        if (
+            self._extras.on_prompt
+            and (ids := self._keywords.get("input_ids", self._keywords.get("inputs"))) is not None
+        ):
+            self._extras.on_prompt(ids[0].tolist())
+        generators = generators_of(self._model)
+        if generators and not generators.is_current():
+            sharing.report_change()
+            generators = None
+        if not generators or self._depends_on_thread():
+            return self._on_original(None)
+        plan = plan_of(self._model, self._generate, self._keywords)
+        output = self._on_generator(plan, generators) if plan else None
+        output = self._on_original(generators.stepwise) if output is None else output
+        if can_give_way() and not generators.is_current():  # another request has changed it meanwhile
+            sharing.report_change()
+        return output
+
+    def _depends_on_thread(self) -> bool:
+        """Whether the script has set something for its own calls that no generator would follow."""
+        import torch
+
+        # torch's own seed has 64 bits. A script that sets one expects the very text that `generate` makes of it.
+        is_seeded = extras.get() is None and torch.initial_seed() < 2**32
+        samples = option_of(self._model, self._keywords, "do_sample")
+        return torch.is_autocast_enabled(self._model.device.type) or bool(is_seeded and samples)
+
+    def _on_generator(self, plan: Plan, generators: Generators) -> Any:
+        """The answer, or None if no generator takes the call, or if one fails before anyone has seen a token."""
+        for generator in generators.candidates():
+            jobs = [self._fitted(job, row, generator) for row, job in enumerate(plan.jobs)]
+            if all(map(generator.accepts, jobs)):
+                try:
+                    with running(generator, jobs):
+                        return self._follow(plan, generator, jobs)
+                except _FailedError as failure:
+                    if self._has_shown_tokens or not all(map(_is_stateless, jobs)):
+                        raise failure.args[0] from None
+                    logger.warning("A call is repeated on `generate`, as %s failed: %r", generator, failure.args[0])
+                    return None
+        return None
+
+    def _fitted(self, job: Job, row: int, generator: Generator) -> Job:
+        assert job.options
+        job.seed, job.logprobs = None if self._extras.seed is None else self._extras.seed + row, self._logprobs
+        room = generator.cache_tokens - len(job.prompt)
+        if self._extras.fills_context and job.source is None and 0 < room < job.options.max_new_tokens:
+            job.options = replace(job.options, max_new_tokens=room)
+        return job
+
+    def _follow(self, plan: Plan, generator: Generator, jobs: list[Job]) -> Any:
+        """Put the jobs' tokens together as `generate` would, with its streamer and its stopping criteria."""
+        import torch
+
+        streamer, ids, live = self._keywords.get("streamer"), plan.input_ids, set(range(len(jobs)))
+        is_watched = streamer is not None or bool(plan.criteria) or bool(self._extras.on_token)
+        if not is_watched:
+            block(Wait(lambda: all(job.is_done for job in jobs), (generator.step,)))
+        if streamer is not None:
+            self._has_shown_tokens = True
+            streamer.put(ids.cpu())
+        columns: list[list[int | None]] = []
+        while True:
+            tokens = {row: token for row in sorted(live) if (token := _next_token(generator, jobs[row]))}
+            if not (live := set(tokens)):
+                break
+            columns.append([tokens[row].id if row in tokens else plan.filler for row in range(len(jobs))])
+            self._has_shown_tokens = is_watched
+            if self._extras.on_token:
+                self._extras.on_token(tokens[0])
+            if streamer is not None:
+                streamer.put(torch.tensor(columns[-1]))
+            if plan.criteria:
+                ids = torch.cat([ids, ids.new_tensor(columns[-1])[:, None]], -1)
+                for row in _rows_that_stop(plan.criteria, ids) & live:
+                    live.remove(row)
+                    generator.cancel(jobs[row])
+        if streamer is not None:
+            streamer.end()
+        return torch.cat([plan.input_ids, plan.input_ids.new_tensor(columns).T], -1).long()
+
+    def _on_original(self, shared: StepwiseGenerator | None) -> Any:
+        """Run `generate` itself: a step at a time if anyone gains by that, and if it then calls no script."""
+        keywords, on_token = self._keywords, self._extras.on_token
+        parts = [*(keywords.get("logits_processor") or ()), *(keywords.get("stopping_criteria") or ())]
+        calls_script = any(keywords.get(name) is not None for name in _CALL_SCRIPTS)
+        is_plain = not calls_script and all(map(is_self_contained, parts)) and not keywords.get("token_healing")
+        if not (on_token or (shared and is_plain and can_give_way())):
+            with Randomness(self._extras.seed, self._model.device).in_use():
+                return self._generate(**keywords)
+        generator = shared or StepwiseGenerator(self._model, Resources(1, 1, 1))
+        job = Job(None, seed=self._extras.seed, logprobs=self._logprobs, generate=self._generate, keywords=keywords)
+        with running(generator, [job]):
+            while True:
+                block(Wait(lambda: bool(job.events if on_token else job.is_done), (generator.step,)))
+                while job.events:
+                    match job.events.popleft():
+                        case Failed(error):
+                            raise error
+                        case Finished(output):
+                            return output
+                        case token if on_token:
+                            on_token(token)
+
+
+class _FailedError(Exception):
+    """A generator has failed a job, with this error's argument."""
+
+
+@contextmanager
+def running(generator: Generator, jobs: Sequence[Job], *, is_metered: bool = True) -> Iterator[None]:
+    """Have jobs run for as long as their caller waits, and meter them."""
+    for job in jobs:
+        generator.add(job)
+    try:
+        yield
+    finally:
+        for job in jobs:
+            generator.cancel(job)
+            if is_metered and (usage := meter.get()) and job.written:
+                usage.add(GenerationUsage(0, len(job.written), job.first_token_at))
+                if job.first_token_at and job.last_token_at:
+                    usage.gaps += len(job.written) - 1
+                    usage.gap_seconds += job.last_token_at - job.first_token_at
+
+
+def _next_token(generator: Generator, job: Job) -> NewToken | None:
+    if not job.events:
+        block(Wait(lambda: bool(job.events), (generator.step,)))
+    if isinstance(event := job.events.popleft(), Failed):
+        raise _FailedError(event.error)
+    return event if isinstance(event, NewToken) else None
+
+
+def _is_stateless(job: Job) -> bool:
+    """Whether a job's processors could start again."""
+    return bool(job.options and job.options.rules is not None)
+
+
+def _rows_that_stop(criteria: list[Any], ids: Any) -> set[int]:
+    from transformers import StoppingCriteriaList
+
+    return set(StoppingCriteriaList(criteria)(ids, None).nonzero().flatten().tolist())

@@ -1,0 +1,122 @@
+"""Learn what a call of `generate` means by letting it prepare, and stopping it before the model runs.
+
+Arguments, the model's defaults and each release's own rules have then all had their say, so none can be missed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sagemaker_hf_inference.engines.generators.base import Job, Options
+from sagemaker_hf_inference.engines.generators.rules import rules_of
+from sagemaker_hf_inference.engines.generators.stepwise import option_of
+
+_INPUTS = ("inputs", "input_ids", "input_features")
+_ARGUMENTS = {*_INPUTS, "attention_mask", "decoder_input_ids", "generation_config", "logits_processor"}
+_ARGUMENTS |= {"stopping_criteria", "streamer", "tokenizer", "synced_gpus"}
+# These ask for more than tokens, or do work while the call is being prepared.
+_BEYOND_TOKENS = ("return_dict_in_generate", "token_healing", "synced_gpus")
+_SEARCHES = ("greedy_search", "sample", "beam_search")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A call as one job for each row of its answer."""
+
+    jobs: list[Job]
+    input_ids: Any  # with which the answer's rows begin
+    criteria: list[Any]  # for stopping, beside the length and the end tokens
+    filler: int | None  # for rows that end before others
+
+
+def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) -> Plan | None:
+    """The plan for a call, or None if only `generate` itself can answer it."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    inputs = [given[name] for name in _INPUTS if name in given]
+    if len(inputs) != 1 or not _asks_only_for_tokens(model, given):
+        return None
+    try:
+        prepared = _prepared(model, generate, keywords, inputs[0])
+    except Exception:  # the real call will raise it too
+        return None
+    config, input_ids = prepared["generation_config"], prepared["input_ids"]
+    beams, answers = config.num_beams or 1, config.num_return_sequences or 1
+    if config.get_generation_mode().value not in _SEARCHES or (answers > 1 and (beams > 1 or _has_encoder(model))):
+        return None
+    own = [
+        one for one in prepared["stopping_criteria"] if not any(one is x for x in given.get("stopping_criteria", ()))
+    ]
+    by_kind = {type(one).__name__: one for one in own}
+    length, end = by_kind.get("MaxLengthCriteria"), by_kind.get("EosTokenCriteria")
+    criteria = [one for one in prepared["stopping_criteria"] if one is not length and one is not end]
+    input_ids = input_ids[::beams]
+    rows, width = input_ids.shape
+    if length is None or length.max_length <= width or (beams > 1 and (criteria or "streamer" in given)):
+        return None
+    if criteria and end is None and rows > 1:  # whose rows then go on, though they have stopped
+        return None
+
+    ends, processors = tuple(end.eos_token_id.tolist()) if end is not None else (), tuple(prepared["logits_processor"])
+    rules = rules_of(processors, width, ends)
+    if rules is None and rows > 1:  # an unknown processor may keep something for each row
+        return None
+    options = Options(length.max_length - width, ends, bool(config.do_sample), processors=processors, rules=rules)
+    if beams > 1:
+        options = replace(
+            options, beams=beams, length_penalty=config.length_penalty, early_stopping=config.early_stopping
+        )
+    jobs = _jobs(model, options, input_ids, inputs[0], prepared.get("attention_mask"))
+    if jobs is None:
+        return None
+    for job in jobs:
+        job.generate, job.keywords = generate, keywords
+    pad = None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    return Plan(jobs, input_ids, criteria, ends[0] if beams > 1 and ends and not pad else pad)  # as beam search fills
+
+
+def _has_encoder(model: Any) -> bool:
+    return model.config.is_encoder_decoder
+
+
+def _asks_only_for_tokens(model: Any, given: dict[str, Any]) -> bool:
+    if any(option_of(model, given, name) for name in _BEYOND_TOKENS):
+        return False
+    if option_of(model, given, "cache_implementation") not in (None, "dynamic", "hybrid"):
+        return False
+    return all(name in _ARGUMENTS or hasattr(model.generation_config, name) for name in given)
+
+
+def _prepared(model: Any, generate: Callable[..., Any], keywords: dict[str, Any], inputs: Any) -> dict[str, Any]:
+    """What `generate` hands to its loop."""
+    import torch
+    from transformers.modeling_outputs import BaseModelOutput
+
+    def instead_of_loop(model: Any, input_ids: Any, **prepared: Any) -> dict[str, Any]:
+        return prepared | {"input_ids": input_ids}
+
+    ours: dict[str, Any] = {"custom_generate": instead_of_loop, "streamer": None}
+    if _has_encoder(model):  # which must not run
+        ours["encoder_outputs"] = BaseModelOutput(torch.empty(len(inputs), 1, 1, device=inputs.device))
+    return generate(**keywords | ours)
+
+
+def _jobs(model: Any, options: Options, input_ids: Any, inputs: Any, mask: Any) -> list[Job] | None:
+    """A job for each row, without its padding, unless that is anywhere but at the row's outer end."""
+    rows = input_ids.tolist()
+    if inputs.is_floating_point():
+        features = inputs.detach().float().cpu().numpy()
+        return [Job(options, row, one) for row, one in zip(rows, features, strict=True)] if inputs.ndim == 3 else None
+    texts = inputs.tolist() if _has_encoder(model) else rows
+    if mask is None and _has_encoder(model) and any(model.generation_config.pad_token_id in text for text in texts):
+        return None  # releases differ on whether that is padding
+    masks = [[1] * len(text) for text in texts] if mask is None else mask[:: options.beams].tolist()
+    jobs: list[Job] = []
+    for row, text, flags in zip(rows, texts, masks, strict=True):
+        count = int(sum(flags))
+        if not count or len(flags) != len(text) or flags != sorted(flags, reverse=_has_encoder(model)):
+            return None
+        if _has_encoder(model):
+            jobs.append(Job(options, row, inputs[len(jobs), :count].long().cpu().numpy()))
+        else:
+            jobs.append(Job(options, row[-count:], padding=row[:-count]))
+    return jobs

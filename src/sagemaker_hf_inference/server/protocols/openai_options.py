@@ -1,0 +1,115 @@
+"""From the messages and options of OpenAI's calls to the inputs and parameters of a generation request."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from sagemaker_hf_inference.checks import STOP_TEXTS, number
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.server.protocols.fields import whole_number
+
+# Ignoring one of these would give another answer than the caller asked for.
+_UNSUPPORTED = ("functions", "echo", "suffix", "audio", "web_search_options")
+_OF_OTHER_SERVERS = ("top_k", "min_p", "repetition_penalty")  # which OpenAI's client sends as `extra_body`
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_MAX_ALTERNATIVES, _MAX_BIASES = 20, 1000
+
+
+def messages_in(call: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        chat = list(map(_message, call["messages"]))
+    except (KeyError, TypeError, AttributeError):
+        chat = []
+    if not chat:
+        raise InferenceError('"messages" must be a list of {"role", "content"}, with only text as content.')
+    return chat
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    content = (given.get("content") or "") if given.get("tool_calls") else given["content"]
+    message: dict[str, Any] = {
+        "role": {"developer": "system"}.get(given["role"], given["role"]),
+        "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
+    }
+    if given.get("tool_calls"):
+        message["tool_calls"] = [call | {"function": _function(call["function"])} for call in given["tool_calls"]]
+    if given["role"] == "tool":
+        message |= {name: given[name] for name in ("tool_call_id", "name") if isinstance(given.get(name), str)}
+    return message
+
+
+def _function(given: dict[str, Any]) -> dict[str, Any]:
+    """A call as chat templates take it, with its arguments as an object."""
+    arguments: Any = given.get("arguments") or {}
+    with suppress(ValueError, TypeError, RecursionError):
+        arguments = json.loads(arguments)
+    return {"name": given["name"], "arguments": arguments}
+
+
+def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
+    refused = [name for name in _UNSUPPORTED if call.get(name)] + ["best_of"] * (call.get("best_of") not in (None, 1))
+    if refused:
+        raise InferenceError(f'"{refused[0]}" is not supported. Leave it out.')
+    options = _sampling_in(call) | _penalties_in(call)
+    options |= {name: call[name] for name in _OF_OTHER_SERVERS if call.get(name) not in (None, -1)}
+    length = next((name for name in ("max_completion_tokens", "max_tokens") if call.get(name) is not None), None)
+    if length or not is_chat:
+        options["max_new_tokens"] = whole_number(call, length or "max_tokens", _COMPLETION_TOKENS, lowest=1)
+    stops = [call["stop"]] if isinstance(call.get("stop"), str) else call.get("stop") or []
+    STOP_TEXTS.check("stop", stops)
+    if (schema := _schema_in(call.get("response_format"))) is not None:
+        options["grammar"] = {"type": "json", "value": schema}
+    if alternatives := logprobs_in(call, is_chat=is_chat):
+        options["top_n_tokens"] = alternatives
+    return options | ({"stop": stops} if stops else {})
+
+
+def logprobs_in(call: dict[str, Any], *, is_chat: bool) -> int | None:
+    """For how many alternatives to each token, if log probabilities are wanted at all."""
+    if call.get("logprobs") is None or call["logprobs"] is False:
+        if call.get("top_logprobs"):
+            raise InferenceError('"top_logprobs" needs "logprobs": true.')
+        return None
+    return whole_number(call, "top_logprobs" if is_chat else "logprobs", 0, highest=_MAX_ALTERNATIVES)
+
+
+def _sampling_in(call: dict[str, Any]) -> dict[str, Any]:
+    options = {name: call[name] for name in ("temperature", "top_p", "seed") if call.get(name) is not None}
+    if not all(type(value) in (int, float) and 0 <= value < 2**64 for value in options.values()):
+        raise InferenceError('"temperature", "top_p" and "seed" must be numbers from 0 up.')
+    sampling: dict[str, Any] = {name: float(options.pop(name)) for name in ("temperature", "top_p") if name in options}
+    if sampling:
+        options |= {"do_sample": True, **sampling} if all(sampling.values()) else {"do_sample": False}
+    return options
+
+
+def _penalties_in(call: dict[str, Any]) -> dict[str, Any]:
+    options = {name: call[name] for name in ("presence_penalty", "frequency_penalty") if call.get(name)}
+    for name, value in options.items():
+        number(-2, 2).check(name, value)
+    if biases := call.get("logit_bias"):
+        are_ids = isinstance(biases, dict) and all(
+            key.isascii() and key.isdecimal() and len(key) < 10 for key in biases
+        )
+        if not are_ids or len(biases) > _MAX_BIASES or not all(map(number(-100, 100).accepts, biases.values())):
+            raise InferenceError(f'"logit_bias" must give up to {_MAX_BIASES} token ids a number from -100 to 100.')
+        options["sequence_bias"] = [[[int(token)], float(bias)] for token, bias in biases.items()]
+    return options
+
+
+def _schema_in(form: Any) -> dict[str, Any] | None:
+    match form:
+        case None | {"type": "text"}:
+            return None
+        # The second is how Text Generation Inference's clients write it.
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json" | "json_object",
+            "value": dict(schema),
+        }:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+    raise InferenceError(
+        '"response_format" must be {"type": "json_object"}, '
+        'or {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}.'
+    )

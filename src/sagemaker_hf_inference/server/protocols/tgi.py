@@ -1,0 +1,60 @@
+"""The routes of Text Generation Inference, whose defaults differ from a pipeline's: greedy, and only the new text."""
+
+import json
+from typing import Any
+
+from sagemaker_hf_inference.codecs.json_format import read_object, write_json
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import Description, Response, value_in
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of, require_answer, task_of
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+
+PATHS = ("/", "/generate", "/generate_stream")
+_NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typical_p": (1,)}
+_TASKS = ("text-generation", "text2text-generation")
+
+
+def generates(description: Description | None) -> bool:
+    return task_of(description) in _TASKS
+
+
+def read_call(body: bytes, path: str, task: str | None, settings: Settings) -> tuple[bytes, bool]:
+    """The body for /invocations, and whether it asks for a stream."""
+    call = read_object(body, settings)
+    if not isinstance(call.get("inputs"), str) or not isinstance(call.get("parameters"), dict | None):
+        raise InferenceError('Send {"inputs": "a text", "parameters": {...}}.')
+    given = {name: value for name, value in (call.get("parameters") or {}).items() if value is not None}
+    samples = any(given[name] not in neutral for name, neutral in _NEUTRAL_SAMPLING.items() if name in given)
+    parameters = given | {"do_sample": True} if samples else given
+    defaults: dict[str, Any] = {"do_sample": False, "num_beams": 1}
+    if task == "text-generation":
+        defaults["return_full_text"] = False
+    elif parameters.get("return_full_text") is False:  # which is all that an encoder-decoder gives
+        del parameters["return_full_text"]
+    if parameters.get("do_sample"):  # where a pipeline has 0.7 and 50
+        defaults |= {"temperature": 1.0, "top_k": 0}
+    defaults = {name: value for name, value in defaults.items() if name not in (settings.parameters or {})}
+    stream = path == "/generate_stream" or (path == "/" and call.get("stream") is True)
+    return body_with(json.dumps(call["inputs"]), members_of(defaults | parameters), stream=stream), stream
+
+
+def stream_in(answer: Answer) -> LiveStream:
+    if isinstance(answer, Response):
+        require_answer(answer)
+        raise InferenceError("The script answered all at once. Use /generate, or have it return an iterator.")
+    return answer
+
+
+def write_answer(bodies: list[bytes], in_list: bool) -> Written:
+    answer = value_in(bodies[0])
+    answer = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
+    answer = {"generated_text": answer} if isinstance(answer, str) else answer
+    if not isinstance(answer, dict) or "generated_text" not in answer:
+        raise InferenceError('This route answers with one "generated_text", and the model gave none. Use /invocations.')
+    return write_json([answer] if in_list else answer), {}
+
+
+def error_body(path: str, error: InferenceError) -> Any:
+    kind = "validation" if error.status < 500 else "overloaded" if error.status == 503 else "generation"
+    return {"error": error.message, "error_type": kind} if path in PATHS and error.status != 405 else None

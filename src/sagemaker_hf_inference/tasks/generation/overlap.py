@@ -1,0 +1,64 @@
+"""Let the calls of a task that generates run side by side. Each is its pipeline's own, paused while it waits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.discovery import writes_text
+from sagemaker_hf_inference.engines.patching.generate import generators_of
+from sagemaker_hf_inference.engines.patching.generators import install_generators
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
+from sagemaker_hf_inference.threads import pausable
+from sagemaker_hf_inference.waiting import Pausable, Result, together
+
+_MIN_FREE_PER_WEIGHT = 8  # bytes, for its copy in fp32 and the engine's
+
+
+class GeneratingTask(Task):
+    _calls_under_way = 0
+
+    def prepare(self, options: EngineOptions) -> None:
+        model: Any = getattr(self.model, "model", None)
+        if not writes_text(model):
+            super().prepare(options)
+            return
+        # A subclass may keep a request's data in itself.
+        options = replace(options, overlaps=options.batches_hooks or (options.overlaps and self.is_stock))
+        if self.is_ours and model.device.type == "cpu" and _fits_in_fp32(model):
+            model.float()
+        super().prepare(options)
+        if self.is_ours:
+            install_generators(model, self.model, options)
+        generators = generators_of(model)
+        self.batches = self.generates = bool(generators and generators.stepwise) and self.is_stock
+        self.name_engines()
+
+    @property
+    def is_stock(self) -> bool:
+        return self.known_parameters is not None
+
+    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+        if not self.generates:
+            return (yield from super().predict(calls))
+        return (yield from together(map(self.outcome_of, calls), self.has_room))
+
+    def has_room(self) -> bool:
+        """Whether a request may begin on another of its inputs. Its first never waits."""
+        return self.generates and self._calls_under_way < self.settings.batch_size
+
+    def beside_others(self, work: Callable[[], Result]) -> Pausable[Result]:
+        if not self.generates:
+            return work()
+        self._calls_under_way += 1
+        try:
+            return (yield from pausable(work))
+        finally:
+            self._calls_under_way -= 1
+
+
+def _fits_in_fp32(model: Any) -> bool:
+    """Whether there is memory to widen half weights, which a CPU computes slowly and with other answers."""
+    is_half = str(model.dtype) in ("torch.float16", "torch.bfloat16") and not getattr(model, "is_quantized", False)
+    return is_half and _MIN_FREE_PER_WEIGHT * model.num_parameters() < hardware.free_memory_bytes()

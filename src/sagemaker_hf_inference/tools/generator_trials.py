@@ -1,0 +1,77 @@
+"""For `optimize`: convert a generating model at each precision, and time it on the same prompts as the original."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.checking.generation import jobs_for, run_all
+from sagemaker_hf_inference.engines.compile.conversion import Original, converted
+from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Job
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.patching.generators import original_of, resources_for
+from sagemaker_hf_inference.engines.patching.suitability import is_stock
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.tools.trial import Trial, timed
+
+_ALONE = 3  # prompts
+
+
+def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -> list[Trial]:
+    entries = [select.generator_entries(model, Choice(may_compile=is_stock(model)))[0] for model in models]
+    kinds = [entry.generator for entry in entries if entry.generator]
+    if len(kinds) < len(models) or len({kind.name for kind in kinds}) > 1:
+        names = ", ".join(type(model).__name__ for model in models)
+        raise StartupError(f"No one engine converts {names}, so there is nothing to optimize. Serve it as it is.")
+    originals = [original_of(model, holder, options) for model in models]
+    speeds = [
+        (seconds := _seconds(partial(_one_at_a_time, one.model), _jobs(one)[:_ALONE]), seconds) for one in originals
+    ]
+    first = timed(Trial("torch", "fp32", same="the original", generates=True), speeds)
+    return [first, *(_try(kinds, originals, precision, options) for precision in entries[0].cpu)]
+
+
+def _try(
+    kinds: list[type[ConvertedGenerator]], originals: list[Original], precision: str, options: EngineOptions
+) -> Trial:
+    trial, agreements, speeds = Trial(kinds[0].name, precision, generates=True), [], []
+    print(f"Trying {trial.engine} at {precision}", file=sys.stderr)
+    try:
+        for kind, original in zip(kinds, originals, strict=True):
+            made = converted(kind, original, precision, resources_for(original.model, options), options)
+            agreements.append(made.agreement)
+            trial.folders.append(str(made.folder))
+            run, jobs = partial(run_all, made.generator), _jobs(original)
+            alone = sum(_seconds(run, [job]) for job in jobs[:_ALONE]) / len(jobs[:_ALONE])
+            speeds.append((alone, _seconds(run, jobs[_ALONE:] or _jobs(original))))
+    except CompileError as error:
+        return Trial(trial.engine, precision, str(error))
+    trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
+    return timed(trial, speeds)
+
+
+def _jobs(original: Original) -> list[Job]:
+    return jobs_for(original.model, original.samples, "int8", sys.maxsize)
+
+
+def _seconds(run: Callable[[list[Job]], None], jobs: list[Job]) -> float:
+    """For each new token."""
+    started = time.perf_counter()
+    run(jobs)
+    return (time.perf_counter() - started) / sum(len(job.written) for job in jobs)
+
+
+def _one_at_a_time(model: Any, jobs: list[Job]) -> None:
+    import torch
+    from transformers import GenerationMixin
+
+    for job in jobs:
+        assert job.options
+        inputs = {"input_ids": torch.tensor([job.prompt])}
+        if job.source is not None:
+            inputs = {"inputs": torch.from_numpy(job.source)[None], "decoder_input_ids": inputs["input_ids"]}
+        options = {"max_new_tokens": job.options.max_new_tokens, "do_sample": False, "num_beams": 1}
+        job.written = GenerationMixin.generate(model, **inputs, **options)[0, len(job.prompt) :].tolist()

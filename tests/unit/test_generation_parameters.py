@@ -1,0 +1,132 @@
+"""Text Generation Inference's parameters, grammars, and tools, on the default task."""
+
+import json
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.server.protocols.tool_calls import CallFinder, ToolCall, tools_in
+from tests.support import models
+from tests.support.generation import GREEDY, bodies, events_of
+from tests.support.services import load_service, request
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"tide": {"enum": ["ebb", "flood"]}, "safe": {"$ref": "#/$defs/flag"}},
+    "required": ["tide", "safe"],
+    "additionalProperties": False,
+    "$defs": {"flag": {"type": "boolean"}},
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("log", "warn")]
+NEW_TEXT = {"return_full_text": False}
+
+
+@pytest.fixture(scope="module")
+def writer():
+    return load_service(models.from_hub(models.GENERATION))
+
+
+@pytest.fixture(scope="module")
+def chatter(tmp_path_factory):
+    return load_service(models.tiny_writer("LlamaForCausalLM", tmp_path_factory.mktemp("llama")))
+
+
+def test_details(writer):
+    (answer,) = writer.ask("1, 2, 3,", details=True, stop_sequences=[", 5"], watermark=False, temperature=0)
+    details = answer["details"]
+    assert (answer["generated_text"], details["finish_reason"]) == ("1, 2, 3, 4, 5", "stop_sequence")
+    assert ([token["text"] for token in details["tokens"]], details["generated_tokens"]) == ([" 4", ",", " 5"], 3)
+    assert writer.ask(["1,", "a,"], details=True, **GREEDY)[1][0]["details"]["finish_reason"] == "length"
+
+
+def test_a_stop_text_in_the_prompt_stops_nothing(writer):
+    assert writer.ask("1, 2, 3,", stop=["3,", "7"], **GREEDY) == [{"generated_text": "1, 2, 3, 4, 5, 6, 7"}]
+
+
+def test_truncate_keeps_the_end(writer):
+    long = "word " * 2000 + "1, 2, 3,"
+    assert writer.ask(long, truncate=6, **GREEDY | NEW_TEXT) == writer.ask(" 1, 2, 3,", **GREEDY | NEW_TEXT)
+    assert writer.ask(long, truncate=6, **GREEDY)[0]["generated_text"].startswith(long + " 4")
+
+
+def test_a_stream_may_repeat_its_prompt(writer):
+    body = {"inputs": "1, 2,", "parameters": GREEDY | {"return_full_text": True}, "stream": True}
+    assert events_of(writer.send(body).body)[-1]["generated_text"] == writer.ask("1, 2,", **GREEDY)[0]["generated_text"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "named"),
+    [
+        ({"watermark": True}, "watermark"),
+        ({"best_of": 2}, "best_of"),
+        ({"details": True, "num_beams": 2}, "num_beams"),
+        ({"grammar": {"type": "lark", "value": "start: /a/"}}, "grammar"),
+        ({"grammar": {"type": "regex", "value": "(a"}}, "cannot be enforced"),
+        ({"grammar": {"type": "json", "value": "{"}}, "cannot be enforced"),
+        ({"grammar": {"type": "json", "value": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"grammar": {"type": "json", "value": {"$ref": "file:///no/such/schema.json"}}}, "cannot be enforced"),
+        ({"grammar": {"type": "regex", "value": "a"}, "min_new_tokens": 5}, "min_new_tokens"),
+    ],
+)
+def test_refusals(writer, parameters, named):
+    assert named in writer.refusal("Once", **GREEDY | parameters)
+
+
+def test_each_answer_keeps_to_its_own_grammar(chatter):
+    grammars = [{"type": "json", "value": SCHEMA}, {"type": "regex", "value": r"\d{3}-[a-c]"}, None] * 2
+    sampled = NEW_TEXT | {"max_new_tokens": 50, "do_sample": True}
+    answers = bodies(
+        chatter.handle([request({"inputs": "Say", "parameters": sampled | {"grammar": one}}) for one in grammars])
+    )
+    texts = [answer[0]["generated_text"] for answer in answers]
+    assert all(
+        json.loads(text)["tide"] in ("ebb", "flood") and type(json.loads(text)["safe"]) is bool for text in texts[::3]
+    )
+    assert all(re.fullmatch(r"\d{3}-[a-c]", text) for text in texts[1::3])
+    assert all(len(text) > 60 for text in texts[2::3])
+
+
+def test_an_answer_without_a_length_may_fill_the_context(chatter):
+    chat = [{"role": "user", "content": "Go on."}]
+    asked = request({"inputs": chat, "parameters": {"do_sample": False, "eos_token_id": 9}, "stream": True})
+    details = events_of(chatter.handle([replace(asked, fills_context=True)])[0].body)[-1]["details"]
+    assert (details["finish_reason"], details["input_length"] + details["generated_tokens"]) == ("length", 257)
+
+
+def test_tools_reach_a_template_that_knows_none(chatter):
+    chat = [{"role": "user", "content": "Go on."}]
+    plain, with_tools = (
+        chatter.send({"inputs": chat, "parameters": GREEDY | one}) for one in ({}, {"tools": TOOLS[:1]})
+    )
+    assert with_tools.usage.generation.prompt_tokens > plain.usage.generation.prompt_tokens + 50
+    assert json.loads(with_tools.body)[0]["generated_text"][0] == chat[0]
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "names"),
+    [
+        ('Wait. <tool_call>\n{"name": "log", "arguments": {}}\n</tool_call>', "Wait. ", ["log"]),
+        ('<tool_call>{"name": "log", "arguments": {}}; {"name": "warn", "arguments": {}}', "", ["log", "warn"]),
+        (' {"name": "warn", "parameters": {}}', "", ["warn"]),
+        ('[{"name": "log", "arguments": {}}]', "", ["log"]),
+        ('{"name": "other", "arguments": {}}', None, []),
+        ('<tool_call>{"name": "log", "argu', None, []),
+        ("1 < 2, and <tool is a word <", None, []),
+        ("[" * 5000, None, []),
+    ],
+    ids=range(8),
+)
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+def test_calls_are_found_however_the_text_arrives(written, text, names, size):
+    finder = CallFinder(tools_in({"tools": TOOLS}))
+    released = "".join(finder.release(written[at : at + size]) for at in range(0, len(written), size))
+    rest, calls = finder.finish()
+    assert (released + rest, calls) == (written if text is None else text, [ToolCall(name, {}) for name in names])
+
+
+@pytest.mark.parametrize("call", [{"tools": [{"type": "function"}]}, {"tool_choice": "required"}, {"tools": "log"}])
+def test_tools_that_cannot_be_read(call):
+    with pytest.raises(InferenceError, match="tool"):
+        tools_in(call)

@@ -1,0 +1,321 @@
+"""Each generator keeps `generate`'s answers, whatever shares its batch."""
+
+import json
+import random
+import threading
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from sagemaker_hf_inference.engines.generators.base import Finished, Job, Options
+from sagemaker_hf_inference.engines.generators.openvino import OpenVinoGenerator
+from sagemaker_hf_inference.engines.patching.generate import generators_of
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.handler.scheduler import Scheduler
+from tests.support import models
+from tests.support.generation import (
+    GREEDY,
+    PROMPTS,
+    answered,
+    bodies,
+    counting_passes,
+    events_of,
+    held_jobs,
+    run_until,
+    tokens_in,
+)
+from tests.support.media import in_base64, tone
+from tests.support.services import close_to, load_service, request
+
+HAS_CONTINUOUS_BATCHING = hasattr(transformers, "ContinuousBatchingConfig")
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return models.tiny_writer("LlamaForCausalLM", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def original(llama):
+    return transformers.pipeline("text-generation", str(llama))
+
+
+@pytest.fixture(scope="module", params=["auto", "torch"])
+def writer(request, llama):
+    return load_service(llama, SAGEMAKER_HF_ENGINE=request.param)
+
+
+def asking(prompt, stream=False, **parameters):
+    return request({"inputs": prompt, "parameters": GREEDY | parameters, "stream": stream})
+
+
+@pytest.mark.parametrize(
+    ("class_name", "config"),
+    [
+        ("LlamaForCausalLM", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 32}, "mlp_bias": True}),
+        ("Qwen2ForCausalLM", {"tie_word_embeddings": True}),
+        ("Qwen3ForCausalLM", {"head_dim": 32}),
+        ("MistralForCausalLM", {"sliding_window": 128, "num_key_value_heads": 4}),
+    ],
+)
+def test_the_llama_family_runs_on_openvino(load, tmp_path, class_name, config):
+    service = load(models.tiny_writer(class_name, tmp_path, **config))
+    expected = transformers.pipeline("text-generation", str(tmp_path))([*PROMPTS, "B " * 150], **GREEDY)
+    with counting_passes(service.pipeline.model) as passes:
+        assert bodies(service.handle([asking(prompt) for prompt in PROMPTS])) == expected[:-1]
+    assert (service.description.engine, passes) == ("openvino, fp32", [])
+    assert service.ask("B " * 150, **GREEDY) == expected[-1]  # longer than Mistral's window
+
+
+def test_half_weights_are_computed_in_fp32(load, llama, tmp_path):
+    transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path)
+    widened = transformers.pipeline("text-generation", str(tmp_path), dtype=torch.float32)
+    assert load(tmp_path).ask(PROMPTS, **GREEDY) == widened(PROMPTS, **GREEDY)
+    script = "import transformers\ndef load_fn(d): return transformers.pipeline('text-generation', d, dtype='bfloat16')"
+    service = load(models.with_script(tmp_path, script))
+    assert (service.pipeline.model.dtype, service.ask(PROMPTS, **GREEDY)) == (
+        torch.bfloat16,
+        widened(PROMPTS, **GREEDY),
+    )
+
+
+def test_no_option_is_dropped_and_none_reaches_a_neighbour(writer, original):
+    plain = original.model.generate(**original.tokenizer(PROMPTS[1], return_tensors="pt"), **GREEDY)[0, -8:].tolist()
+    options = [
+        {},
+        {"max_new_tokens": 3},
+        {"max_new_tokens": 200, "min_new_tokens": 150, "repetition_penalty": 1.1},
+        {"max_new_tokens": 40, "repetition_penalty": 0.3},
+        {"eos_token_id": plain[2]},
+        {"eos_token_id": [plain[2], 60_000]},
+        {"eos_token_id": plain[2], "min_new_tokens": 5},
+        {"suppress_tokens": plain[:1]},
+        {"begin_suppress_tokens": plain[:1]},
+        {"bad_words_ids": [plain[1:3]]},
+        {"sequence_bias": [[[5], 100.0]]},
+        {"sequence_bias": [[[5], 100.0]], "no_repeat_ngram_size": 2},
+        {"forced_eos_token_id": 7},
+        {"guidance_scale": 3.0},
+        {"num_beams": 3, "num_return_sequences": 2},
+    ]
+    expected = [original(PROMPTS[1], **GREEDY | one) for one in options]
+    assert expected.count(expected[0]) == 1
+    assert bodies(writer.handle([asking(PROMPTS[1], **one) for one in options])) == expected
+
+
+def test_penalties_count_only_the_answer(writer):
+    biased = {"sequence_bias": [[[5], 100.0], [[6], 96.5]], "details": True, "max_new_tokens": 30}
+
+    def sixes(**penalty):
+        tokens = writer.ask("&&&&", **GREEDY | biased | penalty)[0]["details"]["tokens"]
+        return [token["id"] for token in tokens].count(6)
+
+    assert sixes(frequency_penalty=2) > sixes(presence_penalty=2) >= 0
+    assert sixes(frequency_penalty=2) in range(10, 16)
+
+
+def test_each_request_has_its_own_seed(writer):
+    sampled = {"do_sample": True, "temperature": 1.5, "max_new_tokens": 12}
+    variants = [{"seed": 1}, {"seed": 2}, {"seed": 3, "guidance_scale": 2.0}, {"seed": 4, "typical_p": 0.1}]
+    alone = [writer.ask("Once", **sampled | one) for one in variants]
+    together = bodies(writer.handle([asking("Once", **sampled | one) for one in [{}, {}, *variants, *variants]]))
+    assert together[2:] == alone * 2
+    assert len({json.dumps(one) for one in together}) == 6
+
+
+def test_sampling_has_the_distribution_of_generate(llama, original):
+    generator = generators_of(load_service(llama).pipeline.model).ready[0]
+    rules, prompt = {"temperature": 1.5, "top_k": 8, "top_p": 0.6}, [464, 25451]
+    scores = original.model(torch.tensor([prompt])).logits[:, -1].detach() / 1.5
+    expected = transformers.TopPLogitsWarper(0.6)(None, transformers.TopKLogitsWarper(8)(None, scores)).softmax(-1)[0]
+    jobs = [Job(Options(1, samples=True, rules=rules), prompt, seed=seed) for seed in range(1000)]
+    for job in jobs:
+        generator.add(job)
+    while not all(job.is_done for job in jobs):
+        generator.step()
+    shares = {token: count / len(jobs) for token, count in Counter(job.written[0] for job in jobs).items()}
+    assert shares == close_to({token: float(expected[token]) for token in expected.nonzero().flatten().tolist()}, 0.05)
+
+
+def test_log_probabilities_are_the_models_own(writer, original):
+    for extra in ({}, {"top_n_tokens": 3}, {"guidance_scale": 1.0, "do_sample": True, "temperature": 0.5, "seed": 4}):
+        details = writer.ask("The harbour", **GREEDY | extra, details=True)[0]["details"]
+        ids = [token["id"] for token in details["tokens"]]
+        scores = original.model(torch.tensor([[464, 39720, *ids]])).logits[0, 1:-1].log_softmax(-1)
+        assert original.tokenizer("The harbour")["input_ids"] == [464, 39720]
+        assert [token["logprob"] for token in details["tokens"]] == close_to(scores[range(8), ids])
+        if "top_n_tokens" in extra:
+            assert [[one["id"] for one in top] for top in details["top_tokens"]] == scores.topk(3).indices.tolist()
+
+
+def test_requests_join_and_leave_between_steps(writer, original):
+    scheduler, threads = Scheduler(writer), threading.active_count()
+    scheduler.submit({0: asking("One", stream=True, max_new_tokens=200), 1: asking("Two", max_new_tokens=200)})
+    events = run_until(scheduler, lambda events: len(tokens_in(events, 0)) >= 3)
+    scheduler.submit({2: asking("Three")})
+    run_until(scheduler, answered, events)
+    assert (answered(events), held_jobs(writer.pipeline.model)) == ([2], 2)
+    assert len(tokens_in(events, 0)) in range(10, 30)
+    assert json.loads(next(one for one in events if one.number == 2).response.body) == original("Three", **GREEDY)
+
+    scheduler.cancel(0)
+    assert held_jobs(writer.pipeline.model) == 1
+    scheduler.cancel(1)
+    assert (held_jobs(writer.pipeline.model), len(scheduler)) == (0, 0)
+    assert threading.active_count() <= threads + 2  # those that have just been told to end
+
+
+@pytest.mark.skipif(not HAS_CONTINUOUS_BATCHING, reason="needs a later transformers")
+def test_another_architecture_shares_steps_and_prefixes_on_torch(load):
+    service, prefix = load(models.from_hub(models.GENERATION)), "You are a patient guide to the harbour. " * 12
+    prompts = [prefix + prompt for prompt in PROMPTS]
+    expected = transformers.pipeline("text-generation", models.GENERATION)(prompts, **GREEDY)
+    with counting_passes(service.pipeline.model) as passes:
+        assert service.ask(prompts, **GREEDY) == expected
+    assert len(passes) < 20
+    read = []
+    service.pipeline.model.transformer.wte.register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+    service.ask(prefix + "Well?", **GREEDY)
+    assert 0 < max(read) < 40
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+def test_a_full_cache_makes_requests_wait(load, llama, original, engine):
+    service = load(llama, SAGEMAKER_HF_KV_CACHE_TOKENS="128", SAGEMAKER_HF_ENGINE=engine)
+    prompts, long = [*PROMPTS, *(f"{one} and" for one in PROMPTS), "C " * 100], GREEDY | {"max_new_tokens": 50}
+    assert bodies(service.handle([asking(prompt, **long) for prompt in prompts])) == original(prompts, **long)
+
+
+@pytest.mark.parametrize(("cache", "longest", "new_tokens"), [(256, 70, 30), (1500, 700, 8), (3000, 2200, 140)])
+def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(load, tmp_path, cache, longest, new_tokens):
+    models.tiny("LlamaForCausalLM", tmp_path, hidden_size=64, num_hidden_layers=1, max_position_embeddings=4096)
+    generator = generators_of(load(tmp_path, SAGEMAKER_HF_KV_CACHE_TOKENS=str(cache)).pipeline.model).ready[0]
+    chance = random.Random(0)
+    shared = [[chance.randrange(9) for _ in range(longest)] for _ in range(3)]
+    prompts = [[*chance.choice(shared)[: chance.randrange(1, longest)], chance.randrange(9)] for _ in range(12)]
+
+    def job_for(prompt):
+        generator.add(job := Job(Options(new_tokens), prompt))
+        return job
+
+    expected = []
+    for job in map(job_for, prompts):
+        while not job.is_done:
+            generator.step()
+        expected.append(job.written)
+    jobs = []
+    for _ in range(1500):
+        live = [job for job in jobs if not job.is_done]
+        if len(live) < 10 and chance.random() < 0.5:
+            jobs.append(job_for(chance.choice(prompts)))
+        if live and chance.random() < 2 / new_tokens:
+            generator.cancel(chance.choice(live))
+        generator.step()
+    assert sum(isinstance(job.events[-1], Finished) for job in jobs if job.events) > 3
+    assert all(job.written == expected[prompts.index(job.prompt)][: len(job.written)] for job in jobs)
+
+
+def test_a_failed_step_costs_no_answer(load, llama, original, monkeypatch):
+    service = load(llama)
+    with monkeypatch.context() as patch:
+        patch.setattr(OpenVinoGenerator, "_step", lambda self: 1 / 0)
+        assert service.ask(PROMPTS, **GREEDY) == original(PROMPTS, **GREEDY)
+    with counting_passes(service.pipeline.model) as passes:
+        assert (service.ask(PROMPTS, **GREEDY), passes) == (original(PROMPTS, **GREEDY), [])
+
+
+def test_a_wrong_conversion_never_serves(load, tmp_path, monkeypatch, caplog):
+    folder, convert = models.tiny_writer("LlamaForCausalLM", tmp_path, rms_norm_eps=1e-4), OpenVinoGenerator.convert
+
+    def wrongly(model, *arguments):
+        model.model.rotary_emb.inv_freq *= 2
+        convert(model, *arguments)
+
+    monkeypatch.setattr(OpenVinoGenerator, "convert", staticmethod(wrongly))
+    assert load(folder).description.engine == "torch, fp32"
+    assert "differ from the original" in caplog.text
+    with pytest.raises(StartupError, match="cannot run on openvino"):
+        load(folder, SAGEMAKER_HF_ENGINE="openvino")
+    monkeypatch.setattr(OpenVinoGenerator, "convert", staticmethod(convert))
+    assert load(folder).description.engine == "openvino, fp32"
+
+
+def test_int8(load, tmp_path):
+    service = load(
+        models.tiny_writer("LlamaForCausalLM", tmp_path, initializer_range=0.1), SAGEMAKER_HF_PRECISION="int8"
+    )
+    assert service.description.engine == "openvino, int8"
+    assert service.ask(PROMPTS, **GREEDY) == [service.ask(prompt, **GREEDY) for prompt in PROMPTS]
+    translator = load(models.from_hub(models.SEQ2SEQ), SAGEMAKER_HF_PRECISION="int8")
+    with counting_passes(translator.pipeline.model) as passes:
+        assert translator.ask("What colour is the sky?") == [{"generated_text": "blue"}]
+    assert (translator.description.engine, passes) == ("ctranslate2, int8", [])
+    with pytest.raises(StartupError, match="choose from: torch at fp32"):
+        load(models.from_hub(models.GENERATION), SAGEMAKER_HF_PRECISION="int8")
+
+
+QUESTIONS = ["Translate to German: The house is small.", "What colour is the sky?", "Summarize: " + "It rained. " * 9]
+
+
+@pytest.fixture(scope="module")
+def translator():
+    return load_service(models.from_hub(models.SEQ2SEQ))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_on_torch"),
+    [
+        ({"num_beams": 1}, False),
+        ({"num_beams": 1, "min_new_tokens": 9, "no_repeat_ngram_size": 2, "bad_words_ids": [[1692]]}, False),
+        ({"num_beams": 1, "forced_bos_token_id": 37, "forced_eos_token_id": 1, "max_new_tokens": 5}, False),
+        ({"num_beams": 3, "early_stopping": True, "length_penalty": 2.0}, False),
+        ({"num_beams": 3}, True),
+        ({"num_beams": 3, "early_stopping": True, "min_new_tokens": 9}, True),
+        ({"num_beams": 1, "repetition_penalty": 1.5}, True),
+    ],
+)
+def test_encoder_decoders_batch_on_ctranslate2_or_padded(translator, options, is_on_torch):
+    options = {"max_new_tokens": 12} | options
+    original = transformers.pipeline("text2text-generation", models.SEQ2SEQ)
+    expected = [original(text, **options) for text in QUESTIONS]
+    with counting_passes(translator.pipeline.model) as passes:
+        assert (
+            bodies(translator.handle([request({"inputs": one, "parameters": options}) for one in QUESTIONS]))
+            == expected
+        )
+    assert max(passes, default=0) == is_on_torch * len(QUESTIONS) * options["num_beams"]
+
+
+def test_encoder_decoders_stream_side_by_side(translator):
+    asked = [{}, {}, {"repetition_penalty": 1.5}, {"repetition_penalty": 1.5, "stop": ["ist"]}, {"stop": ["ist"]}]
+    responses = translator.handle([asking(QUESTIONS[0], stream=True, **one) for one in asked])
+    texts = [events_of(response.body)[-1]["generated_text"] for response in responses]
+    assert texts == ["Das Haus ist kleine."] * 3 + ["Das Haus ist"] * 2
+
+
+@pytest.mark.parametrize("class_name", ["BartForConditionalGeneration", "MarianMTModel"])
+def test_bart_and_marian(load, tmp_path, class_name):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    models.tiny(class_name, tmp_path, init_std=0.3, decoder_start_token_id=2, forced_eos_token_id=None, **sizes)
+    service = load(tmp_path, HF_TASK="text2text-generation")
+    original = transformers.pipeline("text2text-generation", str(tmp_path))
+    assert service.description.engine == "ctranslate2, fp32"
+    for options in ({"num_beams": 1}, {"num_beams": 2, "early_stopping": True}, {"num_beams": 2}):
+        assert service.ask(QUESTIONS, **GREEDY | options) == original(QUESTIONS, **GREEDY | options)
+
+
+@pytest.mark.parametrize("engine", ["ctranslate2", "torch"])
+def test_whisper_batches(load, engine):
+    service = load(models.from_hub(models.SPEECH), SAGEMAKER_HF_ENGINE=engine)
+    original = load_service(models.from_hub(models.SPEECH), SAGEMAKER_HF_ENGINE="torch")
+    sounds = [in_base64(tone(seconds)) for seconds in (1, 3)]
+    for options in ({"num_beams": 1}, {"num_beams": 1, "return_timestamps": True, "prompt": "Bells."}):
+        asked = [request({"inputs": one, "parameters": options | {"max_new_tokens": 6}}) for one in sounds]
+        expected = [bodies(original.handle([one]))[0] for one in asked]
+        with counting_passes(service.pipeline.model) as passes:
+            assert bodies(service.handle(asked)) == expected
+        assert (2 in passes) if engine == "torch" else not passes
