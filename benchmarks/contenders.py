@@ -69,7 +69,7 @@ def incumbent_python() -> str:
 def body_for(contender: Contender, request: Any) -> tuple[bytes, dict[str, str]]:
     """A request's body and headers. Bytes are a recording."""
     if isinstance(request, bytes):
-        return request, {"Content-Type": "audio/wav"}
+        return request, {"Content-Type": "audio/x-audio"}
     return json.dumps(contender.to_body(request)).encode(), JSON
 
 

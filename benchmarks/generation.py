@@ -101,12 +101,12 @@ def in_fp32(model_id: str, scratch: Path) -> Path:
     return folder
 
 
-def llama_cpp(program: Path, model: Path, dtype: str, scratch: Path) -> Contender:
-    file, python = scratch / f"{dtype}.gguf", contenders.environment("gguf", "gguf", "safetensors")
-    subprocess.run([python, contenders.ROOT / "benchmarks/peers/write_gguf.py", model, file, dtype], check=True)
+def llama_cpp(program: Path, model: Path, scratch: Path) -> Contender:
+    file, python = scratch / "model.gguf", contenders.environment("gguf", "gguf", "safetensors")
+    subprocess.run([python, contenders.ROOT / "benchmarks/peers/write_gguf.py", model, file], check=True)
     flags = ["--parallel", "16", "--ctx-size", "4096", "--threads", str(hardware.cpu_count()), "--host", "127.0.0.1"]
     return Contender(
-        f"llama.cpp, {dtype}",
+        "llama.cpp",
         lambda port, _: [str(program), "--model", str(file), "--port", str(port), *flags],
         path="/completion",
         to_body=lambda one: {"prompt": one["inputs"], "n_predict": NEW_TOKENS, "temperature": 0, "ignore_eos": True},
@@ -124,7 +124,7 @@ def decoder(prompts: list[str], llama_server: Path | None, scratch: Path) -> Non
     model = in_fp32(CHAT, scratch)
     entrants = [ours(server, model, "--server", server) for server in SERVERS]
     entrants.append(ours("native, int8", model, "--precision", "int8"))
-    entrants += [llama_cpp(llama_server, model, dtype, scratch) for dtype in ("float32", "float16") if llama_server]
+    entrants += [llama_cpp(llama_server, model, scratch)] if llama_server else []
     requests = [{"inputs": prompt, "parameters": GREEDY | {"return_full_text": False}} for prompt in prompts]
     with ExitStack() as stack:
         field = Field(stack, incumbents(model), entrants, requests)

@@ -1,4 +1,4 @@
-"""Write a Llama checkpoint in fp32 as GGUF, for llama.cpp: write_gguf.py FOLDER OUTPUT float32|float16."""
+"""Write a Llama checkpoint in fp32 as GGUF, for llama.cpp: write_gguf.py FOLDER OUTPUT."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 from safetensors.numpy import load_file
 
-folder, output, dtype = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+folder, output = Path(sys.argv[1]), sys.argv[2]
 config, words = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
 heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 
@@ -34,7 +34,7 @@ names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layer
 for name, weight in load_file(folder / "model.safetensors").items():
     if count := heads.get(name.split(".")[-2]):  # it turns neighbouring numbers of a head, not its two halves
         weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
-    writer.add_tensor(names.get_name(name, (".weight",)), weight.astype(dtype) if weight.ndim == 2 else weight)
+    writer.add_tensor(names.get_name(name, (".weight",)), weight)
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()

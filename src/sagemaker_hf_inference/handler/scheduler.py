@@ -9,15 +9,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
-from sagemaker_hf_inference.handler.service import Answering, HandlerService
+from sagemaker_hf_inference.handler.jobs import Job, StreamJob
+from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import (
-    STREAM_BUFFER_BYTES,
     Answered,
     Ended,
     Event,
@@ -36,33 +35,12 @@ _MAX_SMALL_COST = 2  # calls of the model
 _MAX_SHARE_TOGETHER, _MAX_SHARE_OF_LARGE = 0.25, 1
 
 
-@dataclass(eq=False)
-class _Job:
-    """Requests that are predicted together."""
-
-    numbers: dict[Exchange, int]  # of those that are still to be answered
-    work: Answering
-    cost: float = 0
-    seconds: float = 0  # that each has had: its share of the job's turns
-    wait: Wait | None = None  # the latest, once it has waited for a generator
-
-
-@dataclass(eq=False)
-class _StreamJob:
-    number: int
-    stream: Stream
-    collected: bytearray | None  # for a request that wants its answer whole
-    seconds: float
-    credit: int = STREAM_BUFFER_BYTES
-    wait: Wait | None = None
-
-
 class _Generation:
     """Stands in a round for all that wait for a generator."""
 
 
 _GENERATION = _Generation()
-_Turn = _Job | _StreamJob | _Generation
+_Turn = Job | StreamJob | _Generation
 
 
 class Scheduler:
@@ -70,10 +48,10 @@ class Scheduler:
         self._service, self._settings, self._clock = service, service.settings, clock
         self.batch_size = service.settings.batch_size if service.description.batches else 1
         self._waiting: dict[int, Request] = {}
-        self._small: _Job | None = None
-        self._large: list[_Job] = []  # oldest first
-        self._generating: list[_Job] = []
-        self._streams: dict[int, _StreamJob] = {}
+        self._small: Job | None = None
+        self._large: list[Job] = []  # oldest first
+        self._generating: list[Job] = []
+        self._streams: dict[int, StreamJob] = {}
         self._round: deque[_Turn] = deque()
         self._is_smalls_turn = True
         self._stream_seconds = 0.0  # since the small job's last turn
@@ -109,14 +87,14 @@ class Scheduler:
         """Drop a request, wherever it is. One that has had its last event is left alone."""
         stream = self._streams.get(number)
         if self._drop(number):
-            self._events.append(_ended(stream) if stream else Ended(number))
+            self._events.append(stream.ended() if stream else Ended(number))
 
     def step(self) -> list[Event]:
         """Take one turn, and give the events since the last."""
         if self._waiting and self._may_open:
             self._open_waiting()
         job, started = self._next_job(), self._clock()
-        if isinstance(job, _StreamJob):
+        if isinstance(job, StreamJob):
             self._drive([job])
             self._pull(job)
             self._stream_seconds += self._clock() - started
@@ -134,7 +112,7 @@ class Scheduler:
         return events
 
     @property
-    def _jobs(self) -> list[_Job]:
+    def _jobs(self) -> list[Job]:
         return [*([self._small] if self._small else []), *self._large, *self._generating]
 
     @property
@@ -159,15 +137,15 @@ class Scheduler:
             exchange = self._service.open(self._waiting.pop(number))
             if self._service.description.generates and not self._service.batcher:
                 work = self._service.answer([exchange])
-                self._generating.append(_Job({exchange: number}, work, 0, self._clock() - started, PAUSE))
+                self._generating.append(Job({exchange: number}, work, 0, self._clock() - started, PAUSE))
             elif (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
                 work = self._service.answer([exchange])
-                self._large.append(_Job({exchange: number}, work, cost, self._clock() - started))
+                self._large.append(Job({exchange: number}, work, cost, self._clock() - started))
             else:
                 small[exchange] = number
                 share, seconds = share + exchange.estimate.used_share, seconds + self._clock() - started
         if small:
-            self._small = _Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
+            self._small = Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
 
     def _next_job(self) -> _Turn | None:
         """The small job, or else the next of a round: the cheapest large one, the oldest, each stream, generation."""
@@ -200,13 +178,13 @@ class Scheduler:
                 if self._clock() - started >= TURN_SECONDS:
                     break
 
-    def _drive(self, jobs: Sequence[_Job | _StreamJob]) -> None:
+    def _drive(self, jobs: Sequence[Job | StreamJob]) -> None:
         waiting, started = [job for job in jobs if job.wait], self._clock()
         drive(job.wait for job in waiting if job.wait)
         for job in waiting:
             job.seconds += (self._clock() - started) / len(waiting)
 
-    def _advance(self, job: _Job) -> None:
+    def _advance(self, job: Job) -> None:
         started, count = self._clock(), len(job.numbers)
         job.wait = job.wait and PAUSE
         for done in job.work:
@@ -222,18 +200,18 @@ class Scheduler:
         self._remove_if_done(job)
         self._reassess(job)
 
-    def _park(self, job: _Job, wait: Wait) -> None:
+    def _park(self, job: Job, wait: Wait) -> None:
         """Have a job wait with the others that generate, which frees its place."""
         if not job.wait:
             self._remove(job)
             self._generating.append(job)
         job.wait = wait
 
-    def _check_deadline(self, job: _Job) -> None:
+    def _check_deadline(self, job: Job) -> None:
         for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
             self._fail(number, self._timeout_error())
 
-    def _reassess(self, job: _Job) -> None:
+    def _reassess(self, job: Job) -> None:
         """Count a job as large once all that is left of it has proved so. A hook's cost shows only as it runs."""
         if (passes := min((exchange.passes for exchange in job.numbers), default=0)) > _MAX_SMALL_COST:
             job.cost = max(job.cost, passes)
@@ -241,7 +219,7 @@ class Scheduler:
                 self._small = None
                 self._large.append(job)
 
-    def _deliver(self, job: _Job, exchange: Exchange, answer: Response | Stream) -> bool:
+    def _deliver(self, job: Job, exchange: Exchange, answer: Response | Stream) -> bool:
         """Pass an answer on, and say whether the job's turn may go on."""
         number = job.numbers.pop(exchange, None)
         if isinstance(answer, Response):
@@ -249,12 +227,12 @@ class Scheduler:
             return True
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
         wants_whole = exchange.request.wants_whole
-        self._streams[number] = _StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
+        self._streams[number] = StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
         self._streams[number].wait = job.wait and PAUSE
         self._events += [] if wants_whole else [Started(number, answer.head)]
         return False
 
-    def _pull(self, job: _StreamJob) -> None:
+    def _pull(self, job: StreamJob) -> None:
         """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
         started, head = self._clock(), job.stream.head
         if job.wait and not job.wait.is_over():
@@ -266,7 +244,7 @@ class Scheduler:
             elif piece is None:
                 del self._streams[job.number]
                 head.body = bytes(job.collected or b"")
-                self._events.append(_ended(job) if job.collected is None else Answered(job.number, head))
+                self._events.append(job.ended() if job.collected is None else Answered(job.number, head))
             elif job.collected is None:
                 job.credit -= piece_size(piece)
                 self._events.append(Streamed(job.number, piece))
@@ -283,7 +261,7 @@ class Scheduler:
         stream = self._streams.get(number)
         self._drop(number)
         if stream and stream.collected is None:
-            self._events.append(_ended(stream, error.message))
+            self._events.append(stream.ended(error.message))
         else:
             self._events.append(Answered(number, error_response(error)))
 
@@ -301,12 +279,12 @@ class Scheduler:
                 return True
         return self._waiting.pop(number, None) is not None
 
-    def _remove_if_done(self, job: _Job) -> None:
+    def _remove_if_done(self, job: Job) -> None:
         if not job.numbers:
             job.work.close()
             self._remove(job)
 
-    def _remove(self, job: _Job) -> None:
+    def _remove(self, job: Job) -> None:
         self._small = None if job is self._small else self._small
         self._large = [other for other in self._large if other is not job]
         self._generating = [other for other in self._generating if other is not job]
@@ -317,8 +295,3 @@ class Scheduler:
             "Send less at a time, or raise SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS.",
             504,
         )
-
-
-def _ended(job: _StreamJob, error: str | None = None) -> Ended:
-    usage = job.stream.head.usage.generation
-    return Ended(job.number, error, usage if usage.new_tokens else None)

@@ -109,7 +109,9 @@ class TextGenerator(_InBackground):
             return False
         if "forced_last" in rules and rules["forced_last"] != (options.max_new_tokens, list(options.ends[:1])):
             return False
-        if rules.get("no_repeat_ngram_size") == 1:  # it does not count the start token, which is often the end too
+        # It does not see the start token as part of a text.
+        begins_phrase = any(ids[:-1][:1] == job.prompt for ids in rules.get("bad_words", ()))
+        if begins_phrase or rules.get("no_repeat_ngram_size") == 1:
             return False
         # Its beams stop at the first full set of answers, and gain the probability of what was masked.
         has_same_search = options.beams == 1 or (options.early_stopping is True and options.needs_only("renormalize"))
@@ -126,7 +128,8 @@ class TextGenerator(_InBackground):
                 self._news.set()
             return jobs[step.batch_id].is_done
 
-        banned = [*([token] for token in rules.get("suppress", ())), *rules.get("bad_words", ())]
+        banned = [[token] for token in rules.get("suppress", ())]
+        banned += [ids for ids in rules.get("bad_words", ()) if len(ids) > 1 or ids[0] not in options.ends]
         length = options.max_new_tokens - ("forced_last" in rules)
         results = self._translator.translate_batch(
             [list(map(str, job.source.tolist())) for job in jobs],
@@ -135,7 +138,7 @@ class TextGenerator(_InBackground):
             patience=1 if options.early_stopping is True else 2,
             length_penalty=options.length_penalty,
             no_repeat_ngram_size=rules.get("no_repeat_ngram_size", 0),
-            suppress_sequences=[list(map(str, ids)) for ids in banned if ids != list(options.ends)] or None,
+            suppress_sequences=[list(map(str, ids)) for ids in banned] or None,
             end_token=list(options.ends),
             return_end_token=True,
             max_input_length=0,

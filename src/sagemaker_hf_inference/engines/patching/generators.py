@@ -40,7 +40,8 @@ def install_generators(model: Any, holder: Any, options: EngineOptions) -> None:
 
     from sagemaker_hf_inference.engines.patching.watch import Watch
 
-    if generate.generators_of(model):
+    is_left_alone = options.from_load_fn and select.is_plain_torch(options.choice) and not options.batches_hooks
+    if is_left_alone or generate.generators_of(model):
         return
     generate.patch(utils)
     resources = resources_for(model, options)

@@ -18,7 +18,7 @@ from sagemaker_hf_inference.engines.checking.samples import token_limit
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input, is_chat
-from sagemaker_hf_inference.tasks.generation.base import check_chat, spend_generation
+from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.media.attachments import Attachment, attach, attachments_in, replace_attachments
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels

@@ -12,7 +12,7 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
-from sagemaker_hf_inference.tasks.generation.base import spend_generation
+from sagemaker_hf_inference.tasks.generation.checks import spend_generation
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
