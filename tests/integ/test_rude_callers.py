@@ -179,7 +179,7 @@ def test_a_call_that_becomes_several_requests_has_one_budget(tmp_path):
     with Server(tmp_path, SAGEMAKER_HF_MAX_GENERATED_TOKENS=100, SAGEMAKER_HF_MAX_TOKENS=100) as server:
         reply = server.client.post("/v1/completions", json={"prompt": ["a"] * 6, "n": 2, "max_tokens": 10})
         assert (reply.status_code, "MAX_GENERATED_TOKENS" in reply.text) == (413, True)
-        assert server.metric("batch_size_sum") == 1
+        assert server.metric("generated_tokens_total") == 0
         reply = server.client.post("/v1/completions", json={"prompt": ["word " * 40] * 6, "max_tokens": 1})
         assert (reply.status_code, "MAX_TOKENS" in reply.text) == (413, True)
 

@@ -30,7 +30,13 @@ def shipped_twin(folder: Path, options: EngineOptions) -> Path | None:
 
 
 def build_once(
-    folder: Path, write: Callable[[Path], None], runtime: cache.Runtime, precision: str, options: EngineOptions
+    folder: Path,
+    write: Callable[[Path], None],
+    runtime: cache.Runtime,
+    precision: str,
+    options: EngineOptions,
+    *,
+    may_fork: bool = True,
 ) -> None:
     """Have a child `write` the folder. A failure is noted in the scratch folder, so that no other worker repeats it."""
     note = options.scratch / f"{folder.name}.failed" if options.scratch else None
@@ -39,7 +45,7 @@ def build_once(
     logger.info("Compiling for %s at %s; the result is kept in %s", runtime.name, precision, folder.parent)
     started, draft = time.monotonic(), folder.with_suffix(".draft")
     try:
-        run_in_child(partial(write, draft), options.compile_seconds)
+        run_in_child(partial(write, draft), options.compile_seconds, may_fork=may_fork)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     except CompileError as error:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import sys
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -93,9 +94,10 @@ def _opened(runtime: type[Session], folder: Path, options: EngineOptions) -> Eng
 def _compile_once(
     model: Any, samples: Samples, options: EngineOptions, folder: Path, runtime: type[Session], precision: str
 ) -> None:
-    building.build_once(
-        folder, partial(_compile, model, samples, options, runtime, precision), runtime, precision, options
-    )
+    # A generator's OpenVINO threads do not survive a fork, and a child that opens a graph would wait for them for ever.
+    may_fork = runtime.name != "openvino" or "openvino_genai" not in sys.modules
+    write = partial(_compile, model, samples, options, runtime, precision)
+    building.build_once(folder, write, runtime, precision, options, may_fork=may_fork)
 
 
 def _compile(

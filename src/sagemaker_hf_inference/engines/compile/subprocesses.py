@@ -27,10 +27,10 @@ def can_fork() -> bool:
     return not (torch and torch.cuda.is_initialized())
 
 
-def run_in_child(work: Callable[[], Result], seconds: float) -> Result:
+def run_in_child(work: Callable[[], Result], seconds: float, *, may_fork: bool = True) -> Result:
     """Call `work` in a forked copy of this process, which shares its weights, or else pickled, in a new one."""
     try:
-        result, failure = _forked(work, seconds) if can_fork() else _spawned(work, seconds)
+        result, failure = _forked(work, seconds) if may_fork and can_fork() else _spawned(work, seconds)
     except (TimeoutError, subprocess.TimeoutExpired):
         raise CompileTimeoutError(f"it took more than {seconds:.0f} s") from None
     if failure:
@@ -87,7 +87,7 @@ def _spawned(work: Callable[[], Any], seconds: float) -> _Outcome:
                 pickle.dump(sys.path, file)
                 pickle.dump(work, file, pickle.HIGHEST_PROTOCOL)
         except (pickle.PickleError, AttributeError, TypeError, RuntimeError) as error:
-            return None, f"CUDA has started, and the model cannot be copied to a new process ({first_line(error)})"
+            return None, f"it needs a new process, and the model cannot be copied to one ({first_line(error)})"
         command = [sys.executable, "-B", "-m", __name__, str(job)]
         child = subprocess.run(command, cwd=folder, env=libraries.without_gpus(), timeout=seconds)
         return (None, _CRASHED) if child.returncode else pickle.loads(job.read_bytes())
