@@ -213,18 +213,18 @@ def test_a_call_of_the_models_own_accord(serve, chat_model, tmp_path):
         if "messages" in data:
             return {"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 1, "do_sample": False}}
         call = '<tool_call>{"name": "log", "arguments": {"direction": "up"}}</tool_call>'
-        data["parameters"].setdefault("grammar", {"type": "regex", "value": re.escape(call)})
+        data["parameters"].setdefault("grammar", {"type": "regex", "value": re.escape(call * 2)})
         return data
     """
     server = serve(models.with_script(tmp_path, script, chat_model), "--workers", 1)
     create, strict = client_of(server).chat.completions.create, openai.pydantic_function_tool(Tide, name="log")
     loose = {"type": "function", "function": {"name": "log"}}
     calls = [
-        create(messages=COUNTING, tools=[one], **COUNT | {"max_tokens": 80}).choices[0].message.tool_calls
+        create(messages=COUNTING, tools=[one], **COUNT | {"max_tokens": 200}).choices[0].message.tool_calls
         for one in (loose, strict)
     ]
-    assert json.loads(calls[0][0].function.arguments) == {"direction": "up"}
-    assert Tide.model_validate_json(calls[1][0].function.arguments)
+    assert [json.loads(call.function.arguments) for call in calls[0]] == [{"direction": "up"}] * 2
+    assert [type(Tide.model_validate_json(call.function.arguments)) for call in calls[1]] == [Tide] * 2
     # Such a body is the script's own to read, unless it says otherwise.
     assert server.invoke({"messages": COUNTING}).json() == [{"generated_text": "1, 2, 3, 4"}]
 

@@ -197,3 +197,19 @@ def test_hooks_that_could_tell_see_one_request_at_a_time(load, llama, tmp_path):
     service = load(models.with_script(tmp_path, script, llama))
     responses = service.handle([asking(one) for one in PROMPTS])
     assert [json.loads(one.body) for one in responses] == [[one, True] for one in PROMPTS]
+
+
+def test_a_seed_covers_all_that_a_subclass_draws(load, llama, tmp_path):
+    script = """
+    import random, transformers
+    class Twice(transformers.TextGenerationPipeline):
+        def __call__(self, text, **options):
+            drafts = [super(Twice, self).__call__(text, **options)[0]["generated_text"] for _ in range(2)]
+            return [*drafts, random.random()]
+    def load_fn(d): return transformers.pipeline("text-generation", d, pipeline_class=Twice)
+    """
+    service = load(models.with_script(tmp_path, script, llama))
+    first, again, other = (service.ask("Once", do_sample=True, max_new_tokens=8, seed=seed) for seed in (1, 1, 2))
+    assert first == again
+    assert len({*first, *other}) == 6
+    assert torch.initial_seed() >= 2**32

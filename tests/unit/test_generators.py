@@ -297,15 +297,45 @@ def test_encoder_decoders_stream_side_by_side(translator):
     assert texts == ["Das Haus ist kleine."] * 3 + ["Das Haus ist"] * 2
 
 
-@pytest.mark.parametrize("class_name", ["BartForConditionalGeneration", "MarianMTModel"])
-def test_bart_and_marian(load, tmp_path, class_name):
-    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
-    models.tiny(class_name, tmp_path, init_std=0.3, decoder_start_token_id=2, forced_eos_token_id=None, **sizes)
+BART = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+BART |= {"init_std": 0.3, "decoder_start_token_id": 2, "forced_eos_token_id": None}
+
+
+@pytest.mark.parametrize(
+    ("class_name", "config"),
+    [
+        *((f"{name}ForConditionalGeneration", BART) for name in ("Bart", "MBart", "Pegasus")),
+        ("MarianMTModel", BART),
+        ("MT5ForConditionalGeneration", {"d_kv": 8, "d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name, config):
+    models.tiny(class_name, tmp_path, **config)
     service = load(tmp_path, HF_TASK="text2text-generation")
     original = transformers.pipeline("text2text-generation", str(tmp_path))
     assert service.description.engine == "ctranslate2, fp32"
     for options in ({"num_beams": 1}, {"num_beams": 2, "early_stopping": True}, {"num_beams": 2}):
         assert service.ask(QUESTIONS, **GREEDY | options) == original(QUESTIONS, **GREEDY | options)
+
+    chance, inputs = random.Random(0), {"input_ids": original.tokenizer(QUESTIONS[0], return_tensors="pt").input_ids}
+    plain = original.model.generate(**inputs, **GREEDY)[0, 1:].tolist()
+    choices = {
+        "max_new_tokens": [1, 2, 3, 9],
+        "min_new_tokens": [2, 6],
+        "no_repeat_ngram_size": [1, 2],
+        "eos_token_id": plain,
+        "bad_words_ids": [[plain[:1]], [plain[:2]]],
+        "suppress_tokens": [plain[-1:]],
+        "forced_bos_token_id": [7],
+        "forced_eos_token_id": [original.model.config.eos_token_id],
+        "num_beams": [2, 3],
+        "early_stopping": [True],
+    }
+    for _ in range(25):
+        options = GREEDY | {name: chance.choice(some) for name, some in choices.items() if chance.random() < 0.3}
+        written, expected = (one.model.generate(**inputs, **options).tolist() for one in (service.pipeline, original))
+        assert written == expected, options
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])

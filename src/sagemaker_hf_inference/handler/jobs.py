@@ -4,10 +4,7 @@ from dataclasses import dataclass
 
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.service import Answering
-from sagemaker_hf_inference.messages import (
-    STREAM_BUFFER_BYTES,
-    Ended,
-)
+from sagemaker_hf_inference.messages import STREAM_BUFFER_BYTES, Ended
 from sagemaker_hf_inference.waiting import Wait
 
 

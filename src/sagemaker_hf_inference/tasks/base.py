@@ -207,3 +207,8 @@ def kind_of(value: Any) -> str:
         type(None): "null",
     }
     return names.get(type(value), f"a value of type {type(value).__name__}")
+
+
+def holds_foreign_model(pipeline: Any) -> bool:
+    """Whether a pipeline is optimum-neuron's, whose model is no transformers model and can only be called."""
+    return type(pipeline.model).__module__.startswith("optimum.")

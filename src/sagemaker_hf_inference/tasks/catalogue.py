@@ -9,7 +9,7 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
@@ -77,9 +77,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Ta
         on_tensorflow=select.wants_tensorflow(options.choice),
         device=device,
     )
-    # optimum-neuron's pipelines hold models that are no transformers models, and can only be called.
-    is_foreign = type(pipeline.model).__module__.startswith("optimum.")
-    task = (task_class or _task_class(pipeline, may_batch=not is_foreign))(name, pipeline, settings)
+    task = (task_class or _task_class(pipeline, may_batch=not holds_foreign_model(pipeline)))(name, pipeline, settings)
     task.prepare(options)
     return task
 

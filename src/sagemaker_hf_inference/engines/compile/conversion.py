@@ -62,17 +62,21 @@ def converted(
     except PackageNotFoundError as error:
         raise CompileError(f"the package {error.name} is missing; it comes with the extra `torch`") from None
     folder = building.place_of(original.model, kind, precision, options)
-    if shipped := found(building.shipped_twin(folder, options)):
-        return shipped
+    stamp = _stamp_of(folder)
+    if ready := found(building.shipped_twin(folder, options)) or found(folder):
+        return ready
     with FileLock(folder.with_suffix(".lock")):  # one worker converts for all
-        if not (was_there := (folder / cache.MANIFEST).exists()):
-            building.build_once(folder, partial(_convert, kind, original, precision), kind, precision, options)
-    if was_there:
-        if cached := found(folder):
-            return cached
-        with FileLock(folder.with_suffix(".lock")):
+        if _stamp_of(folder) == stamp:
             building.build_once(folder, partial(_convert, kind, original, precision), kind, precision, options)
     return opened(folder)
+
+
+def _stamp_of(folder: Path) -> int | None:
+    """Changes when another worker converts the model."""
+    try:
+        return (folder / cache.MANIFEST).stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
 
 
 def _convert(kind: type[ConvertedGenerator], original: Original, precision: str, draft: Path) -> None:

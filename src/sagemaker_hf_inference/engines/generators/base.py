@@ -224,6 +224,10 @@ def waits_for_prefix(job: Job, started: Iterable[Job]) -> bool:
     return bool(alike) and not any(one.written for one in alike)
 
 
+def precision_of(model: Any) -> str:
+    return "fp32" if str(model.dtype) == "torch.float32" else "half"
+
+
 def seed_of(job: Job) -> int:
     """The caller's seed, or else one from torch, so that a script which seeds torch still repeats itself."""
     import torch

@@ -15,6 +15,7 @@ from sagemaker_hf_inference.engines.generators.base import (
     Job,
     NewToken,
     Resources,
+    precision_of,
     seed_of,
     token_from,
     waits_for_prefix,
@@ -39,12 +40,11 @@ class ContinuousGenerator(Generator):
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
         self._model, self._batch_size = model, 2 * resources.batch_size
-        self.precision = "fp32" if str(model.dtype) == "torch.float32" else "half"
+        self.precision = precision_of(model)
         self._numbers = count()
         self._sequences: dict[str, _Sequence] = {}
-        self._in_step: list[
-            str
-        ] = []  # whose rows of scores come first; any others are of prompts that are still being read
+        # Their rows of scores come first; any others are of prompts that are still being read.
+        self._in_step: list[str] = []
         self._manager, self._batches = self._open()
 
     @staticmethod

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from abc import abstractmethod
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -40,8 +41,8 @@ class _InBackground(BatchGenerator, ConvertedGenerator):
     def version() -> str:
         return metadata.version("ctranslate2")
 
-    def _write(self, jobs: list[Job]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _write(self, jobs: list[Job]) -> None: ...
 
     def _tokens_of(self, job: Job) -> int:
         assert job.options
@@ -217,8 +218,8 @@ class WhisperGenerator(_InBackground):
             [job.prompt for job in jobs],
             beam_size=options.beams,
             length_penalty=options.length_penalty,
-            max_length=options.max_new_tokens
-            + max(options.max_new_tokens, len(first.prompt)),  # it writes half at most
+            # It writes half of this at most.
+            max_length=options.max_new_tokens + max(options.max_new_tokens, len(first.prompt)),
             max_initial_timestamp_index=batch.shape[1] if latest_start is None else latest_start,
             suppress_blank="suppress_first" in options.rules,
             suppress_tokens=options.rules.get("suppress", []),

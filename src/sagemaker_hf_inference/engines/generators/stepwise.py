@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference.engines.generators.base import Finished, Job, NewToken, Resources, token_from
+from sagemaker_hf_inference.engines.generators.base import Finished, Job, NewToken, Resources, precision_of, token_from
 from sagemaker_hf_inference.engines.generators.batches import Batch, BatchGenerator
 from sagemaker_hf_inference.threads import pausable
 from sagemaker_hf_inference.waiting import PAUSE, Pausable, block
@@ -27,7 +27,7 @@ class StepwiseGenerator(BatchGenerator):
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens, resources.batch_size)
         self._model = model
-        self.precision = "fp32" if str(model.dtype) == "torch.float32" else "half"
+        self.precision = precision_of(model)
         self._held: dict[Job, int] = {}  # the tokens that a running batch has in its cache, by its first job
 
     def accepts(self, job: Job) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.discovery import models_within
+from sagemaker_hf_inference.engines.patching.discovery import modules_within
 from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
 
 
@@ -17,8 +17,7 @@ def engine_of(model: Any) -> GuardedEngine | None:
 
 def engines_within(holder: Any) -> list[GuardedEngine]:
     """The engines that have been put into the models in `holder`, or into their parts."""
-    parts = (part for model in models_within(holder) for part in model.modules())
-    return list(filter(None, map(_installed_in, parts)))
+    return list(filter(None, map(_installed_in, modules_within(holder))))
 
 
 def install(model: Any, engine: Engine, options: EngineOptions) -> GuardedEngine:

@@ -66,6 +66,11 @@ def is_encoder(model: Any) -> bool:
     return model.main_input_name in ("input_ids", "pixel_values") and not model.can_generate() and not has_two_towers
 
 
+def modules_within(holder: Any) -> Iterator[Any]:
+    """The models in `holder`, and all their parts."""
+    return (part for model in models_within(holder) for part in model.modules())
+
+
 def writes_text(model: Any) -> bool:
     """Whether a model generates from text alone, or is Whisper."""
     generation = sys.modules.get("transformers.generation.utils")  # which TensorFlow's models do not need

@@ -3,23 +3,20 @@
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.generators.base import Failed, Finished, Generator, Job, NewToken, Resources
 from sagemaker_hf_inference.engines.generators.rules import is_self_contained
 from sagemaker_hf_inference.engines.generators.stepwise import Randomness, StepwiseGenerator, option_of
 from sagemaker_hf_inference.engines.patching.plans import Plan, plan_of
+from sagemaker_hf_inference.engines.patching.substitute import Substitute
 from sagemaker_hf_inference.messages import GenerationUsage
 from sagemaker_hf_inference.waiting import Wait, block, can_give_way
-
-if TYPE_CHECKING:
-    from sagemaker_hf_inference.engines.patching.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -52,25 +49,14 @@ def asking(wanted: Extras) -> Iterator[None]:
         extras.reset(token)
 
 
-class Generators:
+class Generators(Substitute):
     """A model's generators, best first."""
 
     def __init__(self, model: Any, ready: list[Generator], stepwise: StepwiseGenerator | None) -> None:
         """`stepwise` is there if the model's calls may overlap."""
+        super().__init__(f"{type(model).__name__} runs on its own `generate`")
         self.ready, self.stepwise = ready, stepwise
         self.open_reserve: Callable[[], Generator | None] | None = None  # for the first call that the others refuse
-        self.watch: Watch | None = None  # none where no script can reach the model
-        self._name, self._pid, self._has_warned = type(model).__name__, os.getpid(), False
-
-    def is_current(self) -> bool:
-        """Whether they still compute what the model does."""
-        if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
-            return False
-        change = self.watch and self.watch.change()
-        if change and not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s runs on its own `generate`, unbatched, while %s", self._name, change)
-        return not change
 
     def candidates(self) -> Iterator[Generator]:
         has_company = self.stepwise is not None and can_give_way()
@@ -120,10 +106,8 @@ class _Call:
         self._has_shown_tokens = False
 
     def run(self) -> Any:
-        if (
-            self._extras.on_prompt
-            and (ids := self._keywords.get("input_ids", self._keywords.get("inputs"))) is not None
-        ):
+        ids = self._keywords.get("input_ids", self._keywords.get("inputs"))
+        if self._extras.on_prompt and ids is not None:
             self._extras.on_prompt(ids[0].tolist())
         generators = generators_of(self._model)
         if generators and not generators.is_current():
@@ -177,7 +161,7 @@ class _Call:
         streamer, ids, live = self._keywords.get("streamer"), plan.input_ids, set(range(len(jobs)))
         is_watched = streamer is not None or bool(plan.criteria) or bool(self._extras.on_token)
         if not is_watched:
-            block(Wait(lambda: all(job.is_done for job in jobs), (generator.step,)))
+            wait_for_all(generator, jobs)
         if streamer is not None:
             self._has_shown_tokens = True
             streamer.put(ids.cpu())
@@ -244,6 +228,10 @@ def running(generator: Generator, jobs: Sequence[Job], *, is_metered: bool = Tru
                 if job.first_token_at and job.last_token_at:
                     usage.gaps += len(job.written) - 1
                     usage.gap_seconds += job.last_token_at - job.first_token_at
+
+
+def wait_for_all(generator: Generator, jobs: Sequence[Job]) -> None:
+    block(Wait(lambda: all(job.is_done for job in jobs), (generator.step,)))
 
 
 def _next_token(generator: Generator, job: Job) -> NewToken | None:

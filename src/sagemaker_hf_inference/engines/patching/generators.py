@@ -16,11 +16,14 @@ from sagemaker_hf_inference.engines.generators.ctranslate import WhisperGenerato
 from sagemaker_hf_inference.engines.generators.stepwise import StepwiseGenerator
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import generate
-from sagemaker_hf_inference.engines.patching.discovery import models_within, preprocessor_for, samples_for
+from sagemaker_hf_inference.engines.patching.discovery import (
+    modules_within,
+    preprocessor_for,
+    samples_for,
+)
 from sagemaker_hf_inference.engines.patching.suitability import can_overlap, is_stock
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.settings import MIB
-from sagemaker_hf_inference.waiting import Wait, block
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +33,7 @@ _SHARE_OF_MEMORY = 0.25  # of what is free
 
 
 def generators_within(holder: Any) -> list[generate.Generators]:
-    parts = (part for model in models_within(holder) for part in model.modules())
-    return list(filter(None, map(generate.generators_of, parts)))
+    return list(filter(None, map(generate.generators_of, modules_within(holder))))
 
 
 def install_generators(model: Any, holder: Any, options: EngineOptions) -> None:
@@ -135,7 +137,7 @@ class _LanguageDetector:
             generator, jobs = generators.ready[0], list(map(language_job, windows.detach().float().numpy()))
             if all(map(generator.accepts, jobs)):
                 with generate.running(generator, jobs, is_metered=False):
-                    block(Wait(lambda: all(job.is_done for job in jobs), (generator.step,)))
+                    generate.wait_for_all(generator, jobs)
                 if not any(isinstance(job.events[-1], Failed) for job in jobs):
                     return torch.tensor([job.written[0] for job in jobs])
         return type(model).detect_language(model, input_features, *arguments, **keywords)

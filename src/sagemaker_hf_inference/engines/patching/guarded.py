@@ -1,43 +1,23 @@
 """An engine for a model that a script can reach, and so may change: it never answers from what the model once was."""
 
-import logging
-import os
-import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine
-
-if TYPE_CHECKING:
-    from sagemaker_hf_inference.engines.patching.watch import Watch
-
-logger = logging.getLogger(__name__)
+from sagemaker_hf_inference.engines.patching.substitute import Substitute
 
 
-class GuardedEngine(Engine):
+class GuardedEngine(Substitute, Engine):
     """Runs on `inner` while the model is unchanged, and on the model itself otherwise."""
 
     def __init__(self, inner: Engine, model: Any, batch_tokens: int | None) -> None:
+        super().__init__(f"{type(model).__name__} runs on its own forward pass")
         self.inner, self._model, self.batch_tokens = inner, model, batch_tokens
         self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
         self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
         self.max_rows, self.max_tokens = inner.max_rows, inner.max_tokens
-        self.watch: Watch | None = None  # none where no script can reach the model
-        self._pid, self._has_warned = os.getpid(), False
-        self._lock = threading.Lock()  # scripts have threads of their own, and OpenVINO takes one call at a time
-
-    def is_current(self) -> bool:
-        """Whether `inner` still computes what the model does."""
-        if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
-            return False
-        with self._lock:
-            change = self.watch and self.watch.change()
-        if change and not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s runs on its own forward pass, unbatched, while %s", type(self._model).__name__, change)
-        return not change
 
     def run(self, batch: Arrays) -> Arrays:
         if self.is_current():
@@ -52,7 +32,7 @@ class GuardedEngine(Engine):
 
     def run_unchecked(self, run: Callable[[Any], Any], inputs: Any) -> Any:
         """Call a method of `inner`, for one who has just seen that the model is unchanged."""
-        with self._lock:
+        with self._lock:  # OpenVINO takes one call at a time
             outputs = run(inputs)
             if self.watch and self.on_accelerator:
                 self.watch.accept_own_changes()

@@ -118,10 +118,10 @@ class _Choices:
                 yield delta
 
     async def _make_strict(self, delta: Delta, tools: Tools) -> None:
-        """Have a strict function's call written again under its schema, as the model chose it under none."""
-        strict = next((one for one in delta.calls if tools.allowed[one.name].get("strict")), None)
-        if strict and "grammar" not in self._options:
-            async with aclosing(self._with_calls(delta.choice, tools.forcing(strict.name))) as deltas:
+        """Have calls written again under their schemas if one is strict, as the model chose them under none."""
+        names = [one.name for one in delta.calls]
+        if any(tools.allowed[name].get("strict") for name in names) and "grammar" not in self._options:
+            async with aclosing(self._with_calls(delta.choice, tools.forcing(*names))) as deltas:
                 last = [one async for one in deltas][-1]
             delta.calls, delta.finish_reason = last.calls, last.finish_reason
             delta.new_tokens += last.new_tokens

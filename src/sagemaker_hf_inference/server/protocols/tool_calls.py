@@ -30,6 +30,7 @@ class Tools:
     allowed: dict[str, dict[str, Any]]  # the functions that may be called, by name
     is_required: bool
     takes_several: bool
+    order: tuple[str, ...] = ()  # the functions that must be called, one after another
 
     def options(self, grammar: dict[str, Any] | None) -> dict[str, Any]:
         """The parameters of the request. `grammar` is that of an answer which is no call."""
@@ -38,8 +39,9 @@ class Tools:
         others = [grammar["value"]] if grammar and not self.is_required else []
         return {"tools": self.listed, "grammar": {"type": "json", "value": self._schema(others)}}
 
-    def forcing(self, name: str) -> "Tools":
-        return Tools(self.listed, {name: self.allowed[name]}, is_required=True, takes_several=False)
+    def forcing(self, *names: str) -> "Tools":
+        allowed = {name: self.allowed[name] for name in names}
+        return Tools(self.listed, allowed, is_required=True, takes_several=len(names) > 1, order=names)
 
     def _schema(self, others: list[dict[str, Any]]) -> dict[str, Any]:
         parts = [*(_arguments_of(function) for function in self.allowed.values()), *others]
@@ -54,6 +56,15 @@ class Tools:
             for name, place in zip(self.allowed, places, strict=False)
         ]
         definitions = {place.rpartition("/")[2]: _moved(part, place) for part, place in zip(parts, places, strict=True)}
+        if len(self.order) > 1:
+            listed = [calls[list(self.allowed).index(name)] for name in self.order]
+            return {
+                "type": "array",
+                "prefixItems": listed,
+                "items": False,
+                "minItems": len(listed),
+                "$defs": definitions,
+            }
         return {"anyOf": [*calls, *({"$ref": place} for place in places[len(calls) :])], "$defs": definitions}
 
 

@@ -1,6 +1,7 @@
 """Tasks that write text, whole or token by token."""
 
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,21 +12,11 @@ from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.codecs.events import TokenStream, details_of
 from sagemaker_hf_inference.engines.patching import generate
 from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.tasks.base import (
-    Call,
-    Prediction,
-    each_input,
-    is_chat,
-)
+from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, is_chat
 from sagemaker_hf_inference.tasks.generation import context_length, tools
 from sagemaker_hf_inference.tasks.generation.checks import CheckedGeneration
 from sagemaker_hf_inference.tasks.generation.grammar import Grammars
-from sagemaker_hf_inference.tasks.generation.parameters import (
-    Arguments,
-    last_tokens,
-    plain_arguments,
-    stock_arguments,
-)
+from sagemaker_hf_inference.tasks.generation.parameters import Arguments, last_tokens, plain_arguments, stock_arguments
 from sagemaker_hf_inference.tasks.generation.streaming import Transcript
 from sagemaker_hf_inference.threads import pausable
 from sagemaker_hf_inference.waiting import Pausable, together
@@ -79,19 +70,18 @@ class Generation(CheckedGeneration):
 
     def _generate(self, call: Call, arguments: Arguments, transcript: Transcript | None) -> Any:
         """Call the pipeline for one prompt, which may be in a list."""
-        if not self.can_stream:
-            with _seeded(arguments.seed):
-                return self.call_model(call.inputs, arguments.keywords)
-        keywords, extras = arguments.keywords, generate.Extras(arguments.seed)
+        keywords, extras = arguments.keywords, generate.Extras()
         if transcript:
-            extras = generate.Extras(arguments.seed, transcript.on_prompt, transcript.on_token, arguments.alternatives)
+            extras = generate.Extras(None, transcript.on_prompt, transcript.on_token, arguments.alternatives)
+        if not self.reads_parameters:
+            with _seeded(arguments.seed), generate.asking(extras):
+                return self.call_model(call.inputs, keywords)
+        extras = replace(extras, seed=arguments.seed)
         if call.fills_context and self._has_no_length(keywords):
             context = context_length.of_decoder(self.model.model.config, self.settings)
             keywords["max_new_tokens"] = min(context.tokens, int(call.budget.share_of(Limit.GENERATED_TOKENS)))
             extras = replace(extras, fills_context=True)
         with generate.asking(extras):
-            if not self.reads_parameters:
-                return self.call_model(call.inputs, keywords)
             given = each_input(call.inputs)[0]
             prompt = self._prompt_for(given, arguments)
             answer = self.call_model([prompt] if each_input(call.inputs) is call.inputs else prompt, keywords)
@@ -111,7 +101,7 @@ class Generation(CheckedGeneration):
     def _has_no_length(self, keywords: dict[str, Any]) -> bool:
         sources = keywords, self.model._forward_params
         has_length = any(source.get(name) for source in sources for name in ("max_new_tokens", "max_length"))
-        return self.reads_parameters and self.kind == "TextGeneration" and not has_length
+        return self.kind == "TextGeneration" and not has_length
 
     def _ends(self, call: Call | None = None) -> list[int]:
         ends = call.parameters.get("eos_token_id") if call else None
@@ -125,7 +115,7 @@ class Generation(CheckedGeneration):
 
 @contextmanager
 def _seeded(seed: int | None) -> Iterator[None]:
-    """Seed a generation that is not PyTorch's own. Left seeded, the next caller's samples would follow from it."""
+    """Seed all of a call that may draw from anywhere. Left seeded, the next caller's samples would follow from it."""
     if seed is None:
         yield
         return
@@ -136,3 +126,5 @@ def _seeded(seed: int | None) -> Iterator[None]:
         yield
     finally:
         transformers.set_seed(secrets.randbits(32))
+        if torch := sys.modules.get("torch"):
+            torch.seed()  # a short seed would pass for the script's own, whose samples stay on `generate`

@@ -11,13 +11,12 @@ from sagemaker_hf_inference.tasks.base import (
     count_characters,
     each_input,
     flattened,
+    holds_foreign_model,
     is_chat,
 )
 from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
-from sagemaker_hf_inference.tasks.generation.parameters import (
-    require_one_sequence,
-)
+from sagemaker_hf_inference.tasks.generation.parameters import require_one_sequence
 from sagemaker_hf_inference.tasks.parameters import tables
 from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, require_encodable
 
@@ -26,8 +25,7 @@ class CheckedGeneration(GeneratingTask):
     @property
     def can_stream(self) -> bool:
         """Whether transformers' own loop in PyTorch writes the tokens."""
-        is_foreign = type(self.model.model).__module__.startswith("optimum.")
-        return getattr(self.model, "framework", "pt") == "pt" and not is_foreign
+        return getattr(self.model, "framework", "pt") == "pt" and not holds_foreign_model(self.model)
 
     @property
     def reads_parameters(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.discovery import writes_text
 from sagemaker_hf_inference.engines.patching.generate import generators_of
@@ -29,7 +30,7 @@ class GeneratingTask(Task):
         if self.is_ours and model.device.type == "cpu" and _fits_in_fp32(model):
             model.float()
         super().prepare(options)
-        if self.is_ours:
+        if self.is_ours and not select.patches_models(options):
             install_generators(model, self.model, options)
         generators = generators_of(model)
         self.batches = self.generates = bool(generators and generators.stepwise) and self.is_stock
