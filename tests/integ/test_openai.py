@@ -103,7 +103,7 @@ def test_chat_options(writer):
     assert penalised.count(",") < 5 < create(messages=COUNTING, **longer).choices[0].message.content.count(",")
     assert create(messages=COUNTING, logit_bias={"0": 100}, **COUNT).choices[0].message.content == "!" * 6
 
-    sampled = COUNT | {"temperature": 2, "seed": 5, "n": 3}
+    sampled = COUNT | {"temperature": 2, "seed": -2, "n": 3}
     texts = [choice.message.content for choice in create(messages=COUNTING, **sampled).choices]
     choices = [chunk.choices[0] for chunk in create(messages=COUNTING, stream=True, **sampled)]
     assert ["".join(one.delta.content for one in choices if one.index == n) for n in range(3)] == texts

@@ -75,8 +75,10 @@ def logprobs_in(call: dict[str, Any], *, is_chat: bool) -> int | None:
 
 def _sampling_in(call: dict[str, Any]) -> dict[str, Any]:
     options = {name: call[name] for name in ("temperature", "top_p", "seed") if call.get(name) is not None}
+    if type(options.get("seed")) is int:  # which may be negative
+        options["seed"] %= 2**64
     if not all(type(value) in (int, float) and 0 <= value < 2**64 for value in options.values()):
-        raise InferenceError('"temperature", "top_p" and "seed" must be numbers from 0 up.')
+        raise InferenceError('"temperature" and "top_p" must be numbers from 0 up, and "seed" a whole number.')
     sampling: dict[str, Any] = {name: float(options.pop(name)) for name in ("temperature", "top_p") if name in options}
     if sampling:
         options |= {"do_sample": True, **sampling} if all(sampling.values()) else {"do_sample": False}
