@@ -1,9 +1,11 @@
 """Every setting, parsed once. A flag beats a variable, which beats the default."""
 
+import difflib
 import logging
 import os
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from sagemaker_hf_inference import parsers
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.parsers import Parser
 
+logger = logging.getLogger(__name__)
+
+_OUR_PREFIX = "SAGEMAKER_HF_"
 MIB = 2**20
 SERVERS = ("native", "mms")
 ENGINES = ("auto", "torch", "onnx", "openvino", "ctranslate2", "tensorflow", "neuron")
@@ -34,6 +39,7 @@ class Settings:
     revision: str | None = _setting(None, HF_MODEL_REVISION=str)
     hub_token: str | None = _setting(None, secret=True, HF_API_TOKEN=str, HF_TOKEN=str, HUGGING_FACE_HUB_TOKEN=str)
     trust_remote_code: bool = _setting(False, HF_TRUST_REMOTE_CODE=parsers.switch)
+    allow_missing_weights: bool = _setting(False, SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=parsers.switch)
     base_dir: str = _setting("/opt/ml", SAGEMAKER_BASE_DIR=str)
     task: str | None = _setting(None, SAGEMAKER_HF_TASK=str, HF_TASK=str)
     parameters: dict[str, Any] | None = _setting(None, SAGEMAKER_HF_PARAMETERS=parsers.json_object)
@@ -165,6 +171,16 @@ class Settings:
         if usual.is_absolute() and is_writable(usual):
             return usual
         return scratch / "cache" if scratch else Path(tempfile.mkdtemp(prefix="sagemaker-hf-"))
+
+
+def warn_of_unknown_variables(names: Iterable[str]) -> None:
+    known = [name for setting in fields(Settings) for name in setting.metadata["variables"]]
+    # Without the prefix that most of them share, which would make any two look alike.
+    stems = {re.sub("^(SAGEMAKER_|MMS_)?(HF_)?", "", one): one for one in known}
+    for name in [name for name in names if name.startswith(_OUR_PREFIX) and name not in known]:
+        close = difflib.get_close_matches(name.removeprefix(_OUR_PREFIX), stems, 1, 0.6)
+        advice = f"Did you mean {stems[close[0]]}?" if close else "docs/operations.md lists the settings."
+        logger.warning("The variable %s is unknown, and is ignored. %s", name, advice)
 
 
 def _parse(name: str, text: str, parse: Parser) -> Any:

@@ -46,6 +46,11 @@ def test_scripts_that_share_a_module_name_run_side_by_side(server, load, store):
     assert (first["models"][0]["modelName"], second) == ("one", {"models": [server.client.get("/models/two").json()]})
 
 
+def test_an_unknown_field_is_logged_and_the_model_is_loaded(server, load, store):
+    reply = server.client.post("/models", json={"model_name": "one", "url": str(store / "one"), "task": "fill-mask"})
+    assert (reply.status_code, "the field 'task' is unknown" in server.log) == (200, True)
+
+
 def test_refusals_leave_the_server_healthy(server, load):
     load("one", "one")
     assert [load("other", folder).status_code for folder in ("absent", "broken", "greedy", "huge")] == [

@@ -51,6 +51,17 @@ def test_package_refuses_a_model_that_does_not_load(tmp_path):
     assert (result.returncode, "absent" in result.stderr, (tmp_path / "model.tar.gz").exists()) == (1, True, False)
 
 
+def test_package_leaves_out_what_training_left_and_what_is_excluded(model, tmp_path):
+    for name in ("model.safetensors", "checkpoint-1/optimizer.pt", "checkpoint-2/optimizer.pt", "data/train.csv"):
+        (model / name).parent.mkdir(exist_ok=True)
+        (model / name).touch()
+    result = run_cli("package", model, "--exclude", "data/", "--include", "checkpoint-2", cwd=tmp_path)
+    assert "only training needs them (0.0 MB): checkpoint-1/." in result.stderr
+    with tarfile.open(tmp_path / "model.tar.gz") as tar:
+        assert tar.getnames()[1:] == ["checkpoint-2/optimizer.pt", "code/inference.py", "model.safetensors"]
+    assert "takes the script out" in run_cli("package", model, "--exclude", "*.py", cwd=tmp_path).stderr
+
+
 def test_transform_keeps_a_spreadsheets_columns(model, tmp_path):
     rows = [[str(n), f'é "{n}";\r\nsecond line', "true"] for n in range(600)]
     rows[300][1], rows[301][1] = "bad", "=1+a"

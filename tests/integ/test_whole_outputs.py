@@ -16,6 +16,7 @@ from tests.support.servers import BIN, eventually, run_cli
 # A column for each row makes the output far larger than anything else that is written.
 SCRIPT = "def load_fn(model_dir): return lambda text: {text: 1}"
 EARLIER = "the earlier output"
+JOURNAL = "._result.partial"
 
 
 @pytest.fixture
@@ -36,13 +37,16 @@ def start(work, command, **options):
 
 
 def files_in(folder):
-    return {path.name: path.read_text(errors="replace")[:50] for path in folder.iterdir()}
+    """But for the rows that are kept for --resume."""
+    return {path.name: path.read_text(errors="replace")[:50] for path in folder.iterdir() if path.name != JOURNAL}
 
 
 @pytest.mark.parametrize("command", ["transform", "package"])
 def test_sigterm_while_writing(work, command):
     with start(work, command) as process:
-        eventually(lambda: len(os.listdir(work / "out")) > 1 or (work / "out/result").read_text() != EARLIER)
+        eventually(
+            lambda: len({*os.listdir(work / "out")} - {JOURNAL}) > 1 or (work / "out/result").read_text() != EARLIER
+        )
         process.terminate()
     assert files_in(work / "out") == {"result": EARLIER}
     assert process.returncode == 128 + signal.SIGTERM

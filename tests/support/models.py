@@ -70,14 +70,15 @@ def save_image_processor(folder, kind="ViTImageProcessor", **options):
     (folder / "preprocessor_config.json").write_text(json.dumps(config))
 
 
-def write_wheel(folder):
-    """Of a package whose module `greeting` has WORD."""
-    path = folder / "greeting-1.0-py3-none-any.whl"
+def write_wheel(folder, name="greeting", version="1.0", needs=()):
+    """Of a package whose module has WORD."""
+    path, about = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    facts = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     with zipfile.ZipFile(path, "w") as wheel:
-        wheel.writestr("greeting.py", "WORD = 'hello'")
-        wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
-        wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greeting-1.0.dist-info/RECORD", "")
+        wheel.writestr(f"{name}.py", "WORD = 'hello'")
+        wheel.writestr(f"{about}/METADATA", facts + "".join(f"Requires-Dist: {one}\n" for one in needs))
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{about}/RECORD", "")
     return path
 
 

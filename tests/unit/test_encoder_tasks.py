@@ -71,7 +71,7 @@ SCORES = [("in the garden shed", 0.3714), ("the garden shed", 0.27), ("garden sh
 
 def test_bad_questions(questions):
     assert '"context" is empty' in questions.refusal(KEY | {"context": " "})
-    assert "doc_stride" in questions.refusal({"question": FILLER, "context": FILLER})
+    assert "Shorten the question" in questions.refusal({"question": FILLER, "context": FILLER})
     assert "max_seq_len" in questions.refusal(KEY, max_seq_len=9999)
     assert "doc_stride" in questions.refusal(KEY, doc_stride=10**30)
 

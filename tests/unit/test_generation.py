@@ -44,7 +44,7 @@ def test_generation_refusals(writer):
 @pytest.mark.parametrize(
     ("task", "text", "expected"),
     [
-        ("translation_en_to_de", "My brother reads a book.", {"translation_text": "My brother reads a book."}),
+        ("translation_en_to_de", "The house is small.", {"translation_text": "Das Haus ist kleine."}),
         ("text2text-generation", "What colour is the sky?", {"generated_text": "blue"}),
         (
             "summarization",

@@ -3,6 +3,7 @@ import logging
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import metadata
 from pathlib import Path
 
 import boto3
@@ -73,3 +74,25 @@ def test_a_failure_gives_the_reason_without_the_token(tmp_path, code_artifact):
 def test_a_bad_arn(tmp_path):
     with pytest.raises(StartupError, match="CA_REPOSITORY_ARN is 'wheels'"):
         install(tmp_path, "greeting", Settings(repository_arn="wheels"))
+
+
+@pytest.mark.parametrize(
+    ("lines", "installed"),
+    [
+        ("backbones", ["backbones-1.0", "vision-1.0"]),
+        ("backbones\ntorch==1", ["backbones-1.0", "torch-1", "vision-2.0"]),
+    ],
+)
+def test_the_installed_torch_is_kept_unless_the_file_pins_another(tmp_path, caplog, lines, installed):
+    """As timm needs any torchvision, each release of which needs its own torch."""
+    (index := tmp_path / "index").mkdir()
+    write_wheel(index, "backbones", needs=["vision"])
+    write_wheel(index, "vision", "1.0", [f"torch=={metadata.version('torch').partition('+')[0]}"])
+    write_wheel(index, "vision", "2.0", ["torch==1"])
+    write_wheel(index, "torch", "1")
+    packages = Path(install(tmp_path, f"--no-index\n--find-links {index}\n{lines}", Settings()).packages)
+    assert (
+        sorted(one.stem for one in packages.glob("*.dist-info") if not one.name.startswith(("pip", "setup")))
+        == installed
+    )
+    assert ("needs another torch" in caplog.text) == ("torch-1" in installed)

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.settings import warn_of_unknown_variables
 
 _PANEL = "SageMaker"
 
@@ -26,4 +27,6 @@ DryRun = Annotated[
 def variables(pairs: list[str] | None) -> dict[str, str]:
     if any("=" not in pair[1:] for pair in pairs or []):
         raise StartupError("Each --env must have the form NAME=VALUE.")
-    return dict(pair.split("=", 1) for pair in pairs or [])
+    given = dict(pair.split("=", 1) for pair in pairs or [])
+    warn_of_unknown_variables(given)
+    return given

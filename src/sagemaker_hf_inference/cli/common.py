@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import AwsError, InferenceError, StartupError
-from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settings
+from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settings, warn_of_unknown_variables
 
 Parameters = ParamSpec("Parameters")
 
@@ -45,6 +45,7 @@ def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
     if quiet and not os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL"):
         settings = replace(settings, log_level=logging.WARNING)
     logs.configure(settings, log_to)
+    warn_of_unknown_variables(os.environ)
     return settings
 
 

@@ -12,10 +12,15 @@ from sagemaker_hf_inference.errors import StartupError
 
 def transform(
     model: common.Model,
-    source: Annotated[str, Argument(metavar="INPUT", help="A CSV, JSON Lines or text file, or an s3:// prefix.")],
+    source: Annotated[
+        str, Argument(metavar="INPUT", help="A CSV, JSON Lines, .xlsx, Parquet or text file, or an s3:// prefix.")
+    ],
     output: Annotated[str | None, Option(help="A file, or an s3:// prefix.", show_default="standard output")] = None,
     column: Annotated[str | None, Option(help="The column to read.", show_default="inputs, text or sentence")] = None,
     encoding: Annotated[str | None, Option(help="Of a local file.", show_default="UTF-8")] = None,
+    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
+    with_columns: Annotated[bool, Option("--with-columns", help='Give hooks the whole row, beside "inputs".')] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
     task: common.Task = None,
     code: common.Code = None,
     engine: common.Engine = None,
@@ -39,10 +44,16 @@ def transform(
     if not source.startswith("s3://"):
         if role or image or instance_type or dry_run or env or (output or "").startswith("s3://"):
             raise StartupError("A local file is scored here. For a SageMaker job, upload it and give its s3:// URI.")
+        from sagemaker_hf_inference.codecs.tables import Reading
         from sagemaker_hf_inference.tools.scoring import score_file
 
-        score_file(model, Path(source), Path(output) if output else None, settings, encoding)
+        reading = Reading(encoding, sheet, with_columns)
+        score_file(model, Path(source), Path(output) if output else None, settings, reading, resumes=resume)
         return
+    if sheet or with_columns or resume:
+        raise StartupError(
+            "--sheet, --with-columns and --resume are for a local file. In a job, a preprocess_fn gets whole rows."
+        )
     if not (role and image and instance_type and output and output.startswith("s3://")):
         raise StartupError("A SageMaker job needs --role, --image, --instance-type, and an s3:// prefix in --output.")
     from sagemaker_hf_inference.aws import batch, containers

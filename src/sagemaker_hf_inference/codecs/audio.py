@@ -4,7 +4,7 @@ import io
 import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ WAV = "audio/wav"
 
 # Playlists and the like are left out: they would make FFmpeg open other files and URLs.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,amr,asf,au,caf,avi,mpeg,mpegts,gif"
+_FULL_SCALES = (2**15, 2**23, 2**31)
+_MAX_OVERSHOOT = 100  # past this, floats are whole samples that were never scaled
+_MAX_DAMAGE = 0.1  # past this share of packets, a transcript would leave out too much to pass for the whole
 
 
 @contextmanager
@@ -38,17 +41,70 @@ def read_audio(data: bytes, rate: int, budget: Budget) -> NDArray[np.float32]:
     """One channel at `rate`, with samples from -1 to 1. Its real length is spent, whatever its header claims."""
     import av
 
-    parts = []
+    parts: list[Any] = []
     with opened(data, "audio") as container:
-        # Channels are averaged here: FFmpeg's own mix of float samples would make stereo louder.
-        resampler = av.AudioResampler(format="flt", rate=rate)
-        for frame in chain(container.decode(audio=0), [None]):
-            if frame is not None:  # before resampling, which makes hours of one frame at a rate of 1
-                budget.spend(Limit.AUDIO_SECONDS, frame.samples / (frame.sample_rate or 1))
-            parts += [piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1) for piece in resampler.resample(frame)]
+        # Joined files may differ in rate or channels, and a resampler takes one form.
+        for _, frames in groupby(_frames(container, budget), _form_of):
+            # Channels are averaged here: FFmpeg's own mix of float samples would make stereo louder.
+            resampler = av.AudioResampler(format="flt", rate=rate)
+            pieces = (piece for frame in chain(frames, [None]) for piece in resampler.resample(frame))
+            parts += [piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1) for piece in pieces]
     if not parts:
         raise InferenceError("The audio is empty. Send a recording with sound in it.")
     return np.concatenate(parts)
+
+
+def _frames(container: Any, budget: Budget) -> Iterator[Any]:
+    """The frames, less those that cannot be decoded, such as the tags between joined files. Players skip those too."""
+    import av
+
+    good = bad = 0
+    for packet in container.demux(audio=0):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            bad += 1
+            continue
+        good += 1
+        for frame in frames:
+            # Before resampling, which makes hours of one frame at a rate of 1.
+            budget.spend(Limit.AUDIO_SECONDS, frame.samples / (frame.sample_rate or 1))
+            yield frame
+    if bad > max(_MAX_DAMAGE * good, 2):
+        raise InferenceError(
+            f"The audio is damaged: {bad} of its {good + bad} packets cannot be read. Export it again."
+        )
+
+
+def _form_of(frame: Any) -> tuple[Any, ...]:
+    return frame.sample_rate, frame.format.name, frame.layout.name
+
+
+def checked_rate(rate: Any) -> int:
+    if not isinstance(rate, int | float | np.integer) or not 1000 <= rate <= 768_000 or rate != int(rate):
+        raise InferenceError('Samples come as {"raw": [0.1, ...], "sampling_rate": 16000}, at a rate from 1000 up.')
+    return int(rate)
+
+
+def checked_samples(value: list[Any] | NDArray[Any]) -> NDArray[Any]:
+    """Samples from -1 to 1. Whole numbers are scaled to that, since a model would hear only noise in them."""
+    samples = value if isinstance(value, np.ndarray) else _as_array(value)
+    if samples.dtype.kind not in "iuf" or samples.ndim not in (1, 2) or not samples.size:
+        raise InferenceError("Audio samples must be a list of numbers, or a list of them for each channel.")
+    if samples.dtype.kind == "u":  # whose silence is the middle of their range
+        return samples / 2 ** (8 * samples.itemsize - 1) - 1
+    peak = max(abs(float(samples.min())), abs(float(samples.max())))
+    if not peak <= _FULL_SCALES[-1]:
+        raise InferenceError("Audio samples must lie from -1 to 1, or be whole numbers of up to 32 bits. Scale them.")
+    if peak > (1 if samples.dtype.kind == "i" else _MAX_OVERSHOOT) or samples.dtype == np.int16:
+        return samples / next(scale for scale in _FULL_SCALES if peak < 2 * scale)
+    return samples
+
+
+def _as_array(values: list[Any]) -> NDArray[Any]:
+    rows = values if values and isinstance(values[0], list) else [values]
+    is_even = all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows)
+    return np.array(values if is_even and all(type(one) in (int, float) for row in rows for one in row) else [])
 
 
 def to_mono(samples: NDArray[Any], rate: int, wanted_rate: int) -> NDArray[np.float32]:

@@ -61,7 +61,7 @@ def find_layout(text: str, settings: Settings, task_fields: Sequence[Fields] = A
     named = None if settings.batch_job else _DELIMITER_LINE.match(text)
     delimiters, text = ((named[1],), text[named.end() :]) if named else (_DELIMITERS, text)
     if settings.csv_column:
-        wanted: list[Fields] = [(_normal(settings.csv_column),)]
+        wanted: list[Fields] = [(normal_name(settings.csv_column),)]
     else:
         wanted = [*task_fields, *((name,) for name in TEXT_COLUMNS)]
     header = _find_header(text, delimiters, wanted, settings) or _supplied_header(wanted, settings)
@@ -177,12 +177,12 @@ def _whole_lines(text: str, line: int = 1) -> Iterator[Row]:
             line += 1 if match[1] is None else len(LINE_END.findall(match[0]))
 
 
-def _normal(name: str) -> str:
+def normal_name(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").lower().split())
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [_normal(cell) for cell in cells]
+    return [normal_name(cell) for cell in cells]
 
 
 def _width(cells: list[str]) -> int:

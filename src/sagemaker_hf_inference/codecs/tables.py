@@ -1,17 +1,18 @@
-"""Read a CSV or JSON Lines file of any size piece by piece."""
+"""Read a CSV, JSON Lines, .xlsx or Parquet file of any size, as a request for each row."""
 
+import base64
 import csv
 import io
 import json
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, Header, find_layout, read_rows
+from sagemaker_hf_inference.codecs import media_types, sheets
+from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, Header, find_layout, normal_name, read_rows
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.json_format import read_json, write_json
 from sagemaker_hf_inference.codecs.text import LINE_END, encoding_of
@@ -21,60 +22,108 @@ from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 _HEAD_LINES = 2000  # in which the header and the delimiter must show
 _PIECE_ROWS = 256
 _MAX_ROW_LENGTH = 2**24
+CSV, JSON_LINES = "csv", "jsonl"
+_OF_A_REQUEST = ("inputs", "parameters", "stream")
+
+
+@dataclass(frozen=True)
+class Reading:
+    encoding: str | None = None
+    sheet: str | None = None
+    with_columns: bool = False  # a request has the row's other columns beside "inputs"
 
 
 @dataclass
 class Row:
-    kept: Any  # its cells, or its JSON value
+    kept: Any  # its cells, or its record
     request: bytes
 
 
 class TableFile:
-    def __init__(self, path: Path, settings: Settings, encoding: str | None) -> None:
+    def __init__(self, path: Path, settings: Settings, reading: Reading) -> None:
         with path.open("rb") as file:
             start = file.read(64)
+        self.path, self.reading = path, reading
         kind = content_type_of_file(path, start)
-        self.is_csv = kind not in (media_types.JSON, media_types.JSON_LINES)
-        self.encoding = encoding_of(start, encoding)
-        self._path, self._settings = path, replace(settings, batch_job=False, **UNLIMITED_ROWS)
+        with self._explained():
+            self.form = sheets.form_of(start) or (
+                JSON_LINES if kind in (media_types.JSON, media_types.JSON_LINES) else CSV
+            )
+        self.has_cells = self.form in (CSV, sheets.WORKBOOK)  # under a header, rather than records
+        self.encoding = encoding_of(start, reading.encoding)
+        self._settings = replace(settings, batch_job=False, **UNLIMITED_ROWS)
         self.header: Header | None = None
-        self._is_plain_text = kind == media_types.TEXT
-        self.position = 0  # in bytes
+        self.withheld: dict[str, None] = {}  # the columns that a request lacked, of the rows so far
+        self._is_plain_text = self.form == CSV and kind == media_types.TEXT
 
-    def pieces(self) -> Iterator[list[Row]]:
+    @property
+    def names(self) -> list[str]:
+        return (self.header and self.header.names) or ["inputs"]
+
+    def record_of(self, kept: Any) -> dict[str, Any]:
+        if self.has_cells:
+            return {name.strip(): cell for name, cell in zip_longest(self.names, kept, fillvalue="") if name.strip()}
+        return kept if isinstance(kept, dict) else {"inputs": kept}
+
+    def rows(self) -> Iterator[Row]:
+        with self._explained():
+            if self.form == sheets.WORKBOOK:
+                yield from self._sheet_rows()
+            elif self.form == sheets.PARQUET:
+                yield from map(self._row_for, sheets.parquet_records(self.path))
+            else:
+                with closing(self._lines()) as lines:
+                    yield from self._csv_rows(lines) if self.form == CSV else self._json_rows(lines)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with closing(self._lines()) as lines:
-                rows = self._csv_rows(lines) if self.is_csv else self._json_rows(lines)
-                while piece := list(islice(rows, _PIECE_ROWS)):
-                    yield piece
+            yield
         except UnicodeError:
             raise StartupError(
-                f"{self._path} is not {self.encoding}. Save it as UTF-8, or add --encoding cp1252."
+                f"{self.path} is not {self.encoding}. Save it as UTF-8, or add --encoding cp1252."
             ) from None
         except (InferenceError, LookupError) as error:
-            raise StartupError(f"{self._path}: {error}".replace("SAGEMAKER_HF_CSV_COLUMN", "--column")) from None
+            raise StartupError(f"{self.path}: {error}".replace("SAGEMAKER_HF_CSV_COLUMN", "--column")) from None
 
     def _lines(self) -> Generator[str, None, None]:
-        with self._path.open("rb") as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:
+        with self.path.open("rb") as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:
             for line in file:
                 if "\0" in line:
                     raise InferenceError("It has NUL bytes. Export it as CSV or JSON Lines, in UTF-8.")
-                self.position = raw.tell()
                 yield line
 
     def _json_rows(self, lines: Iterator[str]) -> Iterator[Row]:
-        columns = [self._settings.csv_column] if self._settings.csv_column else TEXT_COLUMNS
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue
             try:
-                record = request = read_json(line.rstrip(), self._settings)
+                record = read_json(line.rstrip(), self._settings)
             except InferenceError as error:
                 raise InferenceError(f"Line {number}: {error} Put one JSON value on each line.") from None
-            # A record with no "inputs" may have its text under a column's name, beside an id or a label.
-            if isinstance(record, dict) and (self._settings.csv_column or not {"inputs", "text_pair"} & record.keys()):
-                request = next(({"inputs": record[name]} for name in columns if name in record), record)
-            yield Row(record, json.dumps(request).encode())
+            yield self._row_for(record)
+
+    def _row_for(self, record: Any) -> Row:
+        """A record with no "inputs" may have its text under a column's name, beside an id or a label."""
+        request, column = record, self._settings.csv_column
+        if isinstance(record, dict) and (column or not {"inputs", "text_pair"} & record.keys()):
+            names = {normal_name(name): name for name in record} | {name: name for name in record}
+            wanted = [column, normal_name(column)] if column else TEXT_COLUMNS
+            if read := next((names[name] for name in wanted if name in names), None):
+                request = self._request(record[read], record, [read])
+            elif column and self.form == sheets.PARQUET:
+                raise InferenceError(f"It has no column {column!r}. It has: {', '.join(record)}.")
+        return Row(record, json.dumps(request, default=plain).encode())
+
+    def _request(self, inputs: Any, record: dict[str, Any], read: Iterable[str]) -> dict[str, Any]:
+        request = {"inputs": inputs}
+        if isinstance(record.get("parameters"), dict):
+            request["parameters"] = record["parameters"]
+        others = {name: value for name, value in record.items() if name not in _OF_A_REQUEST}
+        if self.reading.with_columns:
+            return request | others
+        self.withheld |= {name: None for name in others if name not in read}
+        return request
 
     def _csv_rows(self, lines: Iterator[str]) -> Iterator[Row]:
         head = list(islice(lines, _HEAD_LINES))
@@ -85,9 +134,43 @@ class TableFile:
         self.header = header = find_layout("".join(head), self._settings)
         lines_before = 0
         for text in _whole_rows(chain(head, lines), header.delimiter):
-            for value, cells in read_rows(text, header, self._settings, lines_before):
-                yield Row(cells, write_json({"inputs": value}))
+            yield from (self._row_of_cells(*row) for row in read_rows(text, header, self._settings, lines_before))
             lines_before += len(LINE_END.findall(text))
+
+    def _row_of_cells(self, inputs: Any, cells: list[Any]) -> Row:
+        assert self.header
+        read = [self.names[index].strip() for index in self.header.columns.values()]
+        return Row(cells, json.dumps(self._request(inputs, self.record_of(cells), read), default=plain).encode())
+
+    def _sheet_rows(self) -> Iterator[Row]:
+        """The header is found by the rules for a CSV. The cells keep their types."""
+        rows = sheets.workbook_rows(self.path, self.reading.sheet)
+        head = list(islice(rows, _HEAD_LINES))
+        self.header = header = find_layout("".join(map(_as_csv, head)), self._settings)
+        for number, cells in enumerate(chain(head, rows), 1):
+            texts = ["" if cell is None else str(plain(cell)) for cell in cells]
+            if number > header.line and any(map(str.strip, texts)):
+                if any(map(str.strip, texts[len(self.names) :])):
+                    raise InferenceError(f"Row {number} has more columns than the header. Give each a name.")
+                values = {name: "".join(texts[index : index + 1]) for name, index in header.columns.items()}
+                yield self._row_of_cells(values if len(values) > 1 else values.popitem()[1], cells)
+
+
+def plain(value: Any) -> Any:
+    """A cell as JSON can hold it."""
+    if isinstance(value, str | int | float | list | dict | None):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _as_csv(cells: list[Any]) -> str:
+    """One line for each row, so that lines and rows have the same numbers."""
+    texts = [" ".join(("" if cell is None else str(cell)).split()).replace('"', '""') for cell in cells]
+    while texts and not texts[-1]:
+        texts.pop()
+    return ",".join(f'"{text}"' for text in texts) + "\n"
 
 
 def _whole_rows(lines: Iterable[str], delimiter: str) -> Iterator[str]:

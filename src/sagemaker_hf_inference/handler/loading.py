@@ -1,5 +1,6 @@
 """Start-up: import the script, load the model, and settle who runs each step."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,9 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.patching.generators import generators_within
-from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_out_of_memory
 from sagemaker_hf_inference.handler import acceleration, script
-from sagemaker_hf_inference.handler.compat import aliases, torchserve
+from sagemaker_hf_inference.handler.compat import aliases, torchserve, transformers4
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
 from sagemaker_hf_inference.messages import Description
@@ -24,9 +25,11 @@ from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.compat.vocabularies import NoVocabularyError
 from sagemaker_hf_inference.tasks.generation.base import Generation
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
+_IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)
 _MAY_BE_BATCHED = (
     "To see whether --batch-hooks would keep its answers and gain speed, run `sagemaker-hf check MODEL --samples FILE`."
 )
@@ -52,6 +55,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     hooks, asks_overlap, knows_chat = Hooks(), False, False
     if model.script:
         aliases.install()
+        transformers4.install()
         with _blaming(f"Importing {model.script}"):
             module = script.import_script(model.script, model.sources)
             hooks = _hooks_in(module, Path(model.folder), context, settings)
@@ -71,10 +75,11 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
             own_model = hooks.load(model.folder, context=context)
         _require_prediction(own_model, hooks)
         with _blaming(f"Preparing what {hooks.load.name} returned"):
+            transformers4.finish_loading(own_model)
             task = catalogue.for_own_model(own_model, settings, options, predicts=not _own_prediction(hooks))
     else:
-        with _blaming(f"Loading the model in {model.folder}"):
-            task = catalogue.load_default(Path(model.folder), settings, options)
+        with _blaming(f"Loading the model in {model.folder}", is_scripts=False):
+            task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
     if gpu is not None:
         devices.warn_if_unused(task.model, gpu)
     namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
@@ -138,18 +143,25 @@ def _settle_overlap(
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _blaming(what: str, *, is_scripts: bool = True) -> Iterator[None]:
     """Turn any failure into a StartupError that carries the traceback, less our own frames."""
     try:
         yield
     except StartupError:
         raise
+    except NoVocabularyError as error:
+        raise StartupError(str(error)) from None
     except (Exception, SystemExit) as error:
         report = traceback.TracebackException.from_exception(error)
         theirs = [frame for frame in report.stack if not frame.filename.startswith((_OUR_PACKAGE, "<frozen"))]
         if theirs or isinstance(error, SyntaxError):
             report.stack[:] = theirs
-        missing = isinstance(error, ModuleNotFoundError) and error.name
-        advice = f"\nInstall {missing}, or list its package in code/requirements.txt." if missing else ""
+        missing, advice = isinstance(error, ModuleNotFoundError) and error.name, ""
+        if is_scripts and transformers4.may_be_the_cause(error):
+            advice = f"\n{transformers4.ADVICE}"
+        elif missing:
+            advice = f"\nInstall {missing}, or list its package in code/requirements.txt."
+        elif isinstance(error, ImportError) and (wanted := _IN_COMMON_EXTRA.search(str(error))):
+            advice = f"\n{MissingExtraError(wanted[0].lower(), 'common')} Or list it in code/requirements.txt."
         text = "".join(report.format()).rstrip()
         raise StartupError(f"{what} failed:\n{text}{advice}", 507 if is_out_of_memory(error) else 500) from None

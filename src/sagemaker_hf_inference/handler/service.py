@@ -162,6 +162,8 @@ class HandlerService:
         call = self.task.read(data, exchange.budget, is_callers)
         call.is_wanted, call.fills_context = lambda: not exchange.is_dropped, exchange.request.fills_context
         self.task.estimate(call, exchange.estimate)
+        if not self.hooks.preprocess:  # which may have read them
+            self.task.warn_of_ignored(data, call)
         return call
 
     def _predict(self, records: list[Record]) -> Pausable[None]:

@@ -10,6 +10,7 @@ from contextlib import closing
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError, classify, classify_default
+from sagemaker_hf_inference.handler.compat import transformers4
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
@@ -95,6 +96,8 @@ class Steps:
         # An iterator that predict_fn returned runs while it is being encoded.
         is_ours = is_ours and not (step == "postprocess" and self._ran_script(error))
         verdict = classify_default(error, name) if is_ours else classify(error, name, reads_body=step == "preprocess")
+        if not is_ours and transformers4.may_be_the_cause(error):
+            verdict = InferenceError(f"{verdict.message.rstrip('.')}. {transformers4.ADVICE}", verdict.status)
         level = logging.ERROR if verdict.status >= 500 else logging.WARNING
         if is_ours and isinstance(error, InferenceError):
             logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)

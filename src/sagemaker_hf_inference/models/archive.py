@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from sagemaker_hf_inference.atomic import atomic_file
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.contents import files_to_ship
-from sagemaker_hf_inference.models.task_inference import read_json
+from sagemaker_hf_inference.models.files import read_json
+from sagemaker_hf_inference.models.selection import Selection
 from sagemaker_hf_inference.progress import progress_bar
 
 try:
@@ -65,13 +66,24 @@ def require_known_format(folder: Path) -> None:
         raise StartupError(f"{folder / NOTE} is from a later release. Upgrade sagemaker-hf-inference to serve it.")
 
 
+def files_to_pack(
+    folder: Path, output: Path, script: str | None, selection: Selection | None = None
+) -> dict[str, Path]:
+    return files_to_ship(
+        folder, script, lambda path: path == folder / NOTE or path.resolve() == output.resolve(), selection
+    )
+
+
 def pack(folder: Path, output: Path, script: str | None = None) -> None:
+    write(files_to_pack(folder, output, script), output, folder.name)
+
+
+def write(files: dict[str, Path], output: Path, title: str) -> None:
     """Write the model's archive. The same files give the same bytes."""
-    files = files_to_ship(folder, script, lambda path: path == folder / NOTE or path.resolve() == output.resolve())
     note = json.dumps({"format": FORMAT}).encode()
     with (
         atomic_file(output) as draft,
-        progress_bar(f"Packing {folder.name}", sum(path.stat().st_size for path in files.values())) as advance,
+        progress_bar(f"Packing {title}", sum(path.stat().st_size for path in files.values())) as advance,
         draft.open("wb") as file,
         # Weights hardly compress, so a higher level would only take longer.
         gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed,

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.adapter import BASE, Adapter
+from sagemaker_hf_inference.models.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -48,16 +50,25 @@ def _is_credential(path: Path) -> bool:
     return path.stat().st_size <= _MAX_KEY_FILE_BYTES and bool(_PRIVATE_KEY.search(path.read_bytes()))
 
 
-def files_to_ship(folder: Path, script: str | None, is_output: Callable[[Path], bool]) -> dict[str, Path]:
+def files_to_ship(
+    folder: Path, script: str | None, is_output: Callable[[Path], bool], selection: Selection | None = None
+) -> dict[str, Path]:
     """The model's files by their names in an archive, with a warning for what is left out.
 
-    A script from outside `folder` brings its own folder, in the place of code/.
+    A script from outside `folder` brings its own folder, in the place of code/. An adapter brings its
+    base, if that is a folder elsewhere on this machine.
     """
     left_out: list[Path] = []
     files = dict(_files_in(folder, "", (), is_output, left_out))
     if script and not Path(script).is_relative_to(folder):
         files = {name: path for name, path in files.items() if not name.startswith("code/")}
         files |= _files_in(Path(script).parent, "code/", (), is_output, left_out)
+    files = (selection or Selection()).apply(files)
+    if (adapter := Adapter.of(folder)) and (base := adapter.local_base()) and not base.is_relative_to(folder.resolve()):
+        logger.warning("The adapter's base, %s, goes in too, as %s/", base, BASE)
+        # The adapter may lie inside its base's folder.
+        own = dict(_files_in(base, "", (), lambda path: is_output(path) or path == folder.resolve(), left_out))
+        files |= {f"{BASE}/{name}": path for name, path in Selection().apply(own).items()}
     report_left_out(left_out, folder)
     return files
 

@@ -10,8 +10,8 @@ from typing import Any
 from sagemaker_hf_inference.atomic import atomic_folder
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.contents import files_to_ship
+from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.models.task_inference import read_json
 from sagemaker_hf_inference.settings import Settings
 
 FORMAT = 1

@@ -14,6 +14,8 @@ import venv
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
@@ -28,6 +30,7 @@ NAME = "requirements.txt"
 _ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/([^/]+)")
 _WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.bin", "*.h5", "*.onnx", "*.pt", "*.pth", ".git", ".venv")
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]+@")
+_TORCH_CONFLICT = re.compile(r"requested \(constraint\) torch\b")
 _REASON_LINES = 20
 
 Watch = Callable[[int], AbstractContextManager[object]]  # is told of pip's process group while that runs
@@ -40,7 +43,7 @@ def with_packages(model: LocalModel, settings: Settings, scratch: Path, watch: W
 
 
 def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str:
-    """Install a requirements file, and give the packages' folder. What we have, such as torch, is used if it fits."""
+    """Install a requirements file, and give the packages' folder. What we have is used if it fits."""
     logger.info("Installing %s", file)
     root = Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
     venv.create(root, symlinks=True, with_pip=find_spec("pip") is None)
@@ -58,9 +61,35 @@ def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str
     if settings.repository_arn:
         environ["PIP_INDEX_URL"], token = _code_artifact(settings.repository_arn)
     command = [f"{root}/bin/python", "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", NAME]
+    run = partial(_run_pip, file=file, folder=copy, environ=environ, settings=settings, watch=watch)
+    # Left free, pip takes the newest torchvision for timm, and with that gigabytes of another torch.
+    (kept := root / "constraints.txt").write_text("".join(f"{pin}\n" for pin in _installed_torch()))
+    status, output = run([*command, "--constraint", str(kept)])
+    if status and _TORCH_CONFLICT.search(output):
+        logger.warning("%s needs another torch than the installed one, so that is downloaded at every start", file)
+        status, output = run(command)
+    lines = _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output).strip().splitlines()
+    if status:
+        reason = "\n".join(lines[-_REASON_LINES:])
+        raise StartupError(f"{file} cannot be installed. Correct it; pip says:\n{reason}")
+    logger.info("pip: %s", lines[-1] if lines else "there was nothing to install")
+    ours.unlink()
+    return str(packages)
+
+
+def _installed_torch() -> list[str]:
+    try:
+        return [f"torch=={metadata.version('torch')}"]
+    except metadata.PackageNotFoundError:
+        return []
+
+
+def _run_pip(
+    command: list[str], file: Path, folder: Path, environ: dict[str, str], settings: Settings, watch: Watch
+) -> tuple[int, str]:
     with (
         subprocess.Popen(
-            command, cwd=copy, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+            command, cwd=folder, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         ) as pip,
         watch(pip.pid),
     ):
@@ -73,13 +102,7 @@ def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str
                 "See that the index can be reached, or raise SAGEMAKER_HF_LOAD_TIMEOUT.",
                 504,
             ) from None
-    lines = _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output).strip().splitlines()
-    if pip.returncode:
-        reason = "\n".join(lines[-_REASON_LINES:])
-        raise StartupError(f"{file} cannot be installed. Correct it; pip says:\n{reason}")
-    logger.info("pip: %s", lines[-1] if lines else "there was nothing to install")
-    ours.unlink()
-    return str(packages)
+    return pip.returncode, output
 
 
 def activate(packages: str) -> None:

@@ -26,6 +26,7 @@ class LocalModel:
     requirements: str | None = None
     packages: str | None = None  # where those were installed
     version: str = "1"
+    is_from_hub: bool = False
     sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # Python files by path, as they once were
 
 
@@ -55,9 +56,11 @@ def require_hub_id(source: str) -> str:
 def _from_hub(model_id: str, settings: Settings) -> LocalModel:
     from sagemaker_hf_inference.models import hub  # huggingface_hub takes a while to import
 
-    folder = hub.download(model_id, settings)
-    script = find_script(folder, settings, mounted=Path(settings.base_dir, "model"))
-    model = _with_script(folder, script)
+    folder, mounted = hub.download(model_id, settings), Path(settings.base_dir, "model")
+    script = find_script(folder, settings, mounted)
+    if script and not script.is_relative_to(folder):
+        folder = hub.download(model_id, settings, for_script=True)
+    model = replace(_with_script(folder, script), is_from_hub=True)
     code = Path(model.script or model.requirements or "")
     if code.is_relative_to(folder) and not settings.trust_remote_code:
         raise StartupError(

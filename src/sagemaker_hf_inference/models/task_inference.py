@@ -1,11 +1,11 @@
 """Tell a model's task from the files in its folder."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.files import read_settings
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
 
 TASKS_BEYOND_TRANSFORMERS = ("sentence-embeddings", "sentence-similarity", "text-ranking", "text-to-image")
 # Those whose requests share compiled forward passes. The front sizes a pool by this, before any worker can say.
@@ -14,6 +14,8 @@ COMPILED_TASKS = (
     *("feature-extraction", "sentence-embeddings", "sentence-similarity", "text-ranking"),
     *("image-classification", "image-feature-extraction"),
 )
+
+SETFIT_HEAD, SETFIT_CONFIG = "model_head.pkl", "config_setfit.json"
 
 _ALIASES = {
     "sentiment-analysis": "text-classification",
@@ -60,14 +62,14 @@ def canonical(task: str) -> str:
 def infer_task(folder: Path, *, by_architecture_alone: bool = False) -> str:
     if (folder / "model_index.json").is_file():
         return "text-to-image"
-    if not (folder / "config.json").is_file() and not (folder / "modules.json").is_file():
-        found = ", ".join(sorted(entry.name for entry in folder.iterdir())[:10]) or "nothing"
-        raise StartupError(
-            f"{folder} has no config.json (it has {found}). Save the model there with save_pretrained, "
-            "or load it yourself with a load_fn in code/inference.py."
-        )
-    config = read_json(folder / "config.json") or {}
+    _require_model(folder)
+    config = read_settings(folder / "config.json")
     architecture = (config.get("architectures") or [""])[0]
+    if is_setfit(folder) and not by_architecture_alone:
+        return "text-classification"
+    if Layout(folder).kind == CROSS_ENCODER and not by_architecture_alone:
+        has_labels = architecture.endswith("ForSequenceClassification") and len(config.get("id2label", [0, 1])) > 1
+        return "text-classification" if has_labels else "text-ranking"
     task = next((task for ending, task in _ARCHITECTURES if re.search(f"({ending})$", architecture)), None)
     if task != "text-classification" and (folder / "modules.json").is_file() and not by_architecture_alone:
         return "sentence-embeddings"
@@ -83,14 +85,26 @@ def infer_task(folder: Path, *, by_architecture_alone: bool = False) -> str:
     )
 
 
-def read_json(path: Path) -> Any:
-    """A JSON file of the model's, or None when it has none of that name."""
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}. Save the model again.") from None
+def is_setfit(folder: Path) -> bool:
+    return (folder / SETFIT_HEAD).exists() or (folder / SETFIT_CONFIG).exists()
+
+
+def _require_model(folder: Path) -> None:
+    if (folder / "config.json").is_file() or (folder / "modules.json").is_file():
+        return
+    found = ", ".join(sorted(entry.name for entry in folder.iterdir())[:10]) or "nothing"
+    below = sorted(
+        {file.parent.name for name in ("config.json", "adapter_config.json") for file in folder.glob(f"*/{name}")}
+    )
+    advice = (
+        f"Serve one of the models below it, such as {below[-1]}"
+        if below
+        else "Save the model there with save_pretrained"
+    )
+    raise StartupError(
+        f"{folder} has no config.json (it has {found}). {advice}, "
+        "or load it yourself with a load_fn in code/inference.py."
+    )
 
 
 def _model_card_task(folder: Path) -> str | None:

@@ -23,6 +23,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
+from sagemaker_hf_inference.unknown_names import warn_of_unknown
 from sagemaker_hf_inference.waiting import Pausable
 
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
@@ -62,6 +63,7 @@ class Task:
     batches = streams = takes_files = False
     generates = False  # its requests each wait for a generator, which does the batching
     csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
+    input_fields: Sequence[str] = ()  # that it reads of an input which is an object; if none, the model is the judge
     example = '"some text"'  # of `inputs`, for error messages
 
     def __init__(self, name: str | None, model: Any, settings: Settings, *, is_ours: bool = True) -> None:
@@ -112,6 +114,17 @@ class Task:
             defaults = check_parameters(defaults, known, lambda name: False)
         inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
         return Call(inputs, defaults | given, budget, stream)
+
+    def warn_of_ignored(self, data: Any, call: Call) -> None:
+        """Name the fields of a request that nothing reads."""
+        if self.known_parameters is None or not isinstance(data, dict):
+            return
+        advice = 'Options go inside "parameters".'
+        if "inputs" in data:
+            warn_of_unknown(data, ("inputs", "parameters", "stream"), "In a request, the field", advice)
+        for one in each_input(call.inputs) if self.input_fields else ():
+            if isinstance(one, dict) and not set(one).isdisjoint(self.input_fields):
+                warn_of_unknown(one, (*self.input_fields, "stream"), "In an input, the field", advice)
 
     def estimate(self, call: Call, budget: Budget) -> None:
         """Spend what a call will cost, as far as that shows without doing the work."""

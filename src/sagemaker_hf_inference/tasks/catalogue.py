@@ -7,18 +7,23 @@ from typing import Any
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models import saved_model
+from sagemaker_hf_inference.models.adapter import Adapter
+from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
 from sagemaker_hf_inference.tasks.media import batched as batched_media
-from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, vision
+from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, video, vision
+from sagemaker_hf_inference.tasks.merging import merged_folder
 from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
-from sagemaker_hf_inference.tasks.text import classification, sentences, tables, tokens
-from sagemaker_hf_inference.tasks.text.pooling import encoder_folder
+from sagemaker_hf_inference.tasks.text import classification, tables, tokens
+from sagemaker_hf_inference.tasks.text.sentence_library import load_in_library
+from sagemaker_hf_inference.tasks.text.sentence_models import PIPELINES, sentence_task
 from sagemaker_hf_inference.tasks.text.token_ids import TokenIds
 
 # By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
@@ -47,19 +52,16 @@ _CALLED: dict[str, type[Task]] = {
     **dict.fromkeys(["AudioClassification", "ZeroShotAudioClassification"], sound.AudioTask),
     **dict.fromkeys(["AnyToAny", "Decision"], media.MediaTask),
     "AutomaticSpeechRecognition": sound.SpeechRecognition,
-    "VideoClassification": media.VideoTask,
+    "VideoClassification": video.VideoTask,
     "TextToAudio": text_to_audio.TextToAudio,
     "TableQuestionAnswering": tables.TableQuestions,
 }
-# Tasks beyond transformers' own, and the pipeline that each builds on.
-_OURS: dict[str, tuple[type[Task], str]] = {
-    "sentence-embeddings": (sentences.SentenceEmbeddings, "feature-extraction"),
-    "sentence-similarity": (sentences.SentenceEmbeddings, "feature-extraction"),
-    "text-ranking": (sentences.Ranking, "text-classification"),
-}
 
 
-def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Task:
+def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is_from_hub: bool) -> Task:
+    if adapter := Adapter.of(folder):
+        folder = merged_folder(adapter, settings, options)
+        options = replace(options, folder=folder)
     if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")):
         ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
         ids_only.prepare(options)
@@ -67,23 +69,28 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions) -> Ta
     name = canonical(settings.task) if settings.task else infer_task(folder)
     if name == "text-to-image":
         return diffusion.TextToImage(name, diffusion.DiffusionModel(folder, options), settings)
-    task_class, pipeline_name = _OURS.get(name, (None, name))
-    device = -1 if options.gpu is None or select.wants_cpu(options.choice) else options.gpu
-    pipeline = exported_pipeline(pipeline_name, encoder_folder(folder), settings, options)
-    pipeline = pipeline or load_pipeline(
-        pipeline_name,
-        encoder_folder(folder),
-        settings,
-        on_tensorflow=select.wants_tensorflow(options.choice),
-        device=device,
-    )
-    task = (task_class or _task_class(pipeline, may_batch=not holds_foreign_model(pipeline)))(name, pipeline, settings)
+    may_unpickle = settings.trust_remote_code or not is_from_hub
+    task_class, layout = sentence_task(name, folder, may_unpickle=may_unpickle) or (None, None)
+    if task_class and layout and layout.obstacle():
+        model = load_in_library(layout, settings, options)
+    else:
+        model = _pipeline(PIPELINES[layout.kind] if layout else name, Layout(folder).encoder_folder, settings, options)
+        task_class = task_class or _task_class(model, may_batch=not holds_foreign_model(model))
+    task = task_class(name, model, settings)
     task.prepare(options)
     return task
 
 
+def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+    device = -1 if options.gpu is None or select.wants_cpu(options.choice) else options.gpu
+    return exported_pipeline(task, folder, settings, options) or load_pipeline(
+        task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device
+    )
+
+
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
     """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
+    weights.require_trained(model, settings, is_scripts=True)
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)

@@ -15,8 +15,9 @@ from sagemaker_hf_inference.engines.patching.stand_in import as_model
 from sagemaker_hf_inference.engines.select import Kind
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
+from sagemaker_hf_inference.models.files import has_torch_weights
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.pipelines import has_torch_weights, load_pipeline
+from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
 logger = logging.getLogger(__name__)
 

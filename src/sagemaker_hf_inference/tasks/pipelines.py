@@ -1,16 +1,19 @@
 """Load a task's pipeline from a folder."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS, read_json
+from sagemaker_hf_inference.models.files import has_torch_weights, read_json
+from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import weights
 
-
-def has_torch_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+logger = logging.getLogger(__name__)
 
 
 def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow: bool = False, **keywords: Any) -> Any:
@@ -37,12 +40,47 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     architecture = (config.get("architectures") or [""])[0]
     if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
         model, keywords["tokenizer"] = getattr(transformers, architecture).from_pretrained(folder), str(folder)
+    with needing_trust(folder, settings):
+        pipeline = pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)
+    _require_own_code(pipeline.model, config, folder, settings)
+    weights.require_trained(pipeline, settings)
+    return pipeline
+
+
+@contextmanager
+def needing_trust(folder: Path, settings: Settings) -> Iterator[None]:
+    """Put a library's refusal to run a model's code in our own terms."""
     try:
-        return pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)
+        yield
     except ValueError as error:
         if "trust_remote_code" in str(error) and not settings.trust_remote_code:
-            raise StartupError(
-                f"The model in {folder} needs its own Python code to load. "
-                "Read that code, then set HF_TRUST_REMOTE_CODE=true to let it run."
-            ) from None
+            raise trust_refusal(folder) from None
         raise
+
+
+def trust_refusal(folder: Path) -> StartupError:
+    return StartupError(
+        f"The model in {folder} needs its own Python code to load. "
+        "Read that code, then set HF_TRUST_REMOTE_CODE=true to let it run."
+    )
+
+
+def _require_own_code(model: Any, config: dict[str, Any], folder: Path, settings: Settings) -> None:
+    """Without trust, transformers takes a class of its own for a model that comes with another, and says nothing."""
+    import transformers
+
+    own = {
+        str(path).rpartition(".")[2]
+        for name, path in config.get("auto_map", {}).items()
+        if name.startswith("AutoModel")
+    }
+    if not own or settings.trust_remote_code or hasattr(model, "stored_engine"):
+        return
+    saved_as = (config.get("architectures") or [""])[0]
+    if saved_as in own and not hasattr(transformers, saved_as):
+        raise trust_refusal(folder)
+    logger.warning(
+        "The model comes with code of its own, and runs as transformers' %s, whose answers may differ. "
+        "HF_TRUST_REMOTE_CODE=true runs its own",
+        type(model).__name__,
+    )

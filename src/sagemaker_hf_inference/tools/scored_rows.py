@@ -2,50 +2,103 @@
 
 import csv
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import IO, Any
 
+from sagemaker_hf_inference.atomic import atomic_file
+from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, cell_text
-from sagemaker_hf_inference.codecs.tables import TableFile
+from sagemaker_hf_inference.codecs.tables import CSV, JSON_LINES, TableFile, plain
+from sagemaker_hf_inference.tools.journal import Journal
+
+_BY_ENDING = {".xlsx": sheets.WORKBOOK, ".parquet": sheets.PARQUET}
+_TEXT_BY_ENDING = {".csv": CSV, ".jsonl": JSON_LINES, ".ndjson": JSON_LINES}
+
+
+def form_for(output: Path | None, table: TableFile) -> str:
+    """By the output's ending. Text stays as it came, in CSV or in JSON Lines, whatever its new name."""
+    ending = output.suffix.lower() if output else ""
+    if table.form in (CSV, JSON_LINES):
+        return _BY_ENDING.get(ending, table.form)
+    return (_BY_ENDING | _TEXT_BY_ENDING).get(ending, CSV if table.form == sheets.WORKBOOK else JSON_LINES)
 
 
 class ScoredRows:
-    """Rows with their predictions. They wait in `spool`, since a CSV's header depends on every prediction."""
+    def __init__(self, table: TableFile, journal: Journal, *, escape_formulas: bool) -> None:
+        self._table, self._journal, self._escapes = table, journal, escape_formulas
 
-    def __init__(self, table: TableFile, spool: IO[str]) -> None:
-        self._table, self._spool = table, spool
-        self._columns: dict[str, None] = {}
-        self.count = 0
-        self.first_error: str | None = None
-        self.errors = 0
-
-    def add(self, kept: Any, prediction: Any, error: str | None) -> None:
-        self.count += 1
-        if error is not None:
-            self.errors, self.first_error = self.errors + 1, self.first_error or f"row {self.count}: {error}"
-            added = {"error": error}
-        else:
-            added = dict(as_one_dict(prediction)) if self._table.is_csv else {"prediction": prediction}
-        self._columns |= dict.fromkeys(added)
-        self._spool.write(json.dumps([kept, added]) + "\n")
-
-    def write(self, output: IO[str], *, escape_formulas: bool) -> None:
-        self._spool.seek(0)
-        rows = map(json.loads, self._spool)
-        if not self._table.is_csv:
-            for kept, added in rows:
-                record = kept if isinstance(kept, dict) else {"inputs": kept}
-                output.write(
-                    json.dumps(record | {_free(n, record): v for n, v in added.items()}, ensure_ascii=False) + "\n"
-                )
+    def write(self, output: Path | None) -> None:
+        form = form_for(output, self._table)
+        if output and form in (sheets.WORKBOOK, sheets.PARQUET):
+            with atomic_file(output) as draft:
+                self._write_binary(draft, form)
             return
-        header = self._table.header
-        names = (header and header.names) or ["inputs"]
-        writer = csv.writer(output, delimiter=header.delimiter if header else ",")
-        writer.writerow([*names, *(_free(name, names) for name in self._columns)])
-        for cells, added in rows:
-            own = [*cells, *[""] * len(names)][: len(names)]
-            writer.writerow([*own, *(cell_text(added.get(name), escape_formulas) for name in self._columns)])
+        # Excel reads UTF-8 rightly only with a mark, so a file that had one, or was not UTF-8, gets one.
+        is_for_excel = self._table.encoding != "utf-8" or self._table.form == sheets.WORKBOOK
+        with _text_file(output, "utf-8-sig" if output and form == CSV and is_for_excel else "utf-8") as file:
+            if form == CSV:
+                self._write_csv(file)
+            else:
+                self._write_lines(file)
+
+    def _write_lines(self, file: IO[str]) -> None:
+        for kept, added in self._rows(is_flat=False):
+            record = self._table.record_of(kept)
+            record = record | {_free(name, record): value for name, value in added.items()}
+            file.write(json.dumps(record, ensure_ascii=False, default=plain) + "\n")
+
+    def _write_csv(self, file: IO[str]) -> None:
+        header, rows = self._table.header, self._grid()
+        writer = csv.writer(file, delimiter=header.delimiter if header else ",")
+        # A CSV's own cells stay as they were. In another format, such a text was never a formula.
+        width, escapes_own = len(self._own_names()), self._escapes and self._table.form != CSV
+        writer.writerow(next(rows))
+        for row in rows:
+            own = (cell_text(plain(cell), escapes_own) for cell in row[:width])
+            writer.writerow([*own, *(cell_text(cell, self._escapes) for cell in row[width:])])
+
+    def _write_binary(self, path: Path, form: str) -> None:
+        rows = self._grid()
+        if form == sheets.PARQUET:
+            sheets.write_parquet(path, {name: values for name, *values in zip(*rows, strict=True)})
+        else:
+            sheets.write_workbook(path, ([_for_sheet(cell) for cell in row] for row in rows))
+
+    def _grid(self) -> Iterator[list[Any]]:
+        """The header, which depends on every prediction, and then each row."""
+        names = self._own_names()
+        more = list(dict.fromkeys(name for _, added in self._rows(is_flat=True) for name in added))
+        yield [*names, *(_free(name, names) for name in more)]
+        for kept, added in self._rows(is_flat=True):
+            own = [*kept, *[""] * len(names)] if self._table.has_cells else map(self._table.record_of(kept).get, names)
+            yield [*list(own)[: len(names)], *map(added.get, more)]
+
+    def _own_names(self) -> list[str]:
+        if self._table.has_cells:
+            return self._table.names
+        return list(dict.fromkeys(name for row in self._table.rows() for name in self._table.record_of(row.kept)))
+
+    def _rows(self, *, is_flat: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
+        for row, (status, value, _) in zip(self._table.rows(), self._journal, strict=True):
+            answer = dict(as_one_dict(value)) if is_flat else {"prediction": value}
+            yield row.kept, {"error": value} if status >= 400 else answer
+
+
+@contextmanager
+def _text_file(output: Path | None, encoding: str) -> Iterator[IO[str]]:
+    with (
+        atomic_file(output) if output else nullcontext(sys.stdout.fileno()) as draft,
+        open(draft, "w", encoding=encoding, errors="backslashreplace", newline="", closefd=bool(output)) as file,
+    ):
+        yield file
+
+
+def _for_sheet(value: Any) -> Any:
+    is_native = not isinstance(value, dict | list | bytes) and getattr(value, "tzinfo", None) is None
+    return value if is_native else cell_text(plain(value), False)
 
 
 def _free(name: str, taken: Iterable[str]) -> str:

@@ -1,65 +1,114 @@
 """Predict for every row of a local file."""
 
+import logging
+import os
 import sys
-import tempfile
-from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import uvloop
 
-from sagemaker_hf_inference.atomic import atomic_file
-from sagemaker_hf_inference.codecs.tables import TableFile
+from sagemaker_hf_inference.codecs import sheets
+from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.messages import Request, message_in, value_in
+from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.progress import progress_bar
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tools import journal
 from sagemaker_hf_inference.tools.local_model import local_model
-from sagemaker_hf_inference.tools.scored_rows import ScoredRows
+from sagemaker_hf_inference.tools.scored_rows import ScoredRows, form_for
+
+logger = logging.getLogger(__name__)
+
+_PIECE_ROWS = 256
+_NAMES_SHOWN = 10
+_SETTINGS_THAT_COUNT = ("task", "parameters", "engine", "precision", "csv_column", "csv_header", "max_sequence_length")
 
 
-def score_file(model: str, source: Path, output: Path | None, settings: Settings, encoding: str | None) -> None:
+@dataclass
+class _Run:
+    model: str
+    table: TableFile
+    output: Path | None
+    settings: Settings
+    rows: int = 0
 
-    if not source.is_file():
-        raise StartupError(f"There is no file {source}. Give a CSV or JSON Lines file, or an s3:// prefix.")
-    if output and (output.is_dir() or not output.parent.is_dir() or (output.exists() and output.samefile(source))):
-        raise StartupError(f"--output must name a file other than the input, in a folder that exists; not {output}.")
-    table = TableFile(source, settings, encoding)
-    if not sum(map(len, table.pieces())):  # a fault on the last line should show now, not after an hour
+
+def score_file(
+    model: str, source: Path, output: Path | None, settings: Settings, reading: Reading, *, resumes: bool = False
+) -> None:
+    _check_paths(source, output, resumes=resumes)
+    run = _Run(model, TableFile(source, settings, reading), output, settings)
+    if form_for(output, run.table) == sheets.PARQUET:
+        sheets.require_parquet()
+    run.rows = sum(1 for _ in run.table.rows())  # a fault on the last line should show now, not after an hour
+    if not run.rows:
         raise StartupError(f"{source} has no rows of data.")
     try:
-        with tempfile.TemporaryFile("w+") as spool:
-            scored = ScoredRows(table, spool)
-            uvloop.run(_score(model, settings, table, scored, source.stat().st_size))
-            # Excel reads UTF-8 rightly only with a mark, so a file that had one, or was not UTF-8, gets one.
-            form = "utf-8-sig" if output and table.is_csv and table.encoding != "utf-8" else "utf-8"
-            with (
-                atomic_file(output) if output else nullcontext(sys.stdout.fileno()) as draft,
-                open(draft, "w", encoding=form, errors="backslashreplace", newline="", closefd=bool(output)) as file,
-            ):
-                scored.write(file, escape_formulas=settings.csv_escape_formulas)
+        with journal.opened(journal.place_for(output), resumes=resumes) as outcomes:
+            uvloop.run(_score(run, outcomes))
+            ScoredRows(run.table, outcomes, escape_formulas=settings.csv_escape_formulas).write(output)
+            truncated = sum(is_truncated for _, _, is_truncated in outcomes)
+            errors = [(row, message) for row, (status, message, _) in enumerate(outcomes, 1) if status >= 400]
     except OSError as error:
         if not is_disk_error(error):
             raise
         raise StartupError(f"The predictions cannot be written: {error}. Make room there, and in TMPDIR.") from None
-    if scored.errors:
+    if truncated:
+        print(f"{truncated} rows were longer than the model reads, and were truncated.", file=sys.stderr)
+    if errors:
+        row, message = errors[0]
         raise StartupError(
-            f"{scored.errors} of {scored.count} rows have an error in place of a prediction; {scored.first_error}"
+            f"{len(errors)} of {run.rows} rows have an error in place of a prediction; row {row}: {message}"
         )
 
 
-async def _score(source: str, settings: Settings, table: TableFile, scored: ScoredRows, size: int) -> None:
+def _check_paths(source: Path, output: Path | None, *, resumes: bool) -> None:
+    if not source.is_file():
+        raise StartupError(
+            f"There is no file {source}. Give a CSV, JSON Lines, .xlsx or Parquet file, or an s3:// prefix."
+        )
+    if output and (output.is_dir() or not output.parent.is_dir() or (output.exists() and output.samefile(source))):
+        raise StartupError(f"--output must name a file other than the input, in a folder that exists; not {output}.")
+    if resumes and not journal.place_for(output):
+        raise StartupError("--resume needs the file in --output that the earlier run was to write.")
 
-    async with local_model(source, settings) as model:
-        done = truncated = 0
-        with progress_bar("Predicting", size) as advance:
-            for piece in table.pieces():
+
+async def _score(run: _Run, outcomes: journal.Journal) -> None:
+    async with local_model(run.model, run.settings) as model:
+        files = model.current.version.files
+        if files.script and run.table.withheld:
+            logger.warning(
+                "The script is not given the columns %s. If it reads one, add --with-columns",
+                ", ".join(list(run.table.withheld)[:_NAMES_SHOWN]),
+            )
+        outcomes.begin(_about(run, files))
+        if outcomes.count:
+            print(f"Going on after row {outcomes.count} of {run.rows}.", file=sys.stderr)
+        rows = islice(run.table.rows(), outcomes.count, None)
+        with progress_bar("Predicting", run.rows, done=outcomes.count, unit="rows") as advance:
+            while piece := list(islice(rows, _PIECE_ROWS)):
                 requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in piece]
-                responses = [response async for response in model.answer_all(requests)]
-                for row, response in zip(piece, responses, strict=True):
-                    truncated += bool(response.usage.truncated)
-                    error = message_in(response.body) if response.status >= 400 else None
-                    scored.add(row.kept, value_in(response.body), error)
-                advance(table.position - done)
-                done = table.position
-    if truncated:
-        print(f"{truncated} rows were longer than the model reads, and were truncated.", file=sys.stderr)
+                async for response in model.answer_all(requests):
+                    value = message_in(response.body) if response.status >= 400 else value_in(response.body)
+                    outcomes.add((response.status, value, bool(response.usage.truncated)))
+                    advance(1)
+
+
+def _about(run: _Run, model: LocalModel) -> dict[str, str]:
+    """What must not change within one output. Other tables may lie in the model's folder, and come and go."""
+    code = sorted(text for path, text in model.sources.items() if path.startswith(os.path.dirname(model.script or "")))
+    stamps = {os.path.relpath(path, model.folder): stamp for path, stamp in snapshot.data_stamps(model).items()}
+    ours = {os.path.relpath(path, model.folder) for path in (run.table.path, run.output or run.table.path)}
+    files = sorted(item for item in stamps.items() if item[0] not in ours)
+    return {
+        "the input": journal.digest_of_file(run.table.path),
+        "the script": journal.digest_of(code),
+        "the model's files": journal.digest_of(files),
+        "the options": journal.digest_of(
+            run.table.reading, [getattr(run.settings, one) for one in _SETTINGS_THAT_COUNT]
+        ),
+    }

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.adapter import Adapter
+from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task, read_json
+from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task
 from sagemaker_hf_inference.settings import MIB, Settings
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
@@ -43,6 +45,8 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     task = _task_of(model, settings)
     by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
     by_memory = int(0.8 * machine.memory) // (_worker_bytes(model) + _generator_bytes(model, task))
+    if Adapter.of(Path(model.folder)) and not model.script:  # the size of its base shows only in a worker
+        by_memory = 1
     workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
 

@@ -81,7 +81,8 @@ def image_rows(image_processor: Any, own: Sequence[Any] | None = None) -> list[A
     images = [request["inputs"] for request in own] if own else list(_made_up_pictures())
     if not all(isinstance(image, Image.Image) for image in images):
         raise StartupError("This model reads images. Give a folder of them in --samples.")
-    processed = (image_processor(images=image, return_tensors=None)["pixel_values"][0] for image in images)
+    form = "pt" if type(image_processor).__name__.startswith("Timm") else None  # which has no other
+    processed = (image_processor(images=image, return_tensors=form)["pixel_values"][0] for image in images)
     return [{"pixel_values": np.asarray(pixels, np.float32)} for pixels in processed]
 
 

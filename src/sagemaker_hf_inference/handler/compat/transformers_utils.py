@@ -43,7 +43,9 @@ def _load_model_from_hub(
     """Gives the model's folder in the Hub cache; `model_dir` is often read-only, and is not used."""
     from sagemaker_hf_inference.models import hub
 
-    return str(hub.download(model_id, replace(Settings(), revision=revision, hub_token=use_auth_token)))
+    return str(
+        hub.download(model_id, replace(Settings(), revision=revision, hub_token=use_auth_token), for_script=True)
+    )
 
 
 def _get_framework() -> str:

@@ -44,7 +44,8 @@ def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> 
     vectors: Any = answer.get("embeddings") if isinstance(answer, dict) else answer
     if not _are_vectors(vectors, call.count):
         raise InferenceError(
-            f"{call.model} does not give a vector for each text. Serve one with --task sentence-embeddings."
+            f"{call.model} does not give one dense vector for each text. "
+            "Use /invocations, or serve an embedding model with --task sentence-embeddings."
         )
     if call.in_base64:
         vectors = [base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() for vector in vectors]

@@ -4,6 +4,8 @@ from typing import Any
 
 from transformers import Pipeline
 
+from sagemaker_hf_inference.tasks.generation.languages import translations_of
+
 _READING = ("truncation", "src_lang", "tgt_lang")
 _WRITING = ("return_tensors", "clean_up_tokenization_spaces")
 _UNSET_LENGTHS = (None, 20)
@@ -67,6 +69,11 @@ class SummarizationPipeline(Text2TextGenerationPipeline):
 
 class TranslationPipeline(Text2TextGenerationPipeline):
     return_name = "translation"
+
+    def __init__(self, model: Any, *arguments: Any, task: str = "", **keywords: Any) -> None:
+        if task == "translation":
+            task = next(iter(translations_of(model.config)), task)
+        super().__init__(model, *arguments, task=task, **keywords)
 
     def preprocess(
         self, text: Any, truncation: Any = False, src_lang: str | None = None, tgt_lang: str | None = None

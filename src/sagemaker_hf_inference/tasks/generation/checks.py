@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import (
@@ -14,14 +15,24 @@ from sagemaker_hf_inference.tasks.base import (
     holds_foreign_model,
     is_chat,
 )
-from sagemaker_hf_inference.tasks.generation import context_length
+from sagemaker_hf_inference.tasks.generation import context_length, languages
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.generation.parameters import require_one_sequence
 from sagemaker_hf_inference.tasks.parameters import tables
 from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, require_encodable
 
+_USUAL_NEW_TOKENS = 256
+
 
 class CheckedGeneration(GeneratingTask):
+    def prepare(self, options: EngineOptions) -> None:
+        if self.is_stock:
+            # "truncation" cuts to the tokenizer's limit, and many are saved with none.
+            tokenizer, context = self.model.tokenizer, context_length.of_reader(self.model.model.config, self.settings)
+            tokenizer.model_max_length = min(tokenizer.model_max_length, context.tokens)
+            languages.warn_of_unknown_pair(self.model)
+        super().prepare(options)
+
     @property
     def can_stream(self) -> bool:
         """Whether transformers' own loop in PyTorch writes the tokens."""
@@ -53,13 +64,14 @@ class CheckedGeneration(GeneratingTask):
             # Counted now, so that the last prompt is refused before the first is answered.
             for prompt in prompts:
                 if isinstance(prompt, str) and len(prompt) > context.tokens:
-                    self._check_length(prompt, context)
+                    self._check_length(prompt, context, call.parameters)
 
     def count_passes(self, estimate: Budget) -> float:
         return estimate.spent.get(Limit.INPUTS.name, 0)
 
     def _check_parameters(self, call: Call) -> None:
         require_one_sequence(call.parameters, streams=False)
+        languages.check_languages(self.model, call.parameters)
         if call.parameters.get("truncate") and any(map(is_chat, each_input(call.inputs))):
             raise InferenceError('"truncate" cuts a text, and these are messages. Leave it out, and send fewer.')
         ours = [name for name in tables.OF_TEXT_GENERATION_INFERENCE if name in call.parameters]
@@ -85,11 +97,15 @@ class CheckedGeneration(GeneratingTask):
         if not self.can_stream:
             raise InferenceError('TensorFlow and Neuron models cannot stream. Leave out "stream".')
 
-    def _check_length(self, prompt: str, context: context_length.Context) -> None:
-        part = clip(prompt, context.tokens, self.model.tokenizer, self.settings)
+    def _check_length(self, prompt: str, context: context_length.Context, parameters: dict[str, Any]) -> None:
+        part, option = clip(prompt, context.tokens, self.model.tokenizer, self.settings), '"truncation": true'
+        if self.kind == "TextGeneration":  # whose answer needs room in the same context
+            new = min(parameters.get("max_new_tokens") or _USUAL_NEW_TOKENS, context.tokens // 2)
+            cut = '"truncate"' if self.reads_parameters else '"truncation": true, "max_length"'
+            option = f'{cut}: {context.tokens - new}, "max_new_tokens": {new}'
         if len(part) < len(prompt):
-            raise context.too_long(f"The text has {len(prompt)} characters")
-        context.check(count_tokens(prompt, self.model.tokenizer))
+            raise context.too_long(f"The text has {len(prompt)} characters", option)
+        context.check(count_tokens(prompt, self.model.tokenizer), option)
 
     def _is_truncated(self, parameters: dict[str, Any]) -> bool:
         options = self.model._preprocess_params | parameters | (parameters.get("tokenizer_encode_kwargs") or {})

@@ -14,16 +14,19 @@ class Context:
     tokens: int
     is_hard: bool  # the model has a table of that many positions, so it cannot even try to go on
 
-    def check(self, length: int) -> None:
+    def check(self, length: int, option: str = "") -> None:
         if length > self.tokens:
-            raise self.too_long(f"The text has {length} tokens")
+            raise self.too_long(f"The text has {length} tokens", option)
 
-    def too_long(self, finding: str) -> InferenceError:
+    def too_long(self, finding: str, option: str = "") -> InferenceError:
+        """`option` is what the request could set to get an answer as it is."""
         setting = "" if self.is_hard else " SAGEMAKER_HF_MAX_SEQUENCE_LENGTH sets the limit."
-        return InferenceError(
-            f"{finding}; the model reads {self.tokens} tokens. "
-            f'Shorten the text, set "truncation": true with a "max_length", or lower "max_new_tokens".{setting}'
-        )
+        advice = f"Shorten the text, or set {option}." if option else "Shorten the text."
+        return InferenceError(f"{finding}; the model reads {self.tokens} tokens. {advice}{setting}")
+
+
+def at_most(new_tokens: int) -> str:
+    return f'"max_new_tokens": {new_tokens} ("max_tokens" in OpenAI\'s form)' if new_tokens > 0 else ""
 
 
 def of_reader(config: Any, settings: Settings) -> Context:

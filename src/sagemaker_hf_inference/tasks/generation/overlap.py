@@ -27,7 +27,7 @@ class GeneratingTask(Task):
             return
         # A subclass may keep a request's data in itself.
         options = replace(options, overlaps=options.batches_hooks or (options.overlaps and self.is_stock))
-        if self.is_ours and model.device.type == "cpu" and _fits_in_fp32(model):
+        if self.is_ours and model.device.type == "cpu" and fits_in_fp32(model):
             model.float()
         super().prepare(options)
         if self.is_ours and not select.patches_models(options):
@@ -59,7 +59,7 @@ class GeneratingTask(Task):
             self._calls_under_way -= 1
 
 
-def _fits_in_fp32(model: Any) -> bool:
+def fits_in_fp32(model: Any) -> bool:
     """Whether there is memory to widen half weights, which a CPU computes slowly and with other answers."""
     is_half = str(model.dtype) in ("torch.float16", "torch.bfloat16") and not getattr(model, "is_quantized", False)
     return is_half and _MIN_FREE_PER_WEIGHT * model.num_parameters() < hardware.free_memory_bytes()

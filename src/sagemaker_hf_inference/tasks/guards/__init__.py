@@ -5,6 +5,7 @@ from pathlib import Path
 from sagemaker_hf_inference.engines.patching import generate as adapter
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.after_import import after_import
 from sagemaker_hf_inference.tasks.guards import caller, generate, pipelines, templates, tokenizers
 
@@ -14,6 +15,7 @@ def install(model: LocalModel, settings: Settings) -> None:
     after_import("transformers.generation.utils", adapter.patch)  # first, so that a call meets its guard before it
     after_import("transformers.generation.utils", generate.guard_torch)
     after_import("transformers.generation.tf_utils", generate.guard_tensorflow)
+    after_import("transformers.modeling_utils", weights.watch_loading)
     after_import("transformers.pipelines.base", pipelines.guard)
     after_import("transformers.tokenization_utils_base", templates.guard_tokenizers)
     after_import("transformers.tokenization_utils_base", tokenizers.guard)

@@ -86,7 +86,8 @@ class _Call:
         is_only_bound = (extras := adapter.extras.get()) and extras.fills_context
         if written == allowed < asked and not is_only_bound and self._is_unfinished(ids):
             raise context.too_long(
-                f"The text has {self._read} tokens, and its answer did not end within {allowed} more"
+                f"The text has {self._read} tokens, and its answer did not end within {allowed} more",
+                context_length.at_most(allowed),
             )
         return output
 
@@ -117,7 +118,8 @@ class _Call:
         least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._prompt
         is_hopeless = context.is_hard and asked > context.tokens
         if room < max(1, min(least, asked)) or (is_hopeless and self._is_callers("max_new_tokens", "max_length")):
-            raise context.too_long(f"The text has {self._read} tokens, and {asked} more are asked for")
+            option = context_length.at_most(room) if least <= room else ""
+            raise context.too_long(f"The text has {self._read} tokens, and {asked} more are asked for", option)
         return room
 
     def _check_token_ids(self) -> None:

@@ -87,10 +87,10 @@ def _source_of(part: Any) -> Any:
 
 def _recording(fields: dict[str, Any], budget: Budget) -> Any:
     """Samples with their rate, as the datasets library gives them."""
-    recording, rate = attach(fields.get("raw", fields.get("array")), "audio", budget), fields["sampling_rate"]
-    if not isinstance(recording, Attachment) or not isinstance(rate, int | np.integer) or not 1000 <= rate <= 768_000:
-        raise InferenceError('Samples come as {"raw": [0.1, ...], "sampling_rate": 16000}, at a rate from 1000 up.')
-    recording.rate = int(rate)
+    recording = _attachment(fields.get("raw", fields.get("array")), "audio", budget)
+    if not isinstance(recording, Attachment):
+        raise InferenceError('Samples come as {"raw": [0.1, ...], "sampling_rate": 16000}.')
+    recording.rate = audio.checked_rate(fields["sampling_rate"])
     return recording
 
 
@@ -102,16 +102,8 @@ def _attachment(value: Any, kind: str, budget: Budget) -> Any:
     if isinstance(value, Image.Image) and kind == "image":
         return Attachment(kind, value)
     if isinstance(value, list | np.ndarray) and kind != "video":
-        return Attachment(kind, _samples(value) if kind == "audio" else _pixels(np.asarray(value)))
+        return Attachment(kind, audio.checked_samples(value) if kind == "audio" else _pixels(np.asarray(value)))
     return value  # such as a tensor from a hook
-
-
-def _samples(value: Any) -> np.ndarray[Any, Any]:
-    if isinstance(value, list):
-        value = np.array(value, float) if all(type(n) in (int, float) and abs(n) < 1e9 for n in value) else np.array([])
-    if value.dtype.kind not in "iuf" or value.ndim not in (1, 2) or not value.size or not np.isfinite(value).all():
-        raise InferenceError("Audio samples must be a list of numbers, or an array of them for each channel.")
-    return value
 
 
 def _pixels(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -32,6 +32,8 @@ _SHORTEST_SECONDS = 0.025  # the first convolution of a model that does not pad 
 
 _FILE = Check("a file", lambda value: not isinstance(value, str | int | float | list | dict | None))
 _TEXT = checks.text(2**31)
+_ABSENT = Check("null", lambda value: value is None)
+_CHAT = Check("a chat", is_chat)
 
 
 def _with_fields(**fields: Check) -> Check:
@@ -45,16 +47,31 @@ def _with_fields(**fields: Check) -> Check:
 _QUESTION = _with_fields(image=_FILE, question=_TEXT)
 _FORMS: dict[str | None, tuple[Check, tuple[str, ...]]] = {
     "VisualQuestionAnswering": (_QUESTION, ("question",)),
-    "DocumentQuestionAnswering": (_QUESTION | _with_fields(question=_TEXT, word_boxes=WORD_BOXES), ("question",)),
+    "DocumentQuestionAnswering": (
+        Check("a page", lambda value: _QUESTION.accepts(value) and "word_boxes" not in value)
+        | _with_fields(image=_FILE | _ABSENT, question=_TEXT, word_boxes=WORD_BOXES),
+        ("question",),
+    ),
     "ZeroShotObjectDetection": (
         _with_fields(image=_FILE, candidate_labels=MEDIA_LABELS | _TEXT),
         ("candidate_labels", "text_queries"),
     ),
     "KeypointMatching": (_FILE | checks.list_of(_FILE, 2, 2), ()),
     "ImageTextToText": (
-        Check("a chat", is_chat) | _with_fields(images=_FILE | checks.list_of(_FILE, 1000), text=_TEXT),
+        _CHAT | _with_fields(images=_FILE | checks.list_of(_FILE, 1000), text=_TEXT),
         ("text",),
     ),
+    "AnyToAny": (_CHAT | _TEXT | _with_fields(text=_TEXT), ()),
+}
+# These keep each picture's own size, so their pipelines fail to stack several.
+_NEVER_STACKED = (
+    *("ObjectDetection", "ZeroShotObjectDetection", "ImageSegmentation", "MaskGeneration", "DepthEstimation"),
+    *("KeypointMatching", "ImageToImage"),
+)
+_FIELDS: dict[str | None, tuple[str, ...]] = {
+    "VisualQuestionAnswering": ("image", "question"),
+    "DocumentQuestionAnswering": ("image", "question", "word_boxes"),
+    "ZeroShotObjectDetection": ("image", "candidate_labels"),
 }
 
 
@@ -70,11 +87,16 @@ class MediaTask(Task):
             raise self.wrong_input(call.inputs)
         parameters = call.parameters
         if self.known_parameters is not None:  # URLs are fetched by us, in our own time, and null means unset
-            parameters = {name: value for name, value in parameters.items() if value is not None and name != "timeout"}
+            unused = ("timeout", "batch_size") if self.kind in _NEVER_STACKED else ("timeout",)
+            parameters = {name: value for name, value in parameters.items() if value is not None and name not in unused}
         inputs = attach(call.inputs, self.medium, budget)
-        if self.is_ours and self.medium and self.known_parameters is not None:
+        if self.is_ours and (self.medium or self.kind in _FORMS) and self.known_parameters is not None:
             self._check(inputs, parameters)
         return replace(call, inputs=inputs, parameters=attach(parameters, None, budget))
+
+    def warn_of_ignored(self, data: Any, call: Call) -> None:
+        self.input_fields = _FIELDS.get(self.kind, ())
+        super().warn_of_ignored(data, call)
 
     def _check(self, inputs: Any, parameters: dict[str, Any]) -> None:
         form, stand_ins = _FORMS.get(self.kind, (_FILE, ()))
@@ -87,6 +109,7 @@ class MediaTask(Task):
                 raise self.wrong_input(b"" if isinstance(one, Attachment) else one)
             if is_chat(one):
                 check_chat(one)
+                _check_parts(one)
             elif self.kind == "VisualQuestionAnswering" and not parameters.get("truncation"):
                 self._check_question(parameters["question"] if "question" in parameters else one["question"])
 
@@ -161,12 +184,16 @@ class MediaTask(Task):
         if isinstance(content, bytes):
             samples = audio.read_audio(content, self.rate, budget)
         else:
-            samples = audio.to_mono(
-                content / 2**15 if content.dtype == np.int16 else content, rate or self.rate, self.rate
-            )
+            samples = audio.to_mono(content, rate or self.rate, self.rate)
         if len(samples) < _SHORTEST_SECONDS * self.rate and not hasattr(self.model.feature_extractor, "n_samples"):
             raise InferenceError(f"The audio is too short. Send at least {_SHORTEST_SECONDS} s.")
         return samples
+
+
+def _check_parts(messages: list[dict[str, Any]]) -> None:
+    for part in [part for one in messages if isinstance(one["content"], list) for part in one["content"]]:
+        if not isinstance(part, dict) or not isinstance(part.get("text", part.get("type")), str):
+            raise InferenceError('Each part of a message is such as {"type": "text", "text": "What is it?"}.')
 
 
 def _side(size: Any, name: str) -> int:
@@ -178,8 +205,3 @@ def _side(size: Any, name: str) -> int:
 class ImageTask(MediaTask):
     medium = "image"
     example = '"the image file in base64"'
-
-
-class VideoTask(MediaTask):
-    medium = "video"
-    example = '"the video file in base64"'

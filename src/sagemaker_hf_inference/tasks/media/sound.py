@@ -2,7 +2,9 @@
 
 import shutil
 import sys
+from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from sagemaker_hf_inference.waiting import Pausable
 
 _CTC_WINDOW_SECONDS = 30
 _MAX_OVERLAP = 0.9
+_RATE = "sampling_rate"
 
 
 class AudioTask(MediaTask):
@@ -35,6 +38,22 @@ class AudioTask(MediaTask):
         module = sys.modules[type(self.model).__module__]
         if hasattr(module, "ffmpeg_read") and not shutil.which("ffmpeg"):
             vars(module)["ffmpeg_read"] = self._read_file
+
+    def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
+        """A rate beside "inputs" counts for the samples there. Passed over, it would change their pitch."""
+        call = super().read(data, budget, is_callers)
+        if self._has_rate(data):
+            for recording in attachments_in(call.inputs):
+                recording.rate = recording.rate or audio.checked_rate(data[_RATE])
+        return call
+
+    def warn_of_ignored(self, data: Any, call: Call) -> None:
+        super().warn_of_ignored(
+            {key: data[key] for key in data if key != _RATE} if self._has_rate(data) else data, call
+        )
+
+    def _has_rate(self, data: Any) -> bool:
+        return isinstance(data, dict) and "inputs" in data and data.get(_RATE) is not None
 
     def _read_file(self, data: bytes, rate: int) -> Any:
         return audio.read_audio(data, rate, caller.current.budget if caller.current else Budget(self.settings))
@@ -88,7 +107,12 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         if parameters.get("return_timestamps"):
             return self.call_model(recording, parameters)
         # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
-        return {"text": self.call_model(recording, parameters | {"return_timestamps": True})["text"]}
+        answer = self.call_model(recording, parameters | {"return_timestamps": True})
+        if not parameters.get("return_language"):
+            return {"text": answer["text"]}
+        runs = groupby(answer["chunks"], lambda chunk: chunk.get("language"))
+        chunks = [{"language": language, "text": "".join(one["text"] for one in run)} for language, run in runs]
+        return {"text": answer["text"], "chunks": chunks}
 
     def _with_prompt(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, with a prompt's last tokens, which may take a third of what the decoder reads."""

@@ -8,6 +8,7 @@ from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.checking.samples import image_rows
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.media.base import ImageTask
@@ -19,6 +20,8 @@ class ImageEncoder(ImageTask, BatchedTask):
 
     def estimate(self, call: Call, budget: Budget) -> None:
         super().estimate(call, budget)
+        if call.parameters.get("pool") and weights.has_untrained_pooler(self.model.model):
+            raise InferenceError('The model was saved without a pooler, so "pool" would give noise. Leave it out.')
         if self.batches and self.kind == "ImageFeatureExtraction" and not call.parameters.get("pool"):
             numbers = self.count_outputs(self.engine.signature.outputs[0], 1)
             budget.spend_answer(numbers=len(each_input(call.inputs)) * numbers)

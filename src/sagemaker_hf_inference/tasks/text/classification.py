@@ -1,6 +1,6 @@
 """Text classification, and zero-shot classification through entailment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -30,6 +30,10 @@ class TextClassification(TextTask):
         budget.spend_answer(characters=len(each_input(call.inputs)) * scores * _SCORE_CHARACTERS)
 
     def plan(self, call: Call) -> Plan:
+        return self.plan_texts(call, lambda texts: texts)
+
+    def plan_texts(self, call: Call, edit: Callable[[Sequence[Any]], Sequence[Any]]) -> Plan:
+        """`edit` may change each input's one or two texts."""
         is_wrapped = isinstance(call.inputs, str) and "top_k" not in call.parameters
         tokenizer_options, scoring = self.split_parameters(call.parameters)
 
@@ -37,7 +41,7 @@ class TextClassification(TextTask):
             return self.model.postprocess(self.as_tensors({"logits": outputs[0]["logits"]}), **scoring)
 
         def item_for(value: Any) -> Item:
-            row, truncated = self.tokenize(call.budget, *self._texts(value), **tokenizer_options)
+            row, truncated = self.tokenize(call.budget, *edit(self._texts(value)), **tokenizer_options)
             return Item([row], finish, truncated)
 
         return Plan([item_for(call.inputs)]) if is_wrapped else Plan.of(call.inputs, item_for)

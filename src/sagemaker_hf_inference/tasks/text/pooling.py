@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.task_inference import read_json
+from sagemaker_hf_inference.models.sentence_layout import Layout, Module
 
 Vectors = NDArray[Any]
 Step = Callable[[Vectors], Vectors]
@@ -29,38 +29,31 @@ _ACTIVATIONS: dict[str, Step] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU
 class PoolingConfig:
     """How token vectors become an embedding. Without modules.json it is their mean, as in sentence-transformers."""
 
-    def __init__(self, folder: Path) -> None:
-        encoder = read_json(encoder_folder(folder) / "sentence_bert_config.json") or {}
-        whole = read_json(folder / "config_sentence_transformers.json") or {}
-        self.max_tokens: int | None = encoder.get("max_seq_length")
-        self.lower_case = bool(encoder.get("do_lower_case"))
-        self.prompts: dict[str, str] = whole.get("prompts") or {}
-        self.default_prompt: str | None = whole.get("default_prompt_name")
-        self.similarity: str = whole.get("similarity_fn_name") or "cosine"
-        self.dimensions: int | None = whole.get("truncate_dim")
+    def __init__(self, layout: Layout) -> None:
+        """`layout` must have no obstacle."""
+        self.max_tokens: int | None = layout.encoder.get("max_seq_length")
+        self.lower_case = bool(layout.encoder.get("do_lower_case"))
+        self.similarity: str = layout.settings.get("similarity_fn_name") or "cosine"
+        self.dimensions: int | None = layout.settings.get("truncate_dim")
         self.pools_prompt = True
         self._modes = ["mean"]
         self._steps: list[Step] = []
-        for kind, place in _modules(folder):
-            self._add(kind, place)
+        for module in layout.modules[1:]:
+            self._add(module)
 
-    def _add(self, kind: str, place: Path) -> None:
-        config = read_json(place / "config.json") or {}
-        activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-        if kind == "Pooling":
+    def _add(self, module: Module) -> None:
+        config = module.config
+        if module.kind == "Pooling":
+            if not config:
+                raise StartupError(f"{module.folder / 'config.json'} is missing. Copy the model with all its folders.")
             old = [mode for mode, (switch, _) in _MODES.items() if config.get(f"pooling_mode_{switch}")]
             modes = config.get("pooling_mode") or old or "mean"
             self._modes = [modes] if isinstance(modes, str) else modes
             self.pools_prompt = config.get("include_prompt", True)
-        elif kind == "Normalize":
+        elif module.kind == "Normalize":
             self._steps.append(normalized)
-        elif kind == "Dense" and activation in _ACTIVATIONS and not config.get("use_residual"):
-            self._steps += [partial(_linear, _weights(place)), _ACTIVATIONS[activation]]
-        elif kind != "Transformer":
-            raise StartupError(
-                f"The model has a {kind} module in a form that only sentence-transformers runs. Load it with that "
-                "library in a load_fn, and call its encode in a predict_fn."
-            )
+        elif module.kind == "Dense":
+            self._steps += [partial(_linear, _weights(module.folder)), _ACTIVATIONS[module.activation]]
 
     def embed(self, tokens: Vectors, skipped: int = 0) -> Vectors:
         skipped = min(skipped, len(tokens) - 1)
@@ -76,16 +69,8 @@ class PoolingConfig:
         return normalized(others) @ normalized(source) if self.similarity == "cosine" else others @ source
 
 
-def encoder_folder(folder: Path) -> Path:
-    return next((place for kind, place in _modules(folder) if kind == "Transformer"), folder)
-
-
 def normalized(vectors: Vectors) -> Vectors:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
-def _modules(folder: Path) -> list[tuple[str, Path]]:
-    return [(one["type"].rpartition(".")[2], folder / one["path"]) for one in read_json(folder / "modules.json") or []]
 
 
 def _linear(weights: dict[str, Vectors], vector: Vectors) -> Vectors:

@@ -7,6 +7,7 @@ from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, 
 
 
 class TableQuestions(Task):
+    input_fields = ("query", "table")
     example = '{"query": "Who?", "table": {"name": ["Ada"]}}, with texts in all cells'
 
     def estimate(self, call: Call, budget: Budget) -> None:

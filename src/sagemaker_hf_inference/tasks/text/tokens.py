@@ -40,9 +40,10 @@ class WindowedTask(TextTask, ABC):
             Limit.TEXT_LENGTH.check(len(text) * max(window / step / _DEFAULT_READINGS, 1), self.settings)
         tokens = count_tokens(text, self.model.tokenizer)
         if tokens > room and room <= overlap:  # the tokenizer panics when its windows could not move on
+            option = f', or set "doc_stride": {room // 2}' if room > 1 else ""
             raise InferenceError(
                 f"The question leaves {max(room, 0)} of {window} tokens for the context, and windows overlap by "
-                f'{overlap}. Shorten the question, lower "doc_stride", or raise "max_seq_len".'
+                f"{overlap}. Shorten the question{option}."
             )
         count = 1 + max(math.ceil((tokens - room) / step), 0)
         budget.spend(Limit.INPUTS, count)
@@ -95,6 +96,7 @@ class TokenClassification(WindowedTask):
 
 class QuestionAnswering(WindowedTask):
     csv_fields: Sequence[Fields] = (("question", "context"),)
+    input_fields = ("question", "context")
     example = '{"question": "Who?", "context": "A text with the answer in it."}'
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:

@@ -15,7 +15,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.settings import Settings, warn_of_unknown_variables
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
@@ -77,6 +77,7 @@ def handle(data: list[dict[str, Any]] | None, context: Any) -> list[bytes] | Non
 def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     properties = context.system_properties
     settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
+    warn_of_unknown_variables(os.environ)
     scratch = Path(tempfile.gettempdir())
     model = with_packages(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
     return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, properties["gpu_id"])

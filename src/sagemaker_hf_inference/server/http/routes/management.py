@@ -20,7 +20,17 @@ from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
 from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
+_TO_REGISTER = (
+    "url",
+    "model_name",
+    "initial_workers",
+    "batch_size",
+    "max_batch_delay",
+    "response_timeout",
+    "synchronous",
+)
 _MAX_WORKERS = 256
 _DEFAULT_DELAY = 100
 
@@ -31,6 +41,7 @@ async def register(http: Request) -> Response:
     path, settings = _in_store(registry.settings.model_store, asked.get("url")), registry.settings
     if asked.get("handler"):
         raise InferenceError("The handler is the one in the archive's manifest. Leave the parameter out.")
+    warn_of_unknown(asked, _TO_REGISTER, "In POST /models, the option", f"These are read: {', '.join(_TO_REGISTER)}.")
     about = mar.model_facts(path)
     name, version = (
         str(asked.get("model_name") or about.get("modelName") or path.stem),

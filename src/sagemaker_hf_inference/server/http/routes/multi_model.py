@@ -15,6 +15,7 @@ from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 _PAGE = 100
 
@@ -26,6 +27,7 @@ async def load(http: Request) -> Response:
         isinstance(name, str) and name and name.isprintable() and isinstance(url, str) and url.isprintable() and url
     ):
         raise InferenceError('Send {"model_name": "a name", "url": "the folder of the model"}.')
+    warn_of_unknown(asked, ("model_name", "url"), "In POST /models, the field", "Settings come from variables.")
     settings = registry.settings
     path = Path(settings.model_store or Path(settings.base_dir, "models"), url).absolute()
     if not os.path.exists(path):

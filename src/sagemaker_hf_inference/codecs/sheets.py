@@ -1,0 +1,109 @@
+"""Read the rows of an Excel workbook or a Parquet file, and write them."""
+
+import datetime
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.errors import InferenceError, MissingExtraError
+
+WORKBOOK, PARQUET = "xlsx", "parquet"
+_BY_START = {b"PK\x03\x04": WORKBOOK, b"PAR1": PARQUET}
+_MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
+
+
+def form_of(start: bytes) -> str | None:
+    """What a file is, by its first bytes. None is text."""
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InferenceError("It is an .xls workbook, or has a password. Save it as .xlsx without one.")
+    return _BY_START.get(start[:4])
+
+
+def require_parquet() -> None:
+    if not find_spec("pyarrow"):
+        raise MissingExtraError("A Parquet file", "parquet")
+
+
+def workbook_rows(path: Path, sheet: str | None) -> Iterator[list[Any]]:
+    """A sheet's values. Those of formulas are as the spreadsheet last computed them."""
+    import openpyxl
+
+    with path.open("rb") as file, path.open("rb") as again:  # by a name it would judge the ending
+        try:
+            values, formulas = (
+                openpyxl.load_workbook(one, read_only=True, data_only=one is file) for one in (file, again)
+            )
+            with closing(values), closing(formulas):
+                name = _sheet_in(values, sheet)
+                for book in (values, formulas):
+                    book[name].reset_dimensions()  # which some programs write wrongly
+                rows = zip(*(book[name].iter_rows() for book in (values, formulas)), strict=True)
+                yield from ([_value_of(*cells) for cells in zip(*pair, strict=True)] for pair in rows)
+        except (zipfile.BadZipFile, KeyError, ValueError, OSError, SyntaxError, EOFError) as error:
+            raise InferenceError(f"It is no whole .xlsx workbook ({error}). Save it again, or as CSV.") from None
+
+
+def _sheet_in(book: Any, wanted: str | None) -> str:
+    names = [one.title for one in book.worksheets]
+    filled = [one.title for one in book.worksheets if one.sheet_state == "visible" and any(map(any, one.values))]
+    if wanted in names or (wanted is None and len(filled) <= 1):
+        return wanted or (filled or names)[0]
+    raise InferenceError(f"It has the sheets {', '.join(map(repr, filled))}. Name one with --sheet.")
+
+
+def _value_of(cell: Any, as_written: Any) -> Any:
+    if cell.value is None and as_written.data_type == "f" and cell.data_type != "str":
+        raise InferenceError(
+            f"The formula in {as_written.coordinate} was never computed. Open the file in a spreadsheet, and save it."
+        )
+    is_day = isinstance(cell.value, datetime.datetime) and cell.value.time() == datetime.time()
+    return cell.value.date() if is_day else cell.value
+
+
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    require_parquet()
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(1024):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise InferenceError(f"It is no whole Parquet file ({error}). Export it again.") from None
+
+
+def write_workbook(path: Path, rows: Iterable[list[Any]]) -> None:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell_for(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value.encode(errors="replace").decode()))
+        cell.data_type = "s"  # and so never a formula
+        return cell
+
+    for number, row in enumerate(rows, 1):
+        if number > _MAX_SHEET_ROWS or any(isinstance(one, str) and len(one) > _MAX_CELL_LENGTH for one in row):
+            sheet.close()
+            raise InferenceError(f"Row {number} does not fit in a workbook. Add --resume, with a .csv as --output.")
+        sheet.append(list(map(cell_for, row)))
+    book.save(path)
+
+
+def write_parquet(path: Path, columns: dict[str, list[Any]]) -> None:
+    import pyarrow.parquet
+
+    def typed(values: list[Any]) -> Any:
+        try:
+            return pyarrow.array(values)
+        except (pyarrow.ArrowException, OverflowError):  # they are of several types
+            return pyarrow.array([value if value is None else str(value) for value in values])
+
+    pyarrow.parquet.write_table(pyarrow.table({name: typed(values) for name, values in columns.items()}), path)

@@ -1,0 +1,80 @@
+"""Have torchvision import beside any build of torch, and change no answer by being there."""
+
+import functools
+import logging
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_SCHEMA = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+
+
+def allow_import(extension: Any) -> None:
+    """PyPI's torchvision is built for CUDA. Beside a torch for CPUs it fails to import, and so would transformers."""
+    import torch
+
+    if extension._has_ops():
+        return
+    logger.warning(
+        "torchvision was built for another torch, so its compiled operators are missing. Few models need them; "
+        "for those, install both from the same index"
+    )
+    for name in ("nms", "qnms"):
+        if not hasattr(torch.ops.torchvision, name):
+            torch.library.define(f"torchvision::{name}", _SCHEMA)
+
+
+def supply_suppression(module: Any) -> None:
+    """Non-maximum suppression, the one compiled operator that most detectors need."""
+
+    def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
+        left, kept = scores.argsort(descending=True, stable=True), []
+        while len(left):
+            kept.append(int(left[0]))
+            left = left[1:][~(module.box_iou(boxes[left[:1]], boxes[left[1:]])[0] > iou_threshold)]
+        return left.new_tensor(kept)
+
+    if not sys.modules["torchvision.extension"]._has_ops():
+        module.nms = nms
+
+
+def prefer_pillow(module: Any) -> None:
+    """With torchvision installed, transformers 5 resizes by that, to other pixels than 4 did."""
+    if not (resolve := getattr(module, "_resolve_backend", None)):
+        return
+
+    @functools.wraps(resolve)
+    def resolve_backend(backend: str | None, use_fast: bool | None, name: str | None) -> str:
+        is_open = backend is None and use_fast is None and not (name or "").endswith("Fast")
+        return resolve("pil" if is_open else backend, use_fast, name)
+
+    module._resolve_backend = resolve_backend
+
+
+def decode_videos_with_av(module: Any) -> None:
+    """Video processors would need torchcodec, which in turn needs FFmpeg's libraries."""
+    fetch = module.BaseVideoProcessor.fetch_videos
+
+    @functools.wraps(fetch)
+    def fetch_videos(processor: Any, source: Any, sample_indices_fn: Any = None) -> Any:
+        if isinstance(source, list):
+            return list(zip(*(fetch_videos(processor, one, sample_indices_fn) for one in source), strict=True))
+        return module.load_video(source, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+    if not find_spec("torchcodec"):
+        module.BaseVideoProcessor.fetch_videos = fetch_videos
+
+
+def keep_first_frames(pipelines: Any) -> None:
+    """Version 4 classified a video's first frames. With torchvision installed, 5 takes them from all through it."""
+    initialize = pipelines.VideoClassificationPipeline.__init__
+
+    @functools.wraps(initialize)
+    def as_it_was_saved(pipeline: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(pipeline, *arguments, **keywords)
+        if pipeline.image_processor is not None and str(pipeline.model.config.transformers_version).startswith("4."):
+            pipeline.video_processor = None
+
+    pipelines.VideoClassificationPipeline.__init__ = as_it_was_saved

@@ -1,0 +1,20 @@
+"""The prompt that goes before a sentence-transformers model's texts."""
+
+from typing import Any
+
+from sagemaker_hf_inference import checks
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.models.sentence_layout import Layout
+
+PROMPTS = dict.fromkeys(["prompt", "prompt_name"], checks.text())
+
+
+def prompt_for(parameters: dict[str, Any], layout: Layout) -> str:
+    if parameters.get("prompt") is not None:
+        return parameters["prompt"]
+    prompts = layout.settings.get("prompts") or {}
+    name = parameters.get("prompt_name") or layout.settings.get("default_prompt_name")
+    if name and name not in prompts:
+        known = ", ".join(prompts) or "none"
+        raise InferenceError(f'The model has no such "prompt_name". It has: {known}. Or give a "prompt".')
+    return (prompts[name] or "") if name else ""

@@ -1,0 +1,94 @@
+"""A folder is served with its own weights and words, or start-up stops."""
+
+import pytest
+import torch
+import transformers
+
+from sagemaker_hf_inference.errors import StartupError
+from tests.support import models
+from tests.support.faulty_folders import FAULTS, edit_weights
+from tests.support.media import in_base64, picture
+from tests.support.services import close_to
+
+ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}
+CLASSIFIES = """
+def predict_fn(data, loaded):
+    return loaded[0](**loaded[1](data["inputs"], return_tensors="pt")).logits[0].tolist()
+"""
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_folder_that_would_answer_wrongly_is_refused(load, tmp_path, fault):
+    save, task, words = FAULTS[fault]
+    save(tmp_path)
+    with pytest.raises(StartupError, match=words):
+        load(tmp_path, HF_TASK=task, **ON_TORCH)
+
+
+@pytest.mark.parametrize("fault", ["no tokenizer", "names that start with module.", "a base model"])
+@pytest.mark.parametrize(
+    "loaded",
+    [
+        "pipeline('text-classification', folder)",
+        "AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)",
+    ],
+)
+def test_also_when_a_script_loads_it(load, tmp_path, fault, loaded):
+    save, _, words = FAULTS[fault]
+    save(tmp_path)
+    imports = "from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline"
+    with pytest.raises(StartupError, match=words):
+        load(models.with_script(tmp_path, f"{imports}\ndef load_fn(folder): return {loaded}\n{CLASSIFIES}"), **ON_TORCH)
+
+
+def test_the_setting_that_a_refusal_names_turns_it_into_a_warning(load, tmp_path, caplog):
+    models.tiny("BertModel", tmp_path)
+    service = load(tmp_path, HF_TASK="text-classification", SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS="true", **ON_TORCH)
+    assert service.ask("A day.")[0]["label"].startswith("LABEL_")
+    assert "which would be random: classifier.bias" in caplog.text
+
+
+@pytest.mark.parametrize("saved_as", ["BertForMaskedLM", "BertForSequenceClassification"])
+def test_a_pooler_or_a_head_that_goes_unused_is_no_fault(load, tmp_path, saved_as):
+    encoder = models.tiny(saved_as, tmp_path).bert
+    expected = encoder(**models.tokenizer()("A day.", return_tensors="pt")).last_hidden_state
+    assert load(tmp_path, HF_TASK="feature-extraction", **ON_TORCH).ask("A day.") == close_to(expected)
+
+
+def test_a_missing_pooler_is_refused_only_when_it_is_asked_for(load, tmp_path):
+    models.tiny("ViTForImageClassification", image_size=32, patch_size=16).save_pretrained(tmp_path)
+    models.save_image_processor(tmp_path)
+    service = load(tmp_path, HF_TASK="image-feature-extraction", **ON_TORCH)
+    assert "without a pooler" in service.refusal(in_base64(picture()), pool=True)
+    assert len(service.ask(in_base64(picture()))[0]) == 5
+
+
+def test_a_script_may_fill_what_the_checkpoint_lacks(load, tmp_path):
+    trained = models.tiny("BertForSequenceClassification", tmp_path)
+    torch.save(trained.classifier.state_dict(), tmp_path / "head.pt")
+    edit_weights(tmp_path, lambda weights: {name: one for name, one in weights.items() if "classifier" not in name})
+    script = """
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+def load_fn(folder):
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    model.classifier.load_state_dict(torch.load(f"{folder}/head.pt"))
+    return model, AutoTokenizer.from_pretrained(folder)
+"""
+    expected = trained(**models.tokenizer()("A day.", return_tensors="pt")).logits[0]
+    assert load(models.with_script(tmp_path, script + CLASSIFIES)).ask("A day.") == close_to(expected)
+
+
+@pytest.mark.parametrize(("family", "reads_types"), [("Albert", True), ("DistilBert", False)])
+def test_a_pair_has_token_types_if_the_model_reads_them(load, tmp_path, family, reads_types):
+    """As in transformers 4, whatever class of tokenizer the folder names."""
+    model = models.tiny(f"{family}ForSequenceClassification", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}'
+    )
+    (tmp_path / "config.json").write_text(
+        (tmp_path / "config.json").read_text().replace(transformers.__version__, "4.57.0")
+    )
+    inputs = models.tokenizer()("A day.", "A night.", return_token_type_ids=reads_types, return_tensors="pt")
+    answer = load(tmp_path, **ON_TORCH).ask({"text": "A day.", "text_pair": "A night."})
+    assert answer["score"] == pytest.approx(model(**inputs).logits.softmax(-1).max().item(), abs=1e-5)
