@@ -8,9 +8,9 @@ from tests.support.faulty_folders import FAULTS
 from tests.support.servers import run_cli
 
 
-# One for each place that refuses: a tokenizer, weights, a layout, a head and an adapter.
 @pytest.mark.parametrize(
-    "fault", ["no tokenizer", "a base model", "no pooling folder", "no SetFit head", "an adapter without its base"]
+    "fault",
+    ["no tokenizer", "names that start with module.", "a base model", "no SetFit head", "an adapter without its base"],
 )
 def test_check_reports_a_refusal(tmp_path, fault):
     save, task, words = FAULTS[fault]

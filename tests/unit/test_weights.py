@@ -79,6 +79,12 @@ def load_fn(folder):
     assert load(models.with_script(tmp_path, script + CLASSIFIES)).ask("A day.") == close_to(expected)
 
 
+def test_distilbert_with_the_tokenizer_that_version_5_saves_for_it(load, tmp_path):
+    model = models.tiny("DistilBertForSequenceClassification", tmp_path)
+    expected = model(models.tokenizer()("A day.", return_tensors="pt").input_ids).logits.softmax(-1).max().item()
+    assert load(tmp_path, **ON_TORCH).ask("A day.")[0]["score"] == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize(("family", "reads_types"), [("Albert", True), ("DistilBert", False)])
 def test_a_pair_has_token_types_if_the_model_reads_them(load, tmp_path, family, reads_types):
     """As in transformers 4, whatever class of tokenizer the folder names."""

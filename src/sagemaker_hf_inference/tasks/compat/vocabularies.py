@@ -31,8 +31,8 @@ def restore(module: Any) -> None:
             raise
         if is_five and len(tokenizer) - len(tokenizer.added_tokens_decoder) < _PLACEHOLDERS:
             _require_files(cls, place)
-        if is_five and "model_input_names" not in keywords:
-            _settle_types(tokenizer, keywords)
+        if "model_input_names" not in keywords:
+            _settle_types(tokenizer, keywords, restores=is_five)
         return tokenizer
 
     module.PreTrainedTokenizerBase.from_pretrained = classmethod(from_pretrained)
@@ -51,19 +51,19 @@ def _require_files(cls: Any, place: Path) -> None:
         )
 
 
-def _settle_types(tokenizer: Any, keywords: dict[str, Any]) -> None:
+def _settle_types(tokenizer: Any, keywords: dict[str, Any], *, restores: bool) -> None:
     """Give token types to the models that read them, and to no other."""
-    from transformers import PreTrainedConfig
+    from transformers import PretrainedConfig
 
     config: dict[str, Any] = {}
     with suppress(OSError, ValueError):
         where = {name: keywords[name] for name in ("subfolder", "revision", "cache_dir") if keywords.get(name)}
-        config = PreTrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True, **where)[0]
+        config = PretrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True, **where)[0]
     names, kind = list(tokenizer.model_input_names), config.get("model_type")
     reads_types = (config.get("type_vocab_size") or 0) > 1 or kind in ("xlnet", "funnel")
     has_lost_them = type(tokenizer).__name__ in _LOST_TYPES and "model_input_names" not in tokenizer.init_kwargs
     was_trained_so = not str(config.get("transformers_version")).startswith("5.")
-    if kind == "distilbert":
+    if kind == "distilbert":  # whose tokenizer version 5 saves as BERT's, so 4 needs this too
         tokenizer.model_input_names = [name for name in names if name != _TYPES]
-    elif reads_types and has_lost_them and was_trained_so and _TYPES not in names:
+    elif restores and reads_types and has_lost_them and was_trained_so and _TYPES not in names:
         tokenizer.model_input_names = [names[0], _TYPES, *names[1:]]
