@@ -119,6 +119,20 @@ def test_an_adapter_for_another_base_is_refused(load, tmp_path):
         load(tmp_path / "adapter", **ON_TORCH)
 
 
+@pytest.mark.parametrize("beside", ["its base", "the merged model", "another model"])
+def test_whole_weights_beside_an_adapter_are_never_just_ignored(load, tmp_path, beside):
+    expected = classifier(tmp_path)
+    if beside == "the merged model":
+        load(tmp_path / "adapter", **ON_TORCH).pipeline.model.half().save_pretrained(tmp_path / "adapter")
+    else:
+        models.tiny("BertForMaskedLM", tmp_path / "adapter", initializer_range=0.3 if beside == "its base" else 0.2)
+    if beside == "another model":
+        with pytest.raises(StartupError, match=r"another model's weights.*move them"):
+            load(tmp_path / "adapter", **ON_TORCH)
+    else:
+        assert scores(load(tmp_path / "adapter", **ON_TORCH)) == close_to(expected, 1e-4)
+
+
 def test_prompt_tuning_is_refused(load, tmp_path):
     classifier(tmp_path, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2))
     with pytest.raises(StartupError, match=r"cannot be merged\. Load it with peft in a load_fn"):

@@ -24,7 +24,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
-def has_torch_weights(folder: Path) -> bool:
-    """Whether a folder has a whole model's weights, and not only an adapter's."""
+def torch_weights(folder: Path) -> list[Path]:
+    """The files of a whole model's weights, which an adapter's are not."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
-    return any(not file.name.startswith("adapter_model") for file in files)
+    return sorted(file for file in files if not file.name.startswith("adapter_model"))

@@ -15,7 +15,7 @@ from sagemaker_hf_inference.engines.patching.stand_in import as_model
 from sagemaker_hf_inference.engines.select import Kind
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
-from sagemaker_hf_inference.models.files import has_torch_weights
+from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
@@ -55,7 +55,7 @@ def open_saved_model(folder: Path, config: Any, options: EngineOptions) -> Engin
 def _kinds_in(folder: Path) -> list[Kind]:
     found = {
         Kind.NEURON: neuron.is_compiled(folder) or hardware.neuron_core_count() > 0,
-        Kind.ENCODER: has_torch_weights(folder),
+        Kind.ENCODER: bool(torch_weights(folder)),
         Kind.KERAS: any(folder.glob("tf_model*")),
         Kind.SAVED_MODEL: saved_model.newest(folder),
         Kind.ONNX: prebuilt.onnx_files(folder),

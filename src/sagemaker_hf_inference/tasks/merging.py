@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.models.adapter import BASE, Adapter
-from sagemaker_hf_inference.models.files import read_settings
+from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
+from sagemaker_hf_inference.models.files import read_settings, torch_weights
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import weights
@@ -33,7 +33,7 @@ _AUTO_CLASSES = {
 _HEADS = ("classifier", "score", "classifier.out_proj", "classification_head.out_proj")
 _EMBEDDINGS = ("embed_tokens", "word_embeddings", "wte", "shared", "embed_in")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*.spm", "chat_template.*")
-_NOT_LINKED = (".safetensors", ".bin", ".h5", ".onnx", ".index.json", "adapter_config.json")
+_NOT_LINKED = (".safetensors", ".bin", ".h5", ".onnx", ".index.json", CONFIG)
 _IN_A_SCRIPT = "Load it with peft in a load_fn."
 
 
@@ -77,10 +77,27 @@ def _merge(adapter: Adapter, base: Path, settings: Settings) -> Any:
             raise _misfit(adapter, f"{'it lacks' if missing else 'there is no place for'} {weights.listed(names)}")
         model = wrapped.merge_and_unload(safe_merge=True)
     weights.require_trained(model, settings)
+    _require_same_base(adapter, model, list(saved))
     if (output := model.get_output_embeddings()) is not None and getattr(model.config, "tie_word_embeddings", False):
         # Loading would tie them again, though the adapter may have its own of either.
         model.config.tie_word_embeddings = bool(model.get_input_embeddings().weight.equal(output.weight))
     return model
+
+
+def _require_same_base(adapter: Adapter, merged: Any, adapted: list[str]) -> None:
+    """Whole weights beside an adapter are passed over, which is right only if they are its base, merged or not."""
+    from transformers.modeling_utils import load_state_dict
+
+    ours = merged.state_dict()
+    for file in torch_weights(adapter.folder):
+        for name, own in load_state_dict(str(file)).items():
+            layer = f"base_model.model.{name.rpartition('.')[0]}."
+            is_comparable = name in ours and not any(one.startswith(layer) for one in adapted)
+            if is_comparable and not own.equal(ours[name].to(own.dtype)):
+                raise StartupError(
+                    f"{adapter.folder} has an adapter for {adapter.base_name}, and another model's weights. If it goes "
+                    f"on those, move them and their config.json to {BASE}/. If they have it merged in, remove {CONFIG}."
+                )
 
 
 def _base_model(adapter: Adapter, base: Path, shapes: dict[str, tuple[int, ...]], settings: Settings) -> Any:

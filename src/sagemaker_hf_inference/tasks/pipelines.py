@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.models.files import has_torch_weights, read_json
+from sagemaker_hf_inference.models.files import read_json, torch_weights
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import weights
@@ -22,7 +22,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     import transformers
     from transformers import pipelines
 
-    only_tensorflow = any(folder.glob("tf_model*")) and not has_torch_weights(folder)
+    only_tensorflow = any(folder.glob("tf_model*")) and not torch_weights(folder)
     if "model" not in keywords and (only_tensorflow or on_tensorflow):
         if not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
             raise MissingExtraError("Running on TensorFlow, which transformers 5 no longer does,", "tensorflow")
