@@ -39,9 +39,8 @@ def test_links(page):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            ]
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize(
