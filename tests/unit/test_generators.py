@@ -1,15 +1,21 @@
 """Each generator keeps `generate`'s answers, whatever shares its batch."""
 
+import gc
 import json
 import random
 import threading
+import weakref
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference.engines.generators.base import Finished, Job, Options
+from sagemaker_hf_inference.engines.checking.generation import run_all
+from sagemaker_hf_inference.engines.generators.base import Finished, Job, Options, Resources
+from sagemaker_hf_inference.engines.generators.ctranslate import TextGenerator
 from sagemaker_hf_inference.engines.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.engines.patching.generate import generators_of
 from sagemaker_hf_inference.errors import StartupError
@@ -27,6 +33,7 @@ from tests.support.generation import (
     tokens_in,
 )
 from tests.support.media import in_base64, tone
+from tests.support.servers import eventually
 from tests.support.services import close_to, load_service, request
 
 HAS_CONTINUOUS_BATCHING = hasattr(transformers, "ContinuousBatchingConfig")
@@ -336,6 +343,22 @@ def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name,
         options = GREEDY | {name: chance.choice(some) for name, some in choices.items() if chance.random() < 0.3}
         written, expected = (one.model.generate(**inputs, **options).tolist() for one in (service.pipeline, original))
         assert written == expected, options
+
+
+def test_ctranslate2s_own_thread_never_holds_the_last_reference_to_it(tmp_path):
+    """It would abort the process by freeing itself. That thread lets go of the callback after the batch has ended."""
+    model, callbacks = models.tiny("T5ForConditionalGeneration", decoder_start_token_id=0, eos_token_id=1), []
+    TextGenerator.convert(model, None, "fp32", tmp_path)
+    generator = TextGenerator(tmp_path, model, "fp32", Resources(1, 4096, 8))
+    translate, left = generator._translator.translate_batch, weakref.ref(generator)
+    generator._translator = SimpleNamespace(
+        translate_batch=lambda *texts, **options: callbacks.append(options["callback"]) or translate(*texts, **options)
+    )
+    # A job's `generate` leads to its model, and so to the generator.
+    run_all(generator, [Job(Options(3, (1,)), [0], np.array([5, 6, 7]), generate=generator.step)])
+    del generator
+    eventually(lambda: gc.collect() is not None and left() is None, 10)
+    assert callable(callbacks[0])
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])

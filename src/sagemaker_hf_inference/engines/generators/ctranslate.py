@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -122,12 +123,16 @@ class TextGenerator(_InBackground):
         options = jobs[0].options
         assert options and options.rules is not None
         rules, streams = options.rules, options.beams == 1 and not _is_forced(options)
+        # The engine's thread drops the callback last. If that freed the engine, the thread would join itself and abort.
+        news, listeners = self._news, list(map(weakref.ref, jobs))
 
         def on_token(step: Any) -> bool:
-            if streams and not (job := jobs[step.batch_id]).is_done:
+            job = listeners[step.batch_id]()
+            assert job
+            if streams and not job.is_done:
                 job.write(NewToken(step.token_id, step.log_prob))
-                self._news.set()
-            return jobs[step.batch_id].is_done
+                news.set()
+            return job.is_done
 
         banned = [[token] for token in rules.get("suppress", ())]
         banned += [ids for ids in rules.get("bad_words", ()) if len(ids) > 1 or ids[0] not in options.ends]
