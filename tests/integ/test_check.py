@@ -8,10 +8,7 @@ from tests.support.faulty_folders import FAULTS
 from tests.support.servers import run_cli
 
 
-@pytest.mark.parametrize(
-    "fault",
-    ["no tokenizer", "names that start with module.", "a base model", "no SetFit head", "an adapter without its base"],
-)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_check_reports_a_refusal(tmp_path, fault):
     save, task, words = FAULTS[fault]
     save(tmp_path)

@@ -78,6 +78,8 @@ def test_workbooks_that_would_be_misread_are_refused(transform, tmp_path):
     assert transform("in.xlsx", "--sheet", "Sheet").stdout == "text,label,for\na,A,nobody\n"
     assert "formula in A2 was never computed" in transform("in.xlsx", "--sheet", "Sums").stderr
     assert "no whole .xlsx" in transform("cut.xlsx").stderr
+    (tmp_path / "in.csv").write_text("text\na\n")
+    assert "Leave out --sheet" in transform("in.csv", "--sheet", "Sums").stderr
 
 
 @pytest.mark.parametrize("stop", ["terminate", "kill"])

@@ -4,6 +4,7 @@ import json
 import shutil
 
 from tests.support import models
+from tests.support.every_task import hearing, writer
 
 
 def edit_weights(folder, edit):
@@ -47,6 +48,14 @@ def _own_class(folder):
     edit_json(folder / "config.json", architectures=["MyClassifier"], auto_map=own)
 
 
+def _own_generate(folder):
+    writer()(folder)
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate/generate.py").write_text(
+        "def generate(model, input_ids, **options): return input_ids.repeat(1, 2)"
+    )
+
+
 def _no_pooling_folder(folder):
     shutil.copytree(models.from_hub(models.EMBEDDINGS), folder, dirs_exist_ok=True, ignore=lambda *_: ["1_Pooling"])
 
@@ -59,6 +68,12 @@ def _no_setfit_head(folder):
 def _no_base(folder):
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "./runs/gone"}')
+
+
+def _with_ngrams(folder):
+    hearing("Wav2Vec2ForCTC")(folder)
+    (folder / "language_model").mkdir()
+    (folder / "alphabet.json").write_text('{"labels": ["", "⁇", " ", "A", "B"], "is_bpe": false}')
 
 
 def _saved(class_name):
@@ -75,7 +90,9 @@ FAULTS = {
     "another task's head": (_saved("BertForSequenceClassification"), "token-classification", "Correct the task"),
     "weights with no place": (_with_distances, "", r"has no place for: .*distance_embedding"),
     "a class of its own": (_own_class, "text-classification", "HF_TRUST_REMOTE_CODE=true"),
+    "a generate of its own": (_own_generate, "", "HF_TRUST_REMOTE_CODE=true"),
     "no pooling folder": (_no_pooling_folder, "", r"1_Pooling/config\.json is missing"),
     "no SetFit head": (_no_setfit_head, "", r"model_head\.pkl is missing"),
+    "a language model without its libraries": (_with_ngrams, "", "has a language model.*pyctcdecode and kenlm"),
     "an adapter without its base": (_no_base, "", r"(?s)an adapter for \./runs/gone.*Save that model in"),
 }

@@ -112,6 +112,12 @@ def test_an_archive_brings_a_local_base_along(load, tmp_path):
     assert scores(load(tmp_path / "model.tar.gz", **ON_TORCH)) == close_to(expected, 1e-4)
 
 
+def test_a_folder_that_is_no_model_is_never_packed_as_a_base(tmp_path):
+    classifier(tmp_path)
+    (tmp_path / "pretrained/model.safetensors").unlink()
+    assert "base/config.json" not in archive.files_to_pack(tmp_path / "adapter", tmp_path / "model.tar.gz", None)
+
+
 def test_an_adapter_for_another_base_is_refused(load, tmp_path):
     classifier(tmp_path)
     models.tiny("BertForMaskedLM", tmp_path / "pretrained", num_hidden_layers=3)

@@ -51,6 +51,7 @@ def test_patterns(tmp_path):
         (["model.fp16.safetensors"], []),
         (["weights-1.safetensors", "model.safetensors.index.json"], []),
         (["modules.json", "model.safetensors", "2_Dense/pytorch_model.bin"], ["pytorch_model.bin"]),
+        (["model.safetensors", "alphabet.json", "language_model/5gram.bin"], []),
         (["adapter_config.json", "adapter_model.safetensors"], ["checkpoint-9/adapter_model.safetensors"]),
         (
             ["model_index.json", "unet/diffusion_pytorch_model.safetensors"],

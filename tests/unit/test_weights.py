@@ -7,7 +7,7 @@ import transformers
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
 from tests.support.faulty_folders import FAULTS, edit_weights
-from tests.support.media import in_base64, picture
+from tests.support.media import in_base64, picture, tone
 from tests.support.services import close_to
 
 ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}
@@ -46,6 +46,18 @@ def test_the_setting_that_a_refusal_names_turns_it_into_a_warning(load, tmp_path
     service = load(tmp_path, HF_TASK="text-classification", SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS="true", **ON_TORCH)
     assert service.ask("A day.")[0]["label"].startswith("LABEL_")
     assert "which would be random: classifier.bias" in caplog.text
+
+
+def test_that_setting_also_transcribes_without_a_language_model(load, tmp_path, caplog):
+    FAULTS["a language model without its libraries"][0](tmp_path)
+    service = load(tmp_path, SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS="true")
+    assert (list(service.ask(in_base64(tone(1)))), "has a language model" in caplog.text) == (["text"], True)
+
+
+def test_with_trust_a_models_own_generate_writes_the_answer(load, tmp_path):
+    FAULTS["a generate of its own"][0](tmp_path)
+    answer = load(tmp_path, HF_TRUST_REMOTE_CODE="true").ask("a day", return_full_text=False)
+    assert answer[0]["generated_text"].strip() == "a day"
 
 
 @pytest.mark.parametrize("saved_as", ["BertForMaskedLM", "BertForSequenceClassification"])

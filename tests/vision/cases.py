@@ -68,10 +68,10 @@ def llava(folder):
     transformers.LlavaProcessor(images, words, 16, chat_template=TEMPLATE, **options).save_pretrained(folder)
 
 
-def film():
+def film(container="mp4", codec="mpeg4"):
     buffer = io.BytesIO()
-    with av.open(buffer, "w", format="mp4") as output:
-        stream = output.add_stream("mpeg4", rate=8, width=48, height=32)
+    with av.open(buffer, "w", format=container) as output:
+        stream = output.add_stream(codec, rate=8, width=48, height=32)
         for frame in [*(av.VideoFrame.from_image(picture(seed)) for seed in range(8)), None]:
             output.mux(stream.encode(frame))
     return buffer.getvalue()

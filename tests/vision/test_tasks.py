@@ -7,20 +7,21 @@ import re
 from pathlib import Path
 
 import av
+import numpy as np
 import pytest
 import transformers
 
 from sagemaker_hf_inference.codecs.json_format import write_json
 from tests.support import every_task, models
 from tests.support.faulty_folders import edit_json
-from tests.support.media import picture
+from tests.support.media import in_base64, picture
 from tests.support.services import close_to, load_service
 from tests.unit.test_statuses import (  # noqa: F401  (they run on this module's cases too)
     test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known,
     test_no_input_gives_a_500,
     test_no_parameter_gives_a_500,
 )
-from tests.vision.cases import CASES
+from tests.vision.cases import CASES, film
 
 IN_OTHER_TESTS = {"text2text-generation", "translation_en_to_de", "text-to-image", "image-to-image"}
 OTHER_NAMES = {"sentence-similarity", "sentence-ranking"}
@@ -72,8 +73,8 @@ def test_a_model_from_version_4_reads_a_videos_first_frames(load, tmp_path):
     (case := CASES["video-classification"]).save(tmp_path)
     edit_json(tmp_path / "config.json", transformers_version="4.57.0")
     service = load(tmp_path)
-    with av.open(io.BytesIO(base64.b64decode(case.inputs))) as film:
-        frames = [frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]
+    with av.open(io.BytesIO(base64.b64decode(case.inputs))) as video:
+        frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
     logits = service.pipeline.model(**service.pipeline.image_processor(frames[:4], return_tensors="pt")).logits
     assert service.ask(case.inputs)[0]["score"] == pytest.approx(logits.softmax(-1).max().item(), abs=1e-6)
     assert "fewer than the 12 frames" in service.refusal(case.inputs, frame_sampling_rate=3)
@@ -84,3 +85,16 @@ def test_every_task_in_the_manual_has_a_model():
     named = {name for row in rows if row.count("|") == 4 for name in re.findall(r"`([a-z][\w-]+)`", row.split("|")[1])}
     tested = {name.partition(",")[0] for name in (*CASES, *every_task.CASES)}
     assert named - {"candidate_labels", "diffusers"} == tested | IN_OTHER_TESTS | OTHER_NAMES
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("webm", "libvpx-vp9"), ("matroska", "mpeg4"), ("avi", "mpeg4"), ("mpegts", "mpeg4")]
+)
+def test_frames_come_from_all_through_a_video_that_does_not_state_their_number(load, tmp_path, container, codec):
+    CASES["video-classification"].save(tmp_path)
+    service, data = load(tmp_path), film(container, codec)
+    with av.open(io.BytesIO(data)) as video:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+    pixels = service.pipeline.video_processor(frames, num_frames=4, do_sample_frames=True, return_tensors="pt")
+    best = service.pipeline.model(**pixels).logits.softmax(-1).max().item()
+    assert service.ask(in_base64(data))[0]["score"] == pytest.approx(best, abs=1e-6)

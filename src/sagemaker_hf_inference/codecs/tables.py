@@ -49,6 +49,8 @@ class TableFile:
             self.form = sheets.form_of(start) or (
                 JSON_LINES if kind in (media_types.JSON, media_types.JSON_LINES) else CSV
             )
+        if reading.sheet and self.form != sheets.WORKBOOK:
+            raise StartupError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
         self.has_cells = self.form in (CSV, sheets.WORKBOOK)  # under a header, rather than records
         self.encoding = encoding_of(start, reading.encoding)
         self._settings = replace(settings, batch_job=False, **UNLIMITED_ROWS)

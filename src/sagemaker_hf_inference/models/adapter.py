@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.files import read_settings
+from sagemaker_hf_inference.models.files import read_settings, torch_weights
 from sagemaker_hf_inference.settings import Settings
 
 CONFIG = "adapter_config.json"
@@ -30,7 +30,7 @@ class Adapter:
         named = Path(self.base_name).expanduser()
         places = [self.folder / BASE, *(start / named for start in (self.folder, *self.folder.parents[:2]))]
         bases = (place.resolve() for place in places[: None if self.base_name else 1])
-        return next((one for one in bases if (one / "config.json").is_file() and not (one / CONFIG).exists()), None)
+        return next((one for one in bases if _is_whole_model(one)), None)
 
     def fetch_base(self, settings: Settings) -> Path:
         from sagemaker_hf_inference.models import hub
@@ -46,3 +46,8 @@ class Adapter:
                 f"If the folder's own weights have the adapter merged in, remove {CONFIG}.",
                 error.status,
             ) from None
+
+
+def _is_whole_model(folder: Path) -> bool:
+    """A config.json is not enough: other programs have those, and the base goes into the archive."""
+    return (folder / "config.json").is_file() and bool(torch_weights(folder)) and not (folder / CONFIG).exists()

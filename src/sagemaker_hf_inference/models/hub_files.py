@@ -13,6 +13,7 @@ _TENSORFLOW = ("tf_model*",)
 _ONNX = ("*.onnx", "*.onnx_data", "*.onnx.data")
 _OTHER_WEIGHTS = ("*.pt", "*.pth", "*.bin", "*.h5", "*.keras", "*.npz", "*.pdparams", "*.engine", "*.pte")
 _NEVER_LOADED = ("flax_model*", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.gguf", "*.ckpt*", "*.tar.gz", "*.nemo")
+_PART_FOLDERS = ("base", "language_model")  # of an adapter, and of a CTC speech model
 _EXPORT_FOLDERS = ("onnx", "openvino", "coreml", "original", "runs")
 # The names that transformers, diffusers and peft look for, with a shard's number and a variant such as fp16.
 _USUAL_NAME = re.compile(
@@ -55,7 +56,7 @@ def _without_spare_weights(paths: list[PurePosixPath], *, has_parts: bool) -> li
     def is_spare(path: PurePosixPath) -> bool:
         if not _matches(path, (*_SAFETENSORS, *_PICKLES, *_TENSORFLOW, *_ONNX, *_OTHER_WEIGHTS)):
             return False
-        if len(path.parts) > 1 and path.parts[0] != "base" and not has_parts:
+        if len(path.parts) > 1 and path.parts[0] not in _PART_FOLDERS and not has_parts:
             return PurePosixPath() in complete
         return path.parent in complete and not _USUAL_NAME.fullmatch(path.name)
 

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models.files import read_json, torch_weights
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import weights
+from sagemaker_hf_inference.tasks import ngrams, weights
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     architecture = (config.get("architectures") or [""])[0]
     if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
         model, keywords["tokenizer"] = getattr(transformers, architecture).from_pretrained(folder), str(folder)
+    if task == "automatic-speech-recognition" and (decoder := ngrams.decoder_in(folder, settings)):
+        keywords["decoder"] = decoder
     with needing_trust(folder, settings):
         pipeline = pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)
     _require_own_code(pipeline.model, config, folder, settings)
@@ -66,9 +68,11 @@ def trust_refusal(folder: Path) -> StartupError:
 
 
 def _require_own_code(model: Any, config: dict[str, Any], folder: Path, settings: Settings) -> None:
-    """Without trust, transformers takes a class of its own for a model that comes with another, and says nothing."""
+    """Without trust, transformers takes its own class or `generate` in place of the model's, and says nothing."""
     import transformers
 
+    if (folder / "custom_generate/generate.py").is_file() and not settings.trust_remote_code:
+        raise trust_refusal(folder)
     own = {
         str(path).rpartition(".")[2]
         for name, path in config.get("auto_map", {}).items()

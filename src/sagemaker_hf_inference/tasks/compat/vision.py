@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -55,16 +56,32 @@ def prefer_pillow(module: Any) -> None:
 
 def decode_videos_with_av(module: Any) -> None:
     """Video processors would need torchcodec, which in turn needs FFmpeg's libraries."""
+    from transformers.video_utils import default_sample_indices_fn
+
     fetch = module.BaseVideoProcessor.fetch_videos
 
     @functools.wraps(fetch)
     def fetch_videos(processor: Any, source: Any, sample_indices_fn: Any = None) -> Any:
         if isinstance(source, list):
             return list(zip(*(fetch_videos(processor, one, sample_indices_fn) for one in source), strict=True))
-        return module.load_video(source, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+        def sample(metadata: Any, **options: Any) -> Any:
+            if not metadata.total_num_frames and os.path.isfile(source):  # WebM and others do not state it
+                metadata.total_num_frames = _count_frames(source)
+                metadata.duration = metadata.total_num_frames / metadata.fps
+            return (sample_indices_fn or default_sample_indices_fn)(metadata=metadata, **options)
+
+        return module.load_video(source, backend="pyav", sample_indices_fn=sample)
 
     if not find_spec("torchcodec"):
         module.BaseVideoProcessor.fetch_videos = fetch_videos
+
+
+def _count_frames(path: str) -> int:
+    import av
+
+    with av.open(path) as container:
+        return sum(1 for packet in container.demux(video=0) if packet.size)
 
 
 def keep_first_frames(pipelines: Any) -> None:
