@@ -88,9 +88,10 @@ def test_every_task_in_the_manual_has_a_model():
 
 
 @pytest.mark.parametrize(
-    ("container", "codec"), [("webm", "libvpx-vp9"), ("matroska", "mpeg4"), ("avi", "mpeg4"), ("mpegts", "mpeg4")]
+    ("container", "codec"),
+    [("webm", "libvpx-vp9"), *((name, "mpeg4") for name in ("mp4", "matroska", "avi", "mpegts"))],
 )
-def test_frames_come_from_all_through_a_video_that_does_not_state_their_number(load, tmp_path, container, codec):
+def test_frames_come_from_all_through_a_video_in_any_container(load, tmp_path, container, codec):
     CASES["video-classification"].save(tmp_path)
     service, data = load(tmp_path), film(container, codec)
     with av.open(io.BytesIO(data)) as video:
