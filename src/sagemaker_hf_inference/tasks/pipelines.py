@@ -36,6 +36,8 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
         if task not in config.get("custom_pipelines", ()):
             known = ", ".join(sorted([*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]))
             raise StartupError(f"There is no task {task!r}. Set --task or HF_TASK to one of: {known}.") from None
+    if (folder / "custom_generate/generate.py").is_file() and not settings.trust_remote_code:
+        raise trust_refusal(folder)  # transformers would use its own `generate`, and say nothing
     model = keywords.pop("model", str(folder))
     architecture = (config.get("architectures") or [""])[0]
     if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
@@ -68,11 +70,9 @@ def trust_refusal(folder: Path) -> StartupError:
 
 
 def _require_own_code(model: Any, config: dict[str, Any], folder: Path, settings: Settings) -> None:
-    """Without trust, transformers takes its own class or `generate` in place of the model's, and says nothing."""
+    """Without trust, transformers takes a class of its own for a model that comes with another, and says nothing."""
     import transformers
 
-    if (folder / "custom_generate/generate.py").is_file() and not settings.trust_remote_code:
-        raise trust_refusal(folder)
     own = {
         str(path).rpartition(".")[2]
         for name, path in config.get("auto_map", {}).items()

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from sagemaker_hf_inference.tasks.after_import import after_import
-from sagemaker_hf_inference.tasks.compat import lengths, sounds, vision, vocabularies, without_torch
+from sagemaker_hf_inference.tasks.compat import lengths, sounds, videos, vision, vocabularies, without_torch
 
 
 def _mend_pipelines(pipelines: Any) -> None:
@@ -15,7 +15,7 @@ def _mend_pipelines(pipelines: Any) -> None:
 
         dropped.restore(pipelines)
         spellings.restore(pipelines)
-        vision.keep_first_frames(pipelines)
+        videos.keep_first_frames(pipelines)
     lengths.mend(pipelines)
     sounds.mend(pipelines)
 
@@ -24,7 +24,7 @@ def install() -> None:
     after_import("torchvision.extension", vision.allow_import)
     after_import("torchvision.ops.boxes", vision.supply_suppression)
     after_import("transformers.models.auto.image_processing_auto", vision.prefer_pillow)
-    after_import("transformers.video_processing_utils", vision.decode_videos_with_av)
+    after_import("transformers.video_processing_utils", videos.decode_videos_with_av)
     after_import("transformers.tokenization_utils_base", vocabularies.restore)
     after_import("transformers.pipelines", _mend_pipelines)
     after_import("transformers.modeling_tf_pytorch_utils", without_torch.mend_weight_reading)

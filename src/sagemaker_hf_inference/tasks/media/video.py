@@ -1,8 +1,7 @@
 """Video classification."""
 
-from itertools import islice
-
 from sagemaker_hf_inference.codecs import audio
+from sagemaker_hf_inference.codecs.video import count_frames
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call
@@ -32,4 +31,4 @@ class VideoTask(MediaTask):
 
 def _has_frames(data: bytes, count: int) -> bool:
     with audio.opened(data, "video") as container:
-        return sum(1 for _ in islice((one for one in container.demux(video=0) if one.size), count)) == count
+        return count_frames(container, count) == count
