@@ -58,6 +58,13 @@ def test_hooks_get_the_other_columns_or_the_command_says_that_they_do_not(transf
     ]
 
 
+def test_columns_keep_their_case_and_the_command_says_so(transform, tmp_path):
+    (tmp_path / "in.csv").write_text("ID,TEXT,TIER\n1,a,gold\n")
+    result = transform("in.csv", "--column", "text", "--with-columns")
+    assert result.stdout.splitlines()[1] == "1,a,gold,A,nobody"
+    assert "spelled exactly so: ID, TIER\n" in result.stderr
+
+
 def test_a_workbook_keeps_its_types_and_gets_no_formula(transform, tmp_path):
     write_table(tmp_path / "in.xlsx")
     assert transform("in.xlsx", "--output", "out.xlsx").returncode == 0

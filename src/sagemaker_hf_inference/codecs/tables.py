@@ -55,7 +55,7 @@ class TableFile:
         self.encoding = encoding_of(start, reading.encoding)
         self._settings = replace(settings, batch_job=False, **UNLIMITED_ROWS)
         self.header: Header | None = None
-        self.withheld: dict[str, None] = {}  # the columns that a request lacked, of the rows so far
+        self.other_columns: dict[str, None] = {}  # those beside the input, of the rows so far
         self._is_plain_text = self.form == CSV and kind == media_types.TEXT
 
     @property
@@ -122,10 +122,8 @@ class TableFile:
         if isinstance(record.get("parameters"), dict):
             request["parameters"] = record["parameters"]
         others = {name: value for name, value in record.items() if name not in _OF_A_REQUEST}
-        if self.reading.with_columns:
-            return request | others
-        self.withheld |= {name: None for name in others if name not in read}
-        return request
+        self.other_columns |= {name: None for name in others if name not in read}
+        return request | others if self.reading.with_columns else request
 
     def _csv_rows(self, lines: Iterator[str]) -> Iterator[Row]:
         head = list(islice(lines, _HEAD_LINES))

@@ -80,11 +80,8 @@ def _check_paths(source: Path, output: Path | None, *, resumes: bool) -> None:
 async def _score(run: _Run, outcomes: journal.Journal) -> None:
     async with local_model(run.model, run.settings) as model:
         files = model.current.version.files
-        if files.script and run.table.withheld:
-            logger.warning(
-                "The script is not given the columns %s. If it reads one, add --with-columns",
-                ", ".join(list(run.table.withheld)[:_NAMES_SHOWN]),
-            )
+        if files.script and run.table.other_columns:
+            _report_columns(run.table)
         outcomes.begin(_about(run, files))
         if outcomes.count:
             print(f"Going on after row {outcomes.count} of {run.rows}.", file=sys.stderr)
@@ -96,6 +93,16 @@ async def _score(run: _Run, outcomes: journal.Journal) -> None:
                     value = message_in(response.body) if response.status >= 400 else value_in(response.body)
                     outcomes.add((response.status, value, bool(response.usage.truncated)))
                     advance(1)
+
+
+def _report_columns(table: TableFile) -> None:
+    """Say which columns the script gets. A hook that reads a missing or misspelled one just takes its default."""
+    names = list(table.other_columns)
+    shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    if table.reading.with_columns:
+        print(f"The script is given these columns, spelled exactly so: {shown}", file=sys.stderr)
+    else:
+        logger.warning("The script is not given the columns %s. If it reads one, add --with-columns", shown)
 
 
 def _about(run: _Run, model: LocalModel) -> dict[str, str]:
