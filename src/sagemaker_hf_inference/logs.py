@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any, TextIO
@@ -32,6 +32,12 @@ class _Formatter(logging.Formatter):
             return json.dumps(entry | ({"request_id": request_id.get()} if request_id.get() else {}))
         about = f" [{request_id.get()}]" if request_id.get() else ""
         return f"{self.formatTime(record)} {record.levelname}{about} {message.translate(_CONTROLS)}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """The first names, and how many more there are, for a message that must stay short."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def configure(settings: Settings, stream: TextIO) -> None:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.logs import listed
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Selection:
             logger.warning(
                 "Left out, as only training needs them (%.1f MB): %s. `package --include NAME` keeps one",
                 size / 1e6,
-                ", ".join(groups[:_NAMES_SHOWN]) + ", ..." * (len(groups) > _NAMES_SHOWN),
+                listed(groups, _NAMES_SHOWN),
             )
         return {name: path for name, path in files.items() if name not in excluded and name not in leftovers}
 

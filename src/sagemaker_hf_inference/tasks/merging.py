@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import read_settings, torch_weights
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
@@ -74,7 +75,7 @@ def _merge(adapter: Adapter, base: Path, settings: Settings) -> Any:
             raise _misfit(adapter, str(error)[:500]) from None
         missing = [name for name in report.missing_keys if "default" in name.split(".")]
         if names := missing or report.unexpected_keys:
-            raise _misfit(adapter, f"{'it lacks' if missing else 'there is no place for'} {weights.listed(names)}")
+            raise _misfit(adapter, f"{'it lacks' if missing else 'there is no place for'} {listed(names)}")
         model = wrapped.merge_and_unload(safe_merge=True)
     weights.require_trained(model, settings)
     _require_same_base(adapter, model, list(saved))

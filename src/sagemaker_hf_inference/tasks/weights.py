@@ -4,13 +4,13 @@ import functools
 import logging
 import re
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from sagemaker_hf_inference.engines.patching.discovery import find_within, modules_within
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _POOLER = re.compile(r"(^|\.)pooler\.")
 _READS_POOLER = re.compile(r"For(Sequence|Image)Classification|ForMultipleChoice|ViltFor|NextSentence")
 _IN_A_LAYER = re.compile(r"(.+\.\d+(?:\..+)?)\.\w+\.weight")
 _HEAD = re.compile(r"For(Sequence|Token)Classification$")
-_NAMES_SHOWN, _SAMPLE = 4, 16
+_SAMPLE = 16
 
 
 class _Untrained:
@@ -129,12 +129,6 @@ def _describe_unused(model: Any, *, is_free: bool) -> str | None:
             "or set HF_TRUST_REMOTE_CODE=true if its code comes with the model."
         )
     return None
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _saved_class(model: Any) -> str:

@@ -14,6 +14,7 @@ import uvloop
 
 from sagemaker_hf_inference.codecs.files import read_sample_bodies
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.messages import Response, message_in, value_in
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
@@ -81,12 +82,14 @@ def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
         else f"the same answers, within {drift:g}",
     }
     if unsteady:
-        findings["Not compared"] = f"{_listed(sorted(unsteady))}, which also differed from one run alone to the next"
+        findings["Not compared"] = (
+            f"{listed(sorted(unsteady), _MAX_NAMED)}, which also differed from one run alone to the next"
+        )
     findings["Speed"] = (
         f"{gain:.1f}x: {alone.per_second:.1f} requests/s alone and {overlapped.per_second:.1f} overlapped, in a worker"
     )
     if overlapped.shared:
-        findings["State"] = f"{_listed(overlapped.shared)} changed while a request was at its model call"
+        findings["State"] = f"{listed(overlapped.shared, _MAX_NAMED)} changed while a request was at its model call"
     script = Path(alone.description.script or "").name
     if overlapped.changes_model:
         advice = f"Do not use --batch-hooks: {script} changes its model as it runs."
@@ -146,8 +149,3 @@ def _is_close(one: Any, other: Any, drift: float) -> bool:
     left, right = _NUMBER.split(one), _NUMBER.split(other)  # as in CSV
     numbers = zip(left[1::2], right[1::2], strict=False)
     return left[::2] == right[::2] and all(_is_close(float(a), float(b), drift) for a, b in numbers)
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more

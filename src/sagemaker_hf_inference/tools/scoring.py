@@ -12,6 +12,7 @@ import uvloop
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.messages import Request, message_in, value_in
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import LocalModel
@@ -97,8 +98,7 @@ async def _score(run: _Run, outcomes: journal.Journal) -> None:
 
 def _report_columns(table: TableFile) -> None:
     """Say which columns the script gets. A hook that reads a missing or misspelled one just takes its default."""
-    names = list(table.other_columns)
-    shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    shown = listed(list(table.other_columns), _NAMES_SHOWN)
     if table.reading.with_columns:
         print(f"The script is given these columns, spelled exactly so: {shown}", file=sys.stderr)
     else:
