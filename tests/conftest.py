@@ -56,3 +56,11 @@ def load(monkeypatch):
 
     with loader(monkeypatch) as load_service:
         yield load_service
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A fake GPU, on which every torch model then seems to be."""
+    from tests.support.fake_cuda import FakeCuda
+
+    return FakeCuda(monkeypatch)

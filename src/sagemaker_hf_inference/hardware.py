@@ -4,15 +4,24 @@ import functools
 import math
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # as CUDA_VISIBLE_DEVICES takes it
+    memory: int | None = None  # bytes, if the driver tells
+    free: int | None = None
 
 
 def cpu_count(cgroup: Path = CGROUP) -> int:
@@ -42,16 +51,25 @@ def free_memory_bytes(cgroup: Path = CGROUP) -> int:
     return min(psutil.virtual_memory().available, memory_bytes(cgroup) - held)
 
 
-def gpu_count(environ: Mapping[str, str] = os.environ) -> int:
-    """The visible GPUs, by the driver's tool, since importing a framework would take the front seconds."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, env=environ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    present = sum(line.startswith("GPU ") for line in listing.splitlines())
-    if (chosen := environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    return min(present, len(list(takewhile(lambda name: name.strip() not in ("", "-1"), chosen.split(",")))))
+def gpus(environ: Mapping[str, str] = os.environ, devices: Path | None = None) -> tuple[Gpu, ...]:
+    """The visible GPUs, by the driver's tool, since importing a framework would take the front seconds.
+
+    Where the tool is missing or fails, the device files in `devices` count, if that is given.
+    """
+    uuids = dict(re.findall(r"^GPU (\d+):(?:.*UUID: ([\w-]+))?", _nvidia_smi(environ, "-L"), re.MULTILINE))
+    query = ("--query-gpu=index,memory.total,memory.free", "--format=csv,noheader,nounits")
+    rows = re.findall(r"^(\d+), *(\d+), *(\d+)", _nvidia_smi(environ, *query), re.MULTILINE) if uuids else []
+    memory = {index: (int(total) * 2**20, int(free) * 2**20) for index, total, free in rows}
+    names = list(uuids) or [str(index) for index, _ in enumerate(devices.glob("nvidia[0-9]*") if devices else ())]
+    if (chosen := environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA reads the list up to the first entry that names no device.
+        given = (name.strip() for name in chosen.split(",")) if names else ()
+        names = list(takewhile(lambda name: name in names or name.startswith(("GPU-", "MIG-")), given))
+
+    def index_of(name: str) -> str:
+        return next((index for index, uuid in uuids.items() if uuid.startswith(name)), name)
+
+    return tuple(Gpu(name, *memory.get(index_of(name), ())) for name in names)
 
 
 def neuron_core_count(devices: Path = Path("/dev"), classes: Path = Path("/sys/class/neuron_device")) -> int:
@@ -74,6 +92,13 @@ def _cpu_flags() -> frozenset[str]:
         return frozenset(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return frozenset()
+
+
+def _nvidia_smi(environ: Mapping[str, str], *flags: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *flags], capture_output=True, text=True, timeout=30, env=environ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def _numbers(path: Path) -> list[int]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from sagemaker_hf_inference.settings import is_writable
@@ -23,6 +24,13 @@ def configure_worker(threads: int) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def claim_gpus(names: Sequence[str]) -> None:
+    """Hide all other GPUs from this worker, so that "cuda" in a script is its own. CUDA reads this as it starts."""
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:  # then the numbers are nvidia-smi's, which counts in this order
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
 
 
 def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None) -> None:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _OUR_PREFIX = "SAGEMAKER_HF_"
 MIB = 2**20
 SERVERS = ("native", "mms")
-ENGINES = ("auto", "torch", "onnx", "openvino", "ctranslate2", "tensorflow", "neuron")
+ENGINES = ("auto", "torch", "onnx", "openvino", "ctranslate2", "cuda-graphs", "tensorflow", "neuron")
 PRECISIONS = ("fp32", "half", "int8")
 # For the user's own files, such as a batch job's, whose chunks SageMaker fills by their bytes alone.
 UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
@@ -70,6 +70,7 @@ class Settings:
     # Speed
     engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=parsers.one_of(*ENGINES))
     precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=parsers.one_of(*PRECISIONS))
+    cpu_fallback: bool = _setting(True, SAGEMAKER_HF_CPU_FALLBACK=parsers.switch)
     samples: str | None = _setting(None, SAGEMAKER_HF_SAMPLES=str)
     compile_timeout: float | None = _setting(None, SAGEMAKER_HF_COMPILE_TIMEOUT=parsers.seconds)
     batch_hooks: bool | None = _setting(None, SAGEMAKER_HF_BATCH_HOOKS=parsers.switch)

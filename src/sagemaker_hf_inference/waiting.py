@@ -1,4 +1,4 @@
-"""Work that can be paused, and what it may be waiting for. Nothing runs in the background: whoever waits, drives."""
+"""Work that can be paused, and what it is waiting for. Only a device works by itself: else whoever waits, drives."""
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -11,6 +11,10 @@ from typing import TypeVar
 class Wait:
     is_over: Callable[[], bool]
     drivers: tuple[Callable[[], None], ...] = ()  # each brings the end nearer, for all who wait on it
+
+
+class InFlight(Wait):
+    """For work that a device does by itself. Whoever goes on before it is over then blocks until it is."""
 
 
 PAUSE = Wait(lambda: True)
@@ -64,7 +68,7 @@ def any_of(waits: Sequence[Wait]) -> Wait:
 def without_pause(work: Pausable[Result]) -> Result:
     try:
         while True:
-            if wait := next(work):
+            if (wait := next(work)) and not isinstance(wait, InFlight):
                 block(wait)
     except StopIteration as end:
         return end.value

@@ -50,11 +50,11 @@ class Service(HandlerService):
         return self.task.model
 
 
-def load_service(folder, gpu=None, **environ):
+def load_service(folder, has_gpu=False, **environ):
     settings = Settings.read(os.environ | environ)
     model = fetch(str(folder), settings, Path(settings.cache))
-    options = acceleration.options_for(settings, 2, None, Path(model.folder), gpu)
-    context = Context("model", {"model_dir": model.folder, "gpu_id": gpu})
+    options = acceleration.options_for(settings, 2, None, Path(model.folder), has_gpu=has_gpu)
+    context = Context("model", {"model_dir": model.folder, "gpu_id": 0 if has_gpu else None})
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         return Service(loading.load(model, settings, options, context), settings, context)

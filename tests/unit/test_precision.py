@@ -14,14 +14,6 @@ from tests.support.services import close_to
 
 TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
 needs_bf16 = pytest.mark.skipif(not hardware.has_bf16(), reason="this processor has no bf16")
-OWN = """
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-    def load_fn(model_dir):
-        return {"network": AutoModel.from_pretrained(model_dir), "tokenizer": AutoTokenizer.from_pretrained(model_dir)}
-    def predict_fn(data, model):
-        return model["network"](**model["tokenizer"](data["inputs"], padding=True, return_tensors="pt"))[0][:, 0]
-"""
 
 
 @pytest.mark.parametrize(
@@ -138,21 +130,3 @@ def test_a_folder_with_only_onnx_is_served_as_it_is(load, tmp_path):
     expected = load(tmp_path / "original", SAGEMAKER_HF_ENGINE="torch").ask([*TEXTS, pair])
     assert (service.description.engine, service.ask([*TEXTS, pair])) == ("onnx, fp32", close_to(expected))
     assert service.pipeline(TEXTS) == close_to(expected[:2])
-
-
-def test_each_worker_gets_its_gpu_before_load_fn(load, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(
-        torch.cuda, "set_device", lambda gpu: monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu)
-    )
-    models.tiny("BertModel", tmp_path)
-    script = OWN.replace("        return {", "        assert torch.cuda.current_device() == 3\n        return {")
-    load(models.with_script(tmp_path, script), gpu=3)
-    assert "GPU 3 is idle" in caplog.text
-
-
-def test_a_gpu_that_torch_cannot_use_is_reported(load, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    models.tiny("BertModel", tmp_path)
-    assert load(tmp_path, gpu=0).ask("Hello")
-    assert "cannot use it" in caplog.text

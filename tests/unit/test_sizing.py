@@ -18,7 +18,6 @@ PLENTY = 64_000 * MIB
         (Machine(16, PLENTY), "inference.py", {}, Sizing(16, 1)),
         (Machine(16, 2000 * MIB), "inference.py", {}, Sizing(2, 8)),
         (Machine(16, PLENTY), None, {"workers": 8}, Sizing(8, 2)),
-        (Machine(48, PLENTY, 4), "inference.py", {}, Sizing(4, 12, 4)),
     ],
 )
 def test_workers_and_threads(tmp_path, machine, script, settings, expected):
@@ -44,12 +43,3 @@ def test_the_cgroup_sets_the_limits(tmp_path):
     (tmp_path / "cpu.max").write_text("150000 100000")
     (tmp_path / "memory.max").write_text("1000000")
     assert (hardware.cpu_count(tmp_path), hardware.memory_bytes(tmp_path)) == (1, 1000000)
-
-
-@pytest.mark.parametrize(("visible", "count"), [(None, 3), ("2,0", 2), ("", 0), ("-1", 0)])
-def test_gpus_are_counted_by_the_drivers_tool(tmp_path, visible, count):
-    tool = tmp_path / "nvidia-smi"
-    tool.write_text('#!/bin/sh\nfor n in 0 1 2; do echo "GPU $n: A10G"; done\n')
-    tool.chmod(0o755)
-    chosen = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    assert hardware.gpu_count({"PATH": str(tmp_path), **chosen}) == count

@@ -1,8 +1,9 @@
 """An engine maps named arrays to named arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 Arrays = dict[str, NDArray[Any]]  # a batch, or one row of it without the batch axis
 TOKENS = "input_ids"
 TOKENS_IN_A_PICTURE = 200
+Value = TypeVar("Value")
+Converted = TypeVar("Converted")
 
 
 class Signature(msgspec.Struct):
@@ -26,12 +29,25 @@ class Signature(msgspec.Struct):
     computes_padding: bool = True  # whether outputs at padded positions are the original's too
 
 
+@dataclass(frozen=True)
+class Pending(Generic[Value]):
+    """What a device is computing."""
+
+    is_done: Callable[[], bool]
+    result: Callable[[], Value]  # waits for it
+
+    def then(self, convert: Callable[[Value], Converted]) -> "Pending[Converted]":
+        return Pending(self.is_done, lambda: convert(self.result()))
+
+
 class Engine(ABC):
     name: str
     precision: str
     signature: Signature
     skips_padding = False
     on_accelerator = False
+    is_asynchronous = False
+    takes_any_shape = False  # of a picture, as the model itself would
     max_rows: int | None = None  # limits of an engine with fixed shapes
     max_tokens: int | None = None
 
@@ -41,14 +57,12 @@ class Engine(ABC):
 
     def run_rows(self, rows: Sequence[Arrays]) -> list[Arrays]:
         """The outputs for each row, as if it had run alone."""
-        outputs = self.run(stack(rows, self.signature))
-        return [
-            {
-                name: values[index, : length_of(row)] if name in self.signature.per_token else values[index]
-                for name, values in outputs.items()
-            }
-            for index, row in enumerate(rows)
-        ]
+        return split(self.run(stack(rows, self.signature)), rows, self.signature)
+
+    def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
+        """Like `run_rows`, but an asynchronous engine returns while its device is still at work."""
+        outputs = self.run_rows(rows)
+        return Pending(lambda: True, lambda: outputs)
 
     def tokens_in(self, row: Arrays) -> int:
         """What a row costs."""
@@ -85,6 +99,17 @@ def stack(rows: Sequence[Arrays], signature: Signature) -> Arrays:
         for index, value in enumerate(values):
             batch[name][index, : len(value)] = value
     return batch
+
+
+def split(outputs: Arrays, rows: Sequence[Arrays], signature: Signature) -> list[Arrays]:
+    """A batch's outputs for each of its rows, without the padding."""
+    return [
+        {
+            name: values[index, : length_of(row)] if name in signature.per_token else values[index]
+            for name, values in outputs.items()
+        }
+        for index, row in enumerate(rows)
+    ]
 
 
 def default_input(name: str, input_ids: NDArray[Any]) -> NDArray[Any]:

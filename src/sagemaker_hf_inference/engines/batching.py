@@ -15,7 +15,7 @@ _PACKED_PADDING = 16  # where only attention pays for padding, one part in so ma
 
 def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
     """Each sub-batch's place in `rows`. `budget` is the most tokens in one."""
-    budget = budget or _default_budget(engine)
+    budget = budget or default_budget(engine)
     pass_cost = _ACCELERATOR_PASS_TOKENS if engine.on_accelerator else _CPU_PASS_TOKENS
     max_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
     start = tokens = 0
@@ -43,7 +43,7 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
 def count_sub_batches(rows: float, tokens: float, engine: Engine, budget: int | None = None) -> float:
     """An estimate from a request's totals. Rows with no `tokens` are taken for pictures."""
     max_rows = 1 if engine.signature.batching == "none" else engine.max_rows
-    return rows / max_rows if max_rows else (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or _default_budget(engine))
+    return rows / max_rows if max_rows else (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or default_budget(engine))
 
 
 def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -> list[Arrays]:
@@ -55,5 +55,5 @@ def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -
     return [by_index[index] for index in range(len(rows))]
 
 
-def _default_budget(engine: Engine) -> int:
+def default_budget(engine: Engine) -> int:
     return _ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS

@@ -30,7 +30,7 @@ class EngineOptions:
     timeout: float  # seconds, for each child process
     scratch: Path | None = None  # shared by the workers of one version of a model, and gone with it
     folder: Path | None = None  # the model's
-    gpu: int | None = None
+    has_gpu: bool = False
     samples: list[Any] | None = field(default=None, repr=False)  # the user's own requests, decoded
     prebuilt: Path | None = None  # a cache that came with the model, and is only read
     compile_timeout: float | None = None  # as the user set it

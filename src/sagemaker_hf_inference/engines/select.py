@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends import neuron
+from sagemaker_hf_inference.engines.backends import cuda, neuron
+from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
 from sagemaker_hf_inference.engines.backends.openvino import OpenVinoSession
@@ -18,6 +19,7 @@ from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_torch
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.compile.capture import graph_engine
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.errors import CompileError
@@ -56,6 +58,7 @@ class Entry:
     accelerator: tuple[str, ...] = ()
     # Gives the engine. Entries of one kind take the same arguments. Without it, the model's own pipeline runs it.
     build: Callable[..., Engine] | None = None
+    is_compiled: bool = False  # it runs without the model's Python code
     # For an engine that is compiled to a graph and cached: what opens the graph, and whose version is in the key.
     session: type[Session] | None = None
     generator: type[ConvertedGenerator] | None = None  # likewise, for a model that generates
@@ -71,8 +74,21 @@ def _on_torch(model: Any, samples: Samples, options: EngineOptions, precision: s
     return eager_engine(model.float() if precision == "fp32" else model, samples.rows)
 
 
+def _on_graphs(model: Any, samples: Samples, options: EngineOptions, precision: str | None) -> Engine:
+    """Graphs keep the precision that torch would run at, so torch takes their place unless they were named."""
+    eager = _on_torch(model, samples, options, precision)
+    try:
+        return graph_engine(model, eager.signature, samples.rows, may_move=options.in_script)
+    except CompileError as error:
+        if options.choice.engine:
+            raise
+        logger.warning("The model runs on torch, which is slower, as capturing its CUDA graphs failed: %s", error)
+        return eager
+
+
 def _compiled(session: type[Session], *precisions: str) -> Entry:
-    return Entry(session.name, Kind.ENCODER, precisions, build=partial(compiled_engine, session), session=session)
+    build = partial(compiled_engine, session)
+    return Entry(session.name, Kind.ENCODER, precisions, build=build, is_compiled=True, session=session)
 
 
 def _converted(generator: type[ConvertedGenerator]) -> Entry:
@@ -84,6 +100,7 @@ _FP32, _FLOATS = ("fp32",), ("fp32", "half")
 ENGINES = (
     _compiled(OnnxRuntimeSession, "fp32", "int8"),
     _compiled(OpenVinoSession, "fp32", "half"),
+    Entry(CudaGraphEngine.name, Kind.ENCODER, accelerator=_FLOATS, build=_on_graphs, is_compiled=True),
     Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS, _on_torch),
     _converted(OpenVinoGenerator),
     _converted(TextGenerator),
@@ -113,7 +130,7 @@ def allows(choice: Choice, engine: str) -> bool:
 
 def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True) -> Entry:
     """The entry that runs a kind of model as chosen. If there is none, start-up stops with those that there are."""
-    entries = [entry for entry in ENGINES if entry.kind == kind and (choice.may_compile or not entry.session)]
+    entries = [entry for entry in ENGINES if entry.kind == kind and (choice.may_compile or not entry.is_compiled)]
     return _first_that_fits(entries, choice, on_cpu=on_cpu)
 
 
@@ -195,17 +212,27 @@ def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engin
 
 def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engine:
     asked = options.choice
-    on_cpu = model.device.type == "cpu"
+    on_cpu = model.device.type == "cpu" and not cuda.is_on_gpu(model)
     precision = usable_precision(asked.precision, on_cpu=on_cpu)
-    # Unasked, weights saved in half precision stay so, as another precision would change answers.
-    stays = asked.engine is None and precision is None and str(model.dtype) != "torch.float32"
-    may_compile = not stays and (not options.is_unasked or is_stock(model))
+    may_compile = _may_compile_on_cpu(model, options, precision) if on_cpu else _may_capture(model, options)
     entry = entry_for(Kind.ENCODER, Choice(asked.engine, precision, may_compile=may_compile), on_cpu=on_cpu)
     try:
         return entry.open(model, samples, options, precision)
     except (CompileError, MissingExtraError, OSError) as error:
         refuse_or_warn(entry, asked, precision, error)
         return _on_torch(model, samples, options, precision)
+
+
+def _may_compile_on_cpu(model: Any, options: EngineOptions, precision: str | None) -> bool:
+    # Unasked, weights saved in half precision stay so, as another precision would change answers.
+    stays = options.choice.engine is None and precision is None and str(model.dtype) != "torch.float32"
+    return not stays and (not options.is_unasked or is_stock(model))
+
+
+def _may_capture(model: Any, options: EngineOptions) -> bool:
+    """A precision alone needs no graphs, so a script's own layers get them only by name."""
+    is_on_one_gpu = cuda.is_on_gpu(model) and len({weight.device for weight in model.parameters()}) == 1
+    return is_on_one_gpu and (options.choice.engine is not None or not options.from_load_fn or is_stock(model))
 
 
 def refuse_or_warn(entry: Entry, asked: Choice, precision: str | None, error: Exception) -> None:

@@ -19,14 +19,14 @@ current: EngineOptions | None = None
 
 
 def options_for(
-    settings: Settings, threads: int, scratch: Path | None, folder: Path | None = None, gpu: int | None = None
+    settings: Settings, threads: int, scratch: Path | None, folder: Path | None = None, *, has_gpu: bool = False
 ) -> EngineOptions:
     samples = read_samples(Path(settings.samples), settings) if settings.samples else None
     prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
     note = optimized.read_note(folder) if folder else {}
     choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
     cache, timeout = settings.cache_folder(scratch), settings.load_timeout
-    options = EngineOptions(choice, threads, cache, timeout, scratch, folder, gpu, samples, prebuilt)
+    options = EngineOptions(choice, threads, cache, timeout, scratch, folder, has_gpu, samples, prebuilt)
     return replace(
         options,
         compile_timeout=settings.compile_timeout,

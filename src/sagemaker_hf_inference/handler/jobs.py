@@ -17,6 +17,7 @@ class Job:
     cost: float = 0
     seconds: float = 0  # that each has had: its share of the job's turns
     wait: Wait | None = None  # the latest, once it has waited for a generator
+    in_flight: Wait | None = None  # while its last batch is on a device
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sagemaker_hf_inference.engines import devices
+from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within, writes_text
@@ -50,7 +50,7 @@ class Loaded:
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     acceleration.current = options
     compat.install()
-    guards.install(model, settings)
+    guards.install(model, settings, has_gpu=options.has_gpu)
     script.enter(model)
     hooks, asks_overlap, knows_chat = Hooks(), False, False
     if model.script:
@@ -61,15 +61,14 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
             hooks = _hooks_in(module, Path(model.folder), context, settings)
         asks_overlap = asks_batched_hooks(module, settings) and not hooks.predict_batch
         knows_chat = switch_in(module, "CHAT_HOOKS")
-    options = acceleration.current = replace(
+    options = replace(
         options,
         in_script=bool(hooks.load or _own_prediction(hooks)),
         batches_hooks=asks_overlap and (bool(hooks.load) or not hooks.may_overlap),
         overlaps=asks_overlap or (hooks.may_overlap and not hooks.predict_batch),
     )
-    gpu = options.gpu
-    if gpu is not None and not devices.make_current(gpu):
-        options, gpu = replace(options, gpu=None), None
+    # Only now, as a script may set what CUDA reads as it starts.
+    options = acceleration.current = _with_usable_gpu(options, settings, context)
     if hooks.load:
         with _blaming(hooks.load.name):
             own_model = hooks.load(model.folder, context=context)
@@ -80,8 +79,8 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     else:
         with _blaming(f"Loading the model in {model.folder}", is_scripts=False):
             task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
-    if gpu is not None:
-        devices.warn_if_unused(task.model, gpu)
+    if options.has_gpu and hooks.load:
+        devices.warn_if_unused(task.model)
     namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
     description = _describe(model, hooks, task, knows_chat=knows_chat)
     if model.script and not description.batches:
@@ -89,6 +88,14 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     elif asks_overlap and description.generates and hooks.postprocess:  # which holds its streams' turns otherwise
         description.overlaps = True
     return Loaded(hooks, task, description, namespaces)
+
+
+def _with_usable_gpu(options: EngineOptions, settings: Settings, context: Context) -> EngineOptions:
+    may_fall_back = settings.cpu_fallback or select.wants_cpu(options.choice)
+    if not options.has_gpu or devices.is_usable(may_fall_back=may_fall_back):
+        return options
+    context.system_properties["gpu_id"] = None
+    return replace(options, has_gpu=False)
 
 
 def _hooks_in(module: ModuleType, folder: Path, context: Context, settings: Settings) -> Hooks:

@@ -3,6 +3,7 @@
 Small requests are answered together, as one job. A large one is a job of its own, and a stream likewise. Jobs take
 turns of about one sub-batch, and the small one gets every other turn. Quick pieces of several streams count as one.
 Jobs and streams that wait for a generator share one turn, in which it takes a step for all of them.
+While a GPU runs the small job's batch, the next small job is opened and tokenized.
 """
 
 import time
@@ -27,7 +28,7 @@ from sagemaker_hf_inference.messages import (
     error_response,
     piece_size,
 )
-from sagemaker_hf_inference.waiting import PAUSE, Wait, drive
+from sagemaker_hf_inference.waiting import PAUSE, InFlight, Wait, drive
 
 TURN_SECONDS = 0.05  # a turn ends at the first pause after this
 _MAX_SMALL_COST = 2  # calls of the model
@@ -49,6 +50,7 @@ class Scheduler:
         self.batch_size = service.settings.batch_size if service.description.batches else 1
         self._waiting: dict[int, Request] = {}
         self._small: Job | None = None
+        self._ahead: Job | None = None  # the small job before that one, whose batch has gone to the device
         self._large: list[Job] = []  # oldest first
         self._generating: list[Job] = []
         self._streams: dict[int, StreamJob] = {}
@@ -74,6 +76,12 @@ class Scheduler:
         if self._events or any(job.credit > 0 for job in self._streams.values()):
             return True
         return not self._is_exclusive and bool(self._waiting or self._jobs)
+
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether `step` would only block, and new requests could be worked on meanwhile."""
+        wait = self._ahead and self._ahead.in_flight
+        return bool(wait and self.room and not self._events and not wait.is_over())
 
     def submit(self, requests: Mapping[int, Request]) -> None:
         self._waiting |= requests
@@ -103,8 +111,10 @@ class Scheduler:
             self._is_smalls_turn, self._stream_seconds = True, 0
             self._generate()
         elif job:
-            self._is_smalls_turn, self._stream_seconds = job is not self._small, 0
+            self._is_smalls_turn, self._stream_seconds = job not in (self._small, self._ahead), 0
             self._advance(job)
+        if self._small and self._small.in_flight and not self._ahead:
+            self._ahead, self._small = self._small, None
         if not len(self):
             self._round.clear()
             self._service.rest()
@@ -113,7 +123,11 @@ class Scheduler:
 
     @property
     def _jobs(self) -> list[Job]:
-        return [*([self._small] if self._small else []), *self._large, *self._generating]
+        return [*filter(None, (self._ahead, self._small)), *self._large, *self._generating]
+
+    @property
+    def _has_only_small(self) -> bool:
+        return not (self._large or self._generating or self._streams)
 
     @property
     def _is_exclusive(self) -> bool:
@@ -152,6 +166,8 @@ class Scheduler:
         streams = [job for job in self._streams.values() if job.credit > 0]
         if self._is_exclusive:
             return next(iter(streams), None)
+        if self._ahead:  # the device gets its next batch before the last one's answers are written
+            return self._small if self._small and not self._small.in_flight and self._has_only_small else self._ahead
         if self._small and self._is_smalls_turn:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
@@ -186,8 +202,13 @@ class Scheduler:
 
     def _advance(self, job: Job) -> None:
         started, count = self._clock(), len(job.numbers)
-        job.wait = job.wait and PAUSE
+        job.wait, job.in_flight = job.wait and PAUSE, None
         for done in job.work:
+            if isinstance(done, InFlight):
+                if job is self._small and self._has_only_small and self._service.may_overlap:
+                    job.in_flight = done
+                    break
+                continue
             if isinstance(done, Wait):
                 self._park(job, done)
                 break
@@ -285,7 +306,7 @@ class Scheduler:
             self._remove(job)
 
     def _remove(self, job: Job) -> None:
-        self._small = None if job is self._small else self._small
+        self._small, self._ahead = (None if job is other else other for other in (self._small, self._ahead))
         self._large = [other for other in self._large if other is not job]
         self._generating = [other for other in self._generating if other is not job]
 

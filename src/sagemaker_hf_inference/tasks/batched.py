@@ -2,17 +2,19 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
-from sagemaker_hf_inference.engines.batching import count_sub_batches, sub_batches
+from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
+from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.discovery import without_own_samples
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
@@ -20,6 +22,7 @@ from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
+from sagemaker_hf_inference.tasks.rows import Row, RowRunner
 from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class BatchedTask(Task, ABC):
     batches = True
     needs_engine = False  # as its pipeline alone would give another kind of answer
     engine: Engine
+    table_sizes: Mapping[str, int] = {}  # for each input, how many values the model can look up
 
     @abstractmethod
     def built_in_samples(self) -> list[Arrays]:
@@ -129,43 +133,39 @@ class BatchedTask(Task, ABC):
     def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
         if not self.batches:
             return (yield from super().predict(calls))
-        plans = []
-        for call in calls:
-            plans.append((yield from self._plan_or_outcome(call)))
-        planned = [(call, plan) for call, plan in zip(calls, plans, strict=True) if isinstance(plan, Plan)]
-        yield from self._run([(call, item) for call, plan in planned for item in plan.items])
-        return [_outcome(plan) if isinstance(plan, Plan) else plan for plan in plans]
+        runner, outcomes = RowRunner(self.engine, self.settings.batch_tokens), list[Plan | Prediction | Exception]()
 
-    def _plan_or_outcome(self, call: Call) -> Pausable[Plan | Prediction | Exception]:
-        """A call's plan with all its items made, or else how the call turned out without the engine."""
+        def is_wanted(index: int) -> bool:
+            return calls[index].is_wanted() and (index == len(outcomes) or isinstance(outcomes[index], Plan))
+
+        for index, call in enumerate(calls):
+            for item in self._items_of(call, outcomes.append):
+                for position, row in enumerate(item.rows):
+                    runner.add(Row(row, partial(item.add, position), partial(is_wanted, index)))
+                yield None
+        yield from runner.finish()
+        return [_outcome(one) if isinstance(one, Plan) else one for one in outcomes]
+
+    def _items_of(self, call: Call, report: Callable[[Plan | Prediction | Exception], None]) -> Iterator[Item]:
+        """A call's items, as they are made. Then it reports their plan, or how the call turned out without them."""
         try:
             if not self.suits_engine(call):
-                return self.answer(call)
+                report(self.answer(call))
+                return
             try:
                 plan, items = self.plan_any(replace(call, parameters=dict(call.parameters))), []
                 for item in plan.items:
+                    for row in item.rows:
+                        check_ids(row, self.table_sizes)
                     items.append(item)
-                    yield None
-                return Plan(items, plan.assemble)
+                    yield item
+                report(Plan(items, plan.assemble))
             except WrongInputError:
                 if self.is_ours:
                     raise
-                return self.answer(call)  # the user's pipeline is the judge of what it takes
+                report(self.answer(call))  # the user's pipeline is the judge of what it takes
         except Exception as error:  # the handler gives it a status
-            return error
-
-    def _run(self, items: list[tuple[Call, Item]]) -> Pausable[None]:
-        """Run all rows by length, in sub-batches, less those whose caller has gone by then."""
-        places = [(call, item, position) for call, item in items for position in range(len(item.rows))]
-        places.sort(key=lambda place: self.engine.tokens_in(place[1].rows[place[2]]))
-        rows = [item.rows[position] for _, item, position in places]
-        for part in sub_batches(rows, self.engine, self.settings.batch_tokens):
-            if part.start:
-                yield None
-            if wanted := [(item, position) for call, item, position in places[part] if call.is_wanted()]:
-                outputs = self.engine.run_rows([item.rows[position] for item, position in wanted])
-                for (item, position), own in zip(wanted, outputs, strict=True):
-                    item.add(position, own)
+            report(error)
 
     def split_parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The pipeline's own reading of `parameters`: those for its preprocessing, and for its postprocessing."""

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import weights
+from sagemaker_hf_inference.tasks import spreading, weights
 from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
 from sagemaker_hf_inference.tasks.generation.base import Generation
@@ -82,10 +82,14 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
 
 
 def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    device = -1 if options.gpu is None or select.wants_cpu(options.choice) else options.gpu
-    return exported_pipeline(task, folder, settings, options) or load_pipeline(
-        task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device
-    )
+    if exported := exported_pipeline(task, folder, settings, options):
+        return exported
+    if spreading.must_spread(folder, options):
+        pipeline = load_pipeline(task, folder, settings, device_map="auto")
+        spreading.require_all_on_gpus(pipeline.model)
+        return pipeline
+    device = 0 if spreading.uses_gpu(options) else -1
+    return load_pipeline(task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device)
 
 
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:

@@ -44,12 +44,12 @@ def check_overlap(source: str, settings: Settings, content_type: str | None) -> 
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
         local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
-        sizing = size(local, settings, Machine.this_one())
+        sizing = size(local, settings, Machine.this_one(settings))
 
         async def trial(batch_hooks: bool) -> Answers:
             own = replace(settings, batch_hooks=batch_hooks, samples=None if content_type else settings.samples)
-            gpu = 0 if sizing.gpus else None
-            assignment = link.Assignment(settings.name, local, own, str(scratch), sizing.threads, gpu)
+            gpus = sizing.placement.of_worker(0)
+            assignment = link.Assignment(settings.name, local, own, str(scratch), sizing.threads, gpus)
             seconds = 2 * settings.load_timeout  # for the load, and for the samples
             return await run_in_process(answer_all, assignment, bodies, supervisor=supervisor, seconds=seconds)
 

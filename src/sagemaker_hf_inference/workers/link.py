@@ -23,7 +23,7 @@ class Assignment(msgspec.Struct, tag=True):
     settings: Settings
     scratch: str | None
     threads: int
-    gpu: int | None = None
+    gpus: tuple[str, ...] = ()  # the only ones that it may see
     index: int = 0
     neuron_cores: int = 0
 

@@ -71,6 +71,10 @@ class Pool(ABC):
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers if worker.is_ready]
 
+    @property
+    def is_starting(self) -> bool:
+        return not self._has_started
+
     def with_room(self) -> list[Worker]:
         """The workers that can be given requests now, the least busy first."""
         return sorted((worker for worker in self.workers if worker.room), key=lambda worker: len(worker.held))
@@ -176,8 +180,8 @@ class Pool(ABC):
         changed = None
         if others and len(others) + 1 == len(self.workers):  # another load may itself be writing to the folder
             changed = snapshot.first_changed(self._stamps, await asyncio.to_thread(snapshot.data_stamps, model))
-        gpu = worker.index % self.sizing.gpus if self.sizing.gpus else None
-        worker.send(replace(self.assignment, index=worker.index, gpu=gpu, neuron_cores=self.sizing.neuron_cores))
+        gpus = self.sizing.placement.of_worker(worker.index)
+        worker.send(replace(self.assignment, index=worker.index, gpus=gpus, neuron_cores=self.sizing.neuron_cores))
         report = await self._load_report(worker, reader)
         if isinstance(report, link.Ready):
             self._stamps = await asyncio.to_thread(snapshot.data_stamps, model)

@@ -7,35 +7,38 @@ from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import read_json
+from sagemaker_hf_inference.models.memory import gpu_bytes, is_saved_in_half, weight_bytes
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task
 from sagemaker_hf_inference.settings import MIB, Settings
+from sagemaker_hf_inference.workers.placement import Placement, needs_several, place
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
 _THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
 _LIBRARIES_BYTES, _KV_CACHE_BYTES = 700 * MIB, 512 * MIB
 _GENERATING_TASKS = ("text-generation", "text2text", "summarization", "translation", "automatic-speech-recognition")
-_WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
 class Machine:
     cpus: int
     memory: int
-    gpus: int = 0
+    gpus: tuple[hardware.Gpu, ...] = ()
     neuron_cores: int = 0
 
     @classmethod
-    def this_one(cls) -> "Machine":
-        return cls(hardware.cpu_count(), hardware.memory_bytes(), hardware.gpu_count(), hardware.neuron_core_count())
+    def this_one(cls, settings: Settings) -> "Machine":
+        # Where the CPU will not do, a GPU counts even if its driver is too broken to list it.
+        gpus = hardware.gpus(devices=None if settings.cpu_fallback else Path("/dev"))
+        return cls(hardware.cpu_count(), hardware.memory_bytes(), gpus, hardware.neuron_core_count())
 
 
 @dataclass(frozen=True)
 class Sizing:
     workers: int
     threads: int
-    gpus: int = 0
+    placement: Placement = Placement()
     neuron_cores: int = 0  # for each worker
 
 
@@ -47,8 +50,11 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     by_memory = int(0.8 * machine.memory) // (_worker_bytes(model) + _generator_bytes(model, task))
     if Adapter.of(Path(model.folder)) and not model.script:  # the size of its base shows only in a worker
         by_memory = 1
-    workers = machine.gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
-    return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), machine.gpus)
+    on_gpu = gpu_bytes(Path(model.folder), settings.precision) if machine.gpus else 0
+    by_gpus = 1 if needs_several(on_gpu, machine.gpus) else len(machine.gpus)
+    workers = by_gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
+    placement = place(on_gpu, workers, machine.gpus, shares_out_spare=not settings.multi_model)
+    return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), placement)
 
 
 def _task_of(model: LocalModel, settings: Settings) -> str | None:
@@ -72,9 +78,7 @@ def _generator_bytes(model: LocalModel, task: str | None) -> int:
     """What a worker takes beyond the usual if it generates: a cache, and weights that were saved in half, in fp32."""
     if not (task and task.startswith(_GENERATING_TASKS)):
         return 0
-    config = read_json(Path(model.folder) / "config.json") or {}
-    is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
-    return _KV_CACHE_BYTES + 2 * is_half * weight_bytes(Path(model.folder))
+    return _KV_CACHE_BYTES + 2 * is_saved_in_half(Path(model.folder)) * weight_bytes(Path(model.folder))
 
 
 def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
@@ -109,9 +113,3 @@ def workers_that_fit(model: LocalModel, sizing: Sizing, replaced: tuple[LocalMod
 
 def _worker_bytes(model: LocalModel) -> int:
     return _LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder))
-
-
-def weight_bytes(folder: Path) -> int:
-    """The size of the largest set of weights, as a folder may hold the same ones in several formats."""
-    files = [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file()]
-    return max(sum(file.stat().st_size for file in files if file.suffix == suffix) for suffix in _WEIGHT_FILES)

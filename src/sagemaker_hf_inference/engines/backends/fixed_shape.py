@@ -1,11 +1,14 @@
-"""Engines for models that were compiled for one shape, as Inferentia needs."""
+"""Pad batches to a fixed shape, and the engine for a model that was compiled for only one, as on Inferentia."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature
 from sagemaker_hf_inference.errors import InputError
+
+Shape = tuple[int, int]  # rows and tokens; pictures have no tokens
 
 
 class FixedShapeEngine(Engine):
@@ -17,7 +20,7 @@ class FixedShapeEngine(Engine):
         precision: str,
         forward: Callable[[Arrays], Arrays],
         signature: Signature,
-        shape: tuple[int, int],
+        shape: Shape,
     ) -> None:
         """`shape` is the rows and tokens that `forward` takes."""
         self.name, self.precision, self.signature = name, precision, signature
@@ -35,18 +38,35 @@ class FixedShapeEngine(Engine):
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _run(self, batch: Arrays) -> Arrays:
-        rows, tokens = batch[TOKENS].shape
-        padded = {}
-        for name in self.signature.inputs:
-            filler = self.signature.pad_id if name == TOKENS else 0
-            wide = np.pad(batch[name], ((0, 0), (0, self._shape[1] - tokens)), constant_values=filler)
-            # Spare rows repeat a real one: attention over nothing but padding can give NaN.
-            padded[name] = np.pad(wide, ((0, self._shape[0] - rows), (0, 0)), mode="edge")
-        outputs = self._forward(padded)
-        return {
-            name: outputs[name][:rows, :tokens] if name in self.signature.per_token else outputs[name][:rows]
-            for name in self.signature.outputs
-        }
+        outputs = self._forward(pad_to(batch, self._shape, self.signature))
+        return trim_to(outputs, shape_of(batch), self.signature)
 
     def __str__(self) -> str:
         return f"{super().__str__()}, {self.max_rows} x {self.max_tokens} tokens"
+
+
+def shape_of(batch: Arrays) -> Shape:
+    return len(next(iter(batch.values()))), batch[TOKENS].shape[1] if TOKENS in batch else 0
+
+
+def pad_to(batch: Arrays, shape: Shape, signature: Signature) -> Arrays:
+    (rows, tokens), padded = shape_of(batch), {}
+    for name in signature.inputs:
+        values = batch[name]
+        if tokens:
+            padded[name] = np.full(shape, signature.pad_id if name == TOKENS else 0, values.dtype)
+            padded[name][:rows, :tokens] = values
+        else:
+            padded[name] = np.empty((shape[0], *values.shape[1:]), values.dtype)
+            padded[name][:rows] = values
+        padded[name][rows:] = padded[name][rows - 1]  # attention over nothing but padding can give NaN
+    return padded
+
+
+def trim_to(outputs: Mapping[str, Any], shape: Shape, signature: Signature) -> dict[str, Any]:
+    """The part of a padded batch's outputs, arrays or tensors, that is for a batch of `shape`."""
+    rows, tokens = shape
+    return {
+        name: outputs[name][:rows, :tokens] if name in signature.per_token else outputs[name][:rows]
+        for name in signature.outputs
+    }

@@ -15,7 +15,15 @@ _SAMPLES_IN_A_TOKEN = 320
 _MAX_JOINED_LABELS = 50  # in a row whose labels are not its batch-mates', which bounds those of a batch
 
 
-class SoundEngine(TorchEngine):
+class _MediaEngine(TorchEngine):
+    """Makes its batches in `run_rows`, and waits for them there: a GPU has far more to do than the host."""
+
+    def __init__(self, model: Any, signature: Signature) -> None:
+        super().__init__(model, signature)
+        self.is_asynchronous = False
+
+
+class SoundEngine(_MediaEngine):
     """Classifies sound, or gives CTC's scores for each frame. Only bare waveforms are ever padded."""
 
     def __init__(self, model: Any) -> None:
@@ -46,7 +54,7 @@ class SoundEngine(TorchEngine):
         return [{"logits": own[:count]} for own, count in zip(logits, frames, strict=True)]
 
 
-class ZeroShotEngine(TorchEngine):
+class ZeroShotEngine(_MediaEngine):
     """Scores pictures or sounds against labels, as CLIP and CLAP do. A label that several rows have is read once."""
 
     def __init__(self, model: Any, output: str, pad_id: int) -> None:

@@ -1,39 +1,62 @@
 """A PyTorch model's own forward pass."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
+from sagemaker_hf_inference.engines.backends import cuda
+from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending, Signature, split, stack
 
 _PRECISIONS = {"torch.float16": "half", "torch.bfloat16": "half"}
 
 
 class TorchEngine(Engine):
     name = "torch"
+    takes_any_shape = True
 
     def __init__(self, model: Any, signature: Signature, call: Callable[..., Any] | None = None) -> None:
         self.signature = signature
         self.precision = _PRECISIONS.get(str(model.dtype), "fp32")
-        self.on_accelerator = model.device.type != "cpu"
+        self.is_asynchronous = cuda.is_on_gpu(model)
+        self.on_accelerator = self.is_asynchronous or model.device.type != "cpu"
         self._model, self._call = model, call or model
         self._keywords = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
     def forward(self, batch: Arrays) -> Any:
-        import torch
+        """All that the model returns."""
+        return self._called_with(self._on_device(batch))
 
-        device, dtype = self._model.device, self._model.dtype
-        tensors = {
-            name: torch.from_numpy(values).to(device, dtype if values.dtype.kind == "f" else None)
-            for name, values in batch.items()
-        }
-        with torch.no_grad():
-            return self._call(**tensors, **self._keywords)
+    def outputs_for(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """The signature's outputs, for inputs that are on the device, where they stay."""
+        outputs = self._called_with(tensors)
+        return {name: outputs[name] for name in self.signature.outputs}
 
     def run(self, batch: Arrays) -> Arrays:
-        outputs = self.forward(batch)
-        return {name: outputs[name].float().cpu().numpy() for name in self.signature.outputs}
+        return {name: one.float().cpu().numpy() for name, one in self.outputs_for(self._on_device(batch)).items()}
+
+    def start(self, batch: Arrays) -> Pending[Arrays]:
+        """Launch a batch's kernels on a GPU, which is then left to work through them."""
+        return cuda.download(self.outputs_for(self._on_device(batch)), self._model.device)
+
+    def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
+        if not self.is_asynchronous:
+            return super().start_rows(rows)
+        return self.start(stack(rows, self.signature)).then(partial(split, rows=rows, signature=self.signature))
+
+    def _on_device(self, batch: Arrays) -> dict[str, Any]:
+        import torch
+
+        device = self._model.device
+        return {name: torch.from_numpy(values).to(device) for name, values in batch.items()}
+
+    def _called_with(self, tensors: dict[str, Any]) -> Any:
+        import torch
+
+        inputs = {name: one.to(self._model.dtype) if one.is_floating_point() else one for name, one in tensors.items()}
+        with torch.no_grad():
+            return self._call(**inputs, **self._keywords)
 
 
 def is_torch(model: Any) -> bool:

@@ -46,7 +46,9 @@ def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> 
     for count in (3, 6, 12, 24):
         lines.insert(count // 3 * 2, " ".join(singles[count : 2 * count]))
     longest = min(limit, _MAX_SAMPLE_TOKENS)
-    return [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
+    rows = [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
+    takes_pairs = getattr(config, "type_vocab_size", None) != 1
+    return [row for row in rows if takes_pairs or not np.any(row.get("token_type_ids"))]
 
 
 def made_up_rows(config: Any) -> list[Arrays]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.torch import half_dtype
 from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
@@ -62,9 +63,10 @@ def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
     for model in filter(is_usual, _encoders_to_patch(holder)):
         if adapter.engine_of(model):
             continue
+        is_fp32_on_cpu = model.device.type == "cpu" and str(model.dtype) == "torch.float32"
         if not (is_stock(model) or options.batches_hooks):
             logger.info("%s stays on torch, as it has hooks or layers from outside transformers", type(model).__name__)
-        elif options.batches_hooks or (model.device.type == "cpu" and str(model.dtype) == "torch.float32"):
+        elif options.batches_hooks or cuda.is_on_gpu(model) or is_fp32_on_cpu:
             try:
                 select.choose_engine(model, samples_for(model, holder, options), options)
             except Exception as error:

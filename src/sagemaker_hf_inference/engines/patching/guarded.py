@@ -5,7 +5,7 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.patching.substitute import Substitute
 
 
@@ -17,6 +17,7 @@ class GuardedEngine(Substitute, Engine):
         self.inner, self._model, self.batch_tokens = inner, model, batch_tokens
         self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
         self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
+        self.is_asynchronous, self.takes_any_shape = inner.is_asynchronous, inner.takes_any_shape
         self.max_rows, self.max_tokens = inner.max_rows, inner.max_tokens
 
     def run(self, batch: Arrays) -> Arrays:
@@ -29,6 +30,11 @@ class GuardedEngine(Substitute, Engine):
             return sharing.run_rows(self, rows)
         sharing.report_change()
         return TorchEngine(self._model, self.signature).run_rows(rows)
+
+    def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
+        if self.is_asynchronous and not sharing.this_thread.sharer and self.is_current():
+            return self.run_unchecked(self.inner.start_rows, rows)
+        return super().start_rows(rows)
 
     def run_unchecked(self, run: Callable[[Any], Any], inputs: Any) -> Any:
         """Call a method of `inner`, for one who has just seen that the model is unchanged."""

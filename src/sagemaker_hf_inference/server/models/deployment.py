@@ -3,15 +3,19 @@
 import asyncio
 import logging
 import shutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from sagemaker_hf_inference.hardware import Gpu
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.workers import placement
 from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.pool import Pool
@@ -81,10 +85,17 @@ class Deployer:
     ) -> Deployment:
         """Start a pool for a fetched version: all of it, or what fits beside the one that it `replaces`."""
         files = version.files
-        sizing = size(files, settings, await in_thread(Machine.this_one))
+        machine = await in_thread(partial(Machine.this_one, settings))
+        if self._live:
+            machine = replace(machine, gpus=self._roomiest_first(machine.gpus))
+        sizing = size(files, settings, machine)
+        if self._live:
+            placement.require_room(sizing.placement, machine.gpus)
         replaced = (replaces.version.files, replaces.pool.sizing) if replaces else None
         at_first = workers_that_fit(files, sizing, replaced) if self._live else sizing.workers
         logger.info("Loading %s: workers %d, threads in each %d", files.folder, sizing.workers, sizing.threads)
+        if gpus := sizing.placement.gpus:
+            logger.info("The workers' GPUs: %s", "; ".join(map(", ".join, gpus)))
         if at_first < sizing.workers:
             logger.warning("There is memory for %d of them; the rest start once the old ones have ended", at_first)
         pool = self._backend.pool(Assignment(name, files, settings, str(version.scratch), sizing.threads), sizing)
@@ -105,3 +116,8 @@ class Deployer:
 
     async def stop_all(self) -> None:
         await asyncio.gather(*(deployment.pool.stop() for deployment in self._live))
+
+    def _roomiest_first(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+        pools = [deployment.pool for deployment in self._live]
+        loaded = [pool.sizing.placement for pool in pools if not pool.is_starting]
+        return placement.roomiest_first(gpus, loaded, [pool.sizing.placement for pool in pools if pool.is_starting])

@@ -78,7 +78,7 @@ class Generation(CheckedGeneration):
                 return self.call_model(call.inputs, keywords)
         extras = replace(extras, seed=arguments.seed)
         if call.fills_context and self._has_no_length(keywords):
-            context = context_length.of_decoder(self.model.model.config, self.settings)
+            context = context_length.of_decoder(self.model.model, self.settings)
             keywords["max_new_tokens"] = min(context.tokens, int(call.budget.share_of(Limit.GENERATED_TOKENS)))
             extras = replace(extras, fills_context=True)
         with generate.asking(extras):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sagemaker_hf_inference.engines.backends.torch import is_torch
+from sagemaker_hf_inference.engines.lookups import position_table
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
@@ -29,24 +31,29 @@ def at_most(new_tokens: int) -> str:
     return f'"max_new_tokens": {new_tokens} ("max_tokens" in OpenAI\'s form)' if new_tokens > 0 else ""
 
 
-def of_reader(config: Any, settings: Settings) -> Context:
+def of_reader(model: Any, settings: Settings) -> Context:
     """The context that the prompt must fit: the encoder's, if there is one."""
-    if not config.is_encoder_decoder:
-        return of_decoder(config, settings)
-    return _context(getattr(config, "encoder", None) or config, "max_encoder_position_embeddings", settings)
+    if not (config := model.config).is_encoder_decoder:
+        return of_decoder(model, settings)
+    return _context(model, getattr(config, "encoder", None) or config, "max_encoder_position_embeddings", settings)
 
 
-def of_decoder(config: Any, settings: Settings) -> Context:
-    return _context(config.get_text_config(decoder=True), "max_decoder_position_embeddings", settings)
+def of_decoder(model: Any, settings: Settings) -> Context:
+    return _context(model, model.config.get_text_config(decoder=True), "max_decoder_position_embeddings", settings)
 
 
-def _context(config: Any, own_name: str, settings: Settings) -> Context:
+def _context(model: Any, config: Any, own_name: str, settings: Settings) -> Context:
+    asked = settings.max_sequence_length
     positions = max(getattr(config, own_name, None) or getattr(config, "max_position_embeddings", None) or 0, 0)
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     is_rotary = bool(rope) or hasattr(config, "rope_theta")
-    if positions and not is_rotary and not settings.max_sequence_length:
+    if positions and not is_rotary and (not asked or (asked >= positions and _has_fixed_table(model))):
         return Context(positions, is_hard=True)
     # Scaling stretches the trained positions, and only some configurations have that multiplied in.
     if rope.get("original_max_position_embeddings") in (None, positions):
         positions = int(positions * (rope.get("factor") or 1))
-    return Context(settings.max_sequence_length or positions or WITHOUT_OWN_LIMIT, is_hard=False)
+    return Context(asked or positions or WITHOUT_OWN_LIMIT, is_hard=False)
+
+
+def _has_fixed_table(model: Any) -> bool:
+    return not is_torch(model) or position_table(model) is not None

@@ -7,10 +7,10 @@ from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.after_import import after_import
-from sagemaker_hf_inference.tasks.guards import caller, generate, pipelines, templates, tokenizers
+from sagemaker_hf_inference.tasks.guards import caller, device, generate, pipelines, templates, tokenizers
 
 
-def install(model: LocalModel, settings: Settings) -> None:
+def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
     caller.operator = caller.Operator(Path(model.script).parent if model.script else None, model.sources, settings)
     after_import("transformers.generation.utils", adapter.patch)  # first, so that a call meets its guard before it
     after_import("transformers.generation.utils", generate.guard_torch)
@@ -20,3 +20,6 @@ def install(model: LocalModel, settings: Settings) -> None:
     after_import("transformers.tokenization_utils_base", templates.guard_tokenizers)
     after_import("transformers.tokenization_utils_base", tokenizers.guard)
     after_import("transformers.processing_utils", templates.guard_processors)
+    if has_gpu:
+        after_import("torch", device.guard_torch)
+        after_import("transformers.modeling_utils", device.guard_models)

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sagemaker_hf_inference.checks import FLAG, check_parameters, number, text
+from sagemaker_hf_inference.engines.base import TOKENS
 from sagemaker_hf_inference.engines.generators.stepwise import option_of
+from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.patching import generate as adapter
+from sagemaker_hf_inference.engines.patching.discovery import writes_text
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import GenerationUsage
 from sagemaker_hf_inference.tasks.generation import context_length
@@ -70,8 +73,9 @@ class _Call:
         sequences, budget = self._rows * self._beams, self._caller.budget
         Limit.BEAMS.check(self._beams, self._settings)
         Limit.GENERATED_TOKENS.check(sequences * asked, self._settings)
+        self._check_prompt()
         self._check_token_ids()
-        context = context_length.of_decoder(self._model.config, self._settings)
+        context = context_length.of_decoder(self._model, self._settings)
         allowed = min(asked, self._room(context, asked))
         if self._beams > 1:
             Limit.BEAM_TOKENS.check(self._beams * (self._read + allowed), self._settings)
@@ -113,7 +117,7 @@ class _Call:
 
     def _room(self, context: context_length.Context, asked: int) -> int:
         """The most new tokens that fit. More may be asked for, as an answer often ends sooner."""
-        context_length.of_reader(self._model.config, self._settings).check(self._read)
+        context_length.of_reader(self._model, self._settings).check(self._read)
         room = context.tokens + 1 - self._prompt  # the last token is never read
         least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._prompt
         is_hopeless = context.is_hard and asked > context.tokens
@@ -121,6 +125,15 @@ class _Call:
             option = context_length.at_most(room) if least <= room else ""
             raise context.too_long(f"The text has {self._read} tokens, and {asked} more are asked for", option)
         return room
+
+    def _check_prompt(self) -> None:
+        """Refuse a token that the model lacks now, before it can fail a batch. Others' own classes may have a use."""
+        model = self._model
+        ids: Any = self._keywords.get(TOKENS, self._keywords.get("inputs"))
+        is_text = writes_text(model) and model.main_input_name == TOKENS and hasattr(ids, "cpu")
+        if is_text and type(model).__module__.startswith("transformers."):
+            size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+            check_ids({TOKENS: ids.cpu().numpy()}, {TOKENS: size} if size else {})
 
     def _check_token_ids(self) -> None:
         names = list(tables.TOKEN_IDS_LOOKED_UP)

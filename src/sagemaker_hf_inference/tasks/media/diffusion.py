@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from sagemaker_hf_inference.engines.backends.torch import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import MissingExtraError
 from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters.tables import SEED
@@ -53,18 +54,23 @@ class DiffusionModel:
     """The `model` that hooks get. As in AWS's toolkit, a call gives an image, and `.pipeline` is diffusers' own."""
 
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        gpu = options.gpu
-        select.entry_for(select.Kind.DIFFUSION, options.choice, on_cpu=gpu is None)
+        on_cpu = not options.has_gpu
+        select.entry_for(select.Kind.DIFFUSION, options.choice, on_cpu=on_cpu)
         if not find_spec("diffusers"):
             raise MissingExtraError("text-to-image", "diffusers")
         import diffusers
         import torch
 
-        asked = options.choice.precision or ("fp32" if gpu is None else "half")
-        is_half = select.usable_precision(asked, on_cpu=gpu is None) == "half"
-        dtype = half_dtype(on_cpu=gpu is None) if is_half else torch.float32
-        self.pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=dtype)
-        self.pipeline.to("cpu" if gpu is None else f"cuda:{gpu}").set_progress_bar_config(disable=True)
+        asked = options.choice.precision or ("fp32" if on_cpu else "half")
+        is_half = select.usable_precision(asked, on_cpu=on_cpu) == "half"
+        dtype = half_dtype(on_cpu=on_cpu) if is_half else torch.float32
+        load = partial(diffusers.DiffusionPipeline.from_pretrained, folder, torch_dtype=dtype)
+        if spreading.must_spread(folder, options):
+            self.pipeline = load(device_map="balanced")
+            spreading.require_all_on_gpus(self.pipeline)
+        else:
+            self.pipeline = load().to("cpu" if on_cpu else "cuda:0")
+        self.pipeline.set_progress_bar_config(disable=True)
 
     @cached_property
     def known_parameters(self) -> dict[str, Check]:

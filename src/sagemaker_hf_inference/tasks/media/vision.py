@@ -30,7 +30,7 @@ class ImageEncoder(ImageTask, BatchedTask):
         call = self.decoded(call)
         before, after = self.split_parameters(call.parameters)
 
-        resizes = bool(call.parameters.get("image_processor_kwargs")) and self.engine.name != "torch"
+        resizes = bool(call.parameters.get("image_processor_kwargs")) and not self.engine.takes_any_shape
 
         def finish(outputs: list[Arrays]) -> Any:
             from transformers.utils import ModelOutput  # it can be indexed by position too

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
+from sagemaker_hf_inference.engines.lookups import position_table, table_sizes
+from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
@@ -26,6 +29,12 @@ class TextTask(BatchedTask, ABC):
     def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
 
+    def prepare(self, options: EngineOptions) -> None:
+        super().prepare(options)
+        if self.batches:
+            sizes = table_sizes(self.model.model.config)
+            self.table_sizes = {name: size for name, size in sizes.items() if name in self.engine.signature.inputs}
+
     def plan_any(self, call: Call) -> Plan:
         if has_token_ids(call.inputs):
             return plan_for_ids(call, self, self.limit, self.model.model.config)
@@ -37,8 +46,10 @@ class TextTask(BatchedTask, ABC):
     @cached_property
     def limit(self) -> int:
         """The most tokens in a row."""
-        own = token_limit(self.model.tokenizer, self.model.model.config)
-        limits = [own, self.engine.max_tokens, self.settings.max_sequence_length]
+        model = self.model.model
+        table = position_table(model) if is_torch(model) and not model.config.sub_configs else None
+        limits = [token_limit(self.model.tokenizer, model.config), table.positions if table else None]
+        limits += [self.engine.max_tokens, self.settings.max_sequence_length]
         return min(filter(None, limits), default=WITHOUT_OWN_LIMIT)
 
     def estimate(self, call: Call, budget: Budget) -> None:

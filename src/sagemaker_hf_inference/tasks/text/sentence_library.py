@@ -13,13 +13,12 @@ from PIL import Image
 from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, KINDS, Layout
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import weights
+from sagemaker_hf_inference.tasks import spreading, weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, trust_refusal
@@ -55,7 +54,7 @@ def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) 
         )
     _keep_texts_as_texts()
     logger.info("The model runs in sentence-transformers, one request at a time, as %s", reason)
-    device = "cpu" if options.gpu is None or select.wants_cpu(options.choice) else f"cuda:{options.gpu}"
+    device = "cuda:0" if spreading.uses_gpu(options) else "cpu"
     with needing_trust(layout.folder, settings):
         model = getattr(library, layout.kind)(
             str(layout.folder), device=device, trust_remote_code=settings.trust_remote_code, token=settings.hub_token

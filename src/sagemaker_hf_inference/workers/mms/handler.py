@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.models.memory import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings, warn_of_unknown_variables
 from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.placement import needs_several
 from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 from sagemaker_hf_inference.workers.process.loop import WorkerLoop, answer_whole
@@ -80,7 +83,17 @@ def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     warn_of_unknown_variables(os.environ)
     scratch = Path(tempfile.gettempdir())
     model = with_packages(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
-    return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, properties["gpu_id"])
+    gpus = _gpus_for(properties["gpu_id"], Path(model.folder), settings)
+    return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, gpus)
+
+
+def _gpus_for(gpu_id: int | None, folder: Path, settings: Settings) -> tuple[str, ...]:
+    """The GPU that MMS chose for this worker, or all of them for a model that needs several."""
+    if gpu_id is None or not (gpus := hardware.gpus()):
+        return ()
+    if needs_several(gpu_bytes(folder, settings.precision), gpus):
+        return tuple(gpu.name for gpu in gpus)
+    return (gpus[gpu_id % len(gpus)].name,)
 
 
 def _request(item: dict[str, Any], index: int, context: Any) -> Request:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from sagemaker_hf_inference.handler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
+
+_MAX_SPIN_SECONDS = 0.05
 
 
 class WorkerLoop:
@@ -57,6 +60,7 @@ class WorkerLoop:
 
     def _read(self) -> None:
         """Act on the frames that have come. With nothing to do, wait for one, but not so long as to seem hung."""
+        self._listen_while_device_works()
         seconds = 0 if self._scheduler.has_work else self._timeout / 2 if len(self._scheduler) else None
         while self._front.has_message(seconds):
             seconds = 0
@@ -70,6 +74,12 @@ class WorkerLoop:
                     self._scheduler.credit(number, size)
                 case link.Release(number) if number == self._last_taken:
                     self._expects_more = False
+
+    def _listen_while_device_works(self) -> None:
+        """Wait for the device or the next requests. Both may be far nearer than a sleep's least length."""
+        until = time.monotonic() + _MAX_SPIN_SECONDS
+        while self._scheduler.waits_for_device and not self._front.has_message() and time.monotonic() < until:
+            pass
 
     def _take(self, submit: link.Submit) -> None:
         self._front.send(link.Taken(list(submit.requests)))

@@ -47,6 +47,8 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
     settings = optimized.with_stored_task(assignment.settings, Path(assignment.model.folder))
     libraries.configure_worker(assignment.threads)
+    if assignment.gpus:
+        libraries.claim_gpus(assignment.gpus)
     if assignment.neuron_cores:
         libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, settings.neuron_cores)
     if assignment.model.packages:
@@ -57,9 +59,10 @@ def load_service(assignment: Assignment, server: dict[str, str], manifest: Any =
     from sagemaker_hf_inference.handler.service import HandlerService
 
     scratch, folder = Path(assignment.scratch) if assignment.scratch else None, assignment.model.folder
-    properties = {"model_dir": folder, "gpu_id": assignment.gpu, "batch_size": settings.batch_size, **server}
+    has_gpu = bool(assignment.gpus)
+    properties = {"model_dir": folder, "gpu_id": 0 if has_gpu else None, "batch_size": settings.batch_size, **server}
     context = Context(assignment.name, properties, manifest)
-    options = acceleration.options_for(settings, assignment.threads, scratch, Path(folder), assignment.gpu)
+    options = acceleration.options_for(settings, assignment.threads, scratch, Path(folder), has_gpu=has_gpu)
     # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
     gc.disable()
     try:

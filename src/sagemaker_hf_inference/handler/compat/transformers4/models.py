@@ -7,15 +7,15 @@ from typing import Any
 from sagemaker_hf_inference.engines.patching.discovery import models_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.compat.transformers4.both_forms import in_both_forms, is_called_by_script
+from sagemaker_hf_inference.tasks.model_calls import wrap_model_calls
 
 
 def bridge_calls(module: Any) -> None:
-    def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    def call(model: Any, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         if keywords.get("head_mask") is not None and "head_mask" not in type(model).forward.__code__.co_varnames:
             raise InferenceError(
                 "transformers 5 would ignore head_mask. Put transformers==4.57.* in code/requirements.txt.", 500
             )
-        run = super(module.PreTrainedModel, model).__call__
         if not keywords.get("output_attentions") or model.config._attn_implementation != "sdpa":
             return run(*arguments, **keywords)
         model.config._attn_implementation = "eager"  # no other gives its weights
@@ -24,7 +24,7 @@ def bridge_calls(module: Any) -> None:
         finally:
             model.config._attn_implementation = "sdpa"
 
-    module.PreTrainedModel.__call__ = call
+    wrap_model_calls(module, call)
 
 
 def bridge_features(module: Any) -> None:

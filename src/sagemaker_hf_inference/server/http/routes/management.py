@@ -91,7 +91,7 @@ async def describe(http: Request) -> Response:
             "status": "READY" if worker.is_ready else "LOADING",
             "memoryUsage": _memory_of(worker.pid),
             "pid": worker.pid,
-            "gpu": bool(model.current.pool.sizing.gpus),
+            "gpu": bool(model.current.pool.sizing.placement.gpus),
         }
         for worker in model.current.pool.workers
     ]

@@ -1,0 +1,46 @@
+"""Workers and their GPUs, on both servers, with only the driver's tool faked."""
+
+import pytest
+
+from tests.support.fake_driver import nvidia_smi
+from tests.support.models import with_script
+from tests.support.servers import BIN, Server, eventually
+
+SCRIPT = """
+    import os
+    from sagemaker_hf_inference.engines import devices
+    devices.is_usable = lambda may_fall_back: True
+    AT_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]
+    def load_fn(model_dir, context): print("sees", AT_IMPORT, "as", context.system_properties["gpu_id"], flush=True)
+    def predict_fn(data, model): return AT_IMPORT
+"""
+
+
+def test_each_worker_sees_only_its_own_gpu_from_the_scripts_first_line(serve, tmp_path):
+    driver = nvidia_smi(tmp_path / "bin", [16_000] * 3)
+    server = serve(with_script(tmp_path / "model", SCRIPT), CUDA_VISIBLE_DEVICES="2,1", **driver)
+    eventually(lambda: "sees 2 as 0" in server.log and "sees 1 as 0" in server.log)
+
+
+def test_several_models_take_the_gpus_that_have_room(server_kind, tmp_path):
+    for name in ("one", "two", "three"):
+        with_script(tmp_path / "models" / name, SCRIPT)
+    environ = {"SAGEMAKER_MULTI_MODEL": "true", "SAGEMAKER_BASE_DIR": tmp_path, "SAGEMAKER_HF_SERVER": server_kind}
+    environ |= {"SAGEMAKER_MODEL_SERVER_WORKERS": 1} | nvidia_smi(tmp_path / "bin", [9000, 9000])
+    with Server(None, command=[BIN / "serve"], **environ) as server:
+
+        def load(name):
+            return server.client.post("/models", json={"model_name": name, "url": str(tmp_path / "models" / name)})
+
+        assert [load(name).status_code for name in ("one", "two")] == [200, 200]
+        nvidia_smi(tmp_path / "bin", [100, 200])
+        assert ((refusal := load("three")).status_code, "200 MiB are free" in refusal.text) == (507, True)
+        assert [server.client.post(f"/models/{name}/invoke", json=[]).json() for name in ("one", "two")] == ["0", "1"]
+
+
+@pytest.mark.parametrize("server_kind", ["native"])
+def test_an_unusable_gpu_stops_a_server_that_may_not_fall_back(serve, tmp_path):
+    folder = with_script(tmp_path / "model", "def load_fn(model_dir): pass\ndef predict_fn(data, model): pass")
+    driver = nvidia_smi(tmp_path / "bin", [16_000] * 9)  # the last of which no real machine has
+    server = serve(folder, wait=False, SAGEMAKER_HF_CPU_FALLBACK="false", CUDA_VISIBLE_DEVICES="8", **driver)
+    assert (server.process.wait(120), "There is a GPU, but we cannot use it" in server.log) == (1, True)
