@@ -38,7 +38,8 @@ def claim_neuron_cores(count: int, worker: int, visible: tuple[int, ...] | None)
     os.environ["NEURON_RT_NUM_CORES"] = str(count)
     if visible:  # this variable wins over the other
         own = visible[worker * count : (worker + 1) * count]
-        os.environ["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, own))
+        is_range = len(own) > 1 and own == tuple(range(own[0], own[-1] + 1))  # optimum-neuron counts a list as one
+        os.environ["NEURON_RT_VISIBLE_CORES"] = f"{own[0]}-{own[-1]}" if is_range else ",".join(map(str, own))
 
 
 def without_gpus() -> dict[str, str]:

@@ -86,6 +86,7 @@ class Description(msgspec.Struct):
     why_unbatched: str | None = None  # for a script that is not batched, with what to do about it
     generates: bool = False  # whether requests wait side by side for a generator
     reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
+    lacks_scores: bool = False  # whether tokens come without their log probabilities
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
 
 
@@ -115,7 +116,7 @@ class Token(msgspec.Struct):
     index: int  # from 1
     id: int
     text: str
-    logprob: float
+    logprob: float | None  # a Neuron chip that draws the tokens gives none
     special: bool
     finish: Finish | None = None  # the last token has it
     top: list[Alternative] = []  # if they were asked for

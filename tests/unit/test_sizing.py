@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import MIB, Settings
 from sagemaker_hf_inference.workers.sizing import Machine, Sizing, size
@@ -43,3 +44,21 @@ def test_the_cgroup_sets_the_limits(tmp_path):
     (tmp_path / "cpu.max").write_text("150000 100000")
     (tmp_path / "memory.max").write_text("1000000")
     assert (hardware.cpu_count(tmp_path), hardware.memory_bytes(tmp_path)) == (1, 1000000)
+
+
+def test_workers_have_neuron_cores_of_their_own(tmp_path):
+    for name in ("neuron0", "neuron1"):
+        (tmp_path / name).touch()
+    machine = Machine(8, PLENTY, neuron_cores=hardware.neuron_core_count(tmp_path, tmp_path))
+
+    def shares(**settings):
+        sizing = size(LocalModel(str(tmp_path)), Settings(**settings), machine)
+        return sizing.workers, sizing.neuron_cores
+
+    assert shares() == (4, 1)
+    (tmp_path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    assert (shares(), shares(workers=2), shares(neuron_cores_each=1)) == ((1, 4), (2, 2), (4, 1))
+    (tmp_path / "neuron_config.json").write_text('{"tp_degree": 2}')
+    assert shares() == (2, 2)
+    with pytest.raises(StartupError, match="6 NeuronCores"):
+        shares(workers=3)

@@ -29,10 +29,10 @@ def is_usable(*, may_fall_back: bool) -> bool:
     return not fault
 
 
-def warn_if_unused(holder: Any) -> None:
+def warn_if_unused(holder: Any, subject: str, advice: str) -> None:
     models = models_within(holder)
     if models and all(model.device.type == "cpu" for model in models):
-        logger.warning('The GPU is idle: the model is on the CPU. In load_fn, move it with .to("cuda")')
+        logger.warning("%s idle: the model is on the CPU. In load_fn, %s", subject, advice)
 
 
 def _torch_fault() -> str | None:

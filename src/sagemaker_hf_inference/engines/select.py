@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.engines.backends import cuda, neuron
+from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
@@ -19,6 +19,7 @@ from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_torch
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.compile import neuron
 from sagemaker_hf_inference.engines.compile.capture import graph_engine
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
@@ -112,7 +113,7 @@ ENGINES = (
     Entry("tensorflow", Kind.SAVED_MODEL, _FP32, _FP32, SavedModelEngine),
     Entry("onnx", Kind.ONNX, _FP32, build=partial(open_onnx, OnnxRuntimeSession)),
     Entry("openvino", Kind.ONNX, _FP32, build=partial(open_onnx, OpenVinoSession)),
-    Entry("neuron", Kind.NEURON, accelerator=_FLOATS, build=neuron.open_neuron),
+    Entry("neuron", Kind.NEURON, accelerator=_FLOATS, build=neuron.open_encoder),
 )
 
 

@@ -15,7 +15,7 @@ _NO_ID = 0
 class _About(msgspec.Struct):
     text: str
     id: int = _NO_ID
-    logprob: float = 0
+    logprob: float | None = 0
     special: bool = False
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
@@ -27,6 +28,7 @@ from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.compat.vocabularies import NoVocabularyError
 from sagemaker_hf_inference.tasks.generation.base import Generation
+from sagemaker_hf_inference.tasks.guards.neuron import draws_on_chip
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)
@@ -80,7 +82,9 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         with _blaming(f"Loading the model in {model.folder}", is_scripts=False):
             task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
     if options.has_gpu and hooks.load:
-        devices.warn_if_unused(task.model)
+        devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
+    elif hooks.load and hardware.neuron_core_count():
+        devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
     namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
     description = _describe(model, hooks, task, knows_chat=knows_chat)
     if model.script and not description.batches:
@@ -130,6 +134,7 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task, *, knows_chat: bool) 
     if isinstance(task, Generation) and steps["predict"] == "default":
         description.streams = task.can_stream and (knows_chat or not hooks.postprocess)
         description.reads_parameters = task.reads_parameters
+        description.lacks_scores = draws_on_chip(task.model.model)
         description.takes_chat_calls = task.kind == "TextGeneration" and (knows_chat or not hooks.preprocess)
     description.generates = batches and task.generates and steps["predict"] == "default"
     return description

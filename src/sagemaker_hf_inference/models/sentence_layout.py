@@ -113,6 +113,11 @@ class Layout:
         return names
 
 
+def has_pooling_in_graph(folder: Path) -> bool:
+    """Whether optimum-neuron exported the folder from sentence-transformers. It keeps none of the modules' files."""
+    return bool((read_json(folder / "config.json") or {}).get("neuron", {}).get("model_type") == "transformer")
+
+
 def _unknown(settings: dict[str, Any], known: dict[str, Any]) -> list[str]:
     return [
         name

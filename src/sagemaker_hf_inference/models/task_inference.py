@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.files import read_settings
-from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout, has_pooling_in_graph
 
 TASKS_BEYOND_TRANSFORMERS = ("sentence-embeddings", "sentence-similarity", "text-ranking", "text-to-image")
 # Those whose requests share compiled forward passes. The front sizes a pool by this, before any worker can say.
@@ -71,7 +71,8 @@ def infer_task(folder: Path, *, by_architecture_alone: bool = False) -> str:
         has_labels = architecture.endswith("ForSequenceClassification") and len(config.get("id2label", [0, 1])) > 1
         return "text-classification" if has_labels else "text-ranking"
     task = next((task for ending, task in _ARCHITECTURES if re.search(f"({ending})$", architecture)), None)
-    if task != "text-classification" and (folder / "modules.json").is_file() and not by_architecture_alone:
+    has_pooling = (folder / "modules.json").is_file() or has_pooling_in_graph(folder)
+    if task != "text-classification" and has_pooling and not by_architecture_alone:
         return "sentence-embeddings"
     if task == "text2text-generation" and "vision_config" in config:
         return "image-text-to-text"

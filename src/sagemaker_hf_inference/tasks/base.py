@@ -224,4 +224,4 @@ def kind_of(value: Any) -> str:
 
 def holds_foreign_model(pipeline: Any) -> bool:
     """Whether a pipeline is optimum-neuron's, whose model is no transformers model and can only be called."""
-    return type(pipeline.model).__module__.startswith("optimum.")
+    return type(getattr(pipeline, "model", None)).__module__.startswith("optimum.")

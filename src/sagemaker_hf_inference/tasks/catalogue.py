@@ -11,9 +11,9 @@ from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import spreading, weights
+from sagemaker_hf_inference.tasks import on_neuron, spreading, weights
 from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
-from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model
+from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model, runs_on_neuron
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
 from sagemaker_hf_inference.tasks.media import batched as batched_media
@@ -62,20 +62,25 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
     if adapter := Adapter.of(folder):
         folder = merged_folder(adapter, settings, options)
         options = replace(options, folder=folder)
-    if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")):
+    is_on_neuron = runs_on_neuron(folder, options)
+    if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
         ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
         ids_only.prepare(options)
         return ids_only
     name = canonical(settings.task) if settings.task else infer_task(folder)
+    if is_on_neuron:
+        on_neuron.require_support(name, Layout(folder).encoder_folder)
     if name == "text-to-image":
         return diffusion.TextToImage(name, diffusion.DiffusionModel(folder, options), settings)
     may_unpickle = settings.trust_remote_code or not is_from_hub
     task_class, layout = sentence_task(name, folder, may_unpickle=may_unpickle) or (None, None)
-    if task_class and layout and layout.obstacle():
+    if task_class and layout and (obstacle := layout.obstacle()):
+        if is_on_neuron:
+            raise on_neuron.refusal(f"This sentence-transformers model, as {obstacle},")
         model = load_in_library(layout, settings, options)
     else:
         model = _pipeline(PIPELINES[layout.kind] if layout else name, Layout(folder).encoder_folder, settings, options)
-        task_class = task_class or _task_class(model, may_batch=not holds_foreign_model(model))
+        task_class = task_class or _task_class(model)
     task = task_class(name, model, settings)
     task.prepare(options)
     return task
@@ -104,6 +109,7 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
 
 def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
     names = kinds_of(pipeline)
+    may_batch = may_batch and not holds_foreign_model(pipeline)
     if may_batch and names[0] in _BATCHED:
         return _BATCHED[names[0]]
     if may_batch and names[0] == "AutomaticSpeechRecognition" and pipeline.type.startswith("ctc"):

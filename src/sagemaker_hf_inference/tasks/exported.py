@@ -16,7 +16,9 @@ from sagemaker_hf_inference.engines.select import Kind
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.files import torch_weights
+from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks import on_neuron
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,10 @@ def exported_pipeline(task: str, folder: Path, settings: Settings, options: Engi
     if kind == Kind.ONNX:
         return _on_onnx(task, folder, settings, options)
     return None
+
+
+def runs_on_neuron(folder: Path, options: EngineOptions) -> bool:
+    return select.kind_to_load(_kinds_in(folder), options.choice) == Kind.NEURON
 
 
 def open_saved_model(folder: Path, config: Any, options: EngineOptions) -> Engine:
@@ -82,23 +88,26 @@ def _on_onnx(task: str, folder: Path, settings: Settings, options: EngineOptions
 
 def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
     entry = select.entry_for(Kind.NEURON, options.choice, on_cpu=False)
-    if task not in neuron.HEADS:  # generation, images and speech run in optimum-neuron's own pipelines
-        if neuron.is_compiled(folder):
-            return neuron.sdk().pipeline(task, model=str(folder))
-        shapes = neuron.export_shapes(settings)
-        traced = {"input_shapes": shapes, "compiler_args": {"disable_neuron_cache": True}}
-        how = shapes if task == "text-generation" else traced
-        return neuron.sdk().pipeline(task, model=str(folder), export=True, **how)
+    if task not in neuron.HEADS:
+        return on_neuron.own_pipeline(task, folder, settings, options)
+    import transformers
+
     config = _config(folder, settings)
-    tokenizer = _tokenizer(folder, config)
+    if task.startswith("image-"):
+        parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder)}
+    else:
+        parts = {"tokenizer": _tokenizer(folder, config)}
 
-    def rows_of(max_tokens: int) -> list[Arrays]:
-        tokenizer.model_max_length = max_tokens
-        return samples.text_rows(tokenizer, config, options.samples)
+    def rows_of(max_tokens: int | None) -> list[Arrays]:
+        if "tokenizer" not in parts:
+            return samples.image_rows(parts["image_processor"], options.samples)
+        parts["tokenizer"].model_max_length = max_tokens or parts["tokenizer"].model_max_length
+        return samples.text_rows(parts["tokenizer"], config, options.samples)
 
-    engine = entry.open(task, folder, settings, options, rows_of)
-    tokenizer.model_max_length = engine.max_tokens
-    return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
+    engine = entry.open(neuron.HEADS[task], folder, settings, options, rows_of, has_pooling_in_graph(folder))
+    if engine.max_tokens:
+        parts["tokenizer"].model_max_length = engine.max_tokens
+    return load_pipeline(task, folder, settings, model=as_model(engine, config), device=-1, **parts)
 
 
 def _config(folder: Path, settings: Settings) -> Any:

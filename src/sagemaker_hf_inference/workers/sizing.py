@@ -85,7 +85,9 @@ def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) ->
     """Size by NeuronCores, each of which belongs to one process."""
     folder, cores = Path(model.folder), len(settings.neuron_cores or ()) or machine.neuron_cores
     compiled = read_json(folder / "neuron_config.json") or (read_json(folder / "config.json") or {}).get("neuron", {})
-    each = settings.neuron_cores_each or compiled.get("tp_degree") or compiled.get("tensor_parallel_size") or 1
+    each = settings.neuron_cores_each or compiled.get("tp_degree") or compiled.get("tensor_parallel_size")
+    is_decoder = not each and _task_of(model, settings) == "text-generation"  # which is compiled for all that it gets
+    each = each or (max(1, cores // (settings.workers or 1)) if is_decoder else 1)
     workers = max(1, cores // each) if settings.workers is None else settings.workers
     if workers * each > cores:
         raise StartupError(

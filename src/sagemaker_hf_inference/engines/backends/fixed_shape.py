@@ -24,11 +24,14 @@ class FixedShapeEngine(Engine):
     ) -> None:
         """`shape` is the rows and tokens that `forward` takes."""
         self.name, self.precision, self.signature = name, precision, signature
-        self.max_rows, self.max_tokens = self._shape = shape
+        self.max_rows, self.max_tokens, self._shape = shape[0], shape[1] or None, shape
         self._forward = forward
 
     def run(self, batch: Arrays) -> Arrays:
-        rows, tokens = batch[TOKENS].shape
+        rows, tokens = shape_of(batch)
+        for name, shape in self.signature.shapes.items():
+            if batch[name].shape[1:] != shape:
+                raise InputError(f"The model was compiled for pictures of {shape}, and got {batch[name].shape[1:]}.")
         if tokens > self._shape[1]:
             raise InputError(
                 f"The model was compiled for {self._shape[1]} tokens, and got {tokens}. Truncate the text."
@@ -42,7 +45,8 @@ class FixedShapeEngine(Engine):
         return trim_to(outputs, shape_of(batch), self.signature)
 
     def __str__(self) -> str:
-        return f"{super().__str__()}, {self.max_rows} x {self.max_tokens} tokens"
+        each = f"x {self.max_tokens} tokens" if self.max_tokens else "pictures"
+        return f"{super().__str__()}, {self.max_rows} {each}"
 
 
 def shape_of(batch: Arrays) -> Shape:

@@ -1,35 +1,36 @@
-"""Text encoders on Inferentia 2, through optimum-neuron. No part of this has run on the hardware."""
+"""Encoders of text and pictures on Inferentia 2, through optimum-neuron. No part of this has run on the hardware."""
 
 import importlib
-import logging
-import shutil
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.fixed_shape import FixedShapeEngine
-from sagemaker_hf_inference.engines.base import Arrays, Engine, signature_for
-from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.checking.agreement import compare
-from sagemaker_hf_inference.engines.checking.reference import reference_answers
-from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
+from sagemaker_hf_inference.errors import MissingExtraError
 
-logger = logging.getLogger(__name__)
+POOLED = "sentence_embedding"  # the output of a graph that has sentence-transformers' own pooling in it
+_NAMES_IN_SUCH_GRAPHS = {"last_hidden_state": "token_embeddings"}
 
-# For each pipeline: the end of optimum-neuron's class name, the outputs, and whether they have an axis of tokens.
+
+@dataclass(frozen=True)
+class Head:
+    name: str  # the end of its class's, in optimum-neuron and in transformers' Auto classes
+    outputs: tuple[str, ...] = ("logits",)
+    is_per_token: bool = False
+
+
+# The pipelines whose forward pass becomes an engine.
 HEADS = {
-    "text-classification": ("ForSequenceClassification", ["logits"], False),
-    "zero-shot-classification": ("ForSequenceClassification", ["logits"], False),
-    "token-classification": ("ForTokenClassification", ["logits"], True),
-    "fill-mask": ("ForMaskedLM", ["logits"], True),
-    "question-answering": ("ForQuestionAnswering", ["start_logits", "end_logits"], True),
-    "feature-extraction": ("ForFeatureExtraction", ["last_hidden_state"], True),
+    "text-classification": Head("ForSequenceClassification"),
+    "zero-shot-classification": Head("ForSequenceClassification"),
+    "token-classification": Head("ForTokenClassification", is_per_token=True),
+    "fill-mask": Head("ForMaskedLM", is_per_token=True),
+    "question-answering": Head("ForQuestionAnswering", ("start_logits", "end_logits"), is_per_token=True),
+    "feature-extraction": Head("ForFeatureExtraction", ("last_hidden_state",), is_per_token=True),
+    "image-classification": Head("ForImageClassification"),
+    "image-segmentation": Head("ForSemanticSegmentation"),
 }
 
 
@@ -45,71 +46,30 @@ def sdk() -> Any:
         raise MissingExtraError("A model on Inferentia 2", "neuron") from None
 
 
-def export_shapes(settings: Settings) -> dict[str, int]:
-    if not settings.neuron_sequence_length:
-        raise StartupError(
-            "The model is not compiled for Neuron, which needs a fixed shape. Set HF_OPTIMUM_SEQUENCE_LENGTH and "
-            "HF_OPTIMUM_BATCH_SIZE, or compile it beforehand with `optimum-cli export neuron`, which starts faster."
-        )
-    return {"batch_size": settings.neuron_batch_size, "sequence_length": settings.neuron_sequence_length}
-
-
-def open_neuron(
-    task: str, folder: Path, settings: Settings, options: EngineOptions, rows_of: Callable[[int], list[Arrays]]
-) -> Engine:
-    """Load a compiled model, or compile and check one. `rows_of` gives samples of at most so many tokens."""
-    model_class = getattr(sdk(), "NeuronModel" + HEADS[task][0])
-    if is_compiled(folder):
-        return _engine(task, model_class.from_pretrained(str(folder)))
-    compiled = (options.scratch or options.cache) / "neuron"
-    with FileLock(compiled.with_suffix(".lock")):  # one worker compiles for all
-        if options.scratch and compiled.exists():
-            return _engine(task, model_class.from_pretrained(str(compiled)))
-        casting = (
-            {"auto_cast": "matmul", "auto_cast_type": "bf16"}
-            if options.choice.precision == "half"
-            else {"auto_cast": None}
-        )
-        # Its cache would look the model up on the Hub.
-        model = model_class.from_pretrained(
-            str(folder), export=True, disable_neuron_cache=True, **casting, **export_shapes(settings)
-        )
-        engine = _engine(task, model)
-        _check(engine, task, folder, rows_of(engine.max_tokens or 0))
-        if options.scratch:
-            model.save_pretrained(str(compiled.with_suffix(".draft")))
-            shutil.move(compiled.with_suffix(".draft"), compiled)
-    return engine
-
-
-def _engine(task: str, model: Any) -> Engine:
-    _, outputs, is_per_token = HEADS[task]
+def engine_for(model: Any, head: Head) -> Engine:
+    """The engine over one of optimum-neuron's traced models."""
     shapes = model.input_static_shapes  # it passes on whatever it is given, so only these inputs may be
-    signature = signature_for(list(shapes), outputs, model.config)
-    signature.per_token = outputs if is_per_token else []
-    rows, tokens = shapes["input_ids"]
-    precision = "half" if model.config.neuron.get("auto_cast") else "fp32"
-    return FixedShapeEngine("neuron", precision, partial(_forward, model, outputs), signature, (rows, tokens))
+    is_pooled = model.library_name == "sentence_transformers"
+    signature = signature_for(list(shapes), [*head.outputs, *[POOLED] * is_pooled], model.config)
+    signature.per_token = list(head.outputs) if head.is_per_token else []
+    if TOKENS not in shapes:
+        signature.shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
+    names = {name: _NAMES_IN_SUCH_GRAPHS.get(name, name) if is_pooled else name for name in signature.outputs}
+    rows, tokens = shapes.get(TOKENS) or (next(iter(shapes.values()))[0], 0)
+    return FixedShapeEngine("neuron", precision_of(model), partial(_forward, model, names), signature, (rows, tokens))
 
 
-def _forward(model: Any, names: list[str], batch: Arrays) -> Arrays:
+def precision_of(model: Any) -> str:
+    stored = model.config.neuron
+    is_cast = stored.get("auto_cast") not in (None, "none") or stored.get("float_dtype", "fp32") != "fp32"
+    return "half" if is_cast else "fp32"
+
+
+def _forward(model: Any, names: dict[str, str], batch: Arrays) -> Arrays:
     import torch
 
-    outputs = model(**{name: torch.from_numpy(values) for name, values in batch.items()})
-    return {name: outputs[name].detach().float().numpy() for name in names}
-
-
-def _check(engine: Engine, task: str, folder: Path, samples: list[Arrays]) -> None:
-    import transformers
-
-    auto_class = getattr(transformers, "AutoModel" + HEADS[task][0].removeprefix("ForFeatureExtraction"))
-    original = eager_engine(auto_class.from_pretrained(folder), samples)
-    original.signature.outputs = engine.signature.outputs
-    rows, answers = reference_answers(original, samples)
-    agreement = compare(answers, run_all(engine, rows))
-    if not agreement.holds_for(engine.precision):
-        raise StartupError(
-            f"On Neuron the model's answers differ from the original's ({agreement}). To accept that, compile it "
-            "beforehand with `optimum-cli export neuron`."
-        )
-    logger.info("Checked against the original model: %s", agreement)
+    inputs = {name: torch.from_numpy(values) for name, values in batch.items()}
+    if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(model.config.neuron.get("float_dtype")):
+        inputs = {name: one.to(dtype) if one.is_floating_point() else one for name, one in inputs.items()}
+    outputs = model(**inputs)
+    return {ours: outputs[theirs].detach().float().numpy() for ours, theirs in names.items()}

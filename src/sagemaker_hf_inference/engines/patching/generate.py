@@ -41,7 +41,7 @@ meter: ContextVar[GenerationUsage | None] = ContextVar("meter", default=None)
 
 
 @contextmanager
-def asking(wanted: Extras) -> Iterator[None]:
+def asking(wanted: Extras | None) -> Iterator[None]:
     token = extras.set(wanted)
     try:
         yield

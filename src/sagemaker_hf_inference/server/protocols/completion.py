@@ -87,6 +87,8 @@ def _require_support(call: CompletionCall, description: Description | None) -> N
     ours = ["tools"] * bool(call.tools) + [name for own, name in _OUR_PARAMETERS.items() if own in call.options]
     if (ours := ours + ["logprobs"] * call.has_logprobs) and not (description and description.reads_parameters):
         raise InferenceError(f'"{ours[0]}" needs the default prediction on a stock PyTorch pipeline. Leave it out.')
+    if call.has_logprobs and description and description.lacks_scores:
+        raise InferenceError('The chip draws this model\'s tokens, and gives no scores. Leave out "logprobs".')
     if call.has_logprobs and not (description and description.streams):
         raise InferenceError(
             '"logprobs" needs a postprocess_fn that passes tokens on, and says so by CHAT_HOOKS = True.'

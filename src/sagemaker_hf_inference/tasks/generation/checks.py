@@ -12,7 +12,6 @@ from sagemaker_hf_inference.tasks.base import (
     count_characters,
     each_input,
     flattened,
-    holds_foreign_model,
     is_chat,
 )
 from sagemaker_hf_inference.tasks.generation import context_length, languages
@@ -35,8 +34,8 @@ class CheckedGeneration(GeneratingTask):
 
     @property
     def can_stream(self) -> bool:
-        """Whether transformers' own loop in PyTorch writes the tokens."""
-        return getattr(self.model, "framework", "pt") == "pt" and not holds_foreign_model(self.model)
+        """Whether a loop in PyTorch writes the tokens."""
+        return getattr(self.model, "framework", "pt") == "pt"
 
     @property
     def reads_parameters(self) -> bool:
@@ -95,7 +94,7 @@ class CheckedGeneration(GeneratingTask):
             raise InferenceError("A stream answers one text or one chat. Send each in a request of its own.")
         require_one_sequence(call.parameters, streams=True)
         if not self.can_stream:
-            raise InferenceError('TensorFlow and Neuron models cannot stream. Leave out "stream".')
+            raise InferenceError('TensorFlow models cannot stream. Leave out "stream".')
 
     def _check_length(self, prompt: str, context: context_length.Context, parameters: dict[str, Any]) -> None:
         part, option = clip(prompt, context.tokens, self.model.tokenizer, self.settings), '"truncation": true'

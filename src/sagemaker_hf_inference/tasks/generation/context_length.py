@@ -38,7 +38,14 @@ def of_reader(model: Any, settings: Settings) -> Context:
     return _context(model, getattr(config, "encoder", None) or config, "max_encoder_position_embeddings", settings)
 
 
+def of_compiled(model: Any) -> Context:
+    """That of a decoder on Neuron."""
+    return Context(min(model.neuron_config.sequence_length, model.neuron_config.max_context_length), is_hard=True)
+
+
 def of_decoder(model: Any, settings: Settings) -> Context:
+    if hasattr(getattr(model, "neuron_config", None), "max_context_length"):
+        return of_compiled(model)
     return _context(model, model.config.get_text_config(decoder=True), "max_decoder_position_embeddings", settings)
 
 

@@ -53,7 +53,7 @@ class Transcript:
             self._text += piece
             self._ids.append(token.id)
             finish = Finish(self._reason(), self._prefix + self._text, self._prompt_tokens) if is_last else None
-            yield Token(len(self._ids), token.id, piece, token.logprob or 0.0, token.id in self._special, finish, top)
+            yield Token(len(self._ids), token.id, piece, token.logprob, token.id in self._special, finish, top)
 
     def _reason(self) -> FinishReason:
         if self._ids[-1] in self._ends:

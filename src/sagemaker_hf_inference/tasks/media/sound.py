@@ -19,6 +19,7 @@ from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
+from sagemaker_hf_inference.tasks.on_neuron import compiled_samples
 from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
 from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
 from sagemaker_hf_inference.waiting import Pausable
@@ -132,7 +133,14 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         needs_chunks = (
             isinstance(samples, np.ndarray) and self._is_long(samples) and not parameters.get("chunk_length_s")
         )
-        return parameters | {"chunk_length_s": _CTC_WINDOW_SECONDS} if needs_chunks else parameters
+        return parameters | {"chunk_length_s": self._window_seconds} if needs_chunks else parameters
 
     def _is_long(self, samples: Any) -> bool:
-        return len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)
+        return len(samples) > getattr(self.model.feature_extractor, "n_samples", self._window_seconds * self.rate)
+
+    @property
+    def _window_seconds(self) -> float:
+        if not (samples := compiled_samples(self.model.model)):
+            return _CTC_WINDOW_SECONDS
+        frame = getattr(self.model.model.config, "inputs_to_logits_ratio", 1)  # to which a chunk's length is rounded
+        return samples // frame * frame / self.rate

@@ -9,6 +9,7 @@ import numpy as np
 
 from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.limits import Budget
@@ -57,7 +58,14 @@ class SentenceEmbeddings(TextTask):
 
     @cached_property
     def _full_width(self) -> int:
-        return len(self._pooling.embed(np.ones((1, int(self.count_outputs(self._output, 1))), np.float32)))
+        ones = {name: np.ones(int(self.count_outputs(name, 1)), np.float32) for name in self.engine.signature.outputs}
+        return len(self._embed(ones | {self._output: ones[self._output][None]}))
+
+    def _embed(self, outputs: Arrays, skipped: int = 0) -> Any:
+        """`skipped` tokens are a prompt's, which a graph's own pooling cannot leave out."""
+        if POOLED in outputs and not skipped:
+            return outputs[POOLED]
+        return self._pooling.embed(outputs[self._output], skipped)
 
     @property
     def _output(self) -> str:
@@ -90,7 +98,7 @@ class SentenceEmbeddings(TextTask):
             skipped = len(ids) - (ids[-1] in self.model.tokenizer.all_special_ids)
 
         def finish(outputs: list[Arrays]) -> Any:
-            vector = pooling.embed(outputs[0][self._output], skipped)[:dimensions]
+            vector = self._embed(outputs[0], skipped)[:dimensions]
             return normalized(vector) if normalize else vector
 
         def item_for(text: Any) -> Item:

@@ -1,0 +1,19 @@
+import pytest
+
+from sagemaker_hf_inference import hardware
+from tests.support import fake_neuron_sdk
+
+fake_neuron_sdk.install()
+
+
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    """The machine has NeuronCores, and this lists what the compiler was asked."""
+    monkeypatch.setattr(hardware, "neuron_core_count", lambda: fake_neuron_sdk.CORES)
+    fake_neuron_sdk.compiled.clear()
+    return fake_neuron_sdk.compiled
+
+
+@pytest.fixture
+def on_cpu(load):
+    return lambda folder, **environ: load(folder, SAGEMAKER_HF_ENGINE="torch", **environ)

@@ -1,0 +1,124 @@
+"""Generation through the real optimum-neuron. The chip draws the tokens, or for some shapes of Qwen the host does."""
+
+import json
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.handler.scheduler import Scheduler
+from sagemaker_hf_inference.messages import Streamed
+from tests.support import models
+from tests.support.servers import Server
+from tests.support.services import request
+
+SHAPE = {"HF_OPTIMUM_SEQUENCE_LENGTH": "48"}
+GREEDY = {"do_sample": False, "max_new_tokens": 6, "return_full_text": False}
+CHAT = [{"role": "user", "content": "Hello"}]
+WITH_CORES = """
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.cli.main import main
+hardware.neuron_core_count = lambda: 4
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return models.tiny_writer("LlamaForCausalLM", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return models.tiny_writer("Qwen2ForCausalLM", tmp_path_factory.mktemp("qwen"))
+
+
+def streams(service, *prompts, **parameters):
+    """The tokens for each of several prompts that are sent at once."""
+    scheduler, tokens = Scheduler(service), [[] for _ in prompts]
+    for number, prompt in enumerate(prompts):
+        body = {"inputs": prompt, "parameters": GREEDY | parameters, "stream": True}
+        scheduler.submit({number: replace(request(body), wants_tokens=True)})
+    while len(scheduler):
+        for event in scheduler.step():
+            if isinstance(event, Streamed):
+                tokens[event.number].append(event.piece)
+    return tokens
+
+
+def test_texts_and_streams_are_the_cpus(load, on_cpu, llama):
+    service, prompts = load(llama, **SHAPE), ["Once upon a time", "In the end"]
+    expected = on_cpu(llama).ask(prompts, **GREEDY)
+    assert service.ask(prompts, **GREEDY) == expected
+    tokens = streams(service, *prompts)
+    assert ["".join(token.text for token in own) for own in tokens] == [one[0]["generated_text"] for one in expected]
+    assert (tokens[0][-1].finish.reason, tokens[0][-1].logprob) == ("length", None)
+    stop = tokens[0][2].text
+    assert [token.text for token in streams(service, prompts[0], stop=[stop])[0]][2:] == [stop]
+
+
+def test_what_the_chip_would_ignore_is_refused(load, llama):
+    service = load(llama, **SHAPE)
+    for parameters, words in [
+        ({"repetition_penalty": 1.3}, "RepetitionPenalty"),
+        ({"grammar": {"type": "regex", "value": "a+"}}, "The chip draws"),
+        ({"do_sample": True, "seed": 1}, '"seed"'),
+        ({"top_n_tokens": 2}, '"top_n_tokens"'),
+        ({"do_sample": True, "top_k": 300}, "at most 256"),
+        ({"num_beams": 2}, "no beam search"),
+        ({"do_sample": True, "num_return_sequences": 2}, "compiled for 1 sequences"),
+        ({"max_new_tokens": 100}, "48"),
+    ]:
+        assert words in service.refusal("Once", **GREEDY | parameters)
+    assert "48" in service.refusal([{"role": "user", "content": "word " * 60}], **GREEDY)
+    assert service.ask("Once", **GREEDY | {"do_sample": True, "top_k": 0, "temperature": 0.5})[0]["generated_text"]
+
+
+def test_where_the_host_draws_every_option_holds(load, on_cpu, qwen, monkeypatch):
+    monkeypatch.setenv("NEURON_RT_NUM_CORES", "2")
+    service, original = load(qwen, HF_OPTIMUM_BATCH_SIZE="2", **SHAPE), on_cpu(qwen)
+    for parameters in ({"repetition_penalty": 5.0, "top_k": 0}, {"grammar": {"type": "regex", "value": "[a-c]{3}"}}):
+        assert service.ask("Once", **GREEDY | parameters) == original.ask("Once", **GREEDY | parameters)
+    ours, theirs = (streams(one, "Once", top_n_tokens=2)[0] for one in (service, original))
+    assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-3)
+    seeded = GREEDY | {"do_sample": True, "seed": 3, "top_k": 0}
+    assert service.ask("Once", **seeded) == service.ask("Once", **seeded) != service.ask("Once", **seeded | {"seed": 4})
+
+
+def test_the_models_own_end_token_is_followed(load, tmp_path, caplog):
+    models.tiny_writer("LlamaForCausalLM", tmp_path)
+    third = streams(load(tmp_path, **SHAPE), "Once upon a time")[0][2].id
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [third], "repetition_penalty": 1.1}))
+    (tokens,) = streams(load(tmp_path, **SHAPE), "Once upon a time")
+    assert (len(tokens), tokens[-1].finish.reason) == (3, "eos_token")
+    assert "default repetition_penalty is not followed" in caplog.text
+
+
+def test_a_scripts_streamer_gets_the_tokens(load, on_cpu, llama, tmp_path):
+    script = """
+        from transformers import TextIteratorStreamer
+        def predict_fn(data, pipe):
+            streamer = TextIteratorStreamer(pipe.tokenizer, skip_prompt=True, timeout=5)
+            ids = pipe.tokenizer(data["inputs"], return_tensors="pt")
+            pipe.model.generate(**ids, max_new_tokens=6, do_sample=False, streamer=streamer)
+            return ["".join(streamer)]
+    """
+    folder = models.with_script(tmp_path, script, llama)
+    assert load(folder, **SHAPE).ask("Once upon") == on_cpu(folder).ask("Once upon") != [""]
+
+
+def test_a_server_compiles_once_for_its_workers_and_chats(on_cpu, llama, tmp_path):
+    expected = on_cpu(llama).ask(CHAT, **GREEDY)[0]["generated_text"]
+    folder = models.with_script(tmp_path, "from tests.support import fake_neuron_sdk\nfake_neuron_sdk.install()", llama)
+    command = [sys.executable, "-c", WITH_CORES, "serve", folder, "--workers", "2", "--engine", "neuron"]
+    with Server(None, command=command, PYTHONPATH=models.EXAMPLES.parent, **SHAPE) as server:
+        body = {"messages": CHAT, "temperature": 0, "max_tokens": 6}
+        answer, stream, refusal = (
+            server.client.post("/v1/chat/completions", json=body | more)
+            for more in ({}, {"stream": True}, {"logprobs": True})
+        )
+        assert server.log.count("Compiling the model for Neuron") == 1
+        assert '"tp_degree": 2' in next(server.temp.rglob("neuron_config.json")).read_text()
+    assert answer.json()["choices"][0]["message"]["content"].strip() == expected.strip()
+    assert stream.text.count("data: ") > 6
+    assert (refusal.status_code, "gives no scores" in refusal.text) == (400, True)
