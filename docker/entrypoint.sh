@@ -13,4 +13,10 @@ if [ -e "$compat/libcuda.so.1" ] && [ -r "$driver_file" ]; then
   fi
 fi
 
+# On SageMaker, /tmp is the large volume. A cache that was named, or that came with the image, stays where it is.
+caches=${TMPDIR:-/tmp}/caches-$(id -u)
+[ -d "${XDG_CACHE_HOME:-${HOME:-}/.cache}/huggingface" ] || export HF_HOME="${HF_HOME:-$caches/huggingface}"
+[ -d "${HOME:-}/.cache/sagemaker-hf" ] || export SAGEMAKER_HF_CACHE="${SAGEMAKER_HF_CACHE:-$caches/sagemaker-hf}"
+[ -d "${HOME:-}/.triton" ] || export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-$caches/triton}"
+
 exec "$@"

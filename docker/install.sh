@@ -1,5 +1,6 @@
 #!/bin/sh
 # install.sh EXTRAS [PIP ARGUMENT...]: what every image needs, on Debian, Ubuntu or Amazon Linux.
+# With COMPILER set, also a C compiler and Python's headers.
 set -eu
 extras=$1
 shift
@@ -9,11 +10,13 @@ if command -v apt-get >/dev/null; then
   mkdir -p /usr/share/man/man1 # Java's package fails without it, and slim images have none
   apt-get update -qq
   python=$(command -v python3 >/dev/null || echo python3 python3-venv)
+  compiler=${COMPILER:+gcc libc6-dev python3-dev}
   # shellcheck disable=SC2086
-  apt-get install -y -qq --no-install-recommends default-jre-headless ca-certificates $python
+  apt-get install -y -qq --no-install-recommends default-jre-headless ca-certificates $python $compiler
   rm -rf /var/lib/apt/lists/*
 else
-  dnf install -y -q java-17-amazon-corretto-headless
+  # shellcheck disable=SC2086
+  dnf install -y -q java-17-amazon-corretto-headless ${COMPILER:+gcc python3-devel}
   dnf clean all
 fi
 

@@ -13,6 +13,7 @@ import pytest
 from tests.support.models import with_script
 from tests.support.servers import run_cli
 
+ENTRY_POINT = Path(__file__).parents[2] / "docker/entrypoint.sh"
 SCRIPT = """
     def load_fn(model_dir): pass
     def predict_fn(data, model):
@@ -115,10 +116,20 @@ def test_cuda_compat_libraries_are_used_only_on_an_older_driver(tmp_path, driver
     (tmp_path / "libcuda.so.1").symlink_to("libcuda.so.580.65.06")
     (tmp_path / "version").write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Sep 17 2024")
     environ = {"PATH": os.environ["PATH"], "CUDA_COMPAT_DIR": tmp_path, "NVIDIA_VERSION_FILE": tmp_path / "version"}
-    printed = subprocess.check_output(
-        [Path(__file__).parents[2] / "docker/entrypoint.sh", "env"], env=environ, text=True
-    )
+    printed = subprocess.check_output([ENTRY_POINT, "env"], env=environ, text=True)
     assert (f"LD_LIBRARY_PATH={tmp_path}" in printed) == is_used
+
+
+def test_caches_go_to_the_large_volume_unless_the_image_has_its_own(tmp_path):
+    def variables(**environ):
+        environ |= {"PATH": os.environ["PATH"], "HOME": tmp_path}
+        printed = subprocess.check_output([ENTRY_POINT, "env"], env=environ, text=True)
+        return dict(line.split("=", 1) for line in printed.splitlines())
+
+    assert all(variables()[name].startswith("/tmp/") for name in ("HF_HOME", "SAGEMAKER_HF_CACHE", "TRITON_CACHE_DIR"))
+    assert variables(HF_HOME="/mine")["HF_HOME"] == "/mine"
+    (tmp_path / ".cache/huggingface").mkdir(parents=True)
+    assert "HF_HOME" not in variables()
 
 
 def test_sagemakers_names_for_the_types_are_read(serve, model):

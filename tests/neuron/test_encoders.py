@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -75,13 +76,20 @@ def test_a_sentence_transformers_export_keeps_its_pooling(load, on_cpu, tmp_path
 
     models.tiny("BertModel", tmp_path / "encoder")
     parts = [modules.Transformer(str(tmp_path / "encoder")), modules.Pooling(32, "cls"), modules.Dense(32, 8)]
-    (original := SentenceTransformer(modules=[*parts, modules.Normalize()])).save(str(tmp_path / "original"))
+    (original := SentenceTransformer(modules=[*parts, modules.Normalize()], prompts={"query": "Find: "})).save(
+        str(tmp_path / "original")
+    )
     shapes = {"batch_size": 2, "sequence_length": 16}
     service = load(
         export(tmp_path / "original", tmp_path / "out", "feature-extraction", "sentence_transformers", **shapes)
     )
     assert (service.task.width, service.ask(TEXTS[:3])) == (8, {"embeddings": close_to(original.encode(TEXTS[:3]))})
     assert load(tmp_path / "original", **SHAPE).ask(TEXTS[:3]) == close_to(service.ask(TEXTS[:3]))
+    for name in ("model.safetensors", "config.json"):
+        (tmp_path / "original" / name).unlink()
+    shutil.copytree(tmp_path / "original", tmp_path / "out", dirs_exist_ok=True)
+    with_prompt = load(tmp_path / "out").ask(TEXTS[:1], prompt_name="query")
+    assert with_prompt == {"embeddings": close_to(original.encode(TEXTS[:1], prompt_name="query"))}
 
 
 def test_pictures_are_segmented(load, on_cpu, tmp_path):
