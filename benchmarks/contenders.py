@@ -45,6 +45,7 @@ class Running:
     url: str
     process: psutil.Process
     first_answer_seconds: float
+    log: Path
 
     def memory_mb(self) -> float:
         """Proportional set size, which counts shared pages once."""
@@ -121,7 +122,7 @@ def started(contender: Contender, request: Any) -> Iterator[Running]:
                 if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
                     sys.exit(f"{contender.name} did not start:\n{Path(log.name).read_text()[-3000:]}")
                 time.sleep(0.05)
-            yield Running(contender, url, process, time.perf_counter() - began)
+            yield Running(contender, url, process, time.perf_counter() - began, Path(log.name))
         finally:
             _stop(process)
 
