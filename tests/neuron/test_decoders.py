@@ -57,6 +57,16 @@ def test_texts_and_streams_are_the_cpus(load, on_cpu, llama):
     assert [token.text for token in streams(service, prompts[0], stop=[stop])[0]][2:] == [stop]
 
 
+def test_an_exported_decoder_is_not_compiled_again(load, on_cpu, llama, tmp_path, compiled):
+    from optimum.neuron import NeuronModelForCausalLM as Decoder
+
+    config = Decoder.get_neuron_config(str(llama), batch_size=2, sequence_length=32, tensor_parallel_size=2)
+    Decoder.export(str(llama), config).save_pretrained(str(tmp_path))
+    (original := on_cpu(llama)).pipeline.tokenizer.save_pretrained(tmp_path)
+    assert load(tmp_path).ask(["Once", "In the end"], **GREEDY) == original.ask(["Once", "In the end"], **GREEDY)
+    assert len(compiled) == 1
+
+
 def test_what_the_chip_would_ignore_is_refused(load, llama):
     service = load(llama, **SHAPE)
     for parameters, words in [

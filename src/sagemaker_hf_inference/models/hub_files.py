@@ -30,7 +30,7 @@ def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool =
     formats.append(_ONNX)
     usable = [path for path in paths if path.parts[0] not in _EXPORT_FOLDERS and not _matches(path, _NEVER_LOADED)]
     usable = [path for path in usable if not is_training_state(path.name)]
-    if not for_own_code:
+    if not for_own_code and "neuron_config.json" not in names:  # such a decoder's graph is model.pt
         usable = _without_spare_weights(usable, has_parts=bool({"modules.json", "model_index.json"} & set(names)))
 
     def best_format(folder: PurePosixPath) -> tuple[str, ...] | None:
