@@ -1,10 +1,15 @@
-"""Workers and their GPUs, on both servers, with only the driver's tool faked."""
+"""Workers and their GPUs, on both servers, with the driver's tool and CUDA faked."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 
+from tests.support import models
 from tests.support.fake_driver import nvidia_smi
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually
+from tests.support.services import close_to
 
 SCRIPT = """
     import os
@@ -20,6 +25,21 @@ def test_each_worker_sees_only_its_own_gpu_from_the_scripts_first_line(serve, tm
     driver = nvidia_smi(tmp_path / "bin", [16_000] * 3)
     server = serve(with_script(tmp_path / "model", SCRIPT), CUDA_VISIBLE_DEVICES="2,1", **driver)
     eventually(lambda: "sees 2 as 0" in server.log and "sees 1 as 0" in server.log)
+
+
+def test_batches_that_overlap_on_the_device_keep_their_own_answers(serve, tmp_path):
+    models.tiny("BertForSequenceClassification", folder := tmp_path / "model")
+    texts = [f"Text {number}" + " and more" * (number % 9) for number in range(120)]
+    inputs = [texts * 3 if number == 60 else None if number % 25 == 7 else text for number, text in enumerate(texts)]
+    pipeline = transformers.pipeline("text-classification", str(folder))
+    with_script(folder, "import pytest, tests.support.fake_cuda as fake\nfake.FakeCuda(pytest.MonkeyPatch())")
+    server = serve(folder, PYTHONPATH=models.EXAMPLES.parent, **nvidia_smi(tmp_path / "bin", [16_000]))
+    with ThreadPoolExecutor(8) as clients:
+        replies = list(clients.map(lambda one: server.invoke({"inputs": one}), inputs))
+    assert "on cuda-graphs" in server.log
+    assert [reply.json() if reply.status_code == 200 else reply.status_code for reply in replies] == [
+        close_to(pipeline(one)) if one else 400 for one in inputs
+    ]
 
 
 def test_several_models_take_the_gpus_that_have_room(server_kind, tmp_path):
