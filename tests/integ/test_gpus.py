@@ -16,7 +16,8 @@ SCRIPT = """
     from sagemaker_hf_inference.engines import devices
     devices.is_usable = lambda may_fall_back: True
     AT_IMPORT = os.environ["CUDA_VISIBLE_DEVICES"]
-    def load_fn(model_dir, context): print("sees", AT_IMPORT, "as", context.system_properties["gpu_id"], flush=True)
+    def load_fn(model_dir, context):
+        os.makedirs(f"{os.environ['TMPDIR']}/sees {AT_IMPORT} as {context.system_properties['gpu_id']}", exist_ok=True)
     def predict_fn(data, model): return AT_IMPORT
 """
 
@@ -24,7 +25,7 @@ SCRIPT = """
 def test_each_worker_sees_only_its_own_gpu_from_the_scripts_first_line(serve, tmp_path):
     driver = nvidia_smi(tmp_path / "bin", [16_000] * 3)
     server = serve(with_script(tmp_path / "model", SCRIPT), CUDA_VISIBLE_DEVICES="2,1", **driver)
-    eventually(lambda: "sees 2 as 0" in server.log and "sees 1 as 0" in server.log)
+    eventually(lambda: {one.name for one in server.temp.rglob("sees *")} == {"sees 2 as 0", "sees 1 as 0"})
 
 
 def test_batches_that_overlap_on_the_device_keep_their_own_answers(serve, tmp_path):
