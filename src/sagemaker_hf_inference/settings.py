@@ -95,6 +95,7 @@ class Settings:
     csv_column: str | None = _setting(None, SAGEMAKER_HF_CSV_COLUMN=str)
     csv_header: str | None = _setting(None, SAGEMAKER_HF_CSV_HEADER=str)
     csv_escape_formulas: bool = _setting(True, SAGEMAKER_HF_CSV_ESCAPE_FORMULAS=parsers.switch)
+    text_lines: bool = _setting(False, SAGEMAKER_HF_TEXT_LINES=parsers.switch)
     media_hosts: str = _setting("", SAGEMAKER_HF_MEDIA_HOSTS=str)
 
     # Batch transform
@@ -172,6 +173,12 @@ class Settings:
         if usual.is_absolute() and is_writable(usual):
             return usual
         return scratch / "cache" if scratch else Path(tempfile.mkdtemp(prefix="sagemaker-hf-"))
+
+
+def other_names(variable: str) -> list[str]:
+    """The other variables that give the same setting."""
+    groups = [setting.metadata["variables"] for setting in fields(Settings)]
+    return [name for group in groups if variable in group for name in group if name != variable]
 
 
 def warn_of_unknown_variables(names: Iterable[str]) -> None:

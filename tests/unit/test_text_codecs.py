@@ -59,6 +59,13 @@ def test_json_lines_are_read_back(records, line_end, encoding, content_type, has
     assert read(text.encode(encoding), content_type) == records
 
 
+@given(st.lists(texts.filter(lambda text: "\n" not in text), min_size=1, max_size=5), line_ends, encodings)
+def test_text_is_one_input_or_one_for_each_line(lines, line_end, encoding):
+    text = line_end.join(lines)
+    assert read(text.encode(encoding), "text/plain") == [{"inputs": text}]
+    assert read(text.encode(encoding), "text/plain", text_lines=True) == [{"inputs": line} for line in lines]
+
+
 @given(values, encodings)
 def test_indented_json_is_one_record(value, encoding):
     assert read(json.dumps({"inputs": value}, indent=2).encode(encoding), "application/json") == [{"inputs": value}]

@@ -31,7 +31,7 @@ class Decoded:
     """A reader for each of a body's records, and what the answer needs to know of their layout."""
 
     readers: list[Reader]
-    line_numbers: Sequence[int] = ()  # of each record, in JSON Lines
+    line_numbers: Sequence[int] = ()  # of each record, where each line is one
     csv_rows: int | None = None
     csv_has_header: bool = True
 
@@ -92,24 +92,24 @@ def decode(
             return {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]}
 
         return Decoded([read_rows], csv_rows=len(table.inputs), csv_has_header=table.has_header)
+    if kind == media_types.TEXT and settings.text_lines:
+        return _lines(text, settings, lambda line: {"inputs": line})
     if kind == media_types.TEXT:
         return Decoded([lambda: {"inputs": text}])
     # The last chunk of a batch job may be a single line, and its answer is a line like the others'.
     lone_line = settings.batch_job and len(split_lines(text)) == 1
     if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings):
-        return _json_lines(text, settings)
+        check_total_values(text, settings)
+        return _lines(text, settings, partial(read_json, settings=settings))
     return Decoded([partial(read_json, text, settings)])
 
 
-def _json_lines(text: str, settings: Settings) -> Decoded:
+def _lines(text: str, settings: Settings, read: Callable[[str], Any]) -> Decoded:
     check_line_count(text, settings)
-    check_total_values(text, settings)
     # A batch job pairs answers with lines by position, so there a blank line keeps its place.
     lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if line.strip() or settings.batch_job]
     Limit.INPUTS.check(len(lines), settings)
     if not lines:
         raise InferenceError('The body is empty. Send a request such as {"inputs": "some text"} on each line.')
-    readers: list[Reader] = [
-        partial(read_json, line, settings) if line.strip() else read_blank_line for _, line in lines
-    ]
+    readers: list[Reader] = [partial(read, line) if line.strip() else read_blank_line for _, line in lines]
     return Decoded(readers, [number for number, _ in lines])
