@@ -1,12 +1,14 @@
 """Serve Hugging Face models on Amazon SageMaker. What this module exports is the public Python interface."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sagemaker_hf_inference import libraries as _libraries
 from sagemaker_hf_inference.errors import AwsError, InferenceError
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.aws.endpoints import delete, deploy
+    from sagemaker_hf_inference.aws.endpoints.delete import delete
+    from sagemaker_hf_inference.aws.endpoints.deploy import deploy
 
 __all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy"]
 
@@ -30,6 +32,4 @@ def __getattr__(name: str) -> Any:
     """Give `deploy` and `delete` on first use, so that only those who deploy import boto3."""
     if name not in ("delete", "deploy"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from sagemaker_hf_inference.aws import endpoints
-
-    return getattr(endpoints, name)
+    return getattr(_import_module(f"{__name__}.aws.endpoints.{name}"), name)

@@ -68,7 +68,7 @@ def _move_entries(draft: Path, target: Path) -> None:
 @contextmanager
 def _draft_folder(parent: Path) -> Iterator[Path]:
     """A folder on the target's file system, where a rename is atomic. It is removed however the block ends."""
-    with _exit_on_stop_signals():
+    with exit_on_stop_signals():
         folder = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=parent))
         try:
             yield folder
@@ -77,7 +77,7 @@ def _draft_folder(parent: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _exit_on_stop_signals() -> Iterator[None]:
+def exit_on_stop_signals() -> Iterator[None]:
     """Turn SIGTERM and SIGHUP into SystemExit, as by default they end the process with no clean-up."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]

@@ -47,7 +47,8 @@ def test_links(page):
     ("modules", "unwanted"),
     [
         ("cli.main", {*FRAMEWORKS, "numpy", "boto3", "starlette"}),
-        ("server.lifecycle, sagemaker_hf_inference.aws.batch", FRAMEWORKS),
+        ("server.lifecycle", FRAMEWORKS),
+        ("aws.batch.job, sagemaker_hf_inference.aws.endpoints.deploy", FRAMEWORKS),
     ],
 )
 def test_the_commands_and_the_front_import_no_framework(modules, unwanted):

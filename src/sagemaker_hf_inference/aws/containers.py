@@ -1,100 +1,109 @@
-"""SageMaker's "model": an image, its variables, and where the weights are."""
+"""SageMaker's "model": an image, its variables, its network, and where the weights are."""
 
-import re
-import secrets
-import tempfile
-import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from sagemaker_hf_inference.aws import uploads
-from sagemaker_hf_inference.aws.account import OWNER_TAG, Account, Undo, tag_list
+from sagemaker_hf_inference.aws import api, artifacts, isolation, uploads, variables, versions
+from sagemaker_hf_inference.aws.account import Account
+from sagemaker_hf_inference.aws.fields import Fields, as_request, given, merged
+from sagemaker_hf_inference.aws.options import Container, Controls
+from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.models.source import find_script, require_hub_id
 from sagemaker_hf_inference.settings import Settings
 
-_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 _UPLOAD_TAG = "sagemaker-hf:upload"
 
 
+@dataclass(frozen=True)
+class Version:
+    """One deployment or job: where it goes, and what its resources are called."""
+
+    account: Account
+    bucket: uploads.Bucket
+    owner: str  # the endpoint's name, or the start of the job's
+    name: str
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Starting:
+    """What a new model starts from."""
+
+    earlier: Fields = field(default_factory=dict)  # the model that it replaces
+    our_variables: Collection[str] = ()  # of that model
+    default_variables: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass
-class Container:
-    model: str
-    image: str
-    role: str
-    environment: Mapping[str, str] = field(default_factory=dict)
-    code: str | None = None
-    multi_model: bool = False
+class Model:
+    version: Version
+    fields: Fields
+    artifacts: artifacts.Artifacts
+    our_variables: Collection[str]
+
+    @property
+    def container(self) -> Fields:
+        return self.fields["PrimaryContainer"]
+
+    @property
+    def request(self) -> Fields:
+        upload = {_UPLOAD_TAG: self.artifacts.uri} if self.artifacts.uploads else {}
+        tags = {versions.OWNER_TAG: self.version.owner, **upload, **variables.record(self.our_variables)}
+        return as_request(merged(self.fields, {"ModelName": self.version.name, "Tags": tags}))
+
+    def create(self, undo: Undo, kms_key: str | None) -> None:
+        account, bucket = self.version.account, self.version.bucket
+        bucket.create_if_needed(undo)
+        for uri, source in self.artifacts.uploads.items():
+            bucket.upload(undo, source, uri, kms_key)
+        delete = partial(account.remove, "sagemaker", "delete_model", ModelName=self.version.name)
+        undo.add_removal(f"the model {self.version.name}", delete)
+        account.call("sagemaker", "create_model", **self.request)
 
 
-def versioned(name: str) -> str:
-    """A new name for each deployment, since models and configurations cannot be changed."""
-    if not _NAME.fullmatch(name):
-        raise AwsError(f"The name {name!r} must be up to 63 letters, digits and inner hyphens.")
-    return f"{name[:40].rstrip('-')}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+def plan(version: Version, container: Container, controls: Controls, override: Fields, starting: Starting) -> Model:
+    """Work out the model and check it. This changes nothing."""
+    account = version.account
+    ours = account.given_variables = {**container.environment, **given(HF_MODEL_ID=artifacts.hub_id(container))}
+    earlier = starting.earlier.get("PrimaryContainer", {})
+    carried = variables.carried_over(earlier.get("Environment", {}), ours, starting.our_variables)
+    environment = {**starting.default_variables, **carried, **ours}
 
-
-def create_model(
-    account: Account, undo: Undo, bucket: uploads.Bucket, owner: str, name: str, container: Container
-) -> None:
-    environment = {key: str(value) for key, value in container.environment.items()}
+    replaced = ["Environment", *artifacts.DATA_FIELDS, *([] if container.multi_model else ["MultiModelConfig"])]
+    fields = merged(starting.earlier, {"PrimaryContainer": dict.fromkeys(replaced)})
+    own = {"Image": container.image, "Environment": environment}
+    fields = merged(fields, {"PrimaryContainer": own, "ExecutionRoleArn": account.role_arn(container.role)})
+    fields = merged(merged(fields, controls.model_fields), override)
+    environment = _environment_of(fields)
     settings = Settings.read(environment, code=container.code)  # a bad value would otherwise show only minutes later
-    role, prefix = account.role_arn(container.role), f"sagemaker-hf/{owner}/{name}"
-    path, uri = Path(container.model).expanduser(), None
-    is_remote = container.model.startswith("s3://")
-    if container.code and (is_remote or path.is_file()):
-        raise AwsError("--code cannot be added to an archive. Give the model's folder, or use `sagemaker-hf package`.")
-    if container.multi_model and not is_remote:
-        uri = bucket.upload_each(path, prefix, settings)
-    elif path.exists():
-        uri = bucket.upload(path, f"{prefix}/model.tar.gz", settings)
-    elif not is_remote:
-        environment["HF_MODEL_ID"] = require_hub_id(container.model)
-        uri = _upload_code(bucket, f"{prefix}/model.tar.gz", settings) if container.code else None
+    variables.check(environment, settings)
+    if "VpcConfig" in fields and len(fields["VpcConfig"]) < 2:
+        raise AwsError("A VPC takes both --subnet and --security-group.")
 
-    data = _model_data(uri or container.model, container.multi_model) if uri or is_remote else {}
-    account.call(
-        "sagemaker",
-        "create_model",
-        ModelName=name,
-        ExecutionRoleArn=role,
-        PrimaryContainer={"Image": container.image, "Environment": environment, **data},
-        Tags=tag_list(owner, **({_UPLOAD_TAG: uri} if uri else {})),
-    )
-    undo.add(f"delete the model {name}", lambda: account.call("sagemaker", "delete_model", ModelName=name))
+    prefix = f"sagemaker-hf/{version.owner}/{version.name}"
+    files = artifacts.plan(container, settings, version.bucket, prefix, version.scratch)
+    data = artifacts.data_fields(files.uri, multi_model=container.multi_model)
+    fields = merged(merged(fields, {"PrimaryContainer": data}), override)
+    model = Model(version, fields, files, {*ours, *starting.default_variables.keys() - carried.keys()})
+    api.check("CreateModel", model.request)
+    if fields.get("EnableNetworkIsolation"):
+        isolation.check(account, files, environment)
+    return model
+
+
+def _environment_of(fields: Fields) -> dict[str, str]:
+    environment = fields["PrimaryContainer"].get("Environment", {})
+    if not isinstance(environment, dict) or not all(isinstance(value, str) for value in environment.values()):
+        raise AwsError("In --override, Environment must give each variable a text. Put quotes around numbers.")
+    return environment
 
 
 def remove_model(account: Account, owner: str, name: str, still_used: str = "") -> None:
-    """Delete a model and its upload, unless that is where the model `still_used` lies."""
+    """Delete a model of ours and its upload, unless that is where the model `still_used` lies."""
     model = account.find("sagemaker", "describe_model", ModelName=name)
-    if model and (tags := account.tags(model["ModelArn"])).get(OWNER_TAG) == owner:
-        if _UPLOAD_TAG in tags and not still_used.startswith(tags[_UPLOAD_TAG]):
+    if model and versions.is_ours(owner, name, tags := versions.tags_of(account, model["ModelArn"])):
+        if _UPLOAD_TAG in tags and not still_used.startswith(tags[_UPLOAD_TAG].rstrip("/")):
             uploads.remove(account, tags[_UPLOAD_TAG])
         account.call("sagemaker", "delete_model", ModelName=name)
-
-
-def _upload_code(bucket: uploads.Bucket, key: str, settings: Settings) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        script = find_script(Path(folder), settings)
-        assert script
-        Path(folder, "code").symlink_to(script.parent)
-        return bucket.upload(Path(folder), key, Settings(program=settings.program))
-
-
-def _model_data(uri: str, multi_model: bool) -> dict[str, Any]:
-    if multi_model:
-        return {"Mode": "MultiModel", "ModelDataUrl": uri.rstrip("/") + "/"}
-    if uri.endswith("/"):
-        return {
-            "ModelDataSource": {"S3DataSource": {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}}
-        }
-    return {"ModelDataUrl": uri}
-
-
-def variables(
-    env: Mapping[str, str] | None, task: str | None, server: str | None, precision: str | None
-) -> dict[str, str]:
-    flags = {"HF_TASK": task, "SAGEMAKER_HF_SERVER": server, "SAGEMAKER_HF_PRECISION": precision}
-    return {**(env or {}), **{name: value for name, value in flags.items() if value}}

@@ -2,19 +2,23 @@
 
 from botocore.exceptions import ClientError
 
-from sagemaker_hf_inference.aws.account import Account, explained
+from sagemaker_hf_inference.aws.account import Account, CallError, explained
 from sagemaker_hf_inference.messages import refusal
 
 
-def invoke(
-    name: str, body: bytes, content_type: str, accept: str, target_model: str | None, region: str | None
-) -> bytes:
+class NotReadyError(CallError):
+    """A serverless or multi-model endpoint is still loading the model."""
+
+
+def invoke(account: Account, name: str, body: bytes, content_type: str, accept: str, target_model: str | None) -> bytes:
     which = {"EndpointName": name} | ({"TargetModel": target_model} if target_model else {})
     with explained(f"Calling {name}"):
-        client = Account(region).client("sagemaker-runtime")
+        client = account.client("sagemaker-runtime")
         try:
             return client.invoke_endpoint(**which, Body=body, ContentType=content_type, Accept=accept)["Body"].read()
         except ClientError as error:
+            if error.response["Error"].get("Code") == "ModelNotReadyException":
+                raise NotReadyError(f"{name} is still loading the model. Try again in a minute.") from None
             if "OriginalStatusCode" not in error.response:
                 raise
             raise refusal(

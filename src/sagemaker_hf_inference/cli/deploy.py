@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import aws_flags, common
 
-_KIND = "Kind of endpoint"
+_KIND, _UPDATE = "Kind of endpoint", "Updates and roll-outs"
 
 
 def deploy(
@@ -16,8 +16,30 @@ def deploy(
     role: Annotated[str, aws_flags.ROLE],
     image: Annotated[str, aws_flags.IMAGE],
     instance_type: aws_flags.InstanceType = None,
-    min_instances: Annotated[int | None, Option(show_default="1, or as it is", rich_help_panel=_KIND)] = None,
+    min_instances: Annotated[
+        int | None, Option(help="0 needs --async.", show_default="1, or as it is", rich_help_panel=_KIND)
+    ] = None,
     max_instances: Annotated[int | None, Option(help="Scale with the load up to this.", rich_help_panel=_KIND)] = None,
+    scaling_target: Annotated[
+        float | None,
+        Option(help="Requests in progress on each instance.", show_default="8, or as it is", rich_help_panel=_KIND),
+    ] = None,
+    volume_size: Annotated[
+        int | None, Option(metavar="GB", help="Of each instance's disk.", rich_help_panel=_KIND)
+    ] = None,
+    startup_timeout: Annotated[
+        int | None,
+        Option(
+            metavar="SECONDS",
+            help="For the container to load.",
+            show_default="1200, or as it is",
+            rich_help_panel=_KIND,
+        ),
+    ] = None,
+    download_timeout: Annotated[
+        int | None, Option(metavar="SECONDS", help="For the model to come from S3.", rich_help_panel=_KIND)
+    ] = None,
+    ami_version: aws_flags.AmiVersion = None,
     serverless: Annotated[bool, Option("--serverless", rich_help_panel=_KIND)] = False,
     memory: Annotated[int, Option(help="MB, if serverless.", rich_help_panel=_KIND)] = 4096,
     max_concurrency: Annotated[int, Option(min=1, max=200, help="If serverless.", rich_help_panel=_KIND)] = 10,
@@ -32,19 +54,72 @@ def deploy(
     ] = False,
     code: common.Code = None,
     task: common.Task = None,
-    server: common.Server = None,
+    server: aws_flags.Server = None,
     precision: common.Precision = None,
     env: aws_flags.Env = None,
+    subnets: aws_flags.Subnets = None,
+    security_groups: aws_flags.SecurityGroups = None,
+    network_isolation: aws_flags.NetworkIsolation = False,
+    kms_key: aws_flags.KmsKey = None,
+    tags: aws_flags.Tags = None,
+    capture: aws_flags.Capture = None,
+    override: aws_flags.Override = None,
+    unset: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SETTING",
+            help="Do not carry this over: vpc, kms-key, env:NAME, tag:KEY and so on. May be repeated.",
+            rich_help_panel=_UPDATE,
+        ),
+    ] = None,
+    canary: Annotated[
+        int | None,
+        Option(metavar="PERCENT", help="Try an update on this share of the instances first.", rich_help_panel=_UPDATE),
+    ] = None,
+    alarms: Annotated[
+        list[str] | None,
+        Option(
+            "--alarm",
+            metavar="NAME",
+            help="Roll an update back if this CloudWatch alarm fires. May be repeated.",
+            rich_help_panel=_UPDATE,
+        ),
+    ] = None,
+    create_alarms: Annotated[
+        bool, Option("--create-alarms", help="Make alarms for errors and latency.", rich_help_panel=_UPDATE)
+    ] = False,
+    alarm_latency: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="The mean at which that alarm fires.",
+            show_default="10; 600 if --async",
+            rich_help_panel=_UPDATE,
+        ),
+    ] = None,
+    test_request: Annotated[
+        str | None,
+        Option(
+            metavar="FILE", help="Send this to the new version, and roll back if it fails.", rich_help_panel=_UPDATE
+        ),
+    ] = None,
+    target_model: Annotated[
+        str | None, Option(help="For that request, with --multi-model.", rich_help_panel=_UPDATE)
+    ] = None,
     bucket: aws_flags.Bucket = None,
     region: aws_flags.Region = None,
     dry_run: aws_flags.DryRun = False,
 ) -> None:
-    """Upload a model, create or update its SageMaker endpoint, and wait for it. A failure is taken back."""
-    arguments: dict[str, Any] = locals() | {"env": aws_flags.variables(env)}
-    from sagemaker_hf_inference.aws import endpoints
+    """Upload a model, create or update its SageMaker endpoint, and wait for it. A failure is taken back.
+
+    An update keeps the endpoint's network, encryption, capture, tags and autoscaling, and prints what it changes.
+    """
+    arguments: dict[str, Any] = dict(locals())
+    from sagemaker_hf_inference.aws.endpoints.deploy import deploy as deploy_endpoint
 
     common.start(sys.stderr, quiet=True)
-    endpoints.deploy(**arguments)
+    arguments |= {"env": aws_flags.variables(env), "tags": aws_flags.pairs("--tag", tags)}
+    deploy_endpoint(**arguments)
     if dry_run:
         print("Nothing was done. To deploy, leave out --dry-run.", file=sys.stderr)
         return
@@ -58,8 +133,8 @@ def deploy(
 
 def delete(name: Annotated[str, Argument(help="Of the endpoint.")], region: aws_flags.Region = None) -> None:
     """Delete an endpoint that `deploy` made, with all else that it made for it."""
-    from sagemaker_hf_inference.aws import endpoints
+    from sagemaker_hf_inference.aws.endpoints.delete import delete as delete_endpoint
 
     common.start(sys.stderr, quiet=True)
-    endpoints.delete(name, region=region)
+    delete_endpoint(name, region=region)
     print(f"Deleted {name}.")

@@ -36,8 +36,10 @@ def invoke(
     headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
     if endpoint:
         from sagemaker_hf_inference.aws import invocation
+        from sagemaker_hf_inference.aws.account import Account
 
-        write_out(invocation.invoke(target, data, headers["content-type"], headers["accept"], target_model, region))
+        types = headers["content-type"], headers["accept"]
+        write_out(invocation.invoke(Account(region), target, data, *types, target_model))
     elif target.startswith(("http://", "https://")):
         invoke_server(target, data, headers | key_header(settings))
     else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from sagemaker_hf_inference.cli import bench, check, deploy, invoke, optimize, package, serve, transform
+from sagemaker_hf_inference.cli import bench, check, deploy, invoke, optimize, package, serve, status, transform
 from sagemaker_hf_inference.cli.common import without_traceback
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ _COMMANDS: list[Callable[..., None]] = [
     package.package,
     deploy.deploy,
     transform.transform,
+    status.status,
+    status.logs,
     deploy.delete,
     bench.bench,
 ]

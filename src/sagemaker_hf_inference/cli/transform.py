@@ -17,7 +17,7 @@ def transform(
     ],
     output: Annotated[str | None, Option(help="A file, or an s3:// prefix.", show_default="standard output")] = None,
     column: Annotated[str | None, Option(help="The column to read.", show_default="inputs, text or sentence")] = None,
-    encoding: Annotated[str | None, Option(help="Of a local file.", show_default="UTF-8")] = None,
+    encoding: Annotated[str | None, Option(help="Of the input.", show_default="UTF-8")] = None,
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
     with_columns: Annotated[bool, Option("--with-columns", help='Give hooks the whole row, beside "inputs".')] = False,
     resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
@@ -32,8 +32,27 @@ def transform(
     instances: Annotated[int, Option(min=1, help="They share out the files.", rich_help_panel="SageMaker")] = 1,
     name: Annotated[str, Option(help="The start of the job's name.", rich_help_panel="SageMaker")] = "transform",
     content_type: Annotated[str | None, Option(show_default="by the first file", rich_help_panel="SageMaker")] = None,
-    server: common.Server = None,
+    server: aws_flags.Server = None,
     env: aws_flags.Env = None,
+    max_payload: Annotated[
+        int | None,
+        Option(
+            metavar="MB",
+            min=1,
+            max=100,
+            help="Of a request.",
+            show_default="by the longest line",
+            rich_help_panel="SageMaker",
+        ),
+    ] = None,
+    ami_version: aws_flags.AmiVersion = None,
+    subnets: aws_flags.Subnets = None,
+    security_groups: aws_flags.SecurityGroups = None,
+    network_isolation: aws_flags.NetworkIsolation = False,
+    kms_key: aws_flags.KmsKey = None,
+    tags: aws_flags.Tags = None,
+    capture: aws_flags.Capture = None,
+    override: aws_flags.Override = None,
     bucket: aws_flags.Bucket = None,
     region: aws_flags.Region = None,
     dry_run: aws_flags.DryRun = False,
@@ -42,7 +61,9 @@ def transform(
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "csv_column": column}
     settings = common.start(sys.stderr, quiet=True, batch_hooks=batch_hooks, **flags)
     if not source.startswith("s3://"):
-        if role or image or instance_type or dry_run or env or (output or "").startswith("s3://"):
+        for_a_job = (role, image, instance_type, dry_run, env, max_payload, ami_version, subnets, security_groups,
+                     network_isolation, kms_key, tags, capture, override)  # fmt: skip
+        if any(for_a_job) or (output or "").startswith("s3://"):
             raise StartupError("A local file is scored here. For a SageMaker job, upload it and give its s3:// URI.")
         from sagemaker_hf_inference.codecs.tables import Reading
         from sagemaker_hf_inference.tools.scoring import score_file
@@ -56,16 +77,27 @@ def transform(
         )
     if not (role and image and instance_type and output and output.startswith("s3://")):
         raise StartupError("A SageMaker job needs --role, --image, --instance-type, and an s3:// prefix in --output.")
-    from sagemaker_hf_inference.aws import batch, containers
+    from sagemaker_hf_inference.aws import options, variables
     from sagemaker_hf_inference.aws.account import Account
+    from sagemaker_hf_inference.aws.batch import job
 
-    more = {"SAGEMAKER_HF_CSV_COLUMN": column, "SAGEMAKER_HF_ENGINE": engine}
-    more["SAGEMAKER_HF_BATCH_HOOKS"] = None if batch_hooks is None else str(batch_hooks).lower()
-    variables = aws_flags.variables(env) | {key: value for key, value in more.items() if value}
-    container = containers.Container(model, image, role, containers.variables(variables, task, server, precision), code)
-    batch.transform(
-        Account(region, dry_run=dry_run), container, source, output, name=name, instance_type=instance_type,
-        instances=instances, content_type=content_type, bucket=bucket,
-    )  # fmt: skip
+    environment = variables.from_flags(
+        aws_flags.variables(env),
+        HF_TASK=task,
+        SAGEMAKER_HF_SERVER=server,
+        SAGEMAKER_HF_PRECISION=precision,
+        SAGEMAKER_HF_ENGINE=engine,
+        SAGEMAKER_HF_CSV_COLUMN=column,
+        SAGEMAKER_HF_BATCH_HOOKS=None if batch_hooks is None else str(batch_hooks).lower(),
+    )
+    labels = aws_flags.pairs("--tag", tags)
+    job.transform(
+        Account(region, dry_run=dry_run),
+        job.Job(source, output, name, instance_type, instances, content_type, encoding, max_payload, bucket, override),
+        options.Container(model, image, role, environment, code),
+        options.Controls(
+            subnets or (), security_groups or (), network_isolation, kms_key, labels, capture, ami_version
+        ),
+    )
     if not dry_run:
         print(f"Done. Each file's answers are under {output}, in JSON Lines, as its name with .out added.")

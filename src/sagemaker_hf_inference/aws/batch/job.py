@@ -1,0 +1,120 @@
+"""Run a batch transform job, and wait for it."""
+
+import logging
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from sagemaker_hf_inference.aws import api, container_logs, containers, polling, variables, versions
+from sagemaker_hf_inference.aws.account import Account
+from sagemaker_hf_inference.aws.batch import inputs
+from sagemaker_hf_inference.aws.fields import Fields, as_request, given, merged
+from sagemaker_hf_inference.aws.instances import Instance
+from sagemaker_hf_inference.aws.options import Container, Controls, Override, read_override
+from sagemaker_hf_inference.aws.undo import Undo, undone_on_failure
+from sagemaker_hf_inference.aws.uploads import Bucket
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.errors import AwsError
+
+logger = logging.getLogger(__name__)
+
+_BUSY = ("InProgress", "Stopping")
+_SECONDS_FOR_A_REQUEST = 3600  # the most allowed
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    output: str
+    name: str
+    instance_type: str
+    instances: int = 1
+    content_type: str | None = None
+    encoding: str | None = None
+    max_payload: int | None = None
+    bucket: str | None = None
+    override: Override | None = None
+
+
+def transform(account: Account, job: Job, container: Container, controls: Controls) -> None:
+    """Run a job over the files under its source. Only its answers are left behind."""
+    name, override = versions.new_name(job.name), read_override(job.override, ("Model", "TransformJob"))
+    files = inputs.inspect(account, job.source, job.content_type, job.encoding, dict(container.environment))
+    environment = files.variables | dict(container.environment)
+    # A job's own variables may be ten times as long as a model's, but it can have only a few.
+    long = {key: value for key, value in environment.items() if len(value.encode()) > variables.MAX_VALUE_BYTES}
+    container = replace(container, environment={key: value for key, value in environment.items() if key not in long})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        version = containers.Version(account, Bucket(account, job.bucket), job.name, name, Path(scratch))
+        model = containers.plan(version, container, controls, override["Model"], containers.Starting())
+        if "ModelDataSource" in model.container:
+            raise AwsError("SageMaker cannot run a batch job on a model in an S3 prefix. Give a .tar.gz or a folder.")
+        fields = merged(
+            _fields(job, files, controls, container.image) | given(Environment=long), override["TransformJob"]
+        )
+        ours = {"TransformJobName": name, "ModelName": name, "Tags": {versions.OWNER_TAG: job.name}}
+        request = as_request(merged(fields, ours))
+        api.check("CreateTransformJob", request)
+        with undone_on_failure() as undo:
+            model.create(undo, controls.kms_key)
+            _run(account, undo, request)
+    try:
+        containers.remove_model(account, job.name, name)
+    except AwsError as error:
+        logger.warning("The job is done, but its model %s was not removed. %s", name, error)
+
+
+def _fields(job: Job, files: inputs.Inputs, controls: Controls, image: str) -> Fields:
+    instance, count, key = Instance(job.instance_type), job.instances, controls.kms_key
+    if 0 < files.files < count:
+        print(f"SageMaker shares out whole files, so only {files.files} instances are started", file=sys.stderr)
+        count = files.files
+    return given(
+        MaxPayloadInMB=job.max_payload or files.payload_megabytes,
+        BatchStrategy="MultiRecord" if files.is_split else "SingleRecord",
+        ModelClientConfig={"InvocationsTimeoutInSeconds": _SECONDS_FOR_A_REQUEST},
+        TransformInput={
+            "DataSource": {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": job.source}},
+            "ContentType": files.content_type,
+            "SplitType": "Line" if files.is_split else "None",
+            "CompressionType": "Gzip" if files.is_gzip else "None",
+        },
+        # Each of our answers ends in a line break already.
+        TransformOutput=given(
+            S3OutputPath=job.output, Accept=media_types.JSON_LINES, AssembleWith="None", KmsKeyId=key
+        ),
+        TransformResources=given(
+            InstanceType=instance.type,
+            InstanceCount=count,
+            VolumeKmsKeyId=None if instance.has_local_storage else key,  # refused for a disk that encrypts itself
+            TransformAmiVersion=controls.ami_version or instance.batch_ami(image),
+        ),
+        DataCaptureConfig=controls.capture and given(DestinationS3Uri=controls.capture, KmsKeyId=key),
+        Tags=dict(controls.tags),
+    )
+
+
+def _run(account: Account, undo: Undo, request: Fields) -> None:
+    name = request["TransformJobName"]
+    describe = partial(account.find, "sagemaker", "describe_transform_job", TransformJobName=name)
+
+    def stop() -> None:
+        if polling.patiently(describe, name).get("TransformJobStatus") == "InProgress":
+            account.call("sagemaker", "stop_transform_job", TransformJobName=name)
+
+    undo.add(f"stop the job {name}", stop)
+    account.call_on_new("sagemaker", "create_transform_job", **request)
+    if account.dry_run:
+        return
+    print(f"Started the job {name}", file=sys.stderr)
+    state = polling.wait(describe, name, "TransformJobStatus", _BUSY, is_stale=lambda state: not state)
+    if state.get("TransformJobStatus") != "Completed":
+        reason = state.get("FailureReason", "it was stopped")
+        log = container_logs.last_lines(account, container_logs.JOBS, f"{name}/")
+        advice = f"\nIf a line is longer than {request.get('MaxPayloadInMB')} MB, raise --max-payload."
+        raise AwsError(
+            f"The job {name} did not complete: {reason}\n{log}{advice * ('payload' in (reason + log).lower())}"
+        )

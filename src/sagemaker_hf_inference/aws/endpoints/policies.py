@@ -1,0 +1,109 @@
+"""Decide an endpoint's autoscaling from the options and what it has. What others have added stays."""
+
+from dataclasses import replace
+
+from sagemaker_hf_inference.aws.endpoints import alarms
+from sagemaker_hf_inference.aws.endpoints.options import Hosting, refuse_first
+from sagemaker_hf_inference.aws.endpoints.scaling import Scaling, Trigger
+from sagemaker_hf_inference.aws.fields import Fields, merged
+from sagemaker_hf_inference.aws.instances import Instance
+
+TRACKING, WAKE = "sagemaker-hf", "sagemaker-hf-wake"  # the names of our policies
+DEFAULT_TARGET = 8.0
+
+_CONFIGURATION = "TargetTrackingScalingPolicyConfiguration"
+_METRICS = ("PredefinedMetricSpecification", "CustomizedMetricSpecification")
+_WAKE_POLICY = {
+    "PolicyName": WAKE,
+    "PolicyType": "StepScaling",
+    "StepScalingPolicyConfiguration": {
+        "AdjustmentType": "ChangeInCapacity",
+        "MetricAggregationType": "Average",
+        "Cooldown": 600,  # the alarm goes on firing until the first instance is up
+        "StepAdjustments": [{"MetricIntervalLowerBound": 0.0, "ScalingAdjustment": 1}],
+    },
+}
+
+
+def bounds(hosting: Hosting, earlier: Scaling | None) -> tuple[int, int] | None:
+    """The fewest and the most instances, if anything sets them."""
+    if not hosting.has_bounds:
+        return (earlier.min_instances, earlier.max_instances) if earlier else None
+    low, high = hosting.min_instances, hosting.max_instances
+    if low is None:
+        assert high
+        return min(earlier.min_instances if earlier else 1, high), high
+    return low, high or low or (earlier.max_instances if earlier else 0) or 1
+
+
+def instance_count(hosting: Hosting, earlier: Scaling | None, running: int) -> int:
+    """An update keeps the instances that are running, within the bounds. It starts one at least, to prove itself."""
+    low, high = bounds(hosting, earlier) or (1, running)
+    return max(1, low, min(running, high))
+
+
+def is_fixed(hosting: Hosting, earlier: Scaling | None) -> bool:
+    """Whether the options ask for one number of instances."""
+    return hosting.has_bounds and len(set(bounds(hosting, earlier) or ())) == 1
+
+
+def plan(
+    endpoint: str, hosting: Hosting, earlier: Scaling | None, *, was_asynchronous: bool, resets_target: bool
+) -> Scaling | None:
+    limits = bounds(hosting, earlier)
+    has_others = earlier is not None and bool(earlier.schedules or earlier.policies.keys() - {TRACKING, WAKE})
+    if not limits or (is_fixed(hosting, earlier) and not has_others):
+        refuse_first({"--scaling-target needs autoscaling. Add --max-instances.": hosting.scaling_target})
+        return None
+    refuse_first(
+        {
+            f"{hosting.instance_type} is burstable, and SageMaker cannot scale those. Choose another instance type, "
+            "or a fixed number of instances with --unset autoscaling.": Instance(
+                str(hosting.instance_type)
+            ).is_burstable,
+            f"{endpoint} scales to zero, which needs --async. Add that, or --min-instances 1.": (
+                limits[0] == 0 and was_asynchronous and not hosting.asynchronous
+            ),
+        }
+    )
+    scaling = replace(earlier or Scaling(*limits), min_instances=limits[0], max_instances=limits[1])
+    policies = dict(scaling.policies)
+    metric = _metric(endpoint, asynchronous=hosting.asynchronous)
+    if TRACKING in policies and hosting.asynchronous != was_asynchronous:
+        policies[TRACKING] = merged(policies[TRACKING], {_CONFIGURATION: dict.fromkeys(_METRICS) | metric})
+
+    # AWS allows one policy for each metric.
+    name = next(
+        (name for name, one in policies.items() if metric.items() <= one.get(_CONFIGURATION, {}).items()), TRACKING
+    )
+    target = hosting.scaling_target or (DEFAULT_TARGET if resets_target and name in policies else None)
+    has_own_rules = any(not _wakes(scaling.triggers.get(one, [])) for one in policies.keys() - {WAKE})
+    if name not in policies and (target or (hosting.has_bounds and limits[0] < limits[1] and not has_own_rules)):
+        tracking = {"TargetValue": DEFAULT_TARGET, "ScaleOutCooldown": 60, "ScaleInCooldown": 300, **metric}
+        policies[name] = {"PolicyName": name, "PolicyType": "TargetTrackingScaling", _CONFIGURATION: tracking}
+    if target:
+        policies[name] = merged(policies[name], {_CONFIGURATION: {"TargetValue": float(target)}})
+    return _with_waking(replace(scaling, policies=policies), endpoint, hosting)
+
+
+def _metric(endpoint: str, *, asynchronous: bool) -> Fields:
+    """Requests in progress on an instance, which unlike a rate needs no knowledge of the model's speed."""
+    if not asynchronous:
+        return {_METRICS[0]: {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}}
+    backlog = {"MetricName": "ApproximateBacklogSizePerInstance", "Namespace": "AWS/SageMaker", "Statistic": "Average"}
+    return {_METRICS[1]: backlog | {"Dimensions": [{"Name": "EndpointName", "Value": endpoint}]}}
+
+
+def _with_waking(scaling: Scaling, endpoint: str, hosting: Hosting) -> Scaling:
+    """With no instance, tracking would wait for more requests than its target. A step policy needs only one."""
+    if scaling.min_instances:
+        others = {name: triggers for name, triggers in scaling.triggers.items() if name != WAKE}
+        return replace(scaling, policies=merged(scaling.policies, {WAKE: None}), triggers=others)
+    if hosting.min_instances != 0 or any(map(_wakes, scaling.triggers.values())):
+        return scaling
+    triggers = scaling.triggers | {WAKE: [Trigger(alarms.for_waking(endpoint), ("AlarmActions",))]}
+    return replace(scaling, policies=scaling.policies | {WAKE: _WAKE_POLICY}, triggers=triggers)
+
+
+def _wakes(triggers: list[Trigger]) -> bool:
+    return any(trigger.alarm.get("MetricName") == alarms.WAKE_METRIC for trigger in triggers)

@@ -1,0 +1,51 @@
+"""What SageMaker's instance types have and need."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+logger = logging.getLogger(__name__)
+
+# These start on a driver too old for CUDA 13 unless told otherwise. Later families are left to SageMaker.
+_CUDA_13_FAMILIES = ("g4dn", "g5", "g6", "g6e", "p4d", "p4de", "p5", "p5e", "p5en")
+_TOO_OLD_FOR_CUDA_13 = ("p2", "p3")
+_OLDER_CUDA_TAG = re.compile(r":[^/]*cu(da)?-?1[12][^/]*$")
+_LOCAL_STORAGE = re.compile(r"[a-z]+\d+[a-z]*d|g[5-9]|p[5-9]|trn|dl")
+
+
+@dataclass(frozen=True)
+class Instance:
+    type: str
+
+    @property
+    def family(self) -> str:
+        return self.type.removeprefix("ml.").partition(".")[0]
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(re.match(r"[gp]\d", self.family))
+
+    @property
+    def is_burstable(self) -> bool:
+        return bool(re.match(r"t\d", self.family))
+
+    @property
+    def has_local_storage(self) -> bool:
+        """Its disk has a fixed size, and encrypts itself."""
+        return bool(_LOCAL_STORAGE.match(self.family))
+
+    def endpoint_ami(self, image: str) -> str | None:
+        if self.family.startswith(("inf2", "trn")):
+            return "al2-ami-sagemaker-inference-neuron-2"
+        return "al2023-ami-sagemaker-inference-gpu-4-1" if self._needs_cuda_13_driver(image) else None
+
+    def batch_ami(self, image: str) -> str | None:
+        return "al2-ami-sagemaker-batch-gpu-580" if self._needs_cuda_13_driver(image) else None
+
+    def _needs_cuda_13_driver(self, image: str) -> bool:
+        """Our GPU image has CUDA 13. One whose tag names an older CUDA may hang on the new driver."""
+        if _OLDER_CUDA_TAG.search(image):
+            return False
+        if self.family in _TOO_OLD_FOR_CUDA_13:
+            logger.warning("%s is too old for CUDA 13, so an image built from Dockerfile.gpu will not start", self.type)
+        return self.family in _CUDA_13_FAMILIES
