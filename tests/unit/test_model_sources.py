@@ -70,17 +70,20 @@ def test_a_missing_folder_is_named(tmp_path):
 
 
 def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch):
-    def download(**options):
+    def download(*_, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "hf_hub_download", download)
     with pytest.raises(StartupError, match=r"No space left on device\. Make room"):
         hub.download(SENTIMENT, Settings())
 
 
-def test_only_a_network_error_falls_back_to_the_cached_copy(monkeypatch, caplog):
+def test_only_a_network_error_falls_back_to_the_cached_copy(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "files_to_load", lambda *_, **__: ["config.json", "vocab.txt"])
     folder = hub.download(SENTIMENT, Settings())
+    assert folder.is_relative_to(tmp_path) and (folder / "vocab.txt").exists()
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(hub, "HfApi", partial(hub.HfApi, f"http://127.0.0.1:{deaf.getsockname()[1]}"))

@@ -1,18 +1,21 @@
 """Download a Hub model: its small files, and one set of weights."""
 
-import glob
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.models.hub_files import files_to_load
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+_FILES_AT_ONCE = 8
 
 
 def download(model_id: str, settings: Settings, *, for_script: bool = False) -> Path:
@@ -21,11 +24,13 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
         info = HfApi().model_info(**where)
         names, for_own_code = [file.rfilename for file in info.siblings], for_script or settings.trust_remote_code
         wanted = files_to_load(names, has_torch=find_spec("torch") is not None, for_own_code=for_own_code)
+        if not wanted:
+            raise StartupError(f"{model_id} has no model files on the Hub. Check the name and HF_MODEL_REVISION.", 404)
         cached = [try_to_load_from_cache(model_id, name, revision=info.sha) for name in wanted]
-        if cached and all(isinstance(path, str) for path in cached):
+        if all(isinstance(path, str) for path in cached):
             return Path(cached[0]).parents[wanted[0].count("/")]
         logger.info("Fetching %s from the Hub", model_id)
-        return Path(snapshot_download(**where, allow_patterns=[glob.escape(name) for name in wanted]))
+        return _fetch(model_id, wanted, info.sha, settings)
     except errors.RevisionNotFoundError:
         raise StartupError(f"{model_id} has no revision {settings.revision!r}. Correct HF_MODEL_REVISION.") from None
     except errors.GatedRepoError:
@@ -49,6 +54,22 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
             404,
         ) from None
     logger.warning("The Hub did not answer (%s); using the copy of %s in the cache", reason, model_id)
+    return folder
+
+
+def _fetch(model_id: str, names: list[str], commit: str, settings: Settings) -> Path:
+    """Download files of the commit that was listed.
+
+    `snapshot_download` would look the branch up again, and list it by a call that some mirrors of the Hub lack.
+    """
+    one_file = partial(hf_hub_download, model_id, revision=commit, token=settings.hub_token)
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        first, *_ = threads.map(one_file, names)
+    folder = Path(first).parents[names[0].count("/")]
+    if settings.revision != commit:  # by this the cache finds the copy when the Hub does not answer
+        reference = folder.parents[1] / "refs" / (settings.revision or constants.DEFAULT_REVISION)
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text(commit)
     return folder
 
 
