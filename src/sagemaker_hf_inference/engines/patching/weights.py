@@ -6,6 +6,7 @@ read again. One that cannot be marked is read every time, which is slow and stil
 """
 
 import ctypes
+import os
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 _is_marked = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
+_last_file = range(0)  # its addresses. A model's tensors mostly lie in one, and listing all mappings is slow
 
 
 class Fingerprint:
@@ -68,13 +70,19 @@ def _move_to_own_memory(tensor: Any) -> bool:
 
 def _is_borrowed(tensor: Any) -> bool:
     """Whether the memory is another library's, as after `torch.from_numpy`, and neither torch's own nor a file's."""
+    global _last_file
     with suppress(RuntimeError):
         torch._lazy_clone(tensor)
         return False
     address = tensor.data_ptr()
+    if address in _last_file and os.path.lexists(f"/proc/self/map_files/{_last_file.start:x}-{_last_file.stop:x}"):
+        return False  # the link shows that it is still mapped there
     with suppress(OSError):
         for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
             start, _, end = line.partition(" ")[0].partition("-")
-            if int(start, 16) <= address < int(end, 16):
-                return "/" not in line
+            if address in (addresses := range(int(start, 16), int(end, 16))):
+                if "/" not in line:
+                    return True
+                _last_file = addresses
+                break
     return False
