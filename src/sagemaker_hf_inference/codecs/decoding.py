@@ -93,19 +93,20 @@ def decode(
 
         return Decoded([read_rows], csv_rows=len(table.inputs), csv_has_header=table.has_header)
     if kind == media_types.TEXT and settings.text_lines:
+        check_line_count(text, settings)
         return _lines(text, settings, lambda line: {"inputs": line})
     if kind == media_types.TEXT:
         return Decoded([lambda: {"inputs": text}])
     # The last chunk of a batch job may be a single line, and its answer is a line like the others'.
     lone_line = settings.batch_job and len(split_lines(text)) == 1
     if kind == media_types.JSON_LINES or lone_line or is_json_lines(text, settings):
+        check_line_count(text, settings)
         check_total_values(text, settings)
         return _lines(text, settings, partial(read_json, settings=settings))
     return Decoded([partial(read_json, text, settings)])
 
 
 def _lines(text: str, settings: Settings, read: Callable[[str], Any]) -> Decoded:
-    check_line_count(text, settings)
     # A batch job pairs answers with lines by position, so there a blank line keeps its place.
     lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if line.strip() or settings.batch_job]
     Limit.INPUTS.check(len(lines), settings)
