@@ -18,8 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 @cache
+def _service_model(service: str) -> Any:
+    return botocore.session.get_session().get_service_model(service)
+
+
 def _input_shape(service: str, operation: str) -> Any:
-    return botocore.session.get_session().get_service_model(service).operation_model(operation).input_shape
+    return _service_model(service).operation_model(operation).input_shape
 
 
 def accepted_by(service: str, operation: str, description: Fields) -> Fields:

@@ -92,9 +92,8 @@ def _of_model(model: Fields) -> Iterator[Fact]:
 
 def _of_alarms(account: Account, endpoint: Fields) -> Iterator[Fact]:
     watched = guardrails.alarm_names(endpoint.get("LastDeploymentConfig", {}))
-    found = alarms.describe(account, {*watched, *alarms.all_names(endpoint["EndpointName"])})
-    found |= alarms.describe(account, {*watched} - {*found}, "CompositeAlarm")
-    for name, alarm in sorted(found.items()):
+    ours = alarms.all_names(endpoint["EndpointName"])
+    for name, alarm in sorted(alarms.describe_either_kind(account, {*watched, *ours}, ours).items()):
         yield "Alarm", f"{name}: {alarm['StateValue']}"
 
 

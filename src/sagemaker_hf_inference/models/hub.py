@@ -28,7 +28,7 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
             raise StartupError(f"{model_id} has no model files on the Hub. Check the name and HF_MODEL_REVISION.", 404)
         cached = [try_to_load_from_cache(model_id, name, revision=info.sha) for name in wanted]
         if all(isinstance(path, str) for path in cached):
-            return Path(cached[0]).parents[wanted[0].count("/")]
+            return _snapshot_of(cached[0], wanted[0])
         logger.info("Fetching %s from the Hub", model_id)
         return _fetch(model_id, wanted, info.sha, settings)
     except errors.RevisionNotFoundError:
@@ -65,12 +65,17 @@ def _fetch(model_id: str, names: list[str], commit: str, settings: Settings) -> 
     one_file = partial(hf_hub_download, model_id, revision=commit, token=settings.hub_token)
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         first, *_ = threads.map(one_file, names)
-    folder = Path(first).parents[names[0].count("/")]
+    folder = _snapshot_of(first, names[0])
     if settings.revision != commit:  # by this the cache finds the copy when the Hub does not answer
         reference = folder.parents[1] / "refs" / (settings.revision or constants.DEFAULT_REVISION)
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
     return folder
+
+
+def _snapshot_of(path: str, name: str) -> Path:
+    """The folder of the commit, from where the cache keeps its file `name`."""
+    return Path(path).parents[name.count("/")]
 
 
 def _transfer_errors() -> tuple[type[Exception], ...]:

@@ -68,6 +68,12 @@ def describe(account: Account, names: Collection[str], kind: str = "MetricAlarm"
     return {alarm["AlarmName"]: alarm for alarm in found}
 
 
+def describe_either_kind(account: Account, names: Collection[str], ours: Collection[str]) -> dict[str, Fields]:
+    """Composite alarms are asked for only where one may be, which none of `ours` is."""
+    found = describe(account, names)
+    return found | describe(account, {*names} - {*found, *ours}, "CompositeAlarm")
+
+
 def definitions(account: Account, names: Collection[str]) -> dict[str, Fields]:
     """Alarms as the requests that would put them."""
     return {

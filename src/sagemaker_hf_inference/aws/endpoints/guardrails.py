@@ -67,8 +67,7 @@ def check(config: Fields, safeguards: Safeguards, variant: Fields, *, is_update:
 def check_alarms(account: Account, config: Fields, to_be_created: Collection[str], *, is_update: bool) -> None:
     """Refuse an alarm that could never roll back, or that would at once."""
     names = alarm_names(config)
-    found = alarms.describe(account, names)
-    found |= alarms.describe(account, {*names} - {*found, *to_be_created}, "CompositeAlarm")
+    found = alarms.describe_either_kind(account, names, to_be_created)
     for name in [] if account.is_offline else names:
         if name not in found and name not in to_be_created:
             raise AwsError(f"There is no alarm {name!r} in {account.region}. Name another, or add --unset alarm.")
