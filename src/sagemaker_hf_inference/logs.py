@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from datetime import datetime, timezone
 from typing import Any, TextIO
 
+from sagemaker_hf_inference import progress
 from sagemaker_hf_inference.settings import Settings
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
@@ -46,6 +47,7 @@ def configure(settings: Settings, stream: TextIO) -> None:
     logging.basicConfig(handlers=[handler], level=settings.log_level, force=True)
     for name in _NOISY_LIBRARIES.split():
         logging.getLogger(name).setLevel(logging.WARNING)
+    progress.logger.setLevel(logging.INFO if settings.progress else logging.WARNING)
 
 
 def for_printing(stream: TextIO, settings: Settings) -> Any:

@@ -1,18 +1,41 @@
-"""Progress on standard error, which leaves standard output to the result: a bar on a terminal, and else lines."""
+"""Show that slow work goes on: in the log, or as a bar on standard error, which leaves the output to the result."""
 
+import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 
+logger = logging.getLogger(__name__)  # has a level of its own, so that even a quiet command says what it waits for
+
 _FIRST_SECONDS, _MAX_SECONDS = 2, 30  # between lines, doubling
 
 
 @contextmanager
+def announced(work: str, status: Callable[[], str] = str) -> Iterator[None]:
+    """Log that `work` begins, and now and then that it goes on, with its `status` if it has one."""
+    is_done, started = threading.Event(), time.monotonic()
+
+    def remind() -> None:
+        gap = 2 * _FIRST_SECONDS
+        while not is_done.wait(gap):
+            logger.info("%s (%s)", work, "; ".join(filter(None, [f"{time.monotonic() - started:.0f} s", status()])))
+            gap = min(2 * gap, _MAX_SECONDS)
+
+    logger.info("%s", work)
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+
+
+@contextmanager
 def progress_bar(title: str, total: int, *, done: int = 0, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
-    """Gives the function that moves it on."""
+    """Show a bar on a terminal, and else lines. Gives the function that moves it on."""
     if not sys.stderr.isatty():
         yield _Lines(title, total, done, unit).advance
         return

@@ -44,6 +44,7 @@ class Settings:
     task: str | None = _setting(None, SAGEMAKER_HF_TASK=str, HF_TASK=str)
     parameters: dict[str, Any] | None = _setting(None, SAGEMAKER_HF_PARAMETERS=parsers.json_object)
     cache: str | None = _setting(None, SAGEMAKER_HF_CACHE=str)
+    cache_bytes: int = _setting(10 * 1024 * MIB, SAGEMAKER_HF_CACHE_BYTES=parsers.count)
 
     # The script
     code: str | None = _setting(None, SAGEMAKER_HF_CODE=str)
@@ -66,6 +67,7 @@ class Settings:
     log_format: str = _setting("text", SAGEMAKER_HF_LOG_FORMAT=parsers.one_of("text", "json"))
     vmargs: str = _setting("", SAGEMAKER_MODEL_SERVER_VMARGS=str)
     log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=parsers.log_level)
+    progress: bool = _setting(True, SAGEMAKER_HF_PROGRESS=parsers.switch)
 
     # Speed
     engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=parsers.one_of(*ENGINES))

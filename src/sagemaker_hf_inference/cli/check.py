@@ -12,6 +12,7 @@ from sagemaker_hf_inference.tools.check import describe, findings
 
 def check(
     model: common.Model,
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     engine: common.Engine = None,
@@ -28,7 +29,7 @@ def check(
     With --samples, also run a script on them alone and overlapped, to see whether --batch-hooks suits it.
     """
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "batch_hooks": batch_hooks}
-    settings = common.start(sys.stderr, quiet=True, samples=samples, **flags)
+    settings = common.start(sys.stderr, quiet=True, revision=revision, samples=samples, **flags)
     description = describe(model, replace(settings, samples=None) if content_type else settings)
     _print(findings(model, description, settings))
     if settings.samples and (description.overlaps or description.why_unbatched):

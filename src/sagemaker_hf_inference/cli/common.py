@@ -20,6 +20,7 @@ MODEL_HELP = "A folder, a model.tar.gz, an s3:// URI or a Hub id."
 
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
 Task = Annotated[str | None, Option(help="The pipeline task, if not the one that the model's files imply.")]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.", show_default="main")]
 Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your inference.py, if not the model's code/.")]
 Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]
 Precision = Annotated[str | None, Option(metavar="|".join(PRECISIONS), show_default="as the weights were saved")]

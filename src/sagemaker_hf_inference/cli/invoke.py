@@ -22,6 +22,7 @@ def invoke(
     ] = None,
     content_type: Annotated[str | None, Option(show_default="by the file's ending, or the body")] = None,
     accept: Annotated[str | None, Option(help="The type of the answer.", show_default="application/json")] = None,
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     engine: common.Engine = None,
@@ -31,7 +32,9 @@ def invoke(
     region: aws_flags.Region = None,
 ) -> None:
     """Send one request and print its answer. A model needs no server running."""
-    settings = common.start(sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision)
+    settings = common.start(
+        sys.stderr, quiet=True, revision=revision, task=task, code=code, engine=engine, precision=precision
+    )
     data = _read(body, file)
     headers = {"content-type": content_type or content_type_of_file(file, data), "accept": accept or "*/*"}
     if endpoint:

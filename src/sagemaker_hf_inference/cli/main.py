@@ -1,11 +1,13 @@
 """`sagemaker-hf`."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 from sagemaker_hf_inference.cli import bench, check, deploy, invoke, optimize, package, serve, status, transform
 from sagemaker_hf_inference.cli.common import without_traceback
+from sagemaker_hf_inference.version import own_version
 
 app = typer.Typer(
     help="Serve Hugging Face models on a laptop or on Amazon SageMaker.",
@@ -28,6 +30,21 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 for command in _COMMANDS:
     app.command()(without_traceback(command))
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"sagemaker-hf-inference {own_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that stand before a command."""
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ def optimize(
     model: common.Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new folder, to serve or package in the model's place.")],
     samples: common.Samples = None,
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     engine: common.Engine = None,
@@ -24,9 +25,8 @@ def optimize(
     """Compare engines and precisions, and write a folder with the fastest at --precision, ready compiled."""
     from sagemaker_hf_inference.tools import optimize as tool
 
-    settings = common.start(
-        sys.stderr, quiet=True, task=task, code=code, engine=engine, precision=precision, samples=samples
-    )
+    flags = {"task": task, "code": code, "engine": engine, "precision": precision}
+    settings = common.start(sys.stderr, quiet=True, revision=revision, samples=samples, **flags)
     best = tool.optimize(model, output, settings, lambda trials: print(_table(trials)))
     print(f"\nWrote {best.engine} at {best.precision}. Next: sagemaker-hf serve {output}")
 

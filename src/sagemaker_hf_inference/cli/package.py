@@ -12,6 +12,7 @@ from sagemaker_hf_inference.cli import common
 def package(
     model: Annotated[str, Argument(metavar="DIR", help="The model's folder, or a Hub id.", show_default=False)],
     output: Annotated[Path, Option(dir_okay=False)] = Path("model.tar.gz"),
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     check: Annotated[bool, Option(help="Load it first. Turn this off for a model that needs other hardware.")] = True,
@@ -26,7 +27,7 @@ def package(
     from sagemaker_hf_inference.models.selection import Selection
     from sagemaker_hf_inference.tools import packaging
 
-    settings = common.start(sys.stderr, quiet=True, task=task, code=code)
+    settings = common.start(sys.stderr, quiet=True, revision=revision, task=task, code=code)
     packaging.package(model, output, settings, Selection(exclude or (), include or ()), checks=check)
     flags = f"--task {settings.task} " if settings.task else ""
     flags += "--name NAME --role ROLE --image IMAGE --instance-type ml.c7i.xlarge --dry-run"

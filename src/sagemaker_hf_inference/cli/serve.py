@@ -17,6 +17,7 @@ def serve(
     port: Annotated[list[int] | None, Option(help="May be repeated.", show_default="8080")] = None,
     name: Annotated[str | None, Option(help="The model's name in routes.", show_default="model")] = None,
     server: common.Server = None,
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     reload: Annotated[

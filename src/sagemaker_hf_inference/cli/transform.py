@@ -21,6 +21,7 @@ def transform(
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
     with_columns: Annotated[bool, Option("--with-columns", help='Give hooks the whole row, beside "inputs".')] = False,
     resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
+    revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
     engine: common.Engine = None,
@@ -59,7 +60,7 @@ def transform(
 ) -> None:
     """Predict for every row of a file: here for a local one, and as a SageMaker batch job for s3://."""
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "csv_column": column}
-    settings = common.start(sys.stderr, quiet=True, batch_hooks=batch_hooks, **flags)
+    settings = common.start(sys.stderr, quiet=True, revision=revision, batch_hooks=batch_hooks, **flags)
     if not source.startswith("s3://"):
         for_a_job = (role, image, instance_type, dry_run, env, max_payload, ami_version, subnets, security_groups,
                      network_isolation, kms_key, tags, capture, override)  # fmt: skip
@@ -83,6 +84,7 @@ def transform(
 
     environment = variables.from_flags(
         aws_flags.variables(env),
+        HF_MODEL_REVISION=revision,
         HF_TASK=task,
         SAGEMAKER_HF_SERVER=server,
         SAGEMAKER_HF_PRECISION=precision,

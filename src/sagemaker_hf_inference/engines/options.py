@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.settings import Settings
+
 AUTO_SECONDS = 60  # for a compile that can fall back; a longer wait would look like a hang
 
 
@@ -41,6 +43,7 @@ class EngineOptions:
     overlaps: bool = False  # several requests may be in a model's `generate` at once
     batch_size: int = 32
     kv_cache_tokens: int | None = None  # as the user set it
+    cache_bytes: int = Settings.cache_bytes
 
     @property
     def is_unasked(self) -> bool:

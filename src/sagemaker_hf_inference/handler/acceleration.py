@@ -25,10 +25,17 @@ def options_for(
     prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
     note = optimized.read_note(folder) if folder else {}
     choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
-    cache, timeout = settings.cache_folder(scratch), settings.load_timeout
-    options = EngineOptions(choice, threads, cache, timeout, scratch, folder, has_gpu, samples, prebuilt)
-    return replace(
-        options,
+    return EngineOptions(
+        choice,
+        threads,
+        cache=settings.cache_folder(scratch),
+        cache_bytes=settings.cache_bytes,
+        timeout=settings.load_timeout,
+        scratch=scratch,
+        folder=folder,
+        has_gpu=has_gpu,
+        samples=samples,
+        prebuilt=prebuilt,
         compile_timeout=settings.compile_timeout,
         batch_tokens=settings.batch_tokens,
         batch_size=settings.batch_size,

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -9,8 +10,10 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
+from sagemaker_hf_inference.disk import bytes_in
 from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.models.hub_files import files_to_load
+from sagemaker_hf_inference.progress import announced
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -21,7 +24,7 @@ _FILES_AT_ONCE = 8
 def download(model_id: str, settings: Settings, *, for_script: bool = False) -> Path:
     where = {"repo_id": model_id, "revision": settings.revision, "token": settings.hub_token}
     try:
-        info = HfApi().model_info(**where)
+        info = HfApi().model_info(**where, files_metadata=True)
         names, for_own_code = [file.rfilename for file in info.siblings], for_script or settings.trust_remote_code
         wanted = files_to_load(names, has_torch=find_spec("torch") is not None, for_own_code=for_own_code)
         if not wanted:
@@ -29,8 +32,10 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
         cached = [try_to_load_from_cache(model_id, name, revision=info.sha) for name in wanted]
         if all(isinstance(path, str) for path in cached):
             return _snapshot_of(cached[0], wanted[0])
-        logger.info("Fetching %s from the Hub", model_id)
-        return _fetch(model_id, wanted, info.sha, settings)
+        missing = {name for name, path in zip(wanted, cached, strict=True) if not isinstance(path, str)}
+        size = sum(file.size or 0 for file in info.siblings if file.rfilename in missing)
+        with announced(f"Downloading {model_id} from the Hub", _download_status(model_id, size)):
+            return _fetch(model_id, wanted, info.sha, settings)
     except errors.RevisionNotFoundError:
         raise StartupError(f"{model_id} has no revision {settings.revision!r}. Correct HF_MODEL_REVISION.") from None
     except errors.GatedRepoError:
@@ -71,6 +76,13 @@ def _fetch(model_id: str, names: list[str], commit: str, settings: Settings) -> 
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
     return folder
+
+
+def _download_status(model_id: str, size: int) -> Callable[[], str]:
+    """A function that says how far a download has come, by the growth of its folder. Some mirrors give no `size`."""
+    blobs = Path(constants.HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]), "blobs")
+    before = bytes_in(blobs)
+    return lambda: f"{(bytes_in(blobs) - before) / 1e6:.0f}" + (f" of {size / 1e6:.0f} MB" if size else " MB")
 
 
 def _snapshot_of(path: str, name: str) -> Path:

@@ -22,6 +22,7 @@ from urllib.parse import quote
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.progress import announced
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ _ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/([
 _WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.bin", "*.h5", "*.onnx", "*.pt", "*.pth", ".git", ".venv")
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]+@")
 _TORCH_CONFLICT = re.compile(r"requested \(constraint\) torch\b")
+_PIP_STEP = re.compile(
+    r"^\s*(Collecting \w[\w.-]*|Building wheel for \w[\w.-]*|Installing collected packages: [\w., -]+)", re.MULTILINE
+)
 _REASON_LINES = 20
 
 Watch = Callable[[int], AbstractContextManager[object]]  # is told of pip's process group while that runs
@@ -44,7 +48,6 @@ def with_packages(model: LocalModel, settings: Settings, scratch: Path, watch: W
 
 def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str:
     """Install a requirements file, and give the packages' folder. What we have is used if it fits."""
-    logger.info("Installing %s", file)
     root = Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
     venv.create(root, symlinks=True, with_pip=find_spec("pip") is None)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(root)}))
@@ -87,14 +90,15 @@ def _installed_torch() -> list[str]:
 def _run_pip(
     command: list[str], file: Path, folder: Path, environ: dict[str, str], settings: Settings, watch: Watch
 ) -> tuple[int, str]:
+    log = folder.parent / "pip.log"
     with (
-        subprocess.Popen(
-            command, cwd=folder, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-        ) as pip,
+        log.open("wb") as output,
+        subprocess.Popen(command, cwd=folder, env=environ, stdout=output, stderr=output, start_new_session=True) as pip,
         watch(pip.pid),
+        announced(f"Installing {file}", partial(_pip_status, log)),
     ):
         try:
-            output = pip.communicate(timeout=settings.load_timeout)[0].decode(errors="replace")
+            pip.wait(settings.load_timeout)
         except subprocess.TimeoutExpired:
             os.killpg(pip.pid, signal.SIGKILL)
             raise StartupError(
@@ -102,7 +106,13 @@ def _run_pip(
                 "See that the index can be reached, or raise SAGEMAKER_HF_LOAD_TIMEOUT.",
                 504,
             ) from None
-    return pip.returncode, output
+    return pip.returncode, log.read_text(errors="replace")
+
+
+def _pip_status(log: Path) -> str:
+    """What pip is doing. Only packages' names are repeated, as a URL may hold a password."""
+    steps = _PIP_STEP.findall(log.read_text(errors="replace"))
+    return steps[-1].lower()[:200] if steps else ""
 
 
 def activate(packages: str) -> None:

@@ -26,8 +26,12 @@ class LocalModel:
     requirements: str | None = None
     packages: str | None = None  # where those were installed
     version: str = "1"
-    is_from_hub: bool = False
+    commit: str | None = None  # of a Hub model
     sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # Python files by path, as they once were
+
+    @property
+    def is_from_hub(self) -> bool:
+        return self.commit is not None
 
 
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
@@ -39,6 +43,8 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
         unpack = mar.unpack if mar.is_zip(path) else archive.unpack
         path = unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():
+        if settings.revision:
+            logger.warning("The revision %r is ignored, as %s is no Hub id", settings.revision, source)
         folder = unwrap(path.resolve(), settings)
         archive.require_known_format(folder)
         return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
@@ -60,7 +66,7 @@ def _from_hub(model_id: str, settings: Settings) -> LocalModel:
     script = find_script(folder, settings, mounted)
     if script and not script.is_relative_to(folder):
         folder = hub.download(model_id, settings, for_script=True)
-    model = replace(_with_script(folder, script), is_from_hub=True)
+    model = replace(_with_script(folder, script), commit=folder.name)
     code = Path(model.script or model.requirements or "")
     if code.is_relative_to(folder) and not settings.trust_remote_code:
         raise StartupError(

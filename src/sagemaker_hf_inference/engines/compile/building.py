@@ -8,20 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.engines.compile import cache
+from sagemaker_hf_inference.engines.compile import cache, eviction
 from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.progress import announced
 
 logger = logging.getLogger(__name__)
 
 
-def place_of(model: Any, runtime: cache.Runtime, precision: str, options: EngineOptions) -> Path:
+def place_of(model: Any, runtime: cache.Runtime, precision: str, options: EngineOptions, suffix: str = "") -> Path:
+    """The engine's folder in the cache, which is not evicted for as long as this process runs."""
     # In a child, since hashing reads every weight, and this process need never have them in memory.
     find_key = partial(cache.key_of, model, runtime, precision)
     key = run_in_child(find_key, options.timeout) if can_fork() else find_key()
     (options.cache / "engines").mkdir(parents=True, exist_ok=True)
-    return options.cache / "engines" / f"{key}+{cache.variant_of(model)}"
+    folder = options.cache / "engines" / f"{key}+{cache.variant_of(model)}{suffix}"
+    eviction.hold(folder)
+    return folder
 
 
 def shipped_twin(folder: Path, options: EngineOptions) -> Path | None:
@@ -42,10 +46,10 @@ def build_once(
     note = options.scratch / f"{folder.name}.failed" if options.scratch else None
     if note and note.exists():
         raise CompileError(note.read_text())
-    logger.info("Compiling for %s at %s; the result is kept in %s", runtime.name, precision, folder.parent)
     started, draft = time.monotonic(), folder.with_suffix(".draft")
     try:
-        run_in_child(partial(write, draft), options.compile_seconds, may_fork=may_fork)
+        with announced(f"Compiling for {runtime.name} at {precision}"):
+            run_in_child(partial(write, draft), options.compile_seconds, may_fork=may_fork)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     except CompileError as error:
@@ -55,4 +59,5 @@ def build_once(
         raise CompileError(f"{error}{advice}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    logger.info("Compiled in %.1f s", time.monotonic() - started)
+    logger.info("Compiled in %.1f s; the result is kept in %s", time.monotonic() - started, folder.parent)
+    eviction.shrink(folder.parent, options.cache_bytes)

@@ -65,12 +65,11 @@ def compiled_folder(
 
 
 def _place_of(model: Any, samples: Samples, options: EngineOptions, runtime: type[Session], precision: str) -> Path:
-    folder = building.place_of(model, runtime, precision, options)
     if not options.samples:
-        return folder
+        return building.place_of(model, runtime, precision, options)
     # An engine that passed on other inputs says nothing about these.
     checksum = zlib.crc32(b"".join(values.tobytes() for row in samples.rows for values in row.values()))
-    return folder.with_name(f"{folder.name}+{checksum:08x}")
+    return building.place_of(model, runtime, precision, options, f"+{checksum:08x}")
 
 
 def _cached(runtime: type[Session], folder: Path, options: EngineOptions, live: Any) -> Engine | None:

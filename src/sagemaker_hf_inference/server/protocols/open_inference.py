@@ -14,7 +14,6 @@ from sagemaker_hf_inference.server.protocols.invocations import Written, body_wi
 from sagemaker_hf_inference.settings import Settings
 
 JSON_LENGTH = "inference-header-content-length"
-PLATFORM = "sagemaker-hf-inference"
 _FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
 
 Layout = dict[str, list[tuple[str, str, list[int]]]]  # for inputs and outputs: each tensor's name, datatype and shape

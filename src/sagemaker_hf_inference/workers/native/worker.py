@@ -1,15 +1,15 @@
 """A native worker's process."""
 
 import sys
-from importlib import metadata
 from pathlib import Path
 
+from sagemaker_hf_inference.version import own_version
 from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
 
 def main(folder: Path) -> None:
-    server = {"server_name": "native", "server_version": metadata.version("sagemaker-hf-inference")}
+    server = {"server_name": "native", "server_version": own_version()}
     _, loop = startup.join_front(WorkerLink(folder), server)
     loop.run_forever()
 

@@ -1,7 +1,5 @@
 """The routes of the Open Inference Protocol, version 2."""
 
-from importlib import metadata
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,13 +13,13 @@ from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.server.protocols.invocations import task_of
 from sagemaker_hf_inference.server.protocols.open_inference import (
     JSON_LENGTH,
-    PLATFORM,
     TEXT,
     ZERO_SHOT,
     Layout,
     read_call,
     write_reply,
 )
+from sagemaker_hf_inference.version import DISTRIBUTION, own_version
 
 
 def _layout(deployment: Deployment) -> Layout:
@@ -29,7 +27,7 @@ def _layout(deployment: Deployment) -> Layout:
 
 
 async def server_metadata(http: Request) -> Response:
-    return json_reply({"name": PLATFORM, "version": metadata.version(PLATFORM), "extensions": ["binary_tensor_data"]})
+    return json_reply({"name": DISTRIBUTION, "version": own_version(), "extensions": ["binary_tensor_data"]})
 
 
 async def live(http: Request) -> Response:
@@ -47,7 +45,7 @@ async def model_metadata(http: Request) -> Response:
         side: [{"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in described]
         for side, described in _layout(model.current).items()
     }
-    return json_reply({"name": model.name, "versions": [model.version], "platform": PLATFORM, **tensors})
+    return json_reply({"name": model.name, "versions": [model.version], "platform": DISTRIBUTION, **tensors})
 
 
 async def model_config(http: Request) -> Response:
@@ -62,7 +60,7 @@ async def model_config(http: Request) -> Response:
     }
     max_batch_size = model.settings.batch_size if has_batch_axis else 0
     return json_reply(
-        {"name": model.name, "platform": PLATFORM, "backend": "python", "max_batch_size": max_batch_size, **tensors}
+        {"name": model.name, "platform": DISTRIBUTION, "backend": "python", "max_batch_size": max_batch_size, **tensors}
     )
 
 
