@@ -7,7 +7,8 @@ from hypothesis import settings as hypothesis_settings
 import sagemaker_hf_inference  # noqa: F401  (switches telemetry off before any library is imported)
 from tests.support import servers
 
-for name in [name for name in os.environ if name.startswith(("SAGEMAKER_", "MMS_", "AWS_", "HF_TASK", "HF_MODEL_"))]:
+_NOT_INHERITED = ("SAGEMAKER_", "MMS_", "AWS_", "HF_TASK", "HF_MODEL_", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
+for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
     del os.environ[name]
 _cache = tempfile.TemporaryDirectory(prefix="engines-")
 os.environ.update(

@@ -59,6 +59,8 @@ class Usage(msgspec.Struct):
     """What answering took, for the front's metrics."""
 
     seconds: dict[str, float] = {}  # by step
+    spans: dict[str, tuple[float, float]] = {}  # when each step first began and last ended, on the monotonic clock
+    exceptions: list[tuple[str, str]] = []  # that the script has raised: the hook, and the exception's type
     truncated: int = 0  # texts truncated to the model's limit
     tokens: int = 0  # read by an encoder
     spent: dict[str, float] = {}  # of the request's budget
@@ -157,20 +159,20 @@ class Ended(msgspec.Struct, tag=True):
 
     number: int
     error: str | None = None
-    generation: GenerationUsage | None = None
+    usage: Usage | None = None  # of all of a stream
 
 
 Event = Answered | Started | Streamed | Ended
 
 
-def error_response(error: InferenceError) -> Response:
+def error_response(error: InferenceError, usage: Usage | None = None) -> Response:
     fallback = "BadRequestException" if error.status < 500 else "InternalServerException"
     message = error.message[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
     body = {"code": error.status, "type": _ERROR_TYPES.get(error.status, fallback), "message": message}
     headers = {"content-type": "application/json"}
     if error.status == 503:
         headers["retry-after"] = "1"
-    return Response(error.status, msgspec.json.encode(body), headers)
+    return Response(error.status, msgspec.json.encode(body), headers, usage or Usage())
 
 
 def value_in(body: bytes) -> Any:

@@ -69,6 +69,15 @@ class Settings:
     log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=parsers.log_level)
     progress: bool = _setting(True, SAGEMAKER_HF_PROGRESS=parsers.switch)
 
+    # Slow requests
+    slow_request_seconds: float = _setting(10.0, SAGEMAKER_HF_SLOW_REQUEST_SECONDS=parsers.seconds)
+    # OpenTelemetry's own. They may have been set for another program, so no value of theirs stops start-up.
+    otlp_endpoint: str | None = _setting(None, OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=str, OTEL_EXPORTER_OTLP_ENDPOINT=str)
+    otlp_protocol: str = _setting(
+        "http/protobuf", OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=str.lower, OTEL_EXPORTER_OTLP_PROTOCOL=str.lower
+    )
+    traces_exporter: str = _setting("otlp", OTEL_TRACES_EXPORTER=str.lower)
+
     # Speed
     engine: str | None = _setting(None, SAGEMAKER_HF_ENGINE=parsers.one_of(*ENGINES))
     precision: str | None = _setting(None, SAGEMAKER_HF_PRECISION=parsers.one_of(*PRECISIONS))

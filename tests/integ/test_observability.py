@@ -1,7 +1,14 @@
 import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from sagemaker_hf_inference.server.spans import open_exporter
+from sagemaker_hf_inference.settings import Settings
 from tests.support.models import with_script
 from tests.support.servers import Server, eventually, run_cli
 
@@ -64,3 +71,106 @@ def test_a_callers_text_stays_text(serve, server_kind, tmp_path):
     assert "MODEL_METRICS - Forged" not in server.log
     if server_kind == "mms":
         eventually(lambda: "Widgets.Count:7" in server.log and "PredictionTime.Milliseconds" in server.log)
+
+
+TROUBLED = """
+    import time
+    from sagemaker_hf_inference import InferenceError
+    def load_fn(model_dir): pass
+    def predict_fn(data, model):
+        if data == "refuse": raise InferenceError("Not on Sundays.", 422)
+        if data == "fail": raise OSError("no disk")
+        if data == "slow": time.sleep(0.3)
+        return data
+    def postprocess_fn(prediction, accept):
+        def pieces():
+            yield "a"
+            raise KeyError("b")
+        return pieces() if prediction == "break" else prediction
+"""
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+@pytest.fixture(scope="module")
+def collector():
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            sent = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
+            for resource in sent.resource_spans:
+                self.server.services |= {one.key: one.value.string_value for one in resource.resource.attributes}
+                self.server.spans += [span for scope in resource.scope_spans for span in scope.spans]
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as server:
+        server.spans, server.services = [], {}
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def troubled(server_kind, collector, tmp_path_factory):
+    environ = {
+        "SAGEMAKER_HF_SLOW_REQUEST_SECONDS": 0.29,
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+        "OTEL_SERVICE_NAME": "tickets",
+        "OTEL_BSP_SCHEDULE_DELAY": 20,
+    }
+    model = with_script(tmp_path_factory.mktemp("model"), TROUBLED)
+    with Server(model, "--server", server_kind, "--workers", 1, **environ) as server:
+        yield server
+
+
+def test_a_slow_request_shows_where_its_time_went(troubled):
+    before = troubled.metric("request_seconds_sum")
+    timing = troubled.invoke("slow", headers={"X-Request-Id": "snail"}).headers["server-timing"]
+    spent = {name: float(value) for name, value in (part.split(";dur=") for part in timing.split(", "))}
+    assert list(spent) == ["queue", "preprocess", "predict", "postprocess", "total"]
+    assert 300 <= spent["predict"] <= spent["total"]
+    eventually(lambda: "[snail] Slow request: POST '/invocations' on 'model' gave 200" in troubled.log)
+    assert troubled.metric("request_seconds_sum") - before >= 0.3
+    assert "server-timing" not in troubled.client.get("/ping").headers
+
+
+def test_exceptions_are_counted_and_only_unforeseen_ones_have_a_traceback(troubled):
+    assert troubled.invoke("refuse").status_code == 422
+    eventually(lambda: "predict_fn refused the request with 422: Not on Sundays." in troubled.log)
+    assert "Traceback" not in troubled.log
+    assert [troubled.invoke("fail").status_code for _ in range(2)] == [500, 500]
+    eventually(lambda: "OSError: no disk" in troubled.log and "Traceback" in troubled.log)
+    with pytest.raises(httpx.RemoteProtocolError):
+        troubled.invoke("break")
+    kinds = [("predict_fn", "InferenceError"), ("predict_fn", "OSError"), ("postprocess_fn", "KeyError")]
+    series = [f'hook_exceptions_total{{hook="{hook}",model="model",type="{kind}"}}' for hook, kind in kinds]
+    assert list(map(troubled.metric, series)) == [1, 2, 1]
+
+
+def test_spans_continue_the_callers_trace(troubled, collector):
+    def spans_of(trace):
+        return {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
+
+    troubled.client.post("/predictions/model", json="a", headers={"traceparent": f"00-{'1' * 32}-{PARENT}-00"})
+    troubled.client.post("/predictions/model", json="slow", headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
+    eventually(lambda: len(spans_of(TRACE)) == 5)
+    spans = spans_of(TRACE)
+    whole, predict = spans.pop("POST /predictions/{name}"), spans["predict"]
+    assert whole.parent_span_id.hex() == PARENT
+    assert {name: span.parent_span_id for name, span in spans.items()} == dict.fromkeys(
+        ["queue", "preprocess", "predict", "postprocess"], whole.span_id
+    )
+    assert whole.start_time_unix_nano < predict.start_time_unix_nano < predict.end_time_unix_nano - 0.3e9
+    assert (collector.services["service.name"], spans_of("1" * 32)) == ("tickets", {})
+
+
+@pytest.mark.parametrize(
+    "environ", [{}, {"OTEL_SERVICE_NAME": "a"}, {"OTEL_EXPORTER_OTLP_ENDPOINT": "a", "OTEL_TRACES_EXPORTER": "none"}]
+)
+def test_without_a_collector_nothing_is_exported(environ):
+    assert open_exporter(Settings.read(environ)) is None
+
+
+def test_a_collector_without_the_extra_is_a_warning(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http.trace_exporter", None)
+    assert open_exporter(Settings(otlp_endpoint="http://127.0.0.1")) is None
+    assert "needs the 'otel' extra" in caplog.text

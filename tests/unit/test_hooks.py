@@ -88,7 +88,7 @@ def test_what_postprocess_returns(script, returned, body, content_type):
         ("errors.UnsupportedFormatError('x')", 415),
     ],
 )
-def test_an_errors_type_decides_the_status_and_its_traceback_is_logged(script, caplog, raised, status):
+def test_an_errors_type_decides_the_status_and_whether_a_traceback_is_logged(script, caplog, raised, status):
     service = script(f"""
         from mms.service import PredictionException
         from sagemaker_inference import errors
@@ -98,7 +98,7 @@ def test_an_errors_type_decides_the_status_and_its_traceback_is_logged(script, c
     """)
     response = service.send({"inputs": "private words"})
     assert response.status == json.loads(response.body)["code"] == status
-    assert "in predict_fn" in caplog.text
+    assert ("in predict_fn" in caplog.text) == (not raised.startswith("InferenceError"))
     assert "private words" not in caplog.text + response.body.decode()
 
 

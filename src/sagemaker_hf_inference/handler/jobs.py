@@ -30,5 +30,4 @@ class StreamJob:
     wait: Wait | None = None
 
     def ended(self, error: str | None = None) -> Ended:
-        usage = self.stream.head.usage.generation
-        return Ended(self.number, error, usage if usage.new_tokens else None)
+        return Ended(self.number, error, self.stream.head.usage)

@@ -284,7 +284,7 @@ class Scheduler:
         if stream and stream.collected is None:
             self._events.append(stream.ended(error.message))
         else:
-            self._events.append(Answered(number, error_response(error)))
+            self._events.append(Answered(number, error_response(error, stream.stream.head.usage if stream else None)))
 
     def _drop(self, number: int) -> bool:
         if stream_job := self._streams.pop(number, None):

@@ -237,9 +237,7 @@ class HandlerService:
             Limit.ANSWER_BYTES.check(len(body), self.settings)
             return exchange.response(body, content_type)
         except InferenceError as error:
-            response = error_response(error)
-            response.usage = exchange.usage
-            return response
+            return error_response(error, exchange.usage)
 
     def _transform(self, hook: Hook, exchange: Exchange) -> tuple[Body, str]:
         with self._step("predict", exchange):

@@ -15,7 +15,7 @@ from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
 from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.messages import Description, Usage
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import UserModelError
 from sagemaker_hf_inference.tasks.guards import caller
@@ -42,11 +42,11 @@ class Step:
     def __enter__(self) -> None:
         self._steps.context.request_processor, caller.current = self._processors, self._caller
         self._caller.thread = threading.current_thread()
-        self._token, self._started = logs.request_id.set(self._log_id), time.perf_counter()
+        self._token, self._started = logs.request_id.set(self._log_id), time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Add up the time, and give any failure its status. sys.exit() in a hook must not end the worker either."""
-        self._add_time(time.perf_counter() - self._started)
+        self._add_time(self._started)
         try:
             raise_if_interrupted()
             if isinstance(error, Interrupted):
@@ -54,7 +54,7 @@ class Step:
             if error is None:
                 error, self._caller.refusal_in_thread = self._caller.refusal_in_thread, None
             if error is not None:
-                raise self._steps.report(error, self._name) from None
+                raise self._steps.report(error, self._name, self._exchanges[0].usage) from None
         finally:
             logs.request_id.reset(self._token)
 
@@ -67,14 +67,17 @@ class Step:
                         wait = next(work)
                     except StopIteration as end:
                         return end.value
-                paused = time.perf_counter()
+                paused = time.monotonic()
                 yield wait
                 if wait:  # its generator has worked for it meanwhile
-                    self._add_time(time.perf_counter() - paused)
+                    self._add_time(paused)
 
-    def _add_time(self, seconds: float) -> None:
+    def _add_time(self, since: float) -> None:
+        name, now = self._name, time.monotonic()
         for exchange in self._exchanges:
-            exchange.usage.seconds[self._name] = exchange.usage.seconds.get(self._name, 0) + seconds
+            seconds, spans = exchange.usage.seconds, exchange.usage.spans
+            seconds[name] = seconds.get(name, 0) + now - since
+            spans[name] = spans[name][0] if name in spans else since, now
 
 
 class Steps:
@@ -86,8 +89,8 @@ class Steps:
     def __call__(self, name: str, *exchanges: Exchange) -> Step:
         return Step(self, name, exchanges)
 
-    def report(self, error: BaseException, step: str) -> InferenceError:
-        """Log a failure, and give what its caller is told."""
+    def report(self, error: BaseException, step: str, usage: Usage) -> InferenceError:
+        """Log a failure, note it in `usage` if it is the script's, and give what its caller is told."""
         hook_name = self._description.steps[step]
         is_ours = hook_name == "default"
         name = f"The default {step} step" if is_ours else hook_name
@@ -99,11 +102,19 @@ class Steps:
         if not is_ours and transformers4.may_be_the_cause(error):
             verdict = InferenceError(f"{verdict.message.rstrip('.')}. {transformers4.ADVICE}", verdict.status)
         level = logging.ERROR if verdict.status >= 500 else logging.WARNING
-        if is_ours and isinstance(error, InferenceError):
+        if not is_ours:
+            usage.exceptions.append((self._culprit(step), type(error).__name__))
+        hides_a_fault = not is_ours and verdict.status >= 500 and error.__cause__
+        if isinstance(error, InferenceError) and not hides_a_fault:
             logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)
         else:
             logger.log(level, "%s failed, which gives %d", name, verdict.status, exc_info=error)
         return InferenceError(self.settings.without_secrets(verdict.message), verdict.status)
+
+    def _culprit(self, step: str) -> str:
+        """The hook whose code has run in a step. In a default step, that is what an earlier hook returned."""
+        steps = self._description.steps
+        return next((steps[one] for one in (step, "predict", "load") if steps[one] != "default"), "model")
 
     def _ran_script(self, error: BaseException) -> bool:
         folder = os.path.dirname(self._description.script or "") + os.sep

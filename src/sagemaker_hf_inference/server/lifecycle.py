@@ -20,13 +20,15 @@ from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.routes import management
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.offload import in_thread
+from sagemaker_hf_inference.server.spans import open_exporter
 from sagemaker_hf_inference.server.startup import open_registry
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 26  # SageMaker kills the container 30 s after SIGTERM
-_LAST_REPLIES_SECONDS = 1
+_LAST_REPLIES_SECONDS = _LAST_SPANS_SECONDS = 1
 _KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
 
 
@@ -62,8 +64,8 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
         others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
             doors = [(main, serving_routes(registry)), *others]
-            uploads = Uploads(settings)
-            servers = {_HttpServer(create_app(registry, uploads, routes), settings): own for own, routes in doors}
+            app_for = partial(create_app, registry, Uploads(settings), spans=(spans := open_exporter(settings)))
+            servers = {_HttpServer(app_for(routes), settings): own for own, routes in doors}
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
                 _load_and_hold(registry, source, _url(host, settings.port[0]), reload_is_asked)
@@ -83,6 +85,9 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
             await asyncio.wait([serving], timeout=_LAST_REPLIES_SECONDS)
             serving.cancel()
             holding.cancel()
+            if spans:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(in_thread(spans.flush), _LAST_SPANS_SECONDS)
             with contextlib.suppress(asyncio.CancelledError):
                 await holding
 

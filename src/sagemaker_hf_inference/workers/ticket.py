@@ -6,8 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request, error_response
+from sagemaker_hf_inference.messages import Request, Usage, error_response
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+
+
+@dataclass
+class Timing:
+    """Where a request's time has gone. It is apart from the ticket so that keeping it keeps no body alive."""
+
+    queued_at: float = field(default_factory=lambda: time.monotonic())
+    taken_at: float | None = None  # by a worker
+    usage: Usage | None = None
 
 
 @dataclass(eq=False)
@@ -15,7 +24,7 @@ class Ticket:
     request: Request
     pin: object = None  # the version of the model that must answer, if not any
     answer: asyncio.Future[Answer] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-    queued_at: float = field(default_factory=lambda: time.monotonic())
+    timing: Timing = field(default_factory=Timing)
     attempts: int = 0
     is_suspect: bool = False  # a worker died while it held this one and others
     stream: LiveStream | None = None

@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from sagemaker_hf_inference.messages import Answered, Ended, Event, GenerationUsage, Started, Streamed, Usage
+from sagemaker_hf_inference.messages import Answered, Ended, Event, Started, Streamed, Usage
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.ticket import Loss, Ticket
@@ -98,11 +96,11 @@ class Worker:
         if isinstance(event, Answered | Ended):
             del self.held[number]
             ticket.stop_worker = None
-        if isinstance(event, Ended) and event.generation:
-            self._report(Usage(generation=event.generation), ticket)
+        if isinstance(event, Ended) and event.usage:
+            self._report(event.usage, ticket)
         if isinstance(event, Answered):
-            ticket.settle(event.response)
             self._report(event.response.usage, ticket)
+            ticket.settle(event.response)
         elif isinstance(event, Started) and ticket.answer.done():
             self.send(link.Cancel(number))
         elif isinstance(event, Started):
@@ -110,8 +108,8 @@ class Worker:
             ticket.stream = LiveStream(
                 event.head, lambda size: self.send(link.Credit(number, size)), stop, self._timeout
             )
+            ticket.timing.usage = event.head.usage  # so far; the metrics wait for the stream's end
             ticket.settle(ticket.stream)
-            self._on_usage(replace(event.head.usage, generation=GenerationUsage()))  # which comes with its end
         elif ticket.stream and isinstance(event, Streamed):
             ticket.stream.put(event.piece)
         elif ticket.stream and isinstance(event, Ended):
@@ -119,7 +117,8 @@ class Worker:
 
     def _report(self, usage: Usage, ticket: Ticket) -> None:
         if usage.generation.first_token_at:
-            usage.generation.first_token_seconds = usage.generation.first_token_at - ticket.queued_at
+            usage.generation.first_token_seconds = usage.generation.first_token_at - ticket.timing.queued_at
+        ticket.timing.usage = usage
         self._on_usage(usage)
 
     def _check_progress(self) -> None:

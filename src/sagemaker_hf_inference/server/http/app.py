@@ -24,6 +24,7 @@ from sagemaker_hf_inference.server.http.routes import (
 )
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.spans import SpanExporter
 
 
 async def _scrape(http: Request) -> Response:
@@ -39,8 +40,8 @@ def serving_routes(registry: Registry) -> list[Route]:
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 
 
-def create_app(registry: Registry, uploads: Uploads, routes: list[Route]) -> ASGIApp:
+def create_app(registry: Registry, uploads: Uploads, routes: list[Route], spans: SpanExporter | None = None) -> ASGIApp:
     handlers = dict.fromkeys([InferenceError, StartupError, HTTPException, ClientDisconnect, Exception], error_reply)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.state.registry, app.state.uploads, app.state.batch_delays = registry, uploads, {}
-    return Middleware(app, registry)
+    return Middleware(app, registry, spans)

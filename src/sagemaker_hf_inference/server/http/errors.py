@@ -15,12 +15,12 @@ from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_s
 
 logger = logging.getLogger(__name__)
 
-_CALLER_LEFT = 499  # as nginx logs it; nobody receives it
+CALLER_LEFT = 499  # as nginx logs it; nobody receives it
 
 
 async def error_reply(http: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CALLER_LEFT)
+        return Response(status_code=CALLER_LEFT)
     headers, path = getattr(error, "headers", None) or {}, http.scope["path"]
     if isinstance(error, HTTPException):
         advice = f"It takes {headers['Allow']}." if "Allow" in headers else "Send predictions to POST /invocations."

@@ -1,9 +1,8 @@
-"""What holds for every route: the key, the request's id, its count and its log line."""
+"""What holds for every route: the key, the request's id, and the reports of its status and its time."""
 
 import hmac
 import logging
 import re
-import time
 import uuid
 
 from starlette.datastructures import Headers
@@ -12,55 +11,84 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http.errors import error_reply
+from sagemaker_hf_inference.server.http.errors import CALLER_LEFT, error_reply
 from sagemaker_hf_inference.server.http.routes import open_inference
 from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.spans import SpanExporter
+from sagemaker_hf_inference.server.trace import Trace, current_trace
 
 logger = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_PROBES = ("/ping", *open_inference.PROBES)  # load balancers have no key
+_PROBES = ("/ping", "/health", *open_inference.PROBES)  # load balancers have no key
 
 
 class Middleware:
-    """Asks for the key, gives each request an id for its reply and its log lines, and counts it."""
-
-    def __init__(self, app: ASGIApp, registry: Registry) -> None:
-        self._app, self._key, self._requests = app, registry.settings.api_key, registry.metrics.requests
+    def __init__(self, app: ASGIApp, registry: Registry, spans: SpanExporter | None) -> None:
+        self._app, self._registry, self._spans = app, registry, spans
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, started = Headers(scope=scope), time.perf_counter()
+        headers, trace, status = Headers(scope=scope), Trace(), CALLER_LEFT
         given = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id") or ""
         request_id = given if _USABLE_ID.fullmatch(given) else str(uuid.uuid4())
 
-        async def send_with_id(message: Message) -> None:
+        async def send_with_ours(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
                 others = [header for header in message["headers"] if header[0] != b"x-request-id"]
                 message["headers"] = [*others, (b"x-request-id", request_id.encode())]
-                self._note(scope, message["status"], time.perf_counter() - started)
+                if trace.model:
+                    message["headers"].append((b"server-timing", trace.server_timing().encode()))
+                self._report_status(scope, status := message["status"], trace)
             await send(message)
 
-        token = logs.request_id.set(request_id)
+        id_token, trace_token = logs.request_id.set(request_id), current_trace.set(trace)
         try:
-            if self._admits(scope["path"], headers):
-                await self._app(scope, receive, send_with_id)
-            else:
-                refusal = InferenceError("This server needs its key, in the header Authorization: Bearer KEY.", 401)
-                reply = await error_reply(Request(scope), refusal)
-                reply.headers["www-authenticate"] = "Bearer"
-                await reply(scope, receive, send_with_id)
+            app = self._app if self._admits(scope, headers) else _ask_for_key
+            await app(scope, receive, send_with_ours)
         finally:
-            logs.request_id.reset(token)
+            if trace.model:
+                self._report_time(scope, status, trace)
+                if self._spans:
+                    self._spans.export(trace, _route_of(scope), status, request_id, headers)
+            current_trace.reset(trace_token)
+            logs.request_id.reset(id_token)
 
-    def _admits(self, path: str, headers: Headers) -> bool:
-        if not self._key or path in _PROBES:
+    def _admits(self, scope: Scope, headers: Headers) -> bool:
+        key = self._registry.settings.api_key
+        is_page = (scope["method"], scope["path"]) == ("GET", "/")  # which holds no data, and asks for the key itself
+        if not key or is_page or scope["path"] in _PROBES:
             return True
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+        return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
 
-    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+    def _report_status(self, scope: Scope, status: int, trace: Trace) -> None:
         is_work = scope["method"] in ("POST", "PUT") and scope["path"] not in _PROBES
         if is_work:
-            self._requests.labels(status).inc()
+            self._registry.metrics.requests.labels(status).inc()
         level = logging.INFO if status >= 400 and is_work else logging.DEBUG
-        logger.log(level, "%s %r gave %d in %.0f ms", scope["method"], scope["path"][:100], status, seconds * 1000)
+        logger.log(level, "%s %r gave %d in %.0f ms", scope["method"], scope["path"][:100], status, trace.seconds * 1e3)
+
+    def _report_time(self, scope: Scope, status: int, trace: Trace) -> None:
+        seconds = trace.seconds
+        if trace.model in self._registry.models:  # else its series have been removed
+            self._registry.metrics.request_seconds.labels(trace.model).observe(seconds)
+        if seconds > self._registry.settings.slow_request_seconds:
+            parts = ", ".join(f"{name} {phase.seconds:.2f} s" for name, phase in trace.phases().items())
+            call = f"{scope['method']} {scope['path'][:100]!r}"
+            logger.warning("Slow request: %s on %r gave %d in %.2f s (%s)", call, trace.model, status, seconds, parts)
+
+
+def _route_of(scope: Scope) -> str:
+    """The method and the path, with a placeholder for each of its parameters, such as the model's name."""
+    path = scope["path"]
+    for name, value in scope["path_params"].items():
+        path = re.sub(f"/{re.escape(value)}(?=[/:]|$)", f"/{{{name}}}", path, count=1)
+    return f"{scope['method']} {path}"
+
+
+async def _ask_for_key(scope: Scope, receive: Receive, send: Send) -> None:
+    refusal = InferenceError("This server needs its key, in the header Authorization: Bearer KEY.", 401)
+    reply = await error_reply(Request(scope), refusal)
+    reply.headers["www-authenticate"] = "Bearer"
+    await reply(scope, receive, send)

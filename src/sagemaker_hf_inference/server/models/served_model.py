@@ -16,6 +16,7 @@ from sagemaker_hf_inference.messages import Request, Response, Usage
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
+from sagemaker_hf_inference.server.trace import current_trace
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.pool import Listener
 from sagemaker_hf_inference.workers.streams import Answer
@@ -153,6 +154,8 @@ class ServedModel(Listener):
     def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Ticket]]:
         self._require_open(pin)
         tickets = [Ticket(request, pin) for request in requests]
+        if trace := current_trace.get():
+            trace.follow(self.name, [ticket.timing for ticket in tickets])
         try:
             for ticket in tickets:
                 self.queue.put(ticket, ticket.size)
@@ -197,7 +200,8 @@ class ServedModel(Listener):
                 if batch := self.queue.take(min(worker.room, share), max(idle, 1), fits):
                     self._metrics.batch_size.labels(self.name).observe(len(batch))
                     for ticket in batch:
-                        self._metrics.queue_seconds.labels(self.name).observe(time.monotonic() - ticket.queued_at)
+                        ticket.timing.taken_at = now = time.monotonic()
+                        self._metrics.queue_seconds.labels(self.name).observe(now - ticket.timing.queued_at)
                     deployment.pool.submit(worker, batch)
 
     def _fits(self, deployment: Deployment, worker: Worker, max_bytes: float, ticket: Ticket) -> bool:
