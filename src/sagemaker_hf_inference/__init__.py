@@ -7,10 +7,11 @@ from sagemaker_hf_inference import libraries as _libraries
 from sagemaker_hf_inference.errors import AwsError, InferenceError
 
 if TYPE_CHECKING:
+    from sagemaker_hf_inference import testing
     from sagemaker_hf_inference.aws.endpoints.delete import delete
     from sagemaker_hf_inference.aws.endpoints.deploy import deploy
 
-__all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy"]
+__all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy", "testing"]
 
 _Model = TypeVar("_Model")
 
@@ -29,7 +30,9 @@ def accelerate(model: _Model) -> _Model:
 
 
 def __getattr__(name: str) -> Any:
-    """Give `deploy` and `delete` on first use, so that only those who deploy import boto3."""
+    """Give `deploy`, `delete` and `testing` on first use, so that a script imports neither boto3 nor the server."""
+    if name == "testing":
+        return _import_module(f"{__name__}.testing")
     if name not in ("delete", "deploy"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_import_module(f"{__name__}.aws.endpoints.{name}"), name)

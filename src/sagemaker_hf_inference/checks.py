@@ -1,8 +1,9 @@
 """Checks for the plain values that a caller sends. Each can say what it expects, for the refusal."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError
@@ -19,9 +20,19 @@ class Check:
     members: Mapping[str, "Check"] | None = None  # of an object whose names are known
     binds_only_callers: bool = False  # as other values work too, but a caller is not trusted with them
     drops_null: bool = False  # as the library would take it for a value, and fail
+    schema: Mapping[str, Any] = field(default_factory=dict, compare=False)  # JSON Schema, as far as that can say it
 
     def __or__(self, other: "Check") -> "Check":
-        return Check(f"{self.expected}, or {other.expected}", lambda value: self.accepts(value) or other.accepts(value))
+        return Check(
+            f"{self.expected}, or {other.expected}",
+            lambda value: self.accepts(value) or other.accepts(value),
+            schema={"anyOf": [self.schema, other.schema]},
+        )
+
+    def described(self) -> dict[str, Any]:
+        """Its JSON Schema, with words for what that cannot say."""
+        members = {"properties": {name: one.described() for name, one in self.members.items()}} if self.members else {}
+        return {**self.schema, **members, "description": self.expected}
 
     def check(self, name: str, value: Any) -> None:
         if not self.accepts(value):
@@ -30,7 +41,9 @@ class Check:
 
 def whole(lowest: int = 1, highest: int = _MAX_INT32) -> Check:
     return Check(
-        f"a whole number from {lowest} to {highest}", lambda value: type(value) is int and lowest <= value <= highest
+        f"a whole number from {lowest} to {highest}",
+        lambda value: type(value) is int and lowest <= value <= highest,
+        schema={"type": "integer", "minimum": lowest, "maximum": highest},
     )
 
 
@@ -38,6 +51,7 @@ def number(lowest: float = 0, highest: float = 1e6) -> Check:
     return Check(
         f"a number from {lowest:g} to {highest:g}",
         lambda value: type(value) in (int, float) and lowest <= value <= highest,
+        schema={"type": "number", "maximum": highest} | ({"minimum": lowest} if math.isfinite(lowest) else {}),
     )
 
 
@@ -45,17 +59,23 @@ def text(longest: int = _MAX_TEXT_LENGTH, shortest: int = 0) -> Check:
     return Check(
         f"a text of {shortest} to {longest} characters" if shortest else f"a text of up to {longest} characters",
         lambda value: isinstance(value, str) and shortest <= len(value) <= longest and not has_surrogate(value),
+        schema={"type": "string", "minLength": shortest, "maxLength": longest},
     )
 
 
 def matching(pattern: str, expected: str) -> Check:
-    return Check(expected, lambda value: text(200).accepts(value) and bool(re.fullmatch(pattern, value)))
+    return Check(
+        expected,
+        lambda value: text(200).accepts(value) and bool(re.fullmatch(pattern, value)),
+        schema={"type": "string", "pattern": f"^(?:{pattern})$"},
+    )
 
 
 def one_of(*choices: str, any_case: bool = False) -> Check:
     return Check(
         f"one of {', '.join(choices)}",
         lambda value: isinstance(value, str) and (value.lower() if any_case else value) in choices,
+        schema={"enum": list(choices)},
     )
 
 
@@ -66,6 +86,7 @@ def list_of(item: Check, longest: int, shortest: int = 0) -> Check:
         lambda value: (
             isinstance(value, list | tuple) and shortest <= len(value) <= longest and all(map(item.accepts, value))
         ),
+        schema={"type": "array", "items": item.schema, "minItems": shortest, "maxItems": longest},
     )
 
 
@@ -75,11 +96,12 @@ def pair_of(first: Check, second: Check) -> Check:
         lambda value: (
             isinstance(value, list | tuple) and len(value) == 2 and first.accepts(value[0]) and second.accepts(value[1])
         ),
+        schema={"type": "array", "prefixItems": [first.schema, second.schema], "minItems": 2, "maxItems": 2},
     )
 
 
 def object_of(members: Mapping[str, Check]) -> Check:
-    return Check("an object", lambda value: isinstance(value, dict), members)
+    return Check("an object", lambda value: isinstance(value, dict), members, schema={"type": "object"})
 
 
 def for_callers(check: Check) -> Check:
@@ -95,7 +117,7 @@ def has_surrogate(value: str) -> bool:
     return not value.isascii() and bool(_SURROGATE.search(value))
 
 
-FLAG = Check("true or false", lambda value: isinstance(value, int) and value in (0, 1))
+FLAG = Check("true or false", lambda value: isinstance(value, int) and value in (0, 1), schema={"type": "boolean"})
 # For each new set of these, transformers builds a table over its whole vocabulary, which grows with their lengths.
 STOP_TEXTS = text(64, 1) | list_of(text(64, 1), 16)
 

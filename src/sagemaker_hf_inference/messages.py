@@ -35,6 +35,8 @@ class Request(msgspec.Struct):
     wants_whole: bool = False  # a streamed answer is then collected in the worker
     fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
     wants_tokens: bool = False  # what a hook makes of a stream is then sent as tokens, for a protocol to write
+    query: str = ""  # of the URL, which may hold the parameters for a body that cannot
+    only_tokenizes: bool = False  # no hook and no model then sees it
 
 
 class GenerationUsage(msgspec.Struct):
@@ -74,6 +76,22 @@ class Response(msgspec.Struct):
     usage: Usage = msgspec.field(default_factory=Usage)
 
 
+class ModelFacts(msgspec.Struct):
+    """What the front, which imports no framework, must know of a loaded model. None is unknown."""
+
+    engine: str | None = None
+    precision: str | None = None
+    max_tokens: int | None = None  # that it reads at once
+    labels: int | None = None
+    is_multi_label: bool = False
+    has_tokenizer: bool = False
+    has_chat_template: bool = False
+    mask_token: str | None = None
+    needs_prefix: bool = False  # to tell it its task, as T5 does
+    medium: str | None = None  # image, audio or video, if that is what "inputs" is
+    parameters: dict[str, Any] | None = None  # the JSON Schema of each that the task checks
+
+
 class Description(msgspec.Struct):
     """How a loaded model is served."""
 
@@ -90,6 +108,10 @@ class Description(msgspec.Struct):
     reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
     lacks_scores: bool = False  # whether tokens come without their log probabilities
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
+    facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
+
+    def uses_defaults(self, *steps: str) -> bool:
+        return all(self.steps[step] == "default" for step in steps)
 
 
 FinishReason = Literal["eos_token", "stop_sequence", "length"]

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +84,13 @@ def core_list(text: str) -> tuple[int, ...]:
     if not all(end.isdecimal() and len(end) < 4 for span in spans for end in span):
         raise ValueError("a core or a range of them, such as 0-3")
     return tuple(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
+
+
+def origins(text: str) -> tuple[str, ...]:
+    given = tuple(part.strip().lower().removesuffix("/") for part in text.split(","))
+    if not all(re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s]+", origin) for origin in given):
+        raise ValueError("origins such as https://app.example.com or http://localhost:3000, with commas, or *")
+    return given
 
 
 def ports(text: str) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,10 @@ class Settings:
     name: str = _setting("model", SAGEMAKER_HF_NAME=str)
     server: str = _setting("native", SAGEMAKER_HF_SERVER=parsers.one_of(*SERVERS))
     multi_model: bool = _setting(False, SAGEMAKER_HF_MULTI_MODEL=parsers.switch, SAGEMAKER_MULTI_MODEL=parsers.switch)
+    models: str | None = _setting(None, SAGEMAKER_HF_MODELS=str)
     model_store: str | None = _setting(None, SAGEMAKER_HF_MODEL_STORE=str)
     api_key: str | None = _setting(None, secret=True, SAGEMAKER_HF_API_KEY=str)
+    allow_origins: tuple[str, ...] | None = _setting(None, SAGEMAKER_HF_ALLOW_ORIGINS=parsers.origins)
     log_format: str = _setting("text", SAGEMAKER_HF_LOG_FORMAT=parsers.one_of("text", "json"))
     vmargs: str = _setting("", SAGEMAKER_MODEL_SERVER_VMARGS=str)
     log_level: int = _setting(logging.INFO, SAGEMAKER_CONTAINER_LOG_LEVEL=parsers.log_level)
@@ -163,6 +165,17 @@ class Settings:
         if flags:
             raise TypeError(f"No such settings: {', '.join(flags)}")
         return cls(**(UNLIMITED_ROWS if values.get("batch_job") else {}) | values)
+
+    def with_absolute_paths(self) -> "Settings":
+        """A copy for a worker, which runs in the model's folder."""
+        cache, samples = (path and os.path.abspath(os.path.expanduser(path)) for path in (self.cache, self.samples))
+        return replace(self, cache=cache, samples=samples)
+
+    def overridden(self, texts: Mapping[str, str], place: str) -> "Settings":
+        """A copy with other values, which are parsed as their variables would be. `place` says where they stand."""
+        parser_of = {setting.name: next(iter(setting.metadata["variables"].values())) for setting in fields(self)}
+        values = {name: _parse(f"{place}, {name}", text, parser_of[name]) for name, text in texts.items() if text}
+        return replace(self, **values)
 
     @property
     def secrets(self) -> list[str]:

@@ -43,6 +43,11 @@ def run_example(path, *arguments):
     return subprocess.check_output([sys.executable, EXAMPLES / path, *arguments], text=True).splitlines()
 
 
+def test_the_pytest_example():
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "pytest"]
+    assert "3 passed" in subprocess.check_output(command, text=True, env=os.environ | {"SAGEMAKER_HF_ENGINE": "torch"})
+
+
 def test_triton_classifier(tmp_path):
     pytest.importorskip("tritonclient")
     models.tiny("BertForSequenceClassification", tmp_path / "original")

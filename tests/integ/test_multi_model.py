@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from tests.support.models import with_script
+from tests.support.models import RANKING, with_script
 from tests.support.servers import BIN, Server, eventually
 
 SCRIPT = "import os, helper\ndef load_fn(model_dir): pass\ndef predict_fn(data, model): return helper.WORD, os.getpid()"
@@ -47,8 +47,18 @@ def test_scripts_that_share_a_module_name_run_side_by_side(server, load, store):
 
 
 def test_an_unknown_field_is_logged_and_the_model_is_loaded(server, load, store):
-    reply = server.client.post("/models", json={"model_name": "one", "url": str(store / "one"), "task": "fill-mask"})
-    assert (reply.status_code, "the field 'task' is unknown" in server.log) == (200, True)
+    reply = server.client.post("/models", json={"model_name": "one", "url": str(store / "one"), "colour": "red"})
+    assert (reply.status_code, "the field 'colour' is unknown" in server.log) == (200, True)
+
+
+def test_a_hub_model_with_its_own_task_script_and_precision(server, load, store):
+    with_script(store / "best", "def postprocess_fn(prediction, accept): return prediction[0]['index']")
+    fields = {"model_name": "rank", "url": RANKING, "task": "text-ranking", "code": "best/code", "engine": "torch"}
+    assert "precision is 'int4'" in server.client.post("/models", json=fields | {"precision": "int4"}).text
+    assert server.client.post("/models", json=fields, headers={"Origin": "https://a.example"}).status_code == 403
+    assert server.client.post("/models", json=fields | {"precision": "fp32"}).status_code == 200
+    asked = {"inputs": {"query": "Who makes honey?", "texts": ["The ferry is late.", "Bees make honey."]}}
+    assert server.client.post("/models/rank/invoke", json=asked).json() == 1
 
 
 def test_refusals_leave_the_server_healthy(server, load):

@@ -95,6 +95,27 @@ def tapas(folder):
     transformers.TapasTokenizer(str(models.from_hub(models.EMBEDDINGS) / "vocab.txt")).save_pretrained(folder)
 
 
+def diffusion(folder):
+    import diffusers
+
+    blocks = {"block_out_channels": [8], "norm_num_groups": 4}
+    unet = diffusers.UNet2DConditionModel(
+        8, down_block_types=["CrossAttnDownBlock2D"], up_block_types=["CrossAttnUpBlock2D"], cross_attention_dim=32,
+        attention_head_dim=2, **blocks,
+    )  # fmt: skip
+    text_encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**SMALL, max_position_embeddings=512))
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    parts = diffusers.AutoencoderKL(**blocks), text_encoder, models.tokenizer(), unet, scheduler, None, None
+    diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(folder)
+
+
+def upscaler(folder):
+    made("Swin2SRForImageSuperResolution", image_size=32, embed_dim=8, depths=[1], num_heads=[2]).save_pretrained(
+        folder
+    )
+    models.save_image_processor(folder)
+
+
 ENTAILMENT = {"label2id": {"contradiction": 0, "entailment": 1}, "id2label": {0: "contradiction", 1: "entailment"}}
 CASES = {
     "text-classification": Case(bert("ForSequenceClassification"), "A fine day."),

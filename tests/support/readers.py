@@ -15,15 +15,18 @@ from pathlib import Path
 
 import numpy as np
 
-from sagemaker_hf_inference.codecs import compression, json_format, media_types
+from sagemaker_hf_inference.codecs import compression, json_format, media_types, query
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.protocols import (
     chat,
+    inference_endpoints,
     open_inference,
     openai,
+    tei,
     tf_serving,
     tgi,
     torchserve,
@@ -88,6 +91,23 @@ def forms(data):
     torchserve.recognised(*torchserve.from_form(data, "multipart/form-data; boundary=b", SETTINGS))
 
 
+TASKS_AT_THE_ROOT = (
+    *("text-generation", "text-classification", "sentence-embeddings", "summarization", "text-to-audio"),
+    *("visual-question-answering", "document-question-answering", "automatic-speech-recognition"),
+)
+
+
+def described(task):
+    return Description(
+        None, dict.fromkeys(["load", "preprocess", "predict", "postprocess"], "default"), task, None, True
+    )
+
+
+def queries(data):
+    text = data.decode(errors="replace")
+    json.dumps([query.read_query(text), query.read_attributes({query.CUSTOM_ATTRIBUTES: text})])
+
+
 def calls(data):
     for read, *more in (
         [tf_serving.read_call],
@@ -95,7 +115,9 @@ def calls(data):
         [chat.read_call, True],
         [chat.read_call, False],
         [chat._chat_call_in],
-        [tgi.read_call, "/", "text-generation"],
+        [tgi.read_call, False, "text-generation"],
+        *([operation.read, described("text-classification")] for operation in tei.OPERATIONS.values()),
+        *([inference_endpoints.read_call, "a=1", described(task)] for task in TASKS_AT_THE_ROOT),
     ):
         with contextlib.suppress(InferenceError):
             if tools := getattr(read(data, *more, SETTINGS), "tools", None):
@@ -192,7 +214,12 @@ EXAMPLES = {
         b'{"inputs": {"input_ids": [[1]], "a": [2]}, "input": ["a"], "dimensions": 2, "encoding_format": "float"}',
         b'{"messages": [{"role": "user", "content": [{"text": "a"}]}], "prompt": "a", "n": 2, "stop": ["a"], '
         b'"seed": 1, "temperature": 0.5, "max_tokens": 3, "stream_options": {"include_usage": true}}',
+        b'{"inputs": [["a"], ["b", "c"]], "query": "a", "texts": ["b"], "truncate": true, "return_text": true}',
+        b'{"inputs": "a", "question": "b", "truncation_direction": "Left", "parameters": {"generate_parameters": {}, '
+        b'"generation_parameters": {"a": 1}, "word_boxes": [], "top_k": 1}}',
+        b'{"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]}',
     ],
+    queries: [b"top_k=2&labels=a,b&x=%5B1%5D&x=True", b'a=1; b=c,d, e={"f": [1]}', b'{"parameters": {"a": NaN}}'],
     compressed: [gzip.compress(b"ab" * 300) + gzip.compress(b"")],
     arrays: [_npy(np.eye(2)), _npy(np.array(["a", "bc"])), _npy(np.zeros(2, [("a", "i4", (2,))]))],
     images: [file_of(picture(size=(4, 4)), kind) for kind in ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP", "PPM")],

@@ -5,6 +5,7 @@ import transformers
 from PIL import Image
 
 from tests.support import models
+from tests.support.every_task import diffusion, upscaler
 from tests.support.generation import GREEDY, events_of
 from tests.support.media import file_of, in_base64, picture, tone
 from tests.support.services import load_service
@@ -101,8 +102,8 @@ def test_visual_question_answering(load, tmp_path):
 
 
 def test_image_to_image(load, tmp_path):
-    config = transformers.Swin2SRConfig(image_size=32, embed_dim=8, depths=[1], num_heads=[2], upscale=2)
-    service = load(saved(transformers.Swin2SRForImageSuperResolution(config), tmp_path))
+    upscaler(tmp_path)
+    service = load(tmp_path)
     response = service.send(file_of(picture()), "image/png", accept="image/jpeg")
     assert Image.open(io.BytesIO(response.body), formats=["JPEG"]).size == (64, 64)
 
@@ -117,17 +118,7 @@ def test_a_long_recording_is_read_to_its_end(load):
 
 
 def test_text_to_image(load, tmp_path):
-    import diffusers
-
-    blocks = {"block_out_channels": [8], "norm_num_groups": 4}
-    unet = diffusers.UNet2DConditionModel(
-        8, down_block_types=["CrossAttnDownBlock2D"], up_block_types=["CrossAttnUpBlock2D"], cross_attention_dim=32,
-        attention_head_dim=2, **blocks,
-    )  # fmt: skip
-    text_encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**SMALL, max_position_embeddings=512))
-    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    parts = diffusers.AutoencoderKL(**blocks), text_encoder, models.tokenizer(), unet, scheduler, None, None
-    diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False).save_pretrained(tmp_path)
+    diffusion(tmp_path)
     service, parameters = load(tmp_path), {"num_inference_steps": 2, "seed": 1, "width": 16, "height": 8}
     response = service.send({"inputs": "a kite", "parameters": parameters}, accept="image/png")
     assert Image.open(io.BytesIO(response.body), formats=["PNG"]).size == (16, 8)

@@ -13,10 +13,15 @@ import transformers
 
 from sagemaker_hf_inference.codecs.json_format import write_json
 from tests.support import every_task, models
+from tests.support.clients import client_for
 from tests.support.faulty_folders import edit_json
 from tests.support.media import in_base64, picture
 from tests.support.services import close_to, load_service
-from tests.unit.test_statuses import (  # noqa: F401  (they run on this module's cases too)
+from tests.unit.test_every_task_over_http import (  # noqa: F401  (they run on this module's cases too)
+    test_hugging_faces_client_gets_the_documented_type,
+    test_the_openapi_document_is_true,
+)
+from tests.unit.test_statuses import (  # noqa: F401  (likewise)
     test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known,
     test_no_input_gives_a_500,
     test_no_parameter_gives_a_500,
@@ -31,6 +36,12 @@ OTHER_NAMES = {"sentence-similarity", "sentence-ranking"}
 def case(request, tmp_path_factory):
     CASES[request.param].save(folder := tmp_path_factory.mktemp("case"))
     return CASES[request.param], load_service(folder, HF_TASK=request.param.partition(",")[0])
+
+
+@pytest.fixture(scope="module", params=CASES)
+def served(request, tmp_path_factory):
+    with client_for(request.param, CASES[request.param], tmp_path_factory.mktemp("case")) as client:
+        yield request.param.partition(",")[0], CASES[request.param], client
 
 
 def opened(inputs):

@@ -37,12 +37,8 @@ Server = Annotated[str | None, Option(metavar="|".join(SERVERS), help="What runs
 
 
 def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
-    """Read the settings and set up the log. Paths are made absolute, as workers run in the model's folder."""
-    settings = Settings.read(os.environ, **flags)
-    if settings.cache:
-        settings = replace(settings, cache=os.path.abspath(os.path.expanduser(settings.cache)))
-    if settings.samples:
-        settings = replace(settings, samples=os.path.abspath(os.path.expanduser(settings.samples)))
+    """Read the settings and set up the log."""
+    settings = Settings.read(os.environ, **flags).with_absolute_paths()
     if quiet and not os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL"):
         settings = replace(settings, log_level=logging.WARNING)
     logs.configure(settings, log_to)

@@ -13,13 +13,15 @@ def serve() -> None:
     import uvloop
 
     from sagemaker_hf_inference.server import lifecycle
+    from sagemaker_hf_inference.server.models.specs import specs_for
 
     settings = common.start(sys.stdout)
     source = settings.model_id or str(Path(settings.base_dir, "model").absolute())
     starts_empty = settings.multi_model or (
         settings.management_port and not settings.model_id and not any(Path(source).glob("*"))
     )
-    uvloop.run(lifecycle.serve(None if starts_empty else source, settings, settings.host or "0.0.0.0"))
+    specs = specs_for([] if starts_empty or settings.models else [source], settings)
+    uvloop.run(lifecycle.serve(specs, settings, settings.host or "0.0.0.0"))
 
 
 def main() -> None:

@@ -111,6 +111,6 @@ def _lines(text: str, settings: Settings, read: Callable[[str], Any]) -> Decoded
     lines = [(number, line) for number, line in enumerate(split_lines(text), 1) if line.strip() or settings.batch_job]
     Limit.INPUTS.check(len(lines), settings)
     if not lines:
-        raise InferenceError('The body is empty. Send a request such as {"inputs": "some text"} on each line.')
+        raise InferenceError("The body has only blank lines. Send one request on each line.")
     readers: list[Reader] = [partial(read, line) if line.strip() else read_blank_line for _, line in lines]
     return Decoded(readers, [number for number, _ in lines])

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_ou
 from sagemaker_hf_inference.handler import acceleration, script
 from sagemaker_hf_inference.handler.compat import aliases, torchserve, transformers4
 from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.facts import facts_of
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
@@ -131,6 +132,7 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task, *, knows_chat: bool) 
     steps = {step: hook.name if hook else "default" for step, hook in by_step.items()}
     batches = hooks.may_overlap and (hooks.predict_batch is not None or task.batches)
     description = Description(model.script, steps, task.name, task.engine_name, batches, tensors=task.tensors())
+    description.facts = facts_of(task)
     if isinstance(task, Generation) and steps["predict"] == "default":
         description.streams = task.can_stream and (knows_chat or not hooks.postprocess)
         description.reads_parameters = task.reads_parameters

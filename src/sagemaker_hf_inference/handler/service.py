@@ -17,10 +17,12 @@ from sagemaker_hf_inference.handler.exchange import Exchange, Record, Stream
 from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
+from sagemaker_hf_inference.handler.outside_parameters import with_outside_parameters
 from sagemaker_hf_inference.handler.overlap.batcher import CallBatcher, Work
 from sagemaker_hf_inference.handler.pieces import first_piece_ready
 from sagemaker_hf_inference.handler.replies import Body, as_line, read_reply
 from sagemaker_hf_inference.handler.steps import Steps
+from sagemaker_hf_inference.handler.tokenizing import tokenize
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Request, Response, error_response
 from sagemaker_hf_inference.settings import Settings
@@ -54,7 +56,7 @@ class HandlerService:
     def open(self, request: Request) -> Exchange:
         """Preprocess a request, as far as is needed to tell its cost. Never raises."""
         exchange = Exchange(request, self.settings, has_own_postprocess=bool(self.hooks.postprocess))
-        if self.hooks.transform:
+        if self.hooks.transform or request.only_tokenizes:
             return exchange
         if hook := self.hooks.preprocess:
             exchange.split(Decoded([partial(self._call_on_body, hook, exchange)]))
@@ -62,9 +64,10 @@ class HandlerService:
             try:
                 with self._step("preprocess", exchange):
                     fields, takes_files = self.task.csv_fields, self.task.takes_files
-                    exchange.split(
-                        decode(request.body, exchange.content_type, self.settings, fields, takes_files=takes_files)
+                    decoded = decode(
+                        request.body, exchange.content_type, self.settings, fields, takes_files=takes_files
                     )
+                    exchange.split(with_outside_parameters(decoded, exchange, self.task))
             except InferenceError as error:
                 exchange.error = error
         # Reading many is work that must be pausable, and overlapped hooks start in their own threads.
@@ -77,6 +80,8 @@ class HandlerService:
     def cost_of(self, exchange: Exchange) -> float:
         """About how many calls of the model an open request will take."""
         count = len(exchange.records)
+        if exchange.request.only_tokenizes:
+            return len(exchange.request.body) / _BYTES_IN_A_PASS
         if self.hooks.predict_batch or self.batcher:
             return count / self.settings.batch_size
         if self._has_own_prediction:
@@ -228,7 +233,10 @@ class HandlerService:
 
     def _respond(self, exchange: Exchange) -> Pausable[Response | Stream]:
         try:
-            if self.hooks.transform:
+            body: Body
+            if exchange.request.only_tokenizes:
+                body, content_type = (yield from tokenize(self.task, exchange)), media_types.JSON
+            elif self.hooks.transform:
                 body, content_type = self._transform(self.hooks.transform, exchange)
             else:
                 body, content_type = yield from self._postprocess(exchange)

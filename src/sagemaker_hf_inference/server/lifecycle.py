@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,12 @@ from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.server import reloading
-from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
+from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, allowing_origins, create_app, serving_routes
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.routes import management
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.models.specs import ModelSpec
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.spans import open_exporter
 from sagemaker_hf_inference.server.startup import open_registry
@@ -46,8 +47,8 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-async def serve(source: str | None, settings: Settings, host: str) -> None:
-    """Serve until SIGTERM or SIGINT. Raises StartupError if the model cannot be served, at first or later."""
+async def serve(models: Sequence[ModelSpec], settings: Settings, host: str) -> None:
+    """Serve until SIGTERM or SIGINT. Raises StartupError if a model cannot be served, at first or later."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -63,12 +64,13 @@ async def serve(source: str | None, settings: Settings, host: str) -> None:
         ]
         others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
-            doors = [(main, serving_routes(registry)), *others]
             app_for = partial(create_app, registry, Uploads(settings), spans=(spans := open_exporter(settings)))
-            servers = {_HttpServer(app_for(routes), settings): own for own, routes in doors}
+            apps = [(main, allowing_origins(app_for(serving_routes(registry)), settings.allow_origins))]
+            apps += [(listeners, app_for(routes)) for listeners, routes in others]
+            servers = {_HttpServer(app, settings): listeners for listeners, app in apps}
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
-                _load_and_hold(registry, source, _url(host, settings.port[0]), reload_is_asked)
+                _load_and_hold(registry, models, _url(host, settings.port[0]), reload_is_asked)
             )
             signalled = asyncio.create_task(signals.get())
             await asyncio.wait([serving, holding, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -96,18 +98,30 @@ async def _serve_all(servers: dict[_HttpServer, list[socket.socket]]) -> None:
     await asyncio.gather(*(server.serve(listeners) for server, listeners in servers.items()))
 
 
-async def _load_and_hold(registry: Registry, source: str | None, url: str, reload_is_asked: asyncio.Event) -> None:
-    """Load the model and keep it current. Ends only by raising the reason why nothing can be served."""
-    if source:
-        registry.main_name = registry.settings.name
-        await registry.load(registry.main_name, source, registry.settings)
+async def _load_and_hold(
+    registry: Registry, models: Sequence[ModelSpec], url: str, reload_is_asked: asyncio.Event
+) -> None:
+    """Load the models and keep them current. Ends only by raising the reason why one cannot be served."""
+    registry.expect([model.name for model in models])
+    for model in models:  # in turn, as each must see how much memory the others have left
+        try:
+            await registry.load(model.name, model.source, model.settings)
+        except StartupError as error:
+            raise StartupError(f"{model.name}: {error}", error.status) if len(models) > 1 else error from None
     await registry.backend.until_started()
     registry.has_started = True
-    logger.info("Ready: %s", f"POST {url}/invocations" if source else f"{url}, with no model yet")
+    logger.info("Ready: %s", _how_to_call(registry, url))
     registry.in_background(reloading.reload_when_asked(registry, reload_is_asked))
     if registry.settings.reload:
         registry.in_background(reloading.reload_on_change(registry))
     raise await registry.backend.failure
+
+
+def _how_to_call(registry: Registry, url: str) -> str:
+    if not registry.own_names:
+        return f"{url}, with no model yet"
+    route = "/invocations" if registry.main_name else f"/models/NAME/invoke for {', '.join(registry.own_names)}"
+    return f"POST {url}{route}, or open {url} in a browser"
 
 
 def _on_hang_up(reload: Callable[[], None], stop: Callable[[], None]) -> None:

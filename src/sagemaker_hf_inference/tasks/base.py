@@ -98,9 +98,6 @@ class Task:
 
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
         """Check a record. `is_callers` says whether a parameter's name came from the request, and not from a hook."""
-        if isinstance(data, np.ndarray) and data.dtype.kind == "U":
-            Limit.INPUTS.check(data.size, self.settings)
-            data = data.tolist()
         if not isinstance(data, dict):
             data = {"inputs": data}
         if not isinstance(given := data.get("parameters"), dict | None):
@@ -113,6 +110,9 @@ class Task:
             given = check_parameters(given, known, is_callers)
             defaults = check_parameters(defaults, known, lambda name: False)
         inputs = data["inputs"] if "inputs" in data else {key: data[key] for key in data if key != "parameters"}
+        if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "U":
+            Limit.INPUTS.check(inputs.size, self.settings)
+            inputs = inputs.tolist()
         return Call(inputs, defaults | given, budget, stream)
 
     def warn_of_ignored(self, data: Any, call: Call) -> None:
@@ -175,6 +175,12 @@ class Task:
             raise self.wrong_input(value)
         require_encodable(value)
         return value
+
+    def as_read(self, text: str, prompt_name: str | None) -> str:
+        """A text as the tokenizer would be given it."""
+        if prompt_name:
+            raise InferenceError('This model has no prompts. Leave out "prompt_name".')
+        return text
 
     def wrong_input(self, value: Any) -> WrongInputError:
         return WrongInputError(

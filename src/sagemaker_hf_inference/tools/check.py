@@ -11,8 +11,8 @@ def describe(source: str, settings: Settings) -> Description:
 
     async def load() -> Description:
         async with local_model(source, settings) as model:
-            assert model.current.description
-            return model.current.description
+            assert model.description
+            return model.description
 
     return uvloop.run(load())
 

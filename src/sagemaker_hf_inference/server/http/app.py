@@ -1,7 +1,10 @@
 """The ASGI applications: the routes of all protocols, behind the middleware."""
 
+from collections.abc import Sequence
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -13,11 +16,14 @@ from sagemaker_hf_inference.server.http.errors import error_reply
 from sagemaker_hf_inference.server.http.middleware import Middleware
 from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.server.http.routes import (
+    about,
+    inference_endpoints,
     multi_model,
     open_inference,
     openai,
     sagemaker,
     sagemaker_runtime,
+    tei,
     tf_serving,
     tgi,
     torchserve,
@@ -35,8 +41,9 @@ METRICS_ROUTES = [Route("/metrics", _scrape)]
 
 
 def serving_routes(registry: Registry) -> list[Route]:
-    protocols = (sagemaker, sagemaker_runtime, open_inference, torchserve, tf_serving, openai, tgi)
+    protocols = (sagemaker, about, sagemaker_runtime, open_inference, torchserve, tf_serving, openai, tgi, tei)
     routes = [*(route for protocol in protocols for route in protocol.ROUTES), *METRICS_ROUTES]
+    routes += inference_endpoints.ROUTES  # last, as it takes any other POST below /models/
     return [*routes, *multi_model.ROUTES] if registry.settings.multi_model else routes
 
 
@@ -45,3 +52,10 @@ def create_app(registry: Registry, uploads: Uploads, routes: list[Route], spans:
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.state.registry, app.state.uploads, app.state.batch_delays = registry, uploads, {}
     return Middleware(app, registry, spans)
+
+
+def allowing_origins(app: ASGIApp, origins: Sequence[str] | None) -> ASGIApp:
+    """Let these web pages call `app`. It goes outside the key's check, as a browser asks first without the key."""
+    if not origins:
+        return app
+    return CORSMiddleware(app, origins, ["GET", "POST", "PUT", "DELETE"], ["*"], expose_headers=["*"])

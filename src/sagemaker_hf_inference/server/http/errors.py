@@ -9,9 +9,10 @@ from starlette.responses import Response
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.messages import error_response
+from sagemaker_hf_inference.server.http.model_choice import own_path
 from sagemaker_hf_inference.server.http.replies import reply_with
 from sagemaker_hf_inference.server.http.requests import registry_of
-from sagemaker_hf_inference.server.protocols import open_inference, openai, tf_serving, tgi
+from sagemaker_hf_inference.server.protocols import open_inference, openai, tei, tf_serving, tgi
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ CALLER_LEFT = 499  # as nginx logs it; nobody receives it
 async def error_reply(http: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CALLER_LEFT)
-    headers, path = getattr(error, "headers", None) or {}, http.scope["path"]
+    headers, path = getattr(error, "headers", None) or {}, own_path(http)
     if isinstance(error, HTTPException):
         advice = f"It takes {headers['Allow']}." if "Allow" in headers else "Send predictions to POST /invocations."
         error = InferenceError(f"There is no {http.method} {path[:100]}. {advice}", error.status_code)
@@ -31,7 +32,7 @@ async def error_reply(http: Request, error: Exception) -> Response:
     elif not isinstance(error, InferenceError):
         error = InferenceError("The server failed. Its log has the traceback.", 500)
     response = error_response(error)
-    bodies = (protocol.error_body(path, error) for protocol in (open_inference, tf_serving, openai, tgi))
+    bodies = (protocol.error_body(path, error) for protocol in (open_inference, tf_serving, openai, tgi, tei))
     if own_shape := next(filter(None, bodies), None):
         response.body = write_json(own_shape)
     reply = reply_with(response)

@@ -9,11 +9,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Request, Response
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
-from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
+from sagemaker_hf_inference.server.http.requests import read_body, request_as_sent, request_for
 from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
@@ -21,27 +20,16 @@ from sagemaker_hf_inference.server.protocols import chat
 from sagemaker_hf_inference.server.protocols.invocations import Written, require_answer
 
 
-def model_in_path(http: HttpRequest) -> ServedModel:
-    """The model that a path names, if it is at the version named there."""
-    model, asked = registry_of(http).named(http.path_params["name"]), http.path_params.get("version")
-    if asked is not None and not is_same_version(asked, model.version):
-        raise InferenceError(f"{model.name} has no version {asked[:20]}. Its version is {model.version}.", 404)
-    return model
-
-
-def is_same_version(one: str, other: str) -> bool:
-    """Whether two versions are the same. Protocols write one as 1 or as 1.0."""
-    return one.removesuffix(".0") == other.removesuffix(".0")
-
-
 def json_request(http: HttpRequest) -> Request:
     """A request with no body yet, for the JSON that a protocol has made of a call."""
     return request_for(http, b"", content_type=media_types.JSON, accept=media_types.JSON)
 
 
-async def invoke_all(http: HttpRequest, model: ServedModel, pin: Version, bodies: Sequence[bytes]) -> list[Response]:
+async def invoke_all(
+    http: HttpRequest, model: ServedModel, pin: Version, bodies: Sequence[bytes], empty: Request | None = None
+) -> list[Response]:
     """The answers to one call's bodies. The call has one status and one budget, so the first refusal ends it."""
-    empty = replace(json_request(http), parts=len(bodies))
+    empty = replace(empty or json_request(http), parts=len(bodies))
 
     async def gather() -> list[Response]:
         responses: list[Response] = []
@@ -67,5 +55,5 @@ async def reply_from(responses: Sequence[Response], write: Callable[..., Written
 
 async def pass_through(http: HttpRequest, model: ServedModel) -> HttpResponse:
     """Give the model the request as it came, and the caller the answer as it comes."""
-    request = request_for(http, await read_body(http))
+    request = request_as_sent(http, await read_body(http))
     return reply_with(await while_connected(http, chat.invoke(model, request)))

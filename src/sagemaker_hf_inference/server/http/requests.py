@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
 from sagemaker_hf_inference import logs
@@ -34,6 +35,11 @@ async def read_options(http: HttpRequest) -> dict[str, Any]:
     if len(body := await read_body(http)) > _MAX_OPTIONS_BYTES:
         raise InferenceError(f"This call takes a few options, in up to {_MAX_OPTIONS_BYTES} bytes.", 413)
     return read_object(body, registry_of(http).settings) if body else {}
+
+
+def request_as_sent(http: HttpRequest, body: bytes, **headers: str) -> Request:
+    """Like `request_for`, for a body that no protocol has translated, whose parameters may be in the query."""
+    return replace(request_for(http, body, **headers), query=http.scope["query_string"].decode(errors="replace"))
 
 
 def request_for(http: HttpRequest, body: bytes, **headers: str) -> Request:

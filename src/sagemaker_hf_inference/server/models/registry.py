@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
@@ -26,8 +27,9 @@ class Registry:
         self.backend, self.settings = backend, settings
         self.metrics = Metrics()
         self.models: dict[str, ServedModel] = {}
-        self.main_name: str | None = None  # of the model that the server was started for
+        self.own_names: list[str] = []  # of the models that the server was started for
         self.has_started = False
+        self._was_started_for_one = False
         self._deployer = Deployer(backend)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._retiring: dict[Deployment, asyncio.Task[Any]] = {}
@@ -35,13 +37,23 @@ class Registry:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether the server's own model can answer. Trouble in another must not get the instance replaced."""
-        return self.has_started and (self.main_name is None or self.models[self.main_name].is_healthy)
+        """Whether the server's own models can answer. Trouble in another must not get the instance replaced."""
+        return self.has_started and all(self.models[name].is_healthy for name in self.own_names)
+
+    @property
+    def main_name(self) -> str | None:
+        """The model that answers a request which names none. Among several, a guess would give wrong answers."""
+        return self.own_names[0] if self._was_started_for_one and self.own_names else None
+
+    def expect(self, names: Sequence[str]) -> None:
+        """Note the models that the server is started for."""
+        self.own_names, self._was_started_for_one = list(names), len(names) == 1
 
     def main_model(self) -> ServedModel:
         if self.has_started and self.main_name is None:
-            route = "/models/NAME/invoke" if self.settings.multi_model else "/predictions/NAME"
-            raise InferenceError(f"This server has no model of its own. Name a loaded one: POST {route}.", 404)
+            raise InferenceError(
+                f"Name the model, as in POST /models/NAME/invoke, or by TargetModel. Loaded: {self._listed()}.", 404
+            )
         return self.named(self.main_name or "")
 
     def named(self, name: str) -> ServedModel:
@@ -49,8 +61,7 @@ class Registry:
             return self.models[name]
         if not self.has_started or name in self._changing:
             raise InferenceError("The model is still loading. Try again shortly.", 503)
-        known = ", ".join(list(self.models)[:5]) or "none"
-        raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {known}.", 404)
+        raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {self._listed()}.", 404)
 
     def require_free(self, name: str) -> None:
         if name in self.models or name in self._changing:
@@ -108,7 +119,7 @@ class Registry:
         model = self.named(name)
         async with self._change(name):
             del self.models[name]
-            self.main_name = None if name == self.main_name else self.main_name
+            self.own_names = [other for other in self.own_names if other != name]
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*map(model.drain, model.deployments)), _UNLOAD_SECONDS)
             model.close("The model was unloaded.")
@@ -139,6 +150,9 @@ class Registry:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._deployer.stop_all()
+
+    def _listed(self) -> str:
+        return listed(list(self.models), 5) or "none"
 
     @asynccontextmanager
     async def _change(self, name: str) -> AsyncIterator[None]:
@@ -179,7 +193,7 @@ class Registry:
         await self._until_settled(name)
         if name not in self.models or not self.models[name].current.pool.failure:
             return
-        if name == self.main_name:
+        if name in self.own_names:
             self.backend.give_up(failure)
         else:  # a 404 makes SageMaker load it again
             logger.error("%r can no longer be loaded, and is removed. %s", name, failure)

@@ -12,7 +12,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.messages import Request, Response, Usage
+from sagemaker_hf_inference.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
@@ -52,6 +52,10 @@ class ServedModel(Listener):
     @property
     def settings(self) -> Settings:
         return self.current.settings
+
+    @property
+    def description(self) -> Description | None:
+        return self.current.description
 
     @property
     def version(self) -> str:

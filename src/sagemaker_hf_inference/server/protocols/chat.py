@@ -15,6 +15,7 @@ from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Alternative, Request, Response, Token, error_response
+from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.completion import CompletionCall, Delta, Deltas, generate
@@ -55,7 +56,7 @@ def _call_in(given: dict[str, Any], is_chat: bool, settings: Settings) -> Comple
     if given.get("tools") and not is_chat:
         raise InferenceError('"tools" go with messages. Send them to /v1/chat/completions.')
     return CompletionCall(
-        str(given.get("model")),
+        str(given.get("model") or ""),
         is_chat,
         list(map(json.dumps, prompts)),
         each,
@@ -64,12 +65,13 @@ def _call_in(given: dict[str, Any], is_chat: bool, settings: Settings) -> Comple
         has_logprobs=logprobs_in(given, is_chat=is_chat) is not None,
         stream=bool(given.get("stream")),
         with_usage=isinstance(options := given.get("stream_options"), dict) and bool(options.get("include_usage")),
+        has_pictures=is_chat and isinstance(prompts[0][0]["content"], list),
     )
 
 
-async def invoke(model: ServedModel, request: Request) -> Reply:
+async def invoke(model: ServedModel, request: Request, pin: Version | None = None) -> Reply:
     """The answer to a request for /invocations, which may be one of OpenAI's chat calls."""
-    body, description = request.body, model.current.description
+    body, description = request.body, model.description
     if description and description.takes_chat_calls and b'"messages"' in body:
         try:
             is_json = content_type_of(request.headers.get("content-type"), body).kind == media_types.JSON
@@ -77,7 +79,7 @@ async def invoke(model: ServedModel, request: Request) -> Reply:
                 return await answer(model, request, call)
         except InferenceError as error:
             return error_response(error)
-    return as_reply(await model.answer(request))
+    return as_reply(await model.answer(request, pin))
 
 
 async def answer(model: ServedModel, request: Request, call: CompletionCall) -> Reply:

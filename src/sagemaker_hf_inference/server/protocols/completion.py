@@ -24,6 +24,7 @@ _OUR_PARAMETERS = {
     "frequency_penalty": "frequency_penalty",
     "sequence_bias": "logit_bias",
 }
+_TASKS_WITH_PICTURES = ("image-text-to-text", "any-to-any")
 
 
 @dataclass
@@ -37,6 +38,7 @@ class CompletionCall:
     has_logprobs: bool
     stream: bool
     with_usage: bool
+    has_pictures: bool
 
 
 @dataclass
@@ -84,8 +86,11 @@ async def generate(model: ServedModel, empty: Request, call: CompletionCall) -> 
 
 
 def _require_support(call: CompletionCall, description: Description | None) -> None:
-    ours = ["tools"] * bool(call.tools) + [name for own, name in _OUR_PARAMETERS.items() if own in call.options]
-    if (ours := ours + ["logprobs"] * call.has_logprobs) and not (description and description.reads_parameters):
+    if call.has_pictures and task_of(description) not in _TASKS_WITH_PICTURES:
+        raise InferenceError("This model reads only text. Leave out the pictures, or serve one for image-text-to-text.")
+    is_used = {"tools": bool(call.tools), **{name: own in call.options for own, name in _OUR_PARAMETERS.items()}}
+    ours = [name for name, value in (is_used | {"logprobs": call.has_logprobs}).items() if value]
+    if ours and not (description and description.reads_parameters):
         raise InferenceError(f'"{ours[0]}" needs the default prediction on a stock PyTorch pipeline. Leave it out.')
     if call.has_logprobs and description and description.lacks_scores:
         raise InferenceError('The chip draws this model\'s tokens, and gives no scores. Leave out "logprobs".')
@@ -103,6 +108,7 @@ class _Choices:
         self._streams = bool(deployment.description and deployment.description.streams)
         if not self._streams and task_of(deployment.description) == "text-generation":
             self._options = self._options | {"return_full_text": False}
+        self._reads_pictures = task_of(deployment.description) in _TASKS_WITH_PICTURES
         self._empty = replace(
             empty,
             parts=len(call.prompts) * call.each,
@@ -143,16 +149,15 @@ class _Choices:
 
     async def _texts(self, choice: int, options: dict[str, Any]) -> Deltas:
         own = options | ({"seed": (options["seed"] + choice) % 2**64} if "seed" in options else {})
+        own = _for_pictures(own) if self._reads_pictures else own
         body = body_with(self._call.prompts[choice // self._call.each], members_of(own), stream=self._streams)
         answer = await self._model.answer(replace(self._empty, body=body), self._version)
         stops = _Stops(options.get("stop", []))
         if isinstance(answer, Response):
             require_answer(answer)
             self._budget.add(answer.usage.spent)
-            text, usage = (
-                await offload(len(answer.body), _text_in, answer.body, self._model.name),
-                answer.usage.generation,
-            )
+            text = await offload(len(answer.body), _text_in, answer.body, self._model.name)
+            usage = answer.usage.generation
             released = stops.release(text, is_last=True)
             reason = "length" if released == text and usage.new_tokens == options.get("max_new_tokens") else "stop"
             yield Delta(choice, released, [], reason, usage.prompt_tokens, usage.new_tokens)
@@ -171,6 +176,13 @@ class _Choices:
                 if token.finish:
                     return
         raise InferenceError("The stream ended before its last token.", 500)
+
+
+def _for_pictures(options: dict[str, Any]) -> dict[str, Any]:
+    """The options as the pipelines with pictures take them. A stop text is cut off only afterwards."""
+    if "seed" in options and options.get("do_sample") is not False:
+        raise InferenceError('A model that reads pictures takes no "seed". Leave it out, or set "temperature" to 0.')
+    return {"generate_kwargs": {name: value for name, value in options.items() if name not in ("stop", "seed")}}
 
 
 def _text_in(body: bytes, model: str) -> str:

@@ -52,6 +52,15 @@ def check_fan_out(count: int, shared: str, settings: Settings) -> None:
     Limit.BODY_BYTES.check(count * len(shared), settings)
 
 
+def dense_vectors(answer: Any, count: int) -> list[list[float]] | None:
+    """The vector for each of so many texts, if that is what an answer holds."""
+    vectors = answer.get("embeddings") if isinstance(answer, dict) else answer
+    if not isinstance(vectors, list) or len(vectors) != count:
+        return None
+    are_dense = all(isinstance(row, list) and row and set(map(type, row)) <= {int, float} for row in vectors)
+    return vectors if are_dense else None
+
+
 def require_answer(response: Response, place: str = "") -> None:
     if response.status >= 400:
         raise InferenceError(place + message_in(response.body), response.status)

@@ -10,7 +10,7 @@ from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, dense_vectors, members_of
 from sagemaker_hf_inference.settings import Settings
 
 
@@ -35,14 +35,13 @@ def read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _Embedd
     if form not in ("float", "base64"):
         raise InferenceError('"encoding_format" must be float or base64.')
     shortened = {"dimensions": call["dimensions"], "normalize": True} if call.get("dimensions") is not None else {}
-    asked = _EmbeddingCall(str(call.get("model")), len(texts), form == "base64")
+    asked = _EmbeddingCall(str(call.get("model") or ""), len(texts), form == "base64")
     return body_with(json.dumps(texts), members_of(shortened)), asked
 
 
 def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> Written:
-    answer = value_in(bodies[0])
-    vectors: Any = answer.get("embeddings") if isinstance(answer, dict) else answer
-    if not _are_vectors(vectors, call.count):
+    vectors: Any = dense_vectors(value_in(bodies[0]), call.count)
+    if vectors is None:
         raise InferenceError(
             f"{call.model} does not give one dense vector for each text. "
             "Use /invocations, or serve an embedding model with --task sentence-embeddings."
@@ -54,16 +53,9 @@ def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> 
     return write_json({"object": "list", "model": call.model, "data": data, "usage": usage}), {}
 
 
-def _are_vectors(value: Any, count: int) -> bool:
-    rows = value if isinstance(value, list) and len(value) == count else [None]
-    return all(isinstance(row, list) and row and isinstance(row[0], int | float) for row in rows)
-
-
 def error_body(path: str, error: InferenceError) -> Any:
+    if not path.startswith("/v1/"):
+        return None
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     code = {401: "invalid_api_key", 404: "model_not_found"}.get(error.status)
-    return (
-        {"error": {"message": error.message, "type": kind, "param": None, "code": code}}
-        if path.startswith("/v1/")
-        else None
-    )
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": code}}

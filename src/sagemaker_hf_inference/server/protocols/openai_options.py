@@ -16,20 +16,29 @@ _MAX_ALTERNATIVES, _MAX_BIASES = 20, 1000
 
 
 def messages_in(call: dict[str, Any]) -> list[dict[str, Any]]:
+    """The chat. Each content is a text, unless there is a picture; then all are lists of parts, as processors want."""
     try:
         chat = list(map(_message, call["messages"]))
+        if all(part["type"] == "text" for message in chat for part in message["content"]):
+            chat = [one | {"content": "".join(part["text"] for part in one["content"])} for one in chat]
     except (KeyError, TypeError, AttributeError):
         chat = []
     if not chat:
-        raise InferenceError('"messages" must be a list of {"role", "content"}, with only text as content.')
+        raise InferenceError('"messages" must be a list of {"role", "content"}, with text and pictures as content.')
     return chat
+
+
+def _part(given: dict[str, Any]) -> dict[str, str]:
+    if given.get("type") == "image_url":
+        return {"type": "image", "image": given["image_url"]["url"]}
+    return {"type": "text", "text": given["text"]}
 
 
 def _message(given: dict[str, Any]) -> dict[str, Any]:
     content = (given.get("content") or "") if given.get("tool_calls") else given["content"]
     message: dict[str, Any] = {
         "role": {"developer": "system"}.get(given["role"], given["role"]),
-        "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
+        "content": list(map(_part, [{"text": content}] if isinstance(content, str) else content)),
     }
     if given.get("tool_calls"):
         message["tool_calls"] = [call | {"function": _function(call["function"])} for call in given["tool_calls"]]

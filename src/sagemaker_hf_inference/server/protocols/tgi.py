@@ -10,7 +10,7 @@ from sagemaker_hf_inference.server.protocols.invocations import Written, body_wi
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
-PATHS = ("/", "/generate", "/generate_stream")
+PATHS = ("/generate", "/generate_stream")
 _NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typical_p": (1,)}
 _TASKS = ("text-generation", "text2text-generation")
 
@@ -19,9 +19,12 @@ def generates(description: Description | None) -> bool:
     return task_of(description) in _TASKS
 
 
-def read_call(body: bytes, path: str, task: str | None, settings: Settings) -> tuple[bytes, bool]:
-    """The body for /invocations, and whether it asks for a stream."""
-    call = read_object(body, settings)
+def read_call(body: bytes, stream: bool, task: str | None, settings: Settings) -> bytes:
+    return translated(read_object(body, settings), stream, task, settings)
+
+
+def translated(call: dict[str, Any], stream: bool, task: str | None, settings: Settings) -> bytes:
+    """The body for /invocations."""
     if not isinstance(call.get("inputs"), str) or not isinstance(call.get("parameters"), dict | None):
         raise InferenceError('Send {"inputs": "a text", "parameters": {...}}.')
     given = {name: value for name, value in (call.get("parameters") or {}).items() if value is not None}
@@ -35,8 +38,7 @@ def read_call(body: bytes, path: str, task: str | None, settings: Settings) -> t
     if parameters.get("do_sample"):  # where a pipeline has 0.7 and 50
         defaults |= {"temperature": 1.0, "top_k": 0}
     defaults = {name: value for name, value in defaults.items() if name not in (settings.parameters or {})}
-    stream = path == "/generate_stream" or (path == "/" and call.get("stream") is True)
-    return body_with(json.dumps(call["inputs"]), members_of(defaults | parameters), stream=stream), stream
+    return body_with(json.dumps(call["inputs"]), members_of(defaults | parameters), stream=stream)
 
 
 def stream_in(answer: Answer) -> LiveStream:
@@ -46,15 +48,18 @@ def stream_in(answer: Answer) -> LiveStream:
     return answer
 
 
-def write_answer(bodies: list[bytes], in_list: bool) -> Written:
-    answer = value_in(bodies[0])
+def write_answer(bodies: list[bytes]) -> Written:
+    return write_json(generation_in(value_in(bodies[0]))), {}
+
+
+def generation_in(answer: Any) -> dict[str, Any]:
     answer = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
     answer = {"generated_text": answer} if isinstance(answer, str) else answer
     if not isinstance(answer, dict) or "generated_text" not in answer:
         raise InferenceError('This route answers with one "generated_text", and the model gave none. Use /invocations.')
-    return write_json([answer] if in_list else answer), {}
+    return answer
 
 
 def error_body(path: str, error: InferenceError) -> Any:
     kind = "validation" if error.status < 500 else "overloaded" if error.status == 503 else "generation"
-    return {"error": error.message, "error_type": kind} if path in PATHS and error.status != 405 else None
+    return {"error": error.message, "error_type": kind} if path in ("/", *PATHS) and error.status != 405 else None

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 
 from sagemaker_hf_inference.codecs.json_format import read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
+from sagemaker_hf_inference.codecs.query import read_attributes, read_query
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget
@@ -71,8 +72,9 @@ class Caller:
         """The keys and texts in JSON, and all the rest as one text. It is only read when a value is in doubt."""
         keys, texts, other = set[str](), set[str](), list[str]()
         for request in self._requests:
-            other += [unquote(value) for value in request.headers.values()]
-            for body in _readings_of(request):
+            other += [unquote(value) for value in request.headers.values()] + [unquote_plus(request.query)]
+            outside = json.dumps([read_query(request.query), read_attributes(request.headers)])
+            for body in (*_readings_of(request), outside):
                 for value in self._values_in(body, _MAX_NESTED_JSON, other):
                     if isinstance(value, dict):
                         keys.update(value)

@@ -50,7 +50,7 @@ def of_pipeline(pipeline: Any) -> Known:
     own = _of_templates(tuple(templates.items()) if isinstance(templates, dict) else (("default", templates),))
     if kind == "TextGeneration":
         return known | {"tokenizer_encode_kwargs": object_of(own | TOKENIZE)}
-    return own | known
+    return {**known, **own, **known}  # in this order, a refusal lists the usual names first
 
 
 @functools.cache

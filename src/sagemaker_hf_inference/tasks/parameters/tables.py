@@ -56,7 +56,7 @@ _TEMPERATURE = number(0, 0) | number(1e-6)  # a lower one makes the scores infin
 _NAME = text(100)
 SCALAR = FLAG | number(-1e6) | text()
 _TOP_K = {"top_k": whole()}
-_FUNCTION = {"function_to_apply": one_of("sigmoid", "softmax", "none", any_case=True)}
+SCORE_FUNCTION = {"function_to_apply": one_of("sigmoid", "softmax", "none", any_case=True)}
 _TRUNCATION = FLAG | one_of("longest_first", "only_first", "only_second", "do_not_truncate")
 _PADDING = FLAG | one_of("longest", "max_length", "do_not_pad")
 _DATA = list_of(Check("an object", lambda value: isinstance(value, dict)), 1000)  # for a chat template to print
@@ -71,6 +71,7 @@ _OPENED = Check("a file", lambda value: True)  # the task decodes it
 
 COMMON = {"batch_size": whole(), "num_workers": whole(0)}
 LENGTH = {"truncation": _TRUNCATION, "max_length": whole(2)}
+TRUNCATION_SIDE = {"truncation_side": one_of("left", "right")}  # only our own tasks know it
 _FITTING = {**LENGTH, "padding": _PADDING}
 TOKENIZE = {
     **_FITTING,
@@ -220,7 +221,7 @@ _ON_TEXT: dict[str, Known] = {
     "TextClassification": {
         **_HOSTED_API,
         **_TOP_K,
-        **_FUNCTION,
+        **SCORE_FUNCTION,
         **TOKENIZE,
         **_each("return_all_scores is_split_into_words", FLAG),
         "return_tensors": FLAG | _NAME,
@@ -275,7 +276,7 @@ _ON_TEXT: dict[str, Known] = {
     },
 }
 ON_FILES: dict[str, Known] = {
-    "ImageClassification": {**_TOP_K, **_FUNCTION},
+    "ImageClassification": {**_TOP_K, **SCORE_FUNCTION},
     "ImageFeatureExtraction": {
         **_each("pool return_tensors", FLAG),
         "image_processor_kwargs": object_of(_PROCESS_IMAGES),
@@ -321,7 +322,7 @@ ON_FILES: dict[str, Known] = {
     "ImageTextToText": _MULTIMODAL,
     "AnyToAny": {**_MULTIMODAL, "generation_mode": one_of("text", "image", "audio")},
     "Decision": {},
-    "AudioClassification": {**_TOP_K, **_FUNCTION},
+    "AudioClassification": {**_TOP_K, **SCORE_FUNCTION},
     "AutomaticSpeechRecognition": {
         **GENERATE,
         **_WHISPER,
@@ -332,7 +333,12 @@ ON_FILES: dict[str, Known] = {
         "chunk_length_s": number(0, 0) | number(1, 600),
         "stride_length_s": number(0, 300) | pair_of(number(0, 300), number(0, 300)),
     },
-    "VideoClassification": {**_TOP_K, **_FUNCTION, "num_frames": whole(1, 1024), "frame_sampling_rate": whole(1, 1000)},
+    "VideoClassification": {
+        **_TOP_K,
+        **SCORE_FUNCTION,
+        "num_frames": whole(1, 1024),
+        "frame_sampling_rate": whole(1, 1000),
+    },
 }
 BY_KIND = {
     **{kind: COMMON | known for kind, known in _ON_TEXT.items()},

@@ -1,7 +1,8 @@
 """Batched tasks on text, and the rule for texts longer than the model reads."""
 
 from abc import ABC
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -20,9 +21,8 @@ from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_
 
 # Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
 _PASSED_ON = ("add_special_tokens", "return_token_type_ids", "return_attention_mask", "split_special_tokens")
-_MAX_CHARACTERS_PER_TOKEN = (
-    32  # characters that count as a token even if they make none, as tokenizing them is work too
-)
+# So many characters count as a token even if they make none, as tokenizing them is work too.
+_MAX_CHARACTERS_PER_TOKEN = 32
 
 
 class TextTask(BatchedTask, ABC):
@@ -72,6 +72,9 @@ class TextTask(BatchedTask, ABC):
 
     def tokenize(self, budget: Budget, text: Any, pair: Any = None, /, **options: Any) -> tuple[Arrays, bool]:
         """The row for a text, and whether it was truncated. `options` are the tokenizer's, from the request."""
+        if side := options.pop("truncation_side", None):
+            with _truncating(self.model.tokenizer, side):
+                return self.tokenize(budget, text, pair, **options)
         given = [text] if pair is None else [text, pair]
         strategy, asked = options.pop("truncation", None), options.pop("max_length", None)
         if strategy in NO_TRUNCATION or (strategy is None and options.get("padding")):
@@ -121,6 +124,16 @@ class TextTask(BatchedTask, ABC):
             if type(error) is not Exception:  # the tokenizers library raises nothing more specific
                 raise
             raise InferenceError(f"The text cannot be truncated to {limit} tokens: {error}") from None
+
+
+@contextmanager
+def _truncating(tokenizer: Any, side: str) -> Iterator[None]:
+    """Truncate on this side. A tokenizer has it as an attribute, and takes no such argument."""
+    usual, tokenizer.truncation_side = tokenizer.truncation_side, side
+    try:
+        yield
+    finally:
+        tokenizer.truncation_side = usual
 
 
 def _too_long(size: str, limit: int) -> InferenceError:

@@ -13,6 +13,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels
+from sagemaker_hf_inference.tasks.parameters.tables import TRUNCATION_SIDE
 from sagemaker_hf_inference.tasks.text.base import TextTask
 
 _SCORE_CHARACTERS = len('{"label":"","score":0.5}')
@@ -22,6 +23,11 @@ _MAX_PLACEHOLDERS = 10  # for the label, in a template
 class TextClassification(TextTask):
     csv_fields: Sequence[Fields] = (("text", "text_pair"),)
     example = '"some text"}, a list of texts, or for pairs {"inputs": {"text": "one", "text_pair": "another"}'
+
+    @cached_property
+    def known_parameters(self) -> Mapping[str, Check] | None:
+        known = super().known_parameters
+        return {**known, **TRUNCATION_SIDE} if known and self.batches else known
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         super().estimate_texts(call, budget)

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.text.classification import TextClassification
 from sagemaker_hf_inference.tasks.text.labels import ranked
-from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for
+from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
 
 RANKING = {"return_documents": checks.FLAG, **PROMPTS}
 FIELDS = ("query", "texts", "text", "text_pair")
@@ -41,6 +41,9 @@ class CrossEncoder(TextClassification):
         if length := self._layout.encoder.get("max_seq_length"):
             self.model.tokenizer.model_max_length = length
         super().prepare(options)
+
+    def as_read(self, text: str, prompt_name: str | None) -> str:
+        return prompted(text, prompt_name, self._layout)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         shared = len(prompt_for(call.parameters, self._layout))

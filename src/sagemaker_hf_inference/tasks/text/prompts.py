@@ -9,6 +9,12 @@ from sagemaker_hf_inference.models.sentence_layout import Layout
 PROMPTS = dict.fromkeys(["prompt", "prompt_name"], checks.text())
 
 
+def prompted(text: str, prompt_name: str | None, layout: Layout) -> str:
+    """A text as sentence-transformers gives it to the tokenizer."""
+    whole = prompt_for({"prompt_name": prompt_name}, layout) + text
+    return whole.lower() if layout.encoder.get("do_lower_case") else whole
+
+
 def prompt_for(parameters: dict[str, Any], layout: Layout) -> str:
     if parameters.get("prompt") is not None:
         return parameters["prompt"]

@@ -20,12 +20,12 @@ from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, KINDS, Layou
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import spreading, weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON
+from sagemaker_hf_inference.tasks.parameters.tables import COMMON, SCORE_FUNCTION
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, trust_refusal
 from sagemaker_hf_inference.tasks.text import cross_encoders, sentences
 from sagemaker_hf_inference.tasks.text.clipping import clip, count_tokens
 from sagemaker_hf_inference.tasks.text.labels import best_first, classified, ranked
-from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for
+from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
 from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,9 @@ class _InLibrary(Task):
         assert options.folder
         self._layout = Layout(options.folder, type(self.model).__name__)
         super().prepare(replace(options, from_load_fn=True))
+
+    def as_read(self, text: str, prompt_name: str | None) -> str:
+        return prompted(text, prompt_name, self._layout)
 
     def _spend(self, rows: Sequence[Any], shared: int, budget: Budget) -> None:
         budget.spend(Limit.INPUTS, len(rows))
@@ -191,7 +194,7 @@ class LibraryEmbeddings(_InLibrary):
 class LibraryCrossEncoder(_InLibrary):
     csv_fields: Sequence[Fields] = (("text", "text_pair"),)
     example, input_fields = cross_encoders.EXAMPLE, cross_encoders.FIELDS
-    known_parameters = cross_encoders.RANKING | {"top_k": checks.whole()} | _TRUNCATION | COMMON
+    known_parameters = cross_encoders.RANKING | {"top_k": checks.whole()} | SCORE_FUNCTION | _TRUNCATION | COMMON
 
     def prepare(self, options: EngineOptions) -> None:
         cross_encoders.require_one_score(self.name if self.settings.task else None, self.model.num_labels)
@@ -203,7 +206,11 @@ class LibraryCrossEncoder(_InLibrary):
     def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
         inputs, pairs, labels = call.inputs, self._pairs(call.inputs), self.model.num_labels
         prompt = self.text(prompt_for(call.parameters, self._layout))
-        options = {"show_progress_bar": False, "batch_size": _ROWS} | ({"prompt": prompt} if prompt else {})
+        options: dict[str, Any] = {"show_progress_bar": False, "batch_size": _ROWS}
+        if prompt:
+            options["prompt"] = prompt
+        if function := call.parameters.get("function_to_apply"):
+            options["activation_fn"] = _activation(function.lower())
         prediction = self._measure(pairs, call)
         scores = yield from self._in_parts(
             pairs, lambda part: self.model.predict(part, **options).reshape(-1, labels).tolist()
@@ -225,6 +232,12 @@ class LibraryCrossEncoder(_InLibrary):
             if not isinstance(one, dict) or not {"text", "text_pair"} <= one.keys():
                 raise self.wrong_input(one)
         return [[self.text(one["text"]), self.text(one["text_pair"])] for one in each_input(inputs)]
+
+
+def _activation(name: str) -> Any:
+    from torch import nn
+
+    return {"sigmoid": nn.Sigmoid(), "softmax": nn.Softmax(dim=-1), "none": nn.Identity()}[name]
 
 
 def _is_comparison(inputs: Any) -> bool:

@@ -16,10 +16,10 @@ from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, Layout
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON, LENGTH
+from sagemaker_hf_inference.tasks.parameters.tables import COMMON, LENGTH, TRUNCATION_SIDE
 from sagemaker_hf_inference.tasks.text.base import TextTask
 from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, normalized
-from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for
+from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
 
 SHAPING = {
     **dict.fromkeys(["normalize", "normalize_embeddings"], checks.FLAG),
@@ -30,7 +30,7 @@ SHAPING = {
 class SentenceEmbeddings(TextTask):
     csv_fields: Sequence[Fields] = ()
     needs_engine = True
-    known_parameters = PROMPTS | SHAPING | LENGTH | COMMON
+    known_parameters = PROMPTS | SHAPING | LENGTH | TRUNCATION_SIDE | COMMON
     example = '"some text"}, a list of texts, or {"inputs": {"source_sentence": "one", "sentences": ["another"]}'
 
     input_fields: Sequence[str] = ("source_sentence", "sentences")
@@ -41,6 +41,9 @@ class SentenceEmbeddings(TextTask):
         if self._pooling.max_tokens:  # which may be more than the tokenizer was saved with
             self.model.tokenizer.model_max_length = self._pooling.max_tokens
         super().prepare(options)
+
+    def as_read(self, text: str, prompt_name: str | None) -> str:
+        return prompted(text, prompt_name, self._layout)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         is_comparison = isinstance(call.inputs, dict)
@@ -91,7 +94,7 @@ class SentenceEmbeddings(TextTask):
         pooling, parameters = self._pooling, call.parameters
         prompt, dimensions = prompt_for(parameters, self._layout), self._dimensions(parameters)
         normalize = is_normalized(parameters)
-        tokenizing = {name: parameters[name] for name in LENGTH if name in parameters}
+        tokenizing = {name: parameters[name] for name in LENGTH | TRUNCATION_SIDE if name in parameters}
         skipped = 0
         if prompt and not pooling.pools_prompt:
             ids = self.tokenize(call.budget, prompt)[0][TOKENS]

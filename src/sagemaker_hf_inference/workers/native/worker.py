@@ -8,9 +8,13 @@ from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
 
+def server_properties() -> dict[str, str]:
+    """What a hook's context says of the server."""
+    return {"server_name": "native", "server_version": own_version()}
+
+
 def main(folder: Path) -> None:
-    server = {"server_name": "native", "server_version": own_version()}
-    _, loop = startup.join_front(WorkerLink(folder), server)
+    _, loop = startup.join_front(WorkerLink(folder), server_properties())
     loop.run_forever()
 
 

@@ -45,28 +45,33 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
-    settings = optimized.with_stored_task(assignment.settings, Path(assignment.model.folder))
+    """Set this process up as a worker, and load the model in it."""
     libraries.configure_worker(assignment.threads)
     if assignment.gpus:
         libraries.claim_gpus(assignment.gpus)
     if assignment.neuron_cores:
-        libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, settings.neuron_cores)
+        libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, assignment.settings.neuron_cores)
     if assignment.model.packages:
         requirements.activate(assignment.model.packages)
+    # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
+    gc.disable()
+    try:
+        return open_service(assignment, server, manifest)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def open_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":
     # Imported only now: NumPy reads its number of threads once.
     from sagemaker_hf_inference.handler import acceleration, loading
     from sagemaker_hf_inference.handler.context import Context
     from sagemaker_hf_inference.handler.service import HandlerService
 
-    scratch, folder = Path(assignment.scratch) if assignment.scratch else None, assignment.model.folder
-    has_gpu = bool(assignment.gpus)
+    folder, has_gpu = assignment.model.folder, bool(assignment.gpus)
+    settings = optimized.with_stored_task(assignment.settings, Path(folder))
+    scratch = Path(assignment.scratch) if assignment.scratch else None
     properties = {"model_dir": folder, "gpu_id": 0 if has_gpu else None, "batch_size": settings.batch_size, **server}
     context = Context(assignment.name, properties, manifest)
     options = acceleration.options_for(settings, assignment.threads, scratch, Path(folder), has_gpu=has_gpu)
-    # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
-    gc.disable()
-    try:
-        return HandlerService(loading.load(assignment.model, settings, options, context), settings, context)
-    finally:
-        gc.freeze()
-        gc.enable()
+    return HandlerService(loading.load(assignment.model, settings, options, context), settings, context)

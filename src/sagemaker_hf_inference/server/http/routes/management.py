@@ -15,7 +15,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.server.http.model_calls import is_same_version, model_in_path
+from sagemaker_hf_inference.server.http.model_choice import is_same_version, model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
@@ -104,7 +104,7 @@ async def describe(http: Request) -> Response:
         **dict.fromkeys(["minWorkers", "maxWorkers"], model.current.pool.sizing.workers),
         "batchSize": model.settings.batch_size,
         "maxBatchDelay": _delays(http).get(model.name, _DEFAULT_DELAY),
-        "loadedAtStartup": model.name == registry_of(http).main_name,
+        "loadedAtStartup": model.name in registry_of(http).own_names,
         "workers": workers,
         "jobQueueStatus": {
             "remainingCapacity": max(0, model.settings.queue_size - waiting),

@@ -1,8 +1,6 @@
 """SageMaker's routes for multi-model endpoints. They exist only in that mode, since loading a model runs its code."""
 
-import os
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -10,11 +8,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.http.model_calls import pass_through
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
+from sagemaker_hf_inference.server.models import specs
+from sagemaker_hf_inference.server.models.requested import requested_spec
 from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 _PAGE = 100
@@ -22,18 +23,21 @@ _PAGE = 100
 
 async def load(http: Request) -> Response:
     registry, asked = registry_of(http), await read_options(http)
-    name, url = asked.get("model_name"), asked.get("url")
-    if not (
-        isinstance(name, str) and name and name.isprintable() and isinstance(url, str) and url.isprintable() and url
-    ):
-        raise InferenceError('Send {"model_name": "a name", "url": "the folder of the model"}.')
-    warn_of_unknown(asked, ("model_name", "url"), "In POST /models, the field", "Settings come from variables.")
-    settings = registry.settings
-    path = Path(settings.model_store or Path(settings.base_dir, "models"), url).absolute()
-    if not os.path.exists(path):
-        raise InferenceError(f"There is no folder or archive at {str(path)[:300]}.", 404)
-    await registry.load(name, str(path), replace(settings, workers=settings.workers or 1, model_id=None))
+    _require_allowed_origin(http.headers.get("origin"), registry.settings)
+    name, source = asked.get("model_name"), asked.get("url") or asked.get("source")
+    if not all(isinstance(text, str) and text and text.isprintable() for text in (name, source)):
+        raise InferenceError('Send {"model_name": "a name", "url": "the folder of the model, or its Hub id"}.')
+    known = ("model_name", "url", "source", *specs.FIELDS)
+    warn_of_unknown(asked, known, "In POST /models, the field", f"These are read: {', '.join(known)}.")
+    spec = await in_thread(partial(requested_spec, str(name), str(source), asked, registry.settings))
+    await registry.load(spec.name, spec.source, spec.settings)
     return json_reply({"status": "Workers scaled"})
+
+
+def _require_allowed_origin(origin: str | None, settings: Settings) -> None:
+    """Refuse a web page's call. A browser would send it unasked, and only keep the answer from the page."""
+    if origin and not {origin, "*"} & set(settings.allow_origins or ()):
+        raise InferenceError("A web page may load models only if SAGEMAKER_HF_ALLOW_ORIGINS names it.", 403)
 
 
 async def list_models(http: Request) -> Response:
@@ -56,10 +60,6 @@ async def unload(http: Request) -> Response:
     return json_reply({"status": f'Model "{name}" unregistered'})
 
 
-async def invoke(http: Request) -> Response:
-    return await pass_through(http, registry_of(http).named(http.path_params["name"]))
-
-
 def _summary(model: ServedModel) -> dict[str, str]:
     return {"modelName": model.name, "modelUrl": model.current.version.source}
 
@@ -67,7 +67,6 @@ def _summary(model: ServedModel) -> dict[str, str]:
 ROUTES = [
     Route("/models", load, methods=["POST"]),
     Route("/models", list_models),
-    Route("/models/{name:path}/invoke", invoke, methods=["POST"]),
     Route("/models/{name:path}", describe),
     Route("/models/{name:path}", unload, methods=["DELETE"]),
 ]

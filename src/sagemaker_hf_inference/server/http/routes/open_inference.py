@@ -4,7 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.model_calls import invoke_all, model_in_path, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, reply_from
+from sagemaker_hf_inference.server.http.model_choice import model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import body_of, registry_of
 from sagemaker_hf_inference.server.models.deployment import Deployment

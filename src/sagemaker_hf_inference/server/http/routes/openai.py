@@ -10,6 +10,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
+from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, own_path
 from sagemaker_hf_inference.server.http.replies import json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import body_of, registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
@@ -30,41 +31,29 @@ async def list_models(http: Request) -> Response:
     return json_reply({"object": "list", "data": [model_entry(model) for model in registry_of(http).models.values()]})
 
 
-def _model_for(http: Request, name: str) -> ServedModel:
-    """The model that a call names. A server's own model answers to any name, so clients need not change theirs."""
-    registry = registry_of(http)
-    return registry.main_model() if registry.main_name and name not in registry.models else registry.named(name)
-
-
 async def embeddings(http: Request) -> Response:
     async with body_of(http) as body:
         body, call = await offload(len(body), read_embedding_call, body, registry_of(http).settings)
-        model = _model_for(http, call.model)
+        model = chosen_model(http, call.model)
         with model.pinned() as deployment:
             responses = await invoke_all(http, model, deployment.version, [body])
     return await reply_from(responses, write_embeddings, replace(call, model=model.name), responses[0].usage.tokens)
 
 
 async def complete(http: Request) -> Response:
+    is_chat = "/chat/" in own_path(http)
     async with body_of(http) as body:
-        call = await offload(
-            len(body), chat.read_call, body, "/chat/" in http.scope["path"], registry_of(http).settings
-        )
-        return reply_with(
-            await while_connected(http, chat.answer(_model_for(http, call.model), json_request(http), call))
-        )
+        call = await offload(len(body), chat.read_call, body, is_chat, registry_of(http).settings)
+        answering = chat.answer(chosen_model(http, call.model), json_request(http), call)
+        return reply_with(await while_connected(http, answering))
 
 
 async def transcribe(http: Request) -> Response:
-    task, header = (
-        "translate" if "translations" in http.scope["path"] else "transcribe",
-        http.headers.get("content-type"),
-    )
+    task = "translate" if "translations" in own_path(http) else "transcribe"
+    header, settings = http.headers.get("content-type", ""), registry_of(http).settings
     async with body_of(http) as body:
-        bodies, call = await offload(
-            len(body), transcription.read_call, body, header or "", task, registry_of(http).settings
-        )
-        model = _model_for(http, call.model)
+        bodies, call = await offload(len(body), transcription.read_call, body, header, task, settings)
+        model = chosen_model(http, call.model)
         with model.pinned() as deployment:
             if task_of(deployment.description) not in (None, "automatic-speech-recognition"):
                 raise InferenceError(
@@ -76,10 +65,10 @@ async def transcribe(http: Request) -> Response:
 
 
 ROUTES = [
-    Route("/v1/embeddings", embeddings, methods=["POST"]),
-    Route("/v1/chat/completions", complete, methods=["POST"]),
-    Route("/v1/completions", complete, methods=["POST"]),
-    Route("/v1/audio/transcriptions", transcribe, methods=["POST"]),
-    Route("/v1/audio/translations", transcribe, methods=["POST"]),
+    *for_each_model("/v1/embeddings", embeddings),
+    *for_each_model("/v1/chat/completions", complete),
+    *for_each_model("/v1/completions", complete),
+    *for_each_model("/v1/audio/transcriptions", transcribe),
+    *for_each_model("/v1/audio/translations", transcribe),
     Route("/v1/models", list_models),
 ]

@@ -1,10 +1,11 @@
-"""SageMaker's container contract."""
+"""SageMaker's container contract, but for /ping, which is in `about`."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from sagemaker_hf_inference.server.http.model_calls import pass_through
+from sagemaker_hf_inference.server.http.model_choice import BELOW_A_MODEL, chosen_model, for_each_model
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.settings import MIB
@@ -12,14 +13,8 @@ from sagemaker_hf_inference.settings import MIB
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
 
 
-async def ping(http: Request) -> Response:
-    if registry_of(http).is_healthy:
-        return json_reply({"status": "Healthy"})
-    return json_reply({"status": "Unhealthy"}, 503)
-
-
 async def invocations(http: Request) -> Response:
-    return await pass_through(http, registry_of(http).main_model())
+    return await pass_through(http, chosen_model(http))
 
 
 async def execution_parameters(http: Request) -> Response:
@@ -38,6 +33,6 @@ async def execution_parameters(http: Request) -> Response:
 
 ROUTES = [
     Route("/execution-parameters", execution_parameters),
-    Route("/invocations", invocations, methods=["POST"]),
-    Route("/ping", ping, methods=["GET", "POST"]),
+    *for_each_model("/invocations", invocations),
+    Route(f"{BELOW_A_MODEL}/invoke", invocations, methods=["POST"]),
 ]

@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Response, error_response
+from sagemaker_hf_inference.server.http.model_choice import target_of
 from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for
 from sagemaker_hf_inference.server.protocols import chat
@@ -34,7 +35,9 @@ async def invoke_with_stream(http: Request) -> HttpResponse:
 
 
 async def _ask(http: Request) -> Reply:
-    registry, target = registry_of(http), http.headers.get("x-amzn-sagemaker-target-model")
+    registry, endpoint = registry_of(http), http.path_params["endpoint"]
+    # A call for a stream has no TargetModel, so the endpoint's name may choose too.
+    target = target_of(http) or (endpoint if endpoint in registry.models and not registry.main_name else None)
     try:
         model = registry.named(target) if target else registry.main_model()
         return await while_connected(http, chat.invoke(model, request_for(http, await read_body(http))))

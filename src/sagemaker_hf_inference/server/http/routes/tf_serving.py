@@ -6,7 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.model_calls import invoke_all, model_in_path, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, reply_from
+from sagemaker_hf_inference.server.http.model_choice import model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import body_of
 from sagemaker_hf_inference.server.http.routes import openai
@@ -26,7 +27,7 @@ async def status(http: Request) -> Response:
 
 async def metadata(http: Request) -> Response:
     model = model_in_path(http)
-    tensors = model.current.description.tensors if model.current.description else {}
+    tensors = model.description.tensors if model.description else {}
     inputs, outputs = tensors.get("inputs", {"text": 1}), tensors.get("outputs", {"predictions": 1})
 
     def described(ranks: dict[str, int], dtype: str) -> dict[str, Any]:

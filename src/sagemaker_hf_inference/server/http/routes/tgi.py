@@ -1,32 +1,35 @@
-"""Text Generation Inference's routes. Hugging Face's own client posts to the root."""
+"""Text Generation Inference's routes."""
 
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, pass_through, reply_from
+from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
+from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, own_path
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
-from sagemaker_hf_inference.server.http.requests import body_of, registry_of
+from sagemaker_hf_inference.server.http.requests import body_of
+from sagemaker_hf_inference.server.models.deployment import Version
+from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.invocations import task_of
 
 
 async def generate(http: Request) -> Response:
-    model, path = registry_of(http).main_model(), http.scope["path"]
-    if path == "/" and not tgi.generates(model.current.description):
-        return await pass_through(http, model)
+    model, stream = chosen_model(http, suits=tgi.generates), own_path(http) == "/generate_stream"
     async with body_of(http) as body:
         with model.pinned() as deployment:
-            body, stream = await offload(
-                len(body), tgi.read_call, body, path, task_of(deployment.description), model.settings
-            )
+            task = task_of(deployment.description)
+            body = await offload(len(body), tgi.read_call, body, stream, task, deployment.settings)
             if stream:
-                request = replace(json_request(http), body=body, wants_tokens=True)
-                return reply_with(tgi.stream_in(await while_connected(http, model.answer(request, deployment.version))))
+                return await stream_tokens(http, model, deployment.version, body)
             responses = await invoke_all(http, model, deployment.version, [body])
-    return await reply_from(responses, tgi.write_answer, path == "/")
+    return await reply_from(responses, tgi.write_answer)
 
 
-ROUTES = [Route(path, generate, methods=["POST"]) for path in tgi.PATHS]
+async def stream_tokens(http: Request, model: ServedModel, pin: Version, body: bytes) -> Response:
+    request = replace(json_request(http), body=body, wants_tokens=True)
+    return reply_with(tgi.stream_in(await while_connected(http, model.answer(request, pin))))
+
+
+ROUTES = [route for path in tgi.PATHS for route in for_each_model(path, generate)]

@@ -1,0 +1,62 @@
+"""Answer a request for a text's tokens, with the loaded model's own tokenizer."""
+
+import json
+import sys
+from typing import Any
+
+from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.engines.patching.discovery import find_within
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Task
+from sagemaker_hf_inference.tasks.text.clipping import require_encodable
+from sagemaker_hf_inference.waiting import Pausable
+
+_TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
+
+
+def tokenizer_of(task: Task) -> Any:
+    """The model's tokenizer, if it has exactly one."""
+    if not (module := sys.modules.get("transformers.tokenization_utils_base")):
+        return None
+    found = find_within(task.model, module.PreTrainedTokenizerBase)
+    return found[0] if len(found) == 1 else None
+
+
+def tokenize(task: Task, exchange: Exchange) -> Pausable[bytes]:
+    """The JSON of each text's tokens. The front has checked the body."""
+    call, tokenizer, budget = json.loads(exchange.request.body), tokenizer_of(task), exchange.budget
+    budget.answer_limit = exchange.estimate.answer_limit = Limit.ANSWER_BYTES
+    if tokenizer is None:
+        raise InferenceError("What the script loads has no tokenizer from transformers, or has several.", 424)
+    texts = [task.as_read(text, call["prompt_name"]) for text in call["inputs"]]
+    for text in texts:
+        require_encodable(text)
+        Limit.TEXT_LENGTH.check(len(text), task.settings)
+        exchange.estimate.spend_answer(characters=len(text) / CHARACTERS_PER_TOKEN * _TOKEN_CHARACTERS)
+    answers = []
+    for text in texts:
+        answers.append(write_json(tokens := _tokens_in(text, tokenizer, call["add_special_tokens"])))
+        budget.spend(Limit.TOKENS, len(tokens))
+        budget.spend_answer(characters=len(answers[-1]))
+        yield None
+    return b"[" + b",".join(answers) + b"]"
+
+
+def _tokens_in(text: str, tokenizer: Any, adds_special: bool) -> list[dict[str, Any]]:
+    """Each token with its part of the text. One that the tokenizer adds has none, and a slow tokenizer tells none."""
+    wanted = {"return_special_tokens_mask": True, "return_offsets_mapping": tokenizer.is_fast}
+    try:
+        encoding = tokenizer(text, add_special_tokens=adds_special, truncation=False, verbose=False, **wanted)
+    except Exception as error:  # such as a tokenizer for tables or pages, which takes no text alone
+        raise InferenceError(f"This model's tokenizer raised {type(error).__name__} for a text alone.", 424) from None
+    ids = encoding["input_ids"]
+    spans = encoding["offset_mapping"] if tokenizer.is_fast else [None] * len(ids)
+    rows = zip(ids, tokenizer.convert_ids_to_tokens(ids), encoding["special_tokens_mask"], spans, strict=True)
+    tokens = []
+    for number, name, is_added, span in rows:
+        start, stop = (None, None) if is_added or span is None else span
+        part = name if start is None else text[start:stop]
+        tokens.append({"id": number, "text": part, "special": bool(is_added), "start": start, "stop": stop})
+    return tokens

@@ -1,0 +1,67 @@
+"""The routes on which a server says what it serves, and the page to try that."""
+
+import base64
+import functools
+import hashlib
+import re
+from importlib import resources
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, target_of
+from sagemaker_hf_inference.server.http.replies import json_reply
+from sagemaker_hf_inference.server.http.requests import registry_of
+from sagemaker_hf_inference.server.protocols import info as facts
+from sagemaker_hf_inference.server.protocols.openapi import document
+
+
+def _is_about_all(http: Request) -> bool:
+    """Whether a call names no model, on a server that has several, or none."""
+    registry = registry_of(http)
+    return registry.has_started and not (registry.main_name or http.path_params or target_of(http))
+
+
+async def info(http: Request) -> Response:
+    server = facts.about_server(registry_of(http))
+    return json_reply(server if _is_about_all(http) else facts.about_model(chosen_model(http)) | server)
+
+
+async def health(http: Request) -> Response:
+    is_healthy = chosen_model(http).is_healthy if http.path_params else registry_of(http).is_healthy
+    return json_reply({"status": "Healthy" if is_healthy else "Unhealthy"}, 200 if is_healthy else 503)
+
+
+async def openapi(http: Request) -> Response:
+    registry = registry_of(http)
+    models = {f"/models/{name}": one for name, one in registry.models.items()}
+    if not _is_about_all(http):
+        models = {"": chosen_model(http)}
+    described = {prefix: model.description for prefix, model in models.items() if model.description}
+    return json_reply(document(described, needs_key=bool(registry.settings.api_key)))
+
+
+async def page(http: Request) -> Response:
+    text, policy = _page()
+    return HTMLResponse(text, headers={"content-security-policy": policy, "x-content-type-options": "nosniff"})
+
+
+@functools.cache
+def _page() -> tuple[str, str]:
+    """The page, and the policy by which a browser runs only its own script, and reaches only this server."""
+    text = resources.files("sagemaker_hf_inference.server.http").joinpath("page.html").read_text("utf-8")
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src blob: data:", "media-src blob:"]
+    rules += ["base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"]
+    for kind, source in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", text, re.DOTALL):
+        rules.append(f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    return text, "; ".join(rules)
+
+
+ROUTES = [
+    Route("/", page),
+    Route("/ping", health, methods=["GET", "POST"]),
+    *for_each_model("/health", health, "GET"),
+    *for_each_model("/info", info, "GET"),
+    *for_each_model("/openapi.json", openapi, "GET"),
+]

@@ -1,0 +1,187 @@
+"""Calls to the root, as Hugging Face's Inference Endpoints take them and its InferenceClient sends and reads them.
+
+Most tasks have a pipeline's form there. The tables here hold those that differ.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import read_object, write_json
+from sagemaker_hf_inference.codecs.query import read_query
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.messages import Description, value_in
+from sagemaker_hf_inference.server.protocols import tei, tgi
+from sagemaker_hf_inference.server.protocols.invocations import Written
+from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS
+from sagemaker_hf_inference.settings import Settings
+
+Fields = dict[str, Any]
+
+_FOR_THE_SPEECH_PIPELINE = ("forward_params", "generate_kwargs", "preprocess_params", "processor_kwargs", "batch_size")
+
+
+@dataclass
+class Form:
+    """What a reply needs to know of its call."""
+
+    task: str | None
+    is_list: bool = False
+    is_for_tgi: bool = False
+    stream: bool = False
+    may_be_any_task: bool = False  # the model's input is all that it needs to summarize or translate
+
+    @property
+    def is_reshaped(self) -> bool:
+        return self.task in _ANSWERS
+
+
+def accept_for(asked: str, description: Description) -> str:
+    """The type to answer in. Where the caller names none, a picture or a sound goes as a file."""
+    is_open = asked.strip() in ("", media_types.ANY) and description.uses_defaults("predict", "postprocess")
+    return FILE_ANSWERS.get(description.task or "", asked) if is_open else asked
+
+
+def read_call(body: bytes, query: str, description: Description, settings: Settings) -> tuple[bytes, Form]:
+    """The body for /invocations. A script's hooks get the call as it came, with the query as its parameters."""
+    try:
+        call = read_object(body, settings)
+    except InferenceError:  # which the worker will say, unless it is JSON Lines or a hook reads it
+        return body, Form(None)
+    if "inputs" not in call or not isinstance(call.get("parameters"), dict | None):
+        return body, Form(None)
+    task = "translation" if str(description.task).startswith("translation") else description.task
+    form = Form(task, is_list=isinstance(call["inputs"], list))
+    if query and not call.get("parameters"):
+        call["parameters"] = read_query(query)
+        body = json.dumps(call).encode()
+    if tgi.generates(description) and isinstance(call["inputs"], str):
+        _flatten_generation(call, call.get("parameters") or {})
+        form.is_for_tgi, form.stream = True, call.get("stream") is True
+        form.may_be_any_task = task == "text2text-generation" and not description.facts.needs_prefix
+        return tgi.translated(call, form.stream, task, settings), form
+    if task not in _CALLS | _DEFAULTS or not description.uses_defaults("preprocess", "predict"):
+        return body, form
+    parameters = call["parameters"] = call.get("parameters") or {}
+    if task in _CALLS:
+        _CALLS[task](call, parameters)
+    elif _DEFAULTS[task].unless.isdisjoint([*parameters, *(settings.parameters or ())]):
+        parameters |= _DEFAULTS[task].parameters
+    return json.dumps(call).encode(), form
+
+
+def _gather_embedding_options(call: Fields, parameters: Fields) -> None:
+    """Take in the options that stand beside "inputs", as Text Embeddings Inference has them."""
+    if call.pop("encoding_format", None) not in (None, "float"):
+        raise InferenceError('"encoding_format" must be float here. /v1/embeddings has base64.')
+    options = {name: call.pop(name) for name in tei.Prompting.__struct_fields__ if name in call}
+    try:
+        parameters |= msgspec.convert(options, tei.Prompting).as_parameters()
+    except msgspec.ValidationError:
+        raise InferenceError(
+            '"truncate" is true or false, "truncation_direction" left or right, and "prompt_name" a text.'
+        ) from None
+    parameters |= {name: call.pop(name) for name in ("normalize", "dimensions") if name in call}
+
+
+def _flatten_generation(call: Fields, parameters: Fields) -> None:
+    if isinstance(parameters.get("generate_parameters"), dict):
+        parameters |= parameters.pop("generate_parameters")
+
+
+def _rename_generation(call: Fields, parameters: Fields) -> None:
+    if "generation_parameters" in parameters:
+        parameters["generate_kwargs"] = parameters.pop("generation_parameters")
+
+
+def _nest_generation(call: Fields, parameters: Fields) -> None:
+    _rename_generation(call, parameters)
+    loose = {name: parameters.pop(name) for name in list(parameters) if name not in _FOR_THE_SPEECH_PIPELINE}
+    if loose and isinstance(nested := parameters.get("generate_kwargs") or {}, dict):
+        parameters["generate_kwargs"] = loose | nested
+
+
+def _join_question(call: Fields, parameters: Fields) -> None:
+    """The client sends the picture twice, and its question beside "inputs"."""
+    if "question" in call and isinstance(call["inputs"], str):
+        call["inputs"] = {"image": call["inputs"], "question": call.pop("question")}
+        call.pop("image", None)
+
+
+def _join_word_boxes(call: Fields, parameters: Fields) -> None:
+    if "word_boxes" in parameters and isinstance(call["inputs"], dict):
+        call["inputs"]["word_boxes"] = parameters.pop("word_boxes")
+
+
+def _drop_model(call: Fields, parameters: Fields) -> None:
+    """The client repeats its own `model` argument among the parameters."""
+    parameters.pop("model", None)
+
+
+# Each changes a call, and its parameters, in place.
+_CALLS: dict[str | None, Callable[[Fields, Fields], None]] = {
+    **dict.fromkeys(["sentence-embeddings", "sentence-similarity", "feature-extraction"], _gather_embedding_options),
+    **dict.fromkeys(["summarization", "translation"], _flatten_generation),
+    **dict.fromkeys(["automatic-speech-recognition", "image-to-text"], _rename_generation),
+    "text-to-audio": _nest_generation,
+    "visual-question-answering": _join_question,
+    "document-question-answering": _join_word_boxes,
+    "table-question-answering": _drop_model,
+}
+
+
+class _Default(NamedTuple):
+    """Parameters that differ from a pipeline's defaults, unless a caller or the settings name one of `unless`."""
+
+    parameters: Fields
+    unless: set[str]
+
+
+_DEFAULTS: dict[str | None, _Default] = {
+    "text-classification": _Default({"top_k": None}, {"top_k", "return_all_scores"}),
+    "token-classification": _Default({"aggregation_strategy": "simple"}, {"aggregation_strategy", "grouped_entities"}),
+}
+
+
+def write_answer(bodies: list[bytes], form: Form) -> Written:
+    """The answer in the client's form. One that a hook has given another form stays as it is."""
+    answer = value_in(bodies[0])
+    if not form.is_for_tgi:
+        return write_json(_ANSWERS[form.task](answer, form)), {}
+    generation = tgi.generation_in(answer)
+    if form.may_be_any_task:  # `summarization` and `translation` send the same call, and would find no text
+        generation |= dict.fromkeys(["summary_text", "translation_text"], generation["generated_text"])
+    return write_json([generation]), {}
+
+
+def _labels_by_input(answer: Any, form: Form) -> Any:
+    """A list of labels for each input, even for one alone."""
+    items = answer if isinstance(answer, list) else [answer]
+    if not (items and all(isinstance(item, dict) and {"label", "score"} <= item.keys() for item in items)):
+        return answer
+    return [[item] for item in items] if form.is_list else [items]
+
+
+def _scored_labels(answer: Any, form: Form) -> Any:
+    match answer:
+        case {"labels": list(labels), "scores": list(scores)} if len(labels) == len(scores):
+            return [{"label": label, "score": score} for label, score in zip(labels, scores, strict=True)]
+        case list() if form.is_list:
+            return [_scored_labels(one, Form(form.task)) for one in answer]
+    return answer
+
+
+def _bare_numbers(answer: Any, form: Form) -> Any:
+    is_ours = isinstance(answer, dict) and answer.keys() in ({"embeddings"}, {"similarities"})
+    return next(iter(answer.values())) if is_ours else answer
+
+
+_ANSWERS: dict[str | None, Callable[[Any, Form], Any]] = {
+    "text-classification": _labels_by_input,
+    "zero-shot-classification": _scored_labels,
+    **dict.fromkeys(["sentence-embeddings", "sentence-similarity"], _bare_numbers),
+}

@@ -1,0 +1,41 @@
+"""What GET /info says of a model and of the server. Where Text Embeddings Inference has a field, its name is kept."""
+
+from dataclasses import fields
+from typing import Any
+
+from sagemaker_hf_inference.messages import ModelFacts
+from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.version import own_version
+
+_LIMITS = [
+    *("timeout", "batch_size", "queue_size", "queue_bytes"),
+    *(setting.name for setting in fields(Settings) if setting.name.startswith("max_")),
+]
+
+
+def about_server(registry: Registry) -> dict[str, Any]:
+    return {"version": own_version(), "server": registry.settings.server, "models": list(registry.models)}
+
+
+def about_model(model: ServedModel) -> dict[str, Any]:
+    """A model with no workers has not been loaded, so less is known of it."""
+    version, sizing, description = model.current.version, model.current.pool.sizing, model.description
+    facts = description.facts if description else ModelFacts()
+    return {
+        "name": model.name,
+        "model_id": version.source,
+        "revision": (model.settings.revision or "main") if version.files.is_from_hub else None,
+        "model_sha": version.files.commit,
+        "task": description and description.task,
+        "engine": facts.engine,
+        "precision": facts.precision,
+        "script": version.files.script,
+        "steps": description and description.steps,
+        "batched": description and description.batches,
+        "workers": sizing.workers,
+        "threads": sizing.threads,
+        "max_input_length": facts.max_tokens,
+        "limits": {name: getattr(model.settings, name) for name in _LIMITS},
+    }

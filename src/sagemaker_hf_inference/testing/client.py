@@ -1,0 +1,169 @@
+"""The real front and the real handler, in the test's process."""
+
+import asyncio
+import json
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.decoding import content_type_of
+from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.handler.scheduler import Scheduler
+from sagemaker_hf_inference.handler.service import HandlerService
+from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.server.http.app import create_app, serving_routes
+from sagemaker_hf_inference.server.http.uploads import Uploads
+from sagemaker_hf_inference.server.models.deployment import Deployment, Version
+from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.testing.isolation import ScriptState
+from sagemaker_hf_inference.testing.pool import ThreadPool
+from sagemaker_hf_inference.testing.responses import Response, call
+from sagemaker_hf_inference.workers.link import Assignment
+from sagemaker_hf_inference.workers.native.pool import NativeBackend
+from sagemaker_hf_inference.workers.native.worker import server_properties
+from sagemaker_hf_inference.workers.process.startup import open_service
+from sagemaker_hf_inference.workers.supervisor import Supervisor
+
+Result = TypeVar("Result")
+Location = str | os.PathLike[str]
+
+
+class Client:
+    """Loads a model and its script as `sagemaker-hf serve` does, and sends requests to them with no socket.
+
+    Hooks run in the calling thread, on the CPU. requirements.txt is not installed.
+    """
+
+    def __init__(
+        self,
+        model_or_folder: Location,
+        code: Location | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        **flags: object,
+    ) -> None:
+        """Raises StartupError if the server would not start.
+
+        `flags` are those of `serve`, such as task="text-ranking". `env` has settings by their variables' names, which
+        go over the process's own; scripts do not see it.
+        """
+        texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in flags.items()}
+        settings = Settings.read({**os.environ, **(env or {})}, code=code, **texts).with_absolute_paths()
+        with ExitStack() as resources:
+            supervisor = resources.enter_context(closing(Supervisor()))
+            files = snapshot.with_sources(fetch(os.fspath(model_or_folder), settings, supervisor.scratch))
+            threads = settings.threads or hardware.cpu_count()
+            assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)
+            self._state, self._turn = ScriptState(files), threading.Lock()
+            with self._state.entered():
+                service = open_service(assignment, server_properties())
+            self._loop = _loop_in_thread(resources)
+            version = Version(os.fspath(model_or_folder), files, supervisor.scratch, {})
+            starting = self._start_front(assignment, version, service, supervisor)
+            asyncio.run_coroutine_threadsafe(starting, self._loop).result()
+            self._finalizer = weakref.finalize(self, resources.pop_all().close)
+
+    @property
+    def script(self) -> ModuleType | None:
+        """The script's module, to patch what its hooks use."""
+        script = self._model.current.version.files.script
+        return self._state.modules.get(Path(script).stem) if script else None
+
+    def invoke(
+        self,
+        body: Any,
+        *,
+        content_type: str | None = None,
+        accept: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        """POST /invocations. A text or bytes go as they are, a Path as its file, and anything else as JSON."""
+        named = {name: value for name, value in [("content-type", content_type), ("accept", accept)] if value}
+        return self.request("POST", "/invocations", body, headers={**(headers or {}), **named})
+
+    def invoke_together(self, bodies: Sequence[Any], *, headers: Mapping[str, str] | None = None) -> list[Response]:
+        """Like `invoke`, for requests that arrive while the worker is busy, and so may share a batch."""
+
+        async def send_all() -> list[Response]:
+            self._pool.pause()
+            calls = [asyncio.create_task(self._call("POST", "/invocations", body, headers)) for body in bodies]
+            while len(self._model.queue) < sum(not one.done() for one in calls):
+                await asyncio.sleep(0.001)
+            self._pool.resume()
+            return await asyncio.gather(*calls)
+
+        return self._run(send_all())
+
+    def request(self, method: str, path: str, body: Any = b"", *, headers: Mapping[str, str] | None = None) -> Response:
+        """Call any route, such as /v1/chat/completions. `path` may have a query."""
+        return self._run(self._call(method, path, body, headers))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _start_front(
+        self, assignment: Assignment, version: Version, service: HandlerService, supervisor: Supervisor
+    ) -> None:
+        name, settings = assignment.name, replace(assignment.settings, multi_model=False)
+        self._pool = ThreadPool(assignment, supervisor, Scheduler(service), service.description)
+        registry = Registry(NativeBackend(supervisor), settings)
+        self._model = ServedModel(name, Deployment(version, self._pool), registry.metrics, registry.backend.give_up)
+        registry.expect([name])
+        registry.models[name], registry.has_started = self._model, True
+        self._app = create_app(registry, Uploads(settings), serving_routes(registry))
+
+    def _call(
+        self, method: str, path: str, body: Any, headers: Mapping[str, str] | None
+    ) -> Coroutine[Any, Any, Response]:
+        data, content_type = _encoded(body)
+        given = {name.lower(): value for name, value in (headers or {}).items()}
+        return call(self._app, method.upper(), path, data, {"content-type": content_type} | given)
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        if not self._finalizer.alive:
+            work.close()
+            raise RuntimeError("This Client has been closed.")
+        with self._turn, self._state.entered():
+            self._pool.work_until(done := asyncio.run_coroutine_threadsafe(work, self._loop))
+        return done.result()
+
+
+def _encoded(body: Any) -> tuple[bytes, str]:
+    """A body's bytes, and the content type that it seems to have."""
+    if isinstance(body, Path):
+        return (data := body.read_bytes()), content_type_of_file(body, data)
+    if isinstance(body, str):
+        return (data := body.encode()), content_type_of_file(None, data)
+    if isinstance(body, bytes):
+        return body, content_type_of(None, body).name
+    return json.dumps(body).encode(), media_types.JSON
+
+
+def _loop_in_thread(resources: ExitStack) -> asyncio.AbstractEventLoop:
+    """An event loop for the front, apart from the hooks, which may run one of their own."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        with closing(loop):
+            loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    resources.callback(loop.call_soon_threadsafe, loop.stop)
+    return loop
