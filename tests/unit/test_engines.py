@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Engine, stack
 from sagemaker_hf_inference.engines.checking.samples import Samples, as_row, text_rows
 from sagemaker_hf_inference.engines.compile.graphs import writers
@@ -108,6 +109,13 @@ def test_another_architecture_is_exported(choose, tokenizer):
     engine = choose(copy.deepcopy(original), engine="onnx")
     assert (engine.name, engine.skips_padding) == ("onnx", False)
     assert_same_answers(engine, original, tokenizer)
+
+
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_samples_may_all_have_the_least_or_the_most_tokens_that_the_model_reads(tokens):
+    row = {"input_ids": np.full(tokens, 2000), "attention_mask": np.ones(tokens, np.int64)}
+    signature = eager_engine(models.tiny("BertModel"), [row, row]).signature
+    assert (signature.per_token, signature.batching) == (["last_hidden_state"], "any")
 
 
 def test_a_model_that_padding_would_change_is_never_padded(choose):

@@ -8,15 +8,14 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, length_o
 from sagemaker_hf_inference.engines.checking.agreement import compare
 from sagemaker_hf_inference.errors import InputError, is_out_of_memory, raised_in
 
+_FEW_TOKENS = 8  # any model reads more
+
 
 def probe(engine: Engine, samples: Sequence[Arrays]) -> None:
-    """Fill in the engine's signature by running it on the shortest of `samples` and on a longer one."""
-    signature, by_length = engine.signature, sorted(samples, key=length_of)
-    short = by_length[0]
-    longer = next((row for row in by_length if length_of(row) > length_of(short) + 2), by_length[-1])
+    """Fill in the engine's signature by running it on a short row and on a longer one."""
+    signature = engine.signature
+    short, longer = _short_and_longer(samples)
     if TOKENS in short:
-        if length_of(longer) == length_of(short):
-            longer = {name: np.insert(values, 1, values[1]) for name, values in short.items()}
         first, second = (engine.run(stack([row], signature)) for row in (short, longer))
         signature.per_token = [name for name in signature.outputs if first[name].shape != second[name].shape]
     else:
@@ -24,6 +23,19 @@ def probe(engine: Engine, samples: Sequence[Arrays]) -> None:
     alone = engine.run_rows([short])
     if not _keeps_answer(engine, alone, [short, longer]):
         signature.batching = "equal" if _keeps_answer(engine, alone, [short, short]) else "none"
+
+
+def _short_and_longer(samples: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
+    """Two of the samples. If all texts have one length, the other row is made by dropping or repeating a token."""
+    by_length = sorted(samples, key=length_of)
+    short = by_length[0]
+    length = length_of(short)
+    longer = next((row for row in by_length if length_of(row) > length + 2), by_length[-1])
+    if TOKENS not in short or length_of(longer) > length:
+        return short, longer
+    if length > _FEW_TOKENS:  # they may all have been truncated to the most that the model reads
+        return {name: np.delete(values, 1) for name, values in short.items()}, longer
+    return short, {name: np.insert(values, length // 2, values[length // 2]) for name, values in short.items()}
 
 
 def probe_batching(engine: Engine, rows: Sequence[Arrays]) -> None:
