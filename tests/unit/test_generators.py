@@ -345,6 +345,14 @@ def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name,
         assert written == expected, options
 
 
+def test_a_decoder_taken_from_an_encoder_decoder_is_not_batched_like_one(load, tmp_path, caplog):
+    service = load(models.tiny_writer("BartForCausalLM", tmp_path, **BART))
+    options = GREEDY | {"num_beams": 2}
+    original = transformers.pipeline("text-generation", str(tmp_path))
+    assert service.ask(PROMPTS[0], **options) == original(PROMPTS[0], **options)
+    assert "A call is repeated" not in caplog.text
+
+
 def test_ctranslate2s_own_thread_never_holds_the_last_reference_to_it(tmp_path):
     """It would abort the process by freeing itself. That thread lets go of the callback after the batch has ended."""
     model, callbacks = models.tiny("T5ForConditionalGeneration", decoder_start_token_id=0, eos_token_id=1), []

@@ -33,8 +33,10 @@ class StepwiseGenerator(BatchGenerator):
     def accepts(self, job: Job) -> bool:
         if job.options is None:
             return True
-        is_repeatable = job.options.samples and job.seed is not None  # which a batch's one random sequence is not
-        return self._model.config.model_type in _PADDED and job.options.rules is not None and not is_repeatable
+        # By the source too, since a decoder on its own, such as BartForCausalLM, has the whole model's type.
+        can_pad = job.source is not None and self._model.config.model_type in _PADDED
+        is_seeded = job.options.samples and job.seed is not None  # the rows of a batch share one random sequence
+        return can_pad and job.options.rules is not None and not is_seeded
 
     def _key_of(self, job: Job) -> Hashable:
         return super()._key_of(job) if job.options else job
