@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sagemaker_hf_inference import accelerate, hardware
+from sagemaker_hf_inference.engines.checking.samples import image_rows
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
@@ -107,6 +108,12 @@ def test_the_users_samples_decide(load, tmp_path, caplog):
     (tmp_path / "mine.jsonl").write_text('{"inputs": 1}\n{"inputs": 2}\n')
     with pytest.raises(StartupError, match="sample does not fit"):
         load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.jsonl"))
+
+
+@pytest.mark.parametrize("sample", ["A text.", {"text": "A text."}, {"inputs": "A text."}])
+def test_samples_that_are_no_images_are_refused_with_the_fix(sample):
+    with pytest.raises(StartupError, match="Give a folder"):
+        image_rows(None, [sample])
 
 
 def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):

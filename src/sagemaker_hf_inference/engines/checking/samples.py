@@ -72,7 +72,7 @@ def _texts_in(value: Any) -> Iterator[list[str]]:
     elif isinstance(value, dict) and (fields := [text for text in value.values() if isinstance(text, str)]):
         yield fields[:2]
     else:
-        raise StartupError("This model reads text, and a sample is none. Put a text or a request on each line.")
+        raise StartupError("This model reads text, and a sample has none. Put a text or a request on each line.")
 
 
 def as_row(encoding: Mapping[str, Any]) -> Arrays:
@@ -80,7 +80,8 @@ def as_row(encoding: Mapping[str, Any]) -> Arrays:
 
 
 def image_rows(image_processor: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
-    images = [request["inputs"] for request in own] if own else list(_made_up_pictures())
+    own_images = [request.get("inputs") if isinstance(request, dict) else request for request in own or ()]
+    images = own_images or list(_made_up_pictures())
     if not all(isinstance(image, Image.Image) for image in images):
         raise StartupError("This model reads images. Give a folder of them in --samples.")
     form = "pt" if type(image_processor).__name__.startswith("Timm") else None  # which has no other
