@@ -13,8 +13,7 @@ import numpy as np
 from sagemaker_hf_inference.engines.base import TOKENS, length_of
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import CompileError, first_line
-from sagemaker_hf_inference.engines.generators.base import Failed, Generator, Job, NewToken, Options
-from sagemaker_hf_inference.engines.generators.ctranslate import start_token_of
+from sagemaker_hf_inference.engines.generators.base import Failed, Generator, Job, NewToken, Options, start_token_of
 
 _NEAR_TIE = 2e-3  # in log probability
 _MAX_EXACT_DRIFT = 1e-2
@@ -32,7 +31,7 @@ class TokenAgreement:
     drift: float  # the largest difference of a log probability
 
     def holds_for(self, precision: str, *, on_text: bool = True) -> bool:
-        """Made-up sound gives few tokens, and no clear choices, so that only their loss says anything."""
+        """Whether a precision's promise is kept. Made-up sound gives no clear choices, so only its loss counts."""
         if precision == "fp32":
             return self.same == self.tokens and self.drift <= _MAX_EXACT_DRIFT
         return self.loss <= _MAX_ROUNDED_LOSS and (self.same >= _MIN_ROUNDED_SHARE * self.tokens or not on_text)
@@ -59,7 +58,8 @@ def jobs_for(model: Any, samples: Samples | None, precision: str, max_tokens: in
     """Greedy jobs with prompts of many lengths. Without `samples`, the model is Whisper."""
     count, new_tokens = _EXACT if precision == "fp32" else _ROUNDED
     end = model.config.eos_token_id
-    options = Options(new_tokens, tuple(end if isinstance(end, list) else [end] if end is not None else []))
+    ends = [end] if isinstance(end, int) else end or []
+    options = Options(new_tokens, tuple(ends))
     if samples is None:
         prompt = [start_token_of(model) or 0, model.generation_config.no_timestamps_token_id]
         return [Job(options, prompt, features) for features in _made_up_sounds(model.config, max(count // 8, 1))]
@@ -74,8 +74,9 @@ def jobs_for(model: Any, samples: Samples | None, precision: str, max_tokens: in
 
 
 def run_all(generator: Generator, jobs: Sequence[Job]) -> None:
+    """Run jobs to their end. Raises CompileError if one is refused or fails."""
     if not all(map(generator.accepts, jobs)):
-        raise CompileError("it does not take this model's plainest call")
+        raise CompileError("it does not take a plain greedy call of this model")
     for job in jobs:
         generator.add(job)
     while not all(job.is_done for job in jobs):
@@ -90,7 +91,8 @@ def compare(model: Any, jobs: Sequence[Job]) -> TokenAgreement:
         scores = _scores_for(model, job)
         for row, token in zip(scores, (one for one in job.events if isinstance(one, NewToken)), strict=True):
             losses.append(float(row.max() - row[token.id]))
-            drifts += [] if token.logprob is None else [abs(token.logprob - float(row[token.id]))]
+            if token.logprob is not None:
+                drifts.append(abs(token.logprob - float(row[token.id])))
     same = sum(loss <= _NEAR_TIE for loss in losses)
     return TokenAgreement(len(losses), same, float(np.mean(losses)), float(np.max(drifts)))
 
@@ -122,8 +124,9 @@ def _computing_in_fp32(model: Any) -> Iterator[None]:
 
     is_narrow = model.device.type == "cpu" and str(model.dtype) != "torch.float32"
     hooks = []
-    for layer in model.modules() if is_narrow and not model.config.is_encoder_decoder else ():
-        hooks += [layer.register_forward_pre_hook(widen), layer.register_forward_hook(restore, always_call=True)]
+    if is_narrow and not model.config.is_encoder_decoder:
+        for layer in model.modules():
+            hooks += [layer.register_forward_pre_hook(widen), layer.register_forward_hook(restore, always_call=True)]
     try:
         yield
     finally:
@@ -136,5 +139,5 @@ def _made_up_sounds(config: Any, count: int) -> Iterator[Any]:
     bands, frames = np.ogrid[: config.num_mel_bins, : 2 * config.max_source_positions]
     for index in range(count):
         harmonics = np.cos(bands / (1.2 + 0.4 * np.sin(frames / (17 + 5 * index))))
-        loudness = np.clip(np.sin(frames / (6 + index)) + 0.5, 0, 1) * (frames < 400)
-        yield (loudness * (1 + 0.4 * harmonics - bands / config.num_mel_bins / 2) - 0.6).astype(np.float32)
+        envelope = np.clip(np.sin(frames / (6 + index)) + 0.5, 0, 1) * (frames < 400)
+        yield (envelope * (1 + 0.4 * harmonics - bands / config.num_mel_bins / 2) - 0.6).astype(np.float32)

@@ -32,11 +32,12 @@ class Options:
     rules: Mapping[str, Any] | None = field(default_factory=dict)  # what those do, by name, unless one is unknown
 
     def needs_only(self, *rules: str) -> bool:
+        """Whether all its processors are known, and among these rules."""
         return self.rules is not None and self.rules.keys() <= set(rules)
 
     @property
     def batch_key(self) -> str:
-        """The same for jobs that may share a batch which has one set of options."""
+        """A key that is equal for jobs which may share a batch that has one set of options."""
         search = self.beams, self.length_penalty, self.early_stopping
         return repr((self.max_new_tokens, self.ends, self.samples, search, self.rules))
 
@@ -80,7 +81,15 @@ class Job:
     last_token_at: float | None = None  # unless the tokens came all at once
     is_done: bool = False  # it has had its last event, or was cancelled
 
+    @property
+    def source_length(self) -> int:
+        """The positions that the encoder gives. Whisper's makes one of two frames."""
+        if self.source is None:
+            return 0
+        return len(self.source) if self.source.ndim == 1 else self.source.shape[-1] // 2
+
     def write(self, token: NewToken) -> None:
+        """Add a token, and finish the job if that is an end token or reaches its length."""
         self.last_token_at = time.monotonic()
         self.first_token_at = self.first_token_at or self.last_token_at
         self.written.append(token.id)
@@ -104,17 +113,18 @@ class Job:
 
 
 class Generator(ABC):
-    """Any thread may add, cancel and step. A step is for all jobs, whoever takes it."""
+    """Writes tokens for many jobs. Any thread may add, cancel and step; a step is for all jobs, whoever takes it."""
 
     name: ClassVar[str]
-    needs_company: ClassVar[bool] = False  # it is no quicker than `generate` for a request that runs alone
+    only_for_overlap: ClassVar[bool] = False  # it is no quicker than `generate` for a request that runs alone
     precision = "fp32"
 
     def __init__(self, cache_tokens: int) -> None:
         self.cache_tokens = cache_tokens
         self._added: deque[Job] = deque()
         self._jobs: list[Job] = []  # oldest first
-        self._turn, self._is_busy = threading.Condition(), False
+        self._turn = threading.Condition()
+        self._is_busy = False
 
     @abstractmethod
     def accepts(self, job: Job) -> bool:
@@ -128,9 +138,10 @@ class Generator(ABC):
         job.is_done = True
         with self._exclusively(waits=False) as is_ours:
             if is_ours:
-                self._sweep()
+                self._release_done()
 
     def step(self) -> None:
+        """Take in the added jobs and advance them all. An error fails every job, and is not raised."""
         with self._exclusively(waits=True) as is_ours:
             if not is_ours:
                 return
@@ -138,10 +149,10 @@ class Generator(ABC):
                 while self._added:
                     if not (job := self._added.popleft()).is_done:
                         self._jobs.append(job)
-                self._sweep()
+                self._release_done()
                 if self._jobs:
                     self._step()
-                    self._sweep()
+                    self._release_done()
             except Exception as error:
                 logger.warning("A step on %s failed: %s", self, first_line(error))
                 self._fail_all(error)
@@ -157,7 +168,7 @@ class Generator(ABC):
     def _reset(self) -> None:
         """Forget all jobs, after a failure that may have left the engine in any state."""
 
-    def _sweep(self) -> None:
+    def _release_done(self) -> None:
         for job in [job for job in self._jobs if job.is_done]:
             self._jobs.remove(job)
             self._release(job)
@@ -219,13 +230,22 @@ class ConvertedGenerator(Generator):
 
 def waits_for_prefix(job: Job, started: Iterable[Job]) -> bool:
     """Whether another job is reading this one's beginning, which will then be in the cache."""
-    head = job.prompt[:_SHARED_PREFIX]
-    alike = [one for one in started if one.prompt[:_SHARED_PREFIX] == head] if len(head) == _SHARED_PREFIX else []
+    if len(job.prompt) < _SHARED_PREFIX:
+        return False
+    prefix = job.prompt[:_SHARED_PREFIX]
+    alike = [one for one in started if one.prompt[:_SHARED_PREFIX] == prefix]
     return bool(alike) and not any(one.written for one in alike)
 
 
 def precision_of(model: Any) -> str:
     return "fp32" if str(model.dtype) == "torch.float32" else "half"
+
+
+def start_token_of(model: Any) -> int | None:
+    """The token with which an encoder-decoder's decoder begins."""
+    configs = model.generation_config, model.config
+    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
+    return next((token for token in tokens if isinstance(token, int)), None)
 
 
 def seed_of(job: Job) -> int:

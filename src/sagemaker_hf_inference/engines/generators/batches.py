@@ -1,4 +1,4 @@
-"""What generators share that write a batch from its start to its end, and cannot take a job in between."""
+"""Static batching: for generators that write a batch from start to end, and cannot take a job in between."""
 
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -32,7 +32,8 @@ class BatchGenerator(Generator):
         """The most that a job has in the cache."""
 
     @abstractmethod
-    def _may_start(self, key: Hashable) -> bool: ...
+    def _may_start(self, key: Hashable) -> bool:
+        """Whether a batch of the jobs with this key may start now."""
 
     def _may_go_on(self, batch: Batch) -> bool:
         return True
@@ -65,6 +66,7 @@ class BatchGenerator(Generator):
                 self._running.append(Batch(key, jobs[:size], self._run(jobs[:size])))
 
     def _end(self, batch: Batch, error: Exception) -> None:
+        """Drop a batch, and fail those of its jobs that have not finished."""
         self._running.remove(batch)
         for job in batch.jobs:
             job.end(Failed(error))

@@ -35,15 +35,16 @@ class _Sequence:
 
 class ContinuousGenerator(Generator):
     name = "torch"
-    needs_company = True
+    only_for_overlap = True
 
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
-        self._model, self._batch_size = model, 2 * resources.batch_size
+        self._model = model
+        self._batch_size = 2 * resources.batch_size
         self.precision = precision_of(model)
         self._numbers = count()
         self._sequences: dict[str, _Sequence] = {}
-        # Their rows of scores come first; any others are of prompts that are still being read.
+        # The sequences that get a token in this step. Their rows of scores come before those of unfinished prompts.
         self._in_step: list[str] = []
         self._manager, self._batches = self._open()
 
@@ -52,8 +53,8 @@ class ContinuousGenerator(Generator):
         import transformers
 
         # With another attention it would switch the model's, on which `generate` then fails.
-        attends = model.config._attn_implementation in ("sdpa", "flash_attention_2", "flash_attention_3")
-        return attends and hasattr(transformers, "ContinuousBatchingConfig")
+        has_usable_attention = model.config._attn_implementation in ("sdpa", "flash_attention_2", "flash_attention_3")
+        return has_usable_attention and hasattr(transformers, "ContinuousBatchingConfig")
 
     def accepts(self, job: Job) -> bool:
         if not job.options or job.options.beams > 1 or not all(map(is_self_contained, job.options.processors)):
@@ -75,7 +76,7 @@ class ContinuousGenerator(Generator):
             auto_switch_to_flash=False,  # it would fetch a kernel from the Hub
         )
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-        with _own_randomness(self._model):  # it seeds torch
+        with _forked_rng(self._model):  # it seeds torch
             manager = ContinuousBatchingManager(self._model, greedy, config)
             if manager.logit_processor.tensors_required:
                 raise CompileError("transformers' continuous batching has changed")
@@ -88,7 +89,8 @@ class ContinuousGenerator(Generator):
         import torch
 
         assert job.options
-        name, device = str(next(self._numbers)), self._model.device
+        name = str(next(self._numbers))
+        device = self._model.device
         random = torch.Generator(device).manual_seed(seed_of(job)) if job.options.samples else None
         self._sequences[name] = _Sequence(job, torch.tensor([job.padding + job.prompt], device=device), random)
         self._manager.add_request(job.prompt, name, job.options.max_new_tokens, eos_token_id=-1)
@@ -109,8 +111,9 @@ class ContinuousGenerator(Generator):
                 self._batches.update_batch()
         outputs = self._manager.output_router.output_queue
         while not outputs.empty():
-            if sequence := self._sequences.get((output := outputs.get()).request_id):
-                sequence.job.end(Failed(RuntimeError(output.error or "A sequence ended before its time.")))
+            output = outputs.get()
+            if sequence := self._sequences.get(output.request_id):  # a job that has finished ignores this
+                sequence.job.end(Failed(RuntimeError(output.error or "transformers ended a sequence early.")))
 
     def _note_order(self, requests_in_batch: list[Any], arg_storage: Any) -> Any:
         self._in_step = [request.state.request_id for request in requests_in_batch if request.has_new_token]
@@ -154,7 +157,7 @@ def _next_token(sequence: _Sequence, raw: Any) -> NewToken:
     return token_from(raw[0], int(token), sequence.job.logprobs)
 
 
-def _own_randomness(model: Any) -> Any:
+def _forked_rng(model: Any) -> Any:
     import torch
 
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [])

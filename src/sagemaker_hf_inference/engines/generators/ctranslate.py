@@ -14,29 +14,39 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.engines.errors import CompileError
-from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Job, NewToken, Options, Resources
+from sagemaker_hf_inference.engines.generators.base import (
+    ConvertedGenerator,
+    Job,
+    NewToken,
+    Options,
+    Resources,
+    start_token_of,
+)
 from sagemaker_hf_inference.engines.generators.batches import BatchGenerator
-from sagemaker_hf_inference.engines.generators.stepwise import source_length
 from sagemaker_hf_inference.waiting import Pausable
 
-_POLL_SECONDS = 0.025  # a step waits so long for news, and then lets the worker take other requests
+_POLL_SECONDS = 0.025  # a step waits this long for a token, and then lets the worker take other requests
 _TEXT_MODELS = (
     *(f"{name}ForConditionalGeneration" for name in ("T5", "MT5", "Bart", "MBart", "Pegasus")),
     "MarianMTModel",
 )
-_MASKS = ("min_new_tokens", "no_repeat_ngram_size", "bad_words", "suppress", "forced_first", "forced_last")
+# The rules that it can honour for text.
+_BANNING_RULES = ("min_new_tokens", "no_repeat_ngram_size", "bad_words", "suppress")
+_FORCING_RULES = ("forced_first", "forced_last")
 
 
-class _InBackground(BatchGenerator, ConvertedGenerator):
-    """CTranslate2 cannot pause a batch, so that runs in a thread, which calls nothing but the engine."""
+class _CTranslate2Generator(BatchGenerator, ConvertedGenerator):
+    """Runs each batch in a background thread, as CTranslate2 cannot pause one. That thread calls only the engine."""
 
     name = "ctranslate2"
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         super().__init__(resources.cache_tokens, resources.batch_size)
         self.precision = precision
-        self._how = {"compute_type": {"fp32": "float32", "int8": "int8"}[precision], "intra_threads": resources.threads}
-        self._thread, self._news = ThreadPoolExecutor(1, "ctranslate2"), threading.Event()
+        compute_type = {"fp32": "float32", "int8": "int8"}[precision]
+        self._load_options = {"compute_type": compute_type, "intra_threads": resources.threads}
+        self._thread = ThreadPoolExecutor(1, "ctranslate2")
+        self._progress = threading.Event()  # set at each token, and at the end of a batch
 
     @staticmethod
     def version() -> str:
@@ -47,32 +57,32 @@ class _InBackground(BatchGenerator, ConvertedGenerator):
 
     def _tokens_of(self, job: Job) -> int:
         assert job.options
-        return source_length(job) + job.options.beams * job.options.max_new_tokens
+        return job.source_length + job.options.beams * job.options.max_new_tokens
 
     def _may_start(self, key: Hashable) -> bool:
         return not self._running
 
     def _run(self, jobs: list[Job]) -> Pausable[None]:
         future = self._thread.submit(self._write, jobs)
-        future.add_done_callback(lambda _: self._news.set())
+        future.add_done_callback(lambda _: self._progress.set())
         try:
             while not future.done():
-                self._news.wait(_POLL_SECONDS)
-                self._news.clear()
+                self._progress.wait(_POLL_SECONDS)
+                self._progress.clear()
                 yield None
             future.result()
         finally:
             future.cancel()
 
 
-class TextGenerator(_InBackground):
-    """Tokens go by their ids, written as text, so that no tokenizer's spelling comes between."""
+class TextGenerator(_CTranslate2Generator):
+    """T5, BART and their kin. Its vocabulary is the token ids as text, so that no tokenizer's spelling matters."""
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         import ctranslate2
 
         super().__init__(folder, model, precision, resources)
-        self._translator = ctranslate2.Translator(str(folder), **self._how)
+        self._translator = ctranslate2.Translator(str(folder), **self._load_options)
         self._start_token = int(json.loads((folder / "config.json").read_text())["decoder_start_token"])
         self._vocabulary = model.config.vocab_size
 
@@ -101,7 +111,7 @@ class TextGenerator(_InBackground):
         options = job.options
         if not options or options.samples or job.logprobs or job.prompt != [self._start_token] or not options.ends:
             return False
-        if not options.needs_only(*_MASKS, "renormalize") or options.rules is None:
+        if not options.needs_only(*_BANNING_RULES, *_FORCING_RULES, "renormalize") or options.rules is None:
             return False
         rules, is_forced = options.rules, _is_forced(options)
         named = [*options.ends, *rules.get("suppress", ()), *(id for ids in rules.get("bad_words", ()) for id in ids)]
@@ -122,16 +132,18 @@ class TextGenerator(_InBackground):
     def _write(self, jobs: list[Job]) -> None:
         options = jobs[0].options
         assert options and options.rules is not None
-        rules, streams = options.rules, options.beams == 1 and not _is_forced(options)
+        rules = options.rules
+        streams = options.beams == 1 and not _is_forced(options)
         # The engine's thread drops the callback last. If that freed the engine, the thread would join itself and abort.
-        news, listeners = self._news, list(map(weakref.ref, jobs))
+        progress = self._progress
+        weak_jobs = list(map(weakref.ref, jobs))
 
         def on_token(step: Any) -> bool:
-            job = listeners[step.batch_id]()
+            job = weak_jobs[step.batch_id]()
             assert job
             if streams and not job.is_done:
                 job.write(NewToken(step.token_id, step.log_prob))
-                news.set()
+                progress.set()
             return job.is_done
 
         banned = [[token] for token in rules.get("suppress", ())]
@@ -158,16 +170,16 @@ class TextGenerator(_InBackground):
                 job.write_all([*map(int, result.hypotheses[0]), options.ends[0]])
 
 
-class WhisperGenerator(_InBackground):
+class WhisperGenerator(_CTranslate2Generator):
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         import ctranslate2
 
         super().__init__(folder, model, precision, resources)
-        self._whisper = ctranslate2.models.Whisper(str(folder), **self._how)
-        self._never_first = json.loads((folder / "config.json").read_text())["suppress_ids_begin"] or []
+        self._whisper = ctranslate2.models.Whisper(str(folder), **self._load_options)
+        self._suppressed_at_start = json.loads((folder / "config.json").read_text())["suppress_ids_begin"] or []
         self._ids = {name: id for id, name in enumerate(json.loads((folder / "vocabulary.json").read_text("utf-8")))}
         self._shape = model.config.num_mel_bins, 2 * model.config.max_source_positions
-        self._encoded: dict[bytes, Any] = {}  # from telling a window's language until its transcription
+        self._encoded: dict[bytes, Any] = {}  # encoder outputs, kept from language detection for the transcription
 
     @staticmethod
     def supports(model: Any) -> bool:
@@ -180,7 +192,8 @@ class WhisperGenerator(_InBackground):
         _save(_loader_for(model)(model.float(), tokenizer), precision, folder)
 
     def accepts(self, job: Job) -> bool:
-        options, start, plain = job.options, self._ids["<|startoftranscript|>"], self._ids["<|notimestamps|>"]
+        options = job.options
+        start, no_timestamps = self._ids["<|startoftranscript|>"], self._ids["<|notimestamps|>"]
         if not options or job.source.shape != self._shape:
             return False
         if is_language_job(job):
@@ -190,11 +203,11 @@ class WhisperGenerator(_InBackground):
         if not options.needs_only("suppress", "suppress_first", "timestamps") or options.rules is None:
             return False
         rules = options.rules
-        if job.prompt.count(start) != 1 or rules.get("suppress_first") not in (None, self._never_first):
+        if job.prompt.count(start) != 1 or rules.get("suppress_first") not in (None, self._suppressed_at_start):
             return False
         is_in_range = all(0 <= token < len(self._ids) for token in (*job.prompt, *rules.get("suppress", ())))
-        has_no_text = all(start <= token <= plain for token in job.prompt[job.prompt.index(start) :])
-        return is_in_range and has_no_text and ("timestamps" in rules) == (job.prompt[-1] != plain)
+        has_no_text = all(start <= token <= no_timestamps for token in job.prompt[job.prompt.index(start) :])
+        return is_in_range and has_no_text and ("timestamps" in rules) == (job.prompt[-1] != no_timestamps)
 
     def _key_of(self, job: Job) -> Hashable:
         if is_language_job(job):
@@ -208,7 +221,8 @@ class WhisperGenerator(_InBackground):
             encoded = self._encoded[_digest(first)] = self._encode(first)
             while len(self._encoded) > 2 * self._batch_size:  # of callers who have left
                 del self._encoded[next(iter(self._encoded))]
-            first.write_all([self._ids[self._whisper.detect_language(StorageView.from_array(encoded))[0][0][0]]])
+            language, _ = self._whisper.detect_language(StorageView.from_array(encoded))[0][0]
+            first.write_all([self._ids[language]])
             return
         # One at a time, as attention over a batch of windows takes much memory and is no quicker.
         windows = {job: self._encode(job) for job in jobs if not job.is_done}
@@ -249,14 +263,8 @@ def is_language_job(job: Job) -> bool:
     return not job.prompt
 
 
-def start_token_of(model: Any) -> int | None:
-    configs = model.generation_config, model.config
-    tokens = (getattr(config, name, None) for name in ("decoder_start_token_id", "bos_token_id") for config in configs)
-    return next((token for token in tokens if isinstance(token, int)), None)
-
-
 def _is_forced(options: Options) -> bool:
-    return not options.needs_only(*_MASKS[:-2], "renormalize")
+    return not options.needs_only(*_BANNING_RULES, "renormalize")
 
 
 def _digest(job: Job) -> bytes:

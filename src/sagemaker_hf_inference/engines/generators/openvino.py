@@ -1,6 +1,6 @@
 """Decoders of the Llama family on a CPU, through OpenVINO GenAI's continuous batching and its cache of prefixes.
 
-Two of its ways give wrong tokens, so we keep it from both. When its cache runs out it takes blocks back from running
+It gives wrong tokens in two cases, and we avoid both. When its cache runs out it takes blocks back from running
 sequences: so a sequence is given to it in segments, each only once there is room for all of it. And a request that
 is cancelled while its prompt is read leaves a half-written block among the prefixes: so that segment is let finish.
 """
@@ -25,7 +25,7 @@ from sagemaker_hf_inference.engines.generators.base import (
 )
 
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")  # the others change with a text's length
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a text's length
 # Its presence and frequency penalties depend on a logit's sign, unlike OpenAI's, so they are not among these.
 _RULES = ("repetition_penalty", "min_new_tokens", "temperature", "top_k", "top_p", "min_p")
 _BLOCK_TOKENS = 32  # on a CPU
@@ -39,6 +39,8 @@ _INT8_GROUP = 32  # activations that share a scale
 
 @dataclass
 class _Segment:
+    """A part of a job, which is one request to OpenVINO GenAI."""
+
     handle: Any
     length: int  # of its prompt
     new_tokens: int
@@ -46,7 +48,7 @@ class _Segment:
 
     @property
     def blocks_to_come(self) -> int:
-        """The most that it may still take. Until its prompt has been read, that is all of them."""
+        """The most cache blocks that it may still take. Until its prompt has been read, that is all of them."""
         return _blocks_for(self.new_tokens - self.written if self.written else self.length + self.new_tokens)
 
 
@@ -62,7 +64,7 @@ class OpenVinoGenerator(ConvertedGenerator):
         self._window = getattr(model.config, "sliding_window", None) or self.cache_tokens
         self._numbers = count()
         self._segments: dict[Job, _Segment] = {}
-        self._read: dict[Job, int] = {}  # of a long prompt, so far
+        self._read: dict[Job, int] = {}  # how many tokens of each prompt have been given to it
         self._pipeline = self._open()
 
     @staticmethod
@@ -73,7 +75,7 @@ class OpenVinoGenerator(ConvertedGenerator):
     def supports(model: Any) -> bool:
         if type(model).__name__ not in _ARCHITECTURES:
             return False
-        return model.config.hidden_act == "silu" and model.model.rotary_emb.rope_type in _FIXED_ROTATIONS
+        return model.config.hidden_act == "silu" and model.model.rotary_emb.rope_type in _FIXED_ROPE_TYPES
 
     @staticmethod
     def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None:
@@ -99,7 +101,8 @@ class OpenVinoGenerator(ConvertedGenerator):
 
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.num_kv_blocks = self._blocks
-        scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = _STEP_TOKENS, True
+        scheduler.max_num_batched_tokens = _STEP_TOKENS
+        scheduler.enable_prefix_caching = True
         properties = {
             "INFERENCE_NUM_THREADS": self._threads,
             "ENABLE_CPU_PINNING": False,  # every worker would pick the same cores
@@ -139,7 +142,8 @@ class OpenVinoGenerator(ConvertedGenerator):
         taken += sum(segment.blocks_to_come for segment in self._segments.values())
         for job in waiting:
             if not waits_for_prefix(job, self._segments):
-                taken += (segment := self._next_segment(job)).blocks_to_come
+                segment = self._next_segment(job)
+                taken += segment.blocks_to_come
                 if taken > self._blocks or len(self._segments) >= _MAX_SEGMENTS:
                     return
                 self._start(job, segment)
@@ -182,16 +186,17 @@ def _config_for(job: Job, new_tokens: int) -> Any:
     import openvino_genai
 
     assert job.options and job.options.rules is not None
-    options, rules, start = job.options, dict(job.options.rules), len(job.written)
+    options, rules = job.options, dict(job.options.rules)
+    written = len(job.written)
     if "min_new_tokens" in rules:
-        rules["min_new_tokens"] = max(min(rules["min_new_tokens"] - start, new_tokens), 0) if options.ends else 0
+        rules["min_new_tokens"] = max(min(rules["min_new_tokens"] - written, new_tokens), 0) if options.ends else 0
     return openvino_genai.GenerationConfig(
         max_new_tokens=new_tokens,
         eos_token_id=next(iter(options.ends), 0),
         stop_token_ids=set(options.ends),
         ignore_eos=not options.ends,
         do_sample=options.samples,
-        rng_seed=(seed_of(job) + _SEED_STRIDE * start) % 2**32 if options.samples else 0,
+        rng_seed=(seed_of(job) + _SEED_STRIDE * written) % 2**32 if options.samples else 0,
         logprobs=int(job.logprobs is not None),
         **rules,
     )

@@ -1,4 +1,4 @@
-"""Say by name what a call's logits processors do, for engines that have their own. Reading them drops no option."""
+"""Say by name what a call's logits processors do, for engines that have their own implementations of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +32,8 @@ _RULES: dict[str, tuple[str, int, _Reader]] = {
     "MinP": ("min_p", 5, lambda one, _: one.min_p),
     "LogitNormalization": ("renormalize", 6, lambda one, _: True),
 }
-_USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+# A processor with another value for one of these does something that no rule says.
+_DEFAULTS = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
 
 
 def rules_of(processors: Sequence[Any], length: int, ends: Sequence[int]) -> dict[str, Any] | None:
@@ -41,14 +42,14 @@ def rules_of(processors: Sequence[Any], length: int, ends: Sequence[int]) -> dic
     latest = 0
     for processor in processors:
         kind = type(processor).__name__.removesuffix("LogitsProcessor").removesuffix("LogitsWarper")
-        if kind not in _RULES or not is_stock(processor):
+        if kind not in _RULES or not _is_stock(processor):
             return None
         name, place, read = _RULES[kind]
         try:
             value = read(processor, length)
         except AttributeError:  # in another release of transformers
             return None
-        if place < latest or any(getattr(processor, key, usual) != usual for key, usual in _USUAL.items()):
+        if place < latest or any(getattr(processor, key, default) != default for key, default in _DEFAULTS.items()):
             return None
         latest = place
         if name == "min_new_tokens":
@@ -62,11 +63,11 @@ def rules_of(processors: Sequence[Any], length: int, ends: Sequence[int]) -> dic
     return rules
 
 
-def is_stock(processor: Any) -> bool:
+def _is_stock(processor: Any) -> bool:
     return type(processor).__module__.startswith("transformers.")
 
 
 def is_self_contained(processor: Any) -> bool:
     """Whether a processor or a stopping criterion calls neither a script nor a model, and so may run in any turn."""
-    is_trusted = is_stock(processor) or type(processor).__module__.startswith("sagemaker_hf_inference.")
+    is_trusted = _is_stock(processor) or type(processor).__module__.startswith("sagemaker_hf_inference.")
     return is_trusted and not any(hasattr(processor, name) for name in ("model", "_prefix_allowed_tokens_fn"))

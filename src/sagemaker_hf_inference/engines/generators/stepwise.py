@@ -5,7 +5,7 @@ It takes whole calls, each alone, and the sequences of an encoder-decoder, in pa
 
 import copy
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
@@ -16,13 +16,13 @@ from sagemaker_hf_inference.threads import pausable
 from sagemaker_hf_inference.waiting import PAUSE, Pausable, block
 
 # Padding changes nothing for these. It does for models that attend in blocks, or share experts among tokens.
-_PADDED = ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "blenderbot", "whisper")
-_OF_ONE_CALL = ("inputs", "input_ids", "input_features", "attention_mask", "streamer", "stopping_criteria")
+_PADDABLE_TYPES = ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "blenderbot", "whisper")
+_PER_CALL_ARGUMENTS = ("inputs", "input_ids", "input_features", "attention_mask", "streamer", "stopping_criteria")
 
 
 class StepwiseGenerator(BatchGenerator):
     name = "torch"
-    needs_company = True
+    only_for_overlap = True
 
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens, resources.batch_size)
@@ -34,7 +34,7 @@ class StepwiseGenerator(BatchGenerator):
         if job.options is None:
             return True
         # By the source too, since a decoder on its own, such as BartForCausalLM, has the whole model's type.
-        can_pad = job.source is not None and self._model.config.model_type in _PADDED
+        can_pad = job.source is not None and self._model.config.model_type in _PADDABLE_TYPES
         is_seeded = job.options.samples and job.seed is not None  # the rows of a batch share one random sequence
         return can_pad and job.options.rules is not None and not is_seeded
 
@@ -43,7 +43,7 @@ class StepwiseGenerator(BatchGenerator):
 
     def _tokens_of(self, job: Job) -> int:
         assert job.options
-        return job.options.beams * (source_length(job) + job.options.max_new_tokens)
+        return job.options.beams * (job.source_length + job.options.max_new_tokens)
 
     def _may_start(self, key: Hashable) -> bool:
         return all(batch.key != key for batch in self._running)
@@ -69,9 +69,9 @@ class StepwiseGenerator(BatchGenerator):
         first = jobs[0]
         assert first.generate
         keywords = self._padded(jobs) if first.options else dict(first.keywords)
-        follower = Follower(jobs, partial(self._held.__setitem__, first))
-        has_beams = first.options.beams > 1 if first.options else not is_one_sequence(self._model, keywords)
-        output = first.generate(**follower.joined_to(keywords, streams=not has_beams))
+        hook = _StepHook(jobs, partial(self._held.__setitem__, first))
+        has_beams = first.options.beams > 1 if first.options else not _is_one_sequence(self._model, keywords)
+        output = first.generate(**hook.added_to(keywords, streams=not has_beams))
         if first.options is None:
             first.end(Finished(output))
         elif has_beams:
@@ -84,7 +84,7 @@ class StepwiseGenerator(BatchGenerator):
         from torch.nn.utils.rnn import pad_sequence
 
         model, given = self._model, jobs[0].keywords
-        keywords = {name: value for name, value in given.items() if name not in _OF_ONE_CALL}
+        keywords = {name: value for name, value in given.items() if name not in _PER_CALL_ARGUMENTS}
         # Whisper changes its processors for a recording's next window, while other rows may still need them.
         keywords["logits_processor"] = copy.deepcopy(given.get("logits_processor"))
         sources = [torch.from_numpy(job.source) for job in jobs]
@@ -92,21 +92,22 @@ class StepwiseGenerator(BatchGenerator):
         if sources[0].is_floating_point():
             tensors["inputs"] = torch.stack(sources).to(model.dtype)
         else:
-            tensors["inputs"] = pad_sequence(sources, True, model.config.pad_token_id or 0)
-            tensors["attention_mask"] = pad_sequence([torch.ones_like(ids) for ids in sources], True)
+            tensors["inputs"] = pad_sequence(sources, batch_first=True, padding_value=model.config.pad_token_id or 0)
+            tensors["attention_mask"] = pad_sequence([torch.ones_like(ids) for ids in sources], batch_first=True)
         keywords |= {name: tensor.to(model.device) for name, tensor in tensors.items()}
         return keywords | {"stop_strings": None, "max_time": None, "tokenizer": None}
 
 
-class Follower:
+class _StepHook:
     """A logits processor and a streamer in one: it pauses `generate` at each step, and gives the jobs its tokens."""
 
-    def __init__(self, jobs: list[Job], on_size: Any) -> None:
+    def __init__(self, jobs: list[Job], on_size: Callable[[int], None]) -> None:
+        """`on_size` is told at each step how many tokens the batch has in its cache."""
         self._jobs, self._on_size = jobs, on_size
         self._scores: deque[Any] = deque()  # a stop may be checked a step late, and its token then comes late too
         self._has_prompt = self._keeps_scores = False
 
-    def joined_to(self, keywords: dict[str, Any], *, streams: bool) -> dict[str, Any]:
+    def added_to(self, keywords: dict[str, Any], *, streams: bool) -> dict[str, Any]:
         from transformers import LogitsProcessorList
 
         self._keeps_scores = streams and any(job.logprobs is not None for job in self._jobs)
@@ -116,7 +117,8 @@ class Follower:
     def see_scores(self, ids: Any, scores: Any) -> Any:
         if self._keeps_scores:
             self._scores.append(scores.clone())
-        self._on_size(ids.numel() + sum(map(source_length, self._jobs)) * len(ids) // len(self._jobs))
+        source_tokens = sum(job.source_length for job in self._jobs) * len(ids) // len(self._jobs)  # for each beam
+        self._on_size(ids.numel() + source_tokens)
         block(PAUSE)
         return scores
 
@@ -158,11 +160,6 @@ class Randomness:
             self._shared.set_state(others)
 
 
-def source_length(job: Job) -> int:
-    """The positions that an encoder gives. Whisper's makes one of two frames."""
-    return 0 if job.source is None else job.source.shape[-1] // job.source.ndim
-
-
 def option_of(model: Any, keywords: Any, name: str) -> Any:
     """An option's value, from wherever `generate` would take it."""
     configs = (keywords.get("generation_config"), model.generation_config)
@@ -170,9 +167,9 @@ def option_of(model: Any, keywords: Any, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def is_one_sequence(model: Any, keywords: Any) -> bool:
+def _is_one_sequence(model: Any, keywords: Any) -> bool:
     """Whether a call writes one sequence, a token at a time."""
     inputs = [keywords.get(name) for name in ("inputs", "input_ids", "input_features", "inputs_embeds")]
     counts = [option_of(model, keywords, name) or 1 for name in ("num_beams", "num_return_sequences")]
-    guesses = any(option_of(model, keywords, name) for name in ("prompt_lookup_num_tokens", "use_mtp"))
-    return max([*counts, *(len(one) for one in inputs if one is not None)]) == 1 and not guesses
+    is_speculative = any(option_of(model, keywords, name) for name in ("prompt_lookup_num_tokens", "use_mtp"))
+    return max([*counts, *(len(one) for one in inputs if one is not None)]) == 1 and not is_speculative

@@ -21,7 +21,8 @@ from sagemaker_hf_inference.waiting import Wait, block, can_give_way
 logger = logging.getLogger(__name__)
 
 ATTRIBUTE = "_sagemaker_hf_generators"
-_CALL_SCRIPTS = ("streamer", "prefix_allowed_tokens_fn", "assistant_model", "custom_generate")
+# With these arguments, `generate` calls a script's code.
+_CALLBACK_ARGUMENTS = ("streamer", "prefix_allowed_tokens_fn", "assistant_model", "custom_generate")
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class Extras:
     fills_context: bool = False  # the length is only a bound, and may be lowered to what there is room for
 
 
-# They pass through a pipeline, which would refuse them as arguments.
+# Context variables, since a pipeline stands between a task and `generate`, and would refuse them as arguments.
 extras: ContextVar[Extras | None] = ContextVar("extras", default=None)
 meter: ContextVar[GenerationUsage | None] = ContextVar("meter", default=None)
 
 
 @contextmanager
 def asking(wanted: Extras | None) -> Iterator[None]:
+    """Apply these extras to the calls of `generate` within."""
     token = extras.set(wanted)
     try:
         yield
@@ -56,20 +58,24 @@ class Generators(Substitute):
         """`stepwise` is there if the model's calls may overlap."""
         super().__init__(f"{type(model).__name__} runs on its own `generate`")
         self.ready, self.stepwise = ready, stepwise
-        self.open_reserve: Callable[[], Generator | None] | None = None  # for the first call that the others refuse
+        self.open_fallback: Callable[[], Generator | None] | None = None  # at the first call that the others refuse
 
     def candidates(self) -> Iterator[Generator]:
-        has_company = self.stepwise is not None and can_give_way()
-        yield from (one for one in self.ready if has_company or not one.needs_company)
-        if has_company and self.open_reserve:
-            reserve, self.open_reserve = self.open_reserve(), None
-            self.ready += [reserve] if reserve else []
-            yield from [reserve] if reserve else []
-        if has_company and self.stepwise:
-            yield self.stepwise
+        """The generators to offer this thread's call to, in order."""
+        if self.stepwise is None or not can_give_way():
+            yield from (one for one in self.ready if not one.only_for_overlap)
+            return
+        yield from self.ready
+        if self.open_fallback:
+            fallback = self.open_fallback()
+            self.open_fallback = None
+            if fallback:
+                self.ready.append(fallback)
+                yield fallback
+        yield self.stepwise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has none."""
+        """Copy and pickle as None, since these generators run on the first model's weights."""
         return type(None), ()
 
     def __str__(self) -> str:
@@ -99,6 +105,8 @@ def patch(module: Any) -> None:
 
 
 class _Call:
+    """One call of a patched `generate`."""
+
     def __init__(self, model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) -> None:
         self._model, self._generate, self._keywords = model, generate, keywords
         self._extras = extras.get() or Extras()
@@ -117,7 +125,8 @@ class _Call:
             return self._on_original(None)
         plan = plan_of(self._model, self._generate, self._keywords)
         output = self._on_generator(plan, generators) if plan else None
-        output = self._on_original(generators.stepwise) if output is None else output
+        if output is None:
+            output = self._on_original(generators.stepwise)
         if can_give_way() and not generators.is_current():  # another request has changed it meanwhile
             sharing.report_change()
         return output
@@ -147,8 +156,10 @@ class _Call:
         return None
 
     def _fitted(self, job: Job, row: int, generator: Generator) -> Job:
+        """The job with the call's extras: a seed for its row, log probabilities, and a length that fits the cache."""
         assert job.options
-        job.seed, job.logprobs = None if self._extras.seed is None else self._extras.seed + row, self._logprobs
+        job.seed = None if self._extras.seed is None else self._extras.seed + row
+        job.logprobs = self._logprobs
         room = generator.cache_tokens - len(job.prompt)
         if self._extras.fills_context and job.source is None and 0 < room < job.options.max_new_tokens:
             job.options = replace(job.options, max_new_tokens=room)
@@ -158,7 +169,9 @@ class _Call:
         """Put the jobs' tokens together as `generate` would, with its streamer and its stopping criteria."""
         import torch
 
-        streamer, ids, live = self._keywords.get("streamer"), plan.input_ids, set(range(len(jobs)))
+        streamer = self._keywords.get("streamer")
+        ids = plan.input_ids
+        live = set(range(len(jobs)))  # the rows that have not ended
         is_watched = streamer is not None or bool(plan.criteria) or bool(self._extras.on_token)
         if not is_watched:
             wait_for_all(generator, jobs)
@@ -170,7 +183,7 @@ class _Call:
             tokens = {row: token for row in sorted(live) if (token := _next_token(generator, jobs[row]))}
             if not (live := set(tokens)):
                 break
-            columns.append([tokens[row].id if row in tokens else plan.filler for row in range(len(jobs))])
+            columns.append([tokens[row].id if row in tokens else plan.pad_id for row in range(len(jobs))])
             self._has_shown_tokens = is_watched
             if self._extras.on_token:
                 self._extras.on_token(tokens[0])
@@ -189,12 +202,12 @@ class _Call:
         """Run `generate` itself: a step at a time if anyone gains by that, and if it then calls no script."""
         keywords, on_token = self._keywords, self._extras.on_token
         parts = [*(keywords.get("logits_processor") or ()), *(keywords.get("stopping_criteria") or ())]
-        calls_script = any(keywords.get(name) is not None for name in _CALL_SCRIPTS)
+        calls_script = any(keywords.get(name) is not None for name in _CALLBACK_ARGUMENTS)
         is_plain = not calls_script and all(map(is_self_contained, parts)) and not keywords.get("token_healing")
         if not (on_token or (shared and is_plain and can_give_way())):
             with Randomness(self._extras.seed, self._model.device).in_use():
                 return self._generate(**keywords)
-        generator = shared or StepwiseGenerator(self._model, Resources(1, 1, 1))
+        generator = shared or StepwiseGenerator(self._model, Resources(threads=1, cache_tokens=1, batch_size=1))
         job = Job(None, seed=self._extras.seed, logprobs=self._logprobs, generate=self._generate, keywords=keywords)
         with running(generator, [job]):
             while True:
@@ -210,7 +223,7 @@ class _Call:
 
 
 class _FailedError(Exception):
-    """A generator has failed a job, with this error's argument."""
+    """A generator has failed a job. The only argument is the job's error."""
 
 
 @contextmanager

@@ -16,11 +16,7 @@ from sagemaker_hf_inference.engines.generators.ctranslate import WhisperGenerato
 from sagemaker_hf_inference.engines.generators.stepwise import StepwiseGenerator
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import generate
-from sagemaker_hf_inference.engines.patching.discovery import (
-    modules_within,
-    preprocessor_for,
-    samples_for,
-)
+from sagemaker_hf_inference.engines.patching.discovery import modules_within, preprocessor_for, samples_for
 from sagemaker_hf_inference.engines.patching.suitability import can_overlap, is_stock
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.settings import MIB
@@ -52,13 +48,12 @@ def install_generators(model: Any, holder: Any, options: EngineOptions) -> None:
     overlaps = options.overlaps and can_overlap(model)
     if not (fast or overlaps):
         return
-    generators = generate.Generators(
-        model, [fast] if fast else [], StepwiseGenerator(model, resources) if overlaps else None
-    )
+    stepwise = StepwiseGenerator(model, resources) if overlaps else None
+    generators = generate.Generators(model, [fast] if fast else [], stepwise)
     if overlaps and not model.config.is_encoder_decoder and ContinuousGenerator.supports(model):
         open_continuous = partial(_open_continuous, original, resources)
         if fast:  # so its cache may never be needed
-            generators.open_reserve = open_continuous
+            generators.open_fallback = open_continuous
         elif continuous := open_continuous():
             generators.ready.append(continuous)
     setattr(model, generate.ATTRIBUTE, generators)
@@ -78,26 +73,26 @@ def resources_for(model: Any, options: EngineOptions) -> Resources:
 
 
 def _cache_tokens(model: Any) -> int:
+    """The default size of the KV cache, in tokens, from the model's shape and the free memory."""
     import torch
 
     config, on_cpu = model.config, model.device.type == "cpu"
     heads = getattr(config, "num_attention_heads", None) or 1
     width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1024) // heads
-    numbers = (
-        2 * getattr(config, "num_hidden_layers", 1) * (getattr(config, "num_key_value_heads", None) or heads) * width
-    )
-    each = numbers * (4 if on_cpu else model.dtype.itemsize)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    layers = getattr(config, "num_hidden_layers", 1)
+    token_bytes = 2 * layers * kv_heads * width * (4 if on_cpu else model.dtype.itemsize)  # a key and a value
     free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else hardware.free_memory_bytes()
-    wanted = max(_CPU_CACHE_BYTES // each, _CPU_CACHE_TOKENS) if on_cpu else _MAX_CACHE_TOKENS
-    return max(_MIN_CACHE_TOKENS, min(wanted, int(_SHARE_OF_MEMORY * free / each), _MAX_CACHE_TOKENS))
+    wanted = max(_CPU_CACHE_BYTES // token_bytes, _CPU_CACHE_TOKENS) if on_cpu else _MAX_CACHE_TOKENS
+    return max(_MIN_CACHE_TOKENS, min(wanted, int(_SHARE_OF_MEMORY * free / token_bytes), _MAX_CACHE_TOKENS))
 
 
 def _open_converted(
     original: Callable[[], Original], model: Any, resources: Resources, options: EngineOptions
 ) -> Generator | None:
     asked = options.choice
-    is_usual = is_stock(model) and not model.training
-    entry = select.generator_entry(model, Choice(asked.engine, asked.precision, may_compile=is_usual))
+    may_compile = is_stock(model) and not model.training
+    entry = select.generator_entry(model, Choice(asked.engine, asked.precision, may_compile=may_compile))
     if entry.generator is None:
         return None
     try:
@@ -113,7 +108,8 @@ def _open_converted(
 
 def _open_continuous(original: Callable[[], Original], resources: Resources) -> Generator | None:
     try:
-        generator = ContinuousGenerator((target := original()).model, resources)
+        target = original()
+        generator = ContinuousGenerator(target.model, resources)
         logger.info("Checked against the original model: %s", check(generator, target.model, target.samples))
     except Exception as error:
         logger.warning("Requests take turns on `generate`, as continuous batching failed: %s", first_line(error))
@@ -134,7 +130,8 @@ class _LanguageDetector:
         is_plain = input_features is not None and not arguments and keywords.get("encoder_outputs") is None
         if generators and is_plain and generators.is_current():
             windows = input_features[:, :, : keywords.get("num_segment_frames", 2 * model.config.max_source_positions)]
-            generator, jobs = generators.ready[0], list(map(language_job, windows.detach().float().numpy()))
+            generator = generators.ready[0]
+            jobs = list(map(language_job, windows.detach().float().numpy()))
             if all(map(generator.accepts, jobs)):
                 with generate.running(generator, jobs, is_metered=False):
                     generate.wait_for_all(generator, jobs)

@@ -26,7 +26,7 @@ class Plan:
     jobs: list[Job]
     input_ids: Any  # with which the answer's rows begin
     criteria: list[Any]  # for stopping, beside the length and the end tokens
-    filler: int | None  # for rows that end before others
+    pad_id: int | None  # for rows that end before others
 
 
 def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) -> Plan | None:
@@ -43,11 +43,9 @@ def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
     beams, answers = config.num_beams or 1, config.num_return_sequences or 1
     if config.get_generation_mode().value not in _SEARCHES or (answers > 1 and (beams > 1 or _has_encoder(model))):
         return None
-    own = [
-        one for one in prepared["stopping_criteria"] if not any(one is x for x in given.get("stopping_criteria", ()))
-    ]
-    by_kind = {type(one).__name__: one for one in own}
-    length, end = by_kind.get("MaxLengthCriteria"), by_kind.get("EosTokenCriteria")
+    from_caller = set(map(id, given.get("stopping_criteria", ())))
+    built_in = {type(one).__name__: one for one in prepared["stopping_criteria"] if id(one) not in from_caller}
+    length, end = built_in.get("MaxLengthCriteria"), built_in.get("EosTokenCriteria")
     criteria = [one for one in prepared["stopping_criteria"] if one is not length and one is not end]
     input_ids = input_ids[::beams]
     rows, width = input_ids.shape
@@ -56,7 +54,8 @@ def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
     if criteria and end is None and rows > 1:  # whose rows then go on, though they have stopped
         return None
 
-    ends, processors = tuple(end.eos_token_id.tolist()) if end is not None else (), tuple(prepared["logits_processor"])
+    ends = () if end is None else tuple(end.eos_token_id.tolist())
+    processors = tuple(prepared["logits_processor"])
     rules = rules_of(processors, width, ends)
     if rules is None and rows > 1:  # an unknown processor may keep something for each row
         return None
@@ -70,8 +69,10 @@ def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
         return None
     for job in jobs:
         job.generate, job.keywords = generate, keywords
-    pad = None if config._pad_token_tensor is None else int(config._pad_token_tensor)
-    return Plan(jobs, input_ids, criteria, ends[0] if beams > 1 and ends and not pad else pad)  # as beam search fills
+    pad_id = None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    if beams > 1 and ends and not pad_id:  # beam search pads with the end token then, also in place of id 0
+        pad_id = ends[0]
+    return Plan(jobs, input_ids, criteria, pad_id)
 
 
 def _has_encoder(model: Any) -> bool:
