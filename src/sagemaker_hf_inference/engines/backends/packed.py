@@ -11,11 +11,13 @@ from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
 from sagemaker_hf_inference.errors import InputError
 
-HIDDEN = np.float32(-1e9)
-_SWAMPING = np.float32(-1e30)  # so large that adding any score to it changes nothing
+MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
+_FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
 
 
 class Packing(msgspec.Struct):
+    """What is needed to make a packed graph's inputs. It is stored with the graph."""
+
     heads: int
     first_position: int = 0
     unnumbered_id: int | None = None  # a token that takes no position, as padding does in RoBERTa
@@ -45,7 +47,8 @@ class PackedEngine(Engine):
             name: np.concatenate([row[name] if name in row else default_input(name, row[TOKENS]) for row in rows])
             for name in self.signature.inputs
         }
-        outputs, ends = self._run(tokens, lengths), np.cumsum(lengths).tolist()
+        outputs = self._run(tokens, lengths)
+        ends = np.cumsum(lengths).tolist()
         return [
             {
                 name: values[start:end] if name in self.signature.per_token else values[index]
@@ -60,7 +63,9 @@ class PackedEngine(Engine):
 
 
 def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Container[str]) -> Arrays:
-    ids, longest = tokens[TOKENS], int(lengths.max())
+    """The inputs that a packed graph may take. `compile/graphs/layers.py` says what the indices and masks are."""
+    ids = tokens[TOKENS]
+    longest = int(lengths.max())
     starts = np.cumsum(lengths) - lengths
     columns = np.arange(longest)
     is_real = columns < lengths[:, None]
@@ -80,8 +85,8 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Conta
     if "pair_mask" in wanted:
         # DeBERTa also hides a padded query from its keys, which makes it the mean of its whole row, padding included.
         is_pair = is_seen[:, :, None] & is_seen[:, None, :]
-        hidden = np.where(is_real, _SWAMPING, _SWAMPING + _SWAMPING)
-        feed["pair_mask"] = np.where(is_pair, np.float32(0), hidden[:, None, :])[:, None]
+        masked = np.where(is_real, _FULLY_MASKED, _FULLY_MASKED + _FULLY_MASKED)
+        feed["pair_mask"] = np.where(is_pair, np.float32(0), masked[:, None, :])[:, None]
         feed["kept"], feed["places"] = is_seen[text, place, None].astype(np.float32), text * longest + place
     if packing.unnumbered_id is not None:
         is_numbered = ids != packing.unnumbered_id
@@ -99,4 +104,4 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Conta
 
 
 def _bias(is_seen: NDArray[Any]) -> NDArray[Any]:
-    return np.where(is_seen, np.float32(0), HIDDEN)
+    return np.where(is_seen, np.float32(0), MASKED)

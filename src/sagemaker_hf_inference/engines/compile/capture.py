@@ -29,15 +29,13 @@ _MAX_BYTES, _SHARE_OF_FREE = 1024 * MIB, 0.1
 
 
 def graph_engine(model: Any, signature: Signature, samples: Sequence[Arrays], *, may_move: bool) -> Engine:
-    """Raises CompileError for a model that cannot be captured, or whose graphs give other answers."""
+    """The model on CUDA graphs. Raises CompileError if it cannot be captured, or if they give other answers."""
     import torch
 
     if torch.is_autocast_enabled(model.device.type):
         raise CompileError("autocast is on, whose copies of the weights do not last")
-    is_text = TOKENS in signature.inputs
-    if signature.batching == "none" or (
-        is_text and (signature.batching != "any" or "attention_mask" not in signature.inputs)
-    ):
+    can_pad_tokens = signature.batching == "any" and "attention_mask" in signature.inputs
+    if signature.batching == "none" or (TOKENS in signature.inputs and not can_pad_tokens):
         raise CompileError("padding would change its answers")
     eager = TorchEngine(model, signature, model.forward)  # as it is now: the engine is about to take its place
     try:
@@ -49,13 +47,15 @@ def graph_engine(model: Any, signature: Signature, samples: Sequence[Arrays], *,
 
 
 def _graphs(model: Any, eager: TorchEngine, samples: Sequence[Arrays]) -> Iterator[tuple[Shape, Graph]]:
-    """From the smallest shape up, for as long as there is memory and a replay beats the quickest eager pass.
+    """Capture graphs from the smallest shape up, while there is memory and a replay beats the quickest eager pass.
 
     Past that, the GPU is the slower side, and would only lose time on a graph's padding.
     """
     import torch
 
-    device, recorder, launching = model.device, cuda.Recorder(model.device), None
+    device = model.device
+    recorder = cuda.Recorder(device)
+    eager_ms = None  # of an eager pass at the smallest shape
     allowed = min(_MAX_BYTES, _SHARE_OF_FREE * torch.cuda.mem_get_info(device)[0])
     before = torch.cuda.memory_reserved(device)
     for shape in _shapes(model, eager.signature):
@@ -65,12 +65,12 @@ def _graphs(model: Any, eager: TorchEngine, samples: Sequence[Arrays]) -> Iterat
             forward = partial(eager.outputs_for, inputs)
             capture = recorder.capture(forward)
         except Exception as error:
-            if launching is not None and is_out_of_memory(error):
+            if eager_ms is not None and is_out_of_memory(error):
                 return
             raise
-        if launching is None:
-            launching = cuda.milliseconds_of(forward, device)
-        elif cuda.milliseconds_of(capture.replay, device) > launching:
+        if eager_ms is None:
+            eager_ms = cuda.milliseconds_of(forward, device)
+        elif cuda.milliseconds_of(capture.replay, device) > eager_ms:
             return
         yield shape, Graph(inputs, capture)
         if 2 * (torch.cuda.memory_reserved(device) - before) > allowed:  # the next shape may be twice as large
@@ -87,7 +87,7 @@ def _shapes(model: Any, signature: Signature) -> list[Shape]:
 
 
 def _rows_for(samples: Sequence[Arrays], count: int, lengths: Sequence[int]) -> list[Arrays]:
-    """So many of the samples, repeated or cut to each of the lengths in turn."""
+    """`count` of the samples, repeated or cut to each of the lengths in turn."""
     rows = [samples[index % len(samples)] for index in range(count)]
     if TOKENS not in rows[0]:
         return rows

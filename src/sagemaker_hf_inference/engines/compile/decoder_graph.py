@@ -15,7 +15,8 @@ from openvino.op import Constant
 from openvino.op.util import Variable, VariableInfo
 
 GRAPH = "openvino_model.xml"
-_WIDENING, _DECOMPRESSION = "widening-", {"name": "decompression", "version": "0"}
+_WIDENING = "widening-"  # begins the name of a node that converts a 16-bit matrix to fp32
+_DECOMPRESSION = {"name": "decompression", "version": "0"}
 _INT8_GROUP = 64  # weights that share a scale
 _HALVES = ((torch.bfloat16, openvino.Type.bf16), (torch.float16, openvino.Type.f16))
 
@@ -51,12 +52,13 @@ class _Writer:
     def _rotation(self, rotary: Any) -> list[Any]:
         positions = ops.convert(ops.unsqueeze(self._positions, 2), np.float32)
         angles = ops.multiply(positions, _floats(rotary.inv_freq.reshape(1, 1, -1)))
-        angles, scale = ops.unsqueeze(ops.concat([angles, angles], -1), 1), np.float32(rotary.attention_scaling)
+        angles = ops.unsqueeze(ops.concat([angles, angles], -1), 1)
+        scale = np.float32(rotary.attention_scaling)
         return [ops.multiply(wave(angles), scale) for wave in (ops.cos, ops.sin)]
 
     def _attention(self, attention: Any, hidden: Any, index: int) -> Any:
         config, width = self._model.config, attention.head_dim
-        heads, shared = config.num_attention_heads, config.num_key_value_heads
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
 
         def split(name: str, count: int) -> Any:
             part = ops.reshape(self._linear(getattr(attention, f"{name}_proj"), hidden), [0, 0, count, width], True)
@@ -65,16 +67,15 @@ class _Writer:
             return ops.transpose(part, [0, 2, 1, 3])
 
         queries = self._rotated(split("q", heads), width)
-        keys = self._with_past(self._rotated(split("k", shared), width), f"{index}.key", shared, width)
-        values = self._with_past(split("v", shared), f"{index}.value", shared, width)
+        keys = self._with_past(self._rotated(split("k", kv_heads), width), f"{index}.key", kv_heads, width)
+        values = self._with_past(split("v", kv_heads), f"{index}.value", kv_heads, width)
         # Paging replaces this node, with its mask and the past, by one that reads the cache.
         mask = ops.convert(ops.unsqueeze(self._mask, [1, 2]), np.bool_)
-        keys, values = (_repeated(one, heads, shared, width) for one in (keys, values))
+        keys, values = (_repeated(one, heads, kv_heads, width) for one in (keys, values))
         scale = ops.constant(np.float32(attention.scaling))
         mixed = ops.scaled_dot_product_attention(queries, keys, values, mask, scale)
-        return self._linear(
-            attention.o_proj, ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, heads * width], True)
-        )
+        merged = ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, heads * width], True)
+        return self._linear(attention.o_proj, merged)
 
     def _rotated(self, vectors: Any, width: int) -> Any:
         first, second = (ops.slice(vectors, [start], [start + width // 2], [1], [3]) for start in (0, width // 2))
@@ -82,10 +83,10 @@ class _Writer:
         return ops.add(ops.multiply(vectors, self._cosines), ops.multiply(turned, self._sines))
 
     def _with_past(self, new: Any, name: str, heads: int, width: int) -> Any:
-        about = VariableInfo()
-        about.data_shape, about.data_type = openvino.PartialShape([-1, heads, -1, width]), openvino.Type.f32
-        about.variable_id = f"past_key_values.{name}present.{name}"
-        variable = Variable(about)
+        info = VariableInfo()
+        info.data_shape, info.data_type = openvino.PartialShape([-1, heads, -1, width]), openvino.Type.f32
+        info.variable_id = f"past_key_values.{name}present.{name}"
+        variable = Variable(info)
         shape = ops.concat([ops.gather(ops.shape_of(self._ids), [0], 0), ops.constant([heads, 0, width], np.int64)], 0)
         past = ops.read_value(ops.broadcast(np.float32(0), shape), variable)
         whole = ops.concat([ops.gather(past, self._beams, 0), new], 2)
@@ -122,11 +123,11 @@ def _norm(norm: Any, hidden: Any) -> Any:
     return ops.multiply(_floats(norm.weight), ops.multiply(hidden, ops.divide(np.float32(1), root)))
 
 
-def _repeated(vectors: Any, heads: int, shared: int, width: int) -> Any:
-    """Keys or values, with each shared head once for every head that reads it."""
-    if heads == shared:
+def _repeated(vectors: Any, heads: int, kv_heads: int, width: int) -> Any:
+    """Keys or values, with each key-value head once for every head that reads it."""
+    if heads == kv_heads:
         return vectors
-    spread = ops.broadcast(ops.unsqueeze(vectors, 2), [1, 1, heads // shared, 1, 1], broadcast_spec="BIDIRECTIONAL")
+    spread = ops.broadcast(ops.unsqueeze(vectors, 2), [1, 1, heads // kv_heads, 1, 1], broadcast_spec="BIDIRECTIONAL")
     return ops.reshape(spread, [0, heads, -1, width], True)
 
 

@@ -27,14 +27,15 @@ RowsOf = Callable[[int | None], list[Arrays]]  # samples of at most so many toke
 def open_encoder(
     head: Head, folder: Path, settings: Settings, options: EngineOptions, rows_of: RowsOf, is_pooled: bool
 ) -> Engine:
-    """`is_pooled` says that the folder was exported from sentence-transformers, with the pooling in its graph."""
+    """An encoder's engine. `is_pooled` says that its graph, exported from sentence-transformers, also pools."""
 
     def compile_and_check() -> Any:
         if "pixel_values" in (first := rows_of(settings.neuron_sequence_length)[0]):
             shapes = dict(zip(("num_channels", "height", "width"), first["pixel_values"].shape, strict=True))
         else:
             shapes = {"sequence_length": _length(settings, "tokens")}
-        engine = neuron.engine_for(model := _traced(model_class, folder, settings, options, shapes), head)
+        model = _traced(model_class, folder, settings, options, shapes)
+        engine = neuron.engine_for(model, head)
         samples = rows_of(engine.max_tokens)
         original = eager_engine(_original(head.name, folder), samples)
         original.signature.outputs = engine.signature.outputs
@@ -54,8 +55,9 @@ def open_sound_model(head_name: str, folder: Path, settings: Settings, options: 
         model = _traced(model_class, folder, settings, options, shapes)
         noise = torch.randn(model.input_static_shapes["input_values"], generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            logits = [one(noise).logits.numpy() for one in (_original(head_name, folder), model)]
-        _require(compare(*([{"logits": row} for row in rows] for rows in logits)), neuron.precision_of(model))
+            expected = [{"logits": row} for row in _original(head_name, folder)(noise).logits.numpy()]
+            actual = [{"logits": row} for row in model(noise).logits.numpy()]
+        _require(compare(expected, actual), neuron.precision_of(model))
         return model
 
     model_class = getattr(neuron.sdk(), f"NeuronModel{head_name}")
@@ -63,7 +65,7 @@ def open_sound_model(head_name: str, folder: Path, settings: Settings, options: 
 
 
 def open_decoder(folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    """Compiled for all this worker's cores. It is not checked, as the host may not hold the original."""
+    """A decoder, compiled for all this worker's cores. It is not checked, as the host may not hold the original."""
 
     def compile_decoder() -> Any:
         shapes = {"batch_size": settings.neuron_batch_size, "sequence_length": _length(settings, "tokens")}
@@ -75,6 +77,7 @@ def open_decoder(folder: Path, settings: Settings, options: EngineOptions) -> An
 
 
 def _loaded(model_class: Any, folder: Path, options: EngineOptions, compile_model: Callable[[], Any]) -> Any:
+    """The folder's own compiled model, or else one that the first worker compiles and leaves in the scratch folder."""
     if neuron.is_compiled(folder):
         return model_class.from_pretrained(str(folder))
     compiled = (options.scratch or options.cache) / "neuron"

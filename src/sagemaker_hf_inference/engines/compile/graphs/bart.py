@@ -30,16 +30,12 @@ def write(model: Any, graph: GraphBuilder) -> Packing:
     for block in decoder.layers:
         # Only the closing token is classified, so the last layer computes no other.
         picked = block is decoder.layers[-1]
-        queries, mask = (
-            (layers.pick(tokens), graph.input("picked_mask", ["texts", 1, 1, "longest"], is_float=True))
-            if picked
-            else (tokens, causal)
-        )
-        tokens = layers.attend(
-            queries, tokens, _attention(block.self_attn, block.self_attn_layer_norm), mask, picked=picked
-        )
-        across = _attention(block.encoder_attn, block.encoder_attn_layer_norm)
-        tokens = layers.attend(tokens, source, across, layers.mask, picked=picked)
+        queries = layers.pick(tokens) if picked else tokens
+        mask = graph.input("picked_mask", ["texts", 1, 1, "longest"], is_float=True) if picked else causal
+        self_attention = _attention(block.self_attn, block.self_attn_layer_norm)
+        tokens = layers.attend(queries, tokens, self_attention, mask, picked=picked)
+        cross_attention = _attention(block.encoder_attn, block.encoder_attn_layer_norm)
+        tokens = layers.attend(tokens, source, cross_attention, layers.mask, picked=picked)
         tokens = layers.feed_forward(tokens, _feed_forward(block, config))
 
     head = model.classification_head
@@ -53,11 +49,11 @@ def write(model: Any, graph: GraphBuilder) -> Packing:
     )
 
 
-def _embed(half: Any, ids: str, graph: GraphBuilder) -> str:
-    words = graph.op("Gather", graph.constant(half.embed_tokens.weight), ids)
-    words = graph.op("Mul", words, graph.constant(np.float32(half.embed_tokens.embed_scale)))
-    places = graph.op("Gather", graph.constant(half.embed_positions.weight), graph.input("position_ids", ["tokens"]))
-    return graph.layer_norm(graph.op("Add", words, places), half.layernorm_embedding)
+def _embed(stack: Any, ids: str, graph: GraphBuilder) -> str:
+    words = graph.op("Gather", graph.constant(stack.embed_tokens.weight), ids)
+    words = graph.op("Mul", words, graph.constant(np.float32(stack.embed_tokens.embed_scale)))
+    places = graph.op("Gather", graph.constant(stack.embed_positions.weight), graph.input("position_ids", ["tokens"]))
+    return graph.layer_norm(graph.op("Add", words, places), stack.layernorm_embedding)
 
 
 def _attention(module: Any, norm: Any) -> Attention:

@@ -40,9 +40,8 @@ class GraphBuilder:
         path.with_name(WEIGHTS).write_bytes(b"")
 
     def input(self, name: str, shape: Sequence[str | int], *, is_float: bool = False) -> str:
-        self._inputs[name] = helper.make_tensor_value_info(
-            name, TensorProto.FLOAT if is_float else TensorProto.INT64, shape
-        )
+        kind = TensorProto.FLOAT if is_float else TensorProto.INT64
+        self._inputs[name] = helper.make_tensor_value_info(name, kind, shape)
         return name
 
     def output(self, name: str, value: str) -> None:
@@ -57,9 +56,8 @@ class GraphBuilder:
     def constant(self, values: Any) -> str:
         array = values.detach().float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
         name = f"constant_{next(self._numbers)}"
-        self._constants.append(
-            numpy_helper.from_array(array, name) if array.nbytes < 4 * _PAGE else self._store(array, name)
-        )
+        is_small = array.nbytes < 4 * _PAGE
+        self._constants.append(numpy_helper.from_array(array, name) if is_small else self._store(array, name))
         return name
 
     def _store(self, array: NDArray[Any], name: str) -> Any:
@@ -115,10 +113,8 @@ class GraphBuilder:
 
     def save(self) -> None:
         graph = helper.make_graph(self._nodes, "model", list(self._inputs.values()), self._outputs, self._constants)
-        onnx.save(
-            helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION),
-            self._path,
-        )
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+        onnx.save(model, self._path)
 
 
 def _stock(module: Any, kind: type) -> Any:

@@ -46,7 +46,8 @@ def calibrate(
 ) -> dict[str, Activations]:
     """The named tensors' values, while `exercise` runs inputs through the session that it is given."""
     model = onnx.load(path, load_external_data=False)
-    known, seen = {value.name for value in model.graph.output}, {name: Activations() for name in names}
+    known = {value.name for value in model.graph.output}
+    seen = {name: Activations() for name in names}
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in seen if name not in known)
     onnx.save(model, path.with_name("watched.onnx"))
 

@@ -65,7 +65,8 @@ def _embed(tables: Any, graph: GraphBuilder) -> str:
 
 def _distances(base: Any, graph: GraphBuilder, layers: PackedLayers, picked: bool) -> _Distances:
     encoder, reach = base.encoder, base.config.max_position_embeddings
-    buckets, span = torch.arange(-reach, reach + 1), encoder.layer[0].attention.self.pos_ebd_size
+    buckets = torch.arange(-reach, reach + 1)
+    span = encoder.layer[0].attention.self.pos_ebd_size
     if encoder.position_buckets > 0:
         bucket_of = sys.modules[type(encoder).__module__].make_log_bucket_position
         buckets = bucket_of(buckets, encoder.position_buckets, encoder.max_relative_positions).long()
@@ -97,9 +98,8 @@ def _bias(
         bias = graph.op("Add", scores(query, as_keys, distances.by_query), bias)
     if "p2c" in inner.pos_att_type:
         as_queries = (inner.query_proj if inner.share_att_key else inner.pos_query_proj)(vectors) * scale
-        bias = graph.op(
-            "Add", graph.op("Transpose", scores(key, as_queries, distances.by_key), perm=[0, 1, 3, 2]), bias
-        )
+        transposed = scores(key, as_queries, distances.by_key)
+        bias = graph.op("Add", graph.op("Transpose", transposed, perm=[0, 1, 3, 2]), bias)
     return bias
 
 

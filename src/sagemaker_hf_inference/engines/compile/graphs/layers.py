@@ -59,9 +59,8 @@ class PackedLayers:
         graph, size = self._graph, self._width // self._heads
         scale = scale or size**-0.5
         if queries == source:
-            query, key, value = self.by_head(
-                graph.linear(source, layer.query, layer.key, layer.value, scales=[scale]), 3
-            )
+            joined = graph.linear(source, layer.query, layer.key, layer.value, scales=[scale])
+            query, key, value = self.by_head(joined, 3)
         else:
             key, value = self.by_head(graph.linear(source, layer.key, layer.value), 2)
             query = graph.linear(queries, layer.query, scales=[scale])

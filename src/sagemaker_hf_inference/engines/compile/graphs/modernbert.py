@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sagemaker_hf_inference.engines.backends.packed import HIDDEN, Packing
+from sagemaker_hf_inference.engines.backends.packed import MASKED, Packing
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
 from sagemaker_hf_inference.engines.compile.graphs.heads import write_spans
 from sagemaker_hf_inference.engines.compile.graphs.layers import PackedLayers
@@ -18,7 +18,7 @@ def write(model: Any, graph: GraphBuilder) -> Packing:
     config, base = model.config, model.base_model
     layers = PackedLayers(graph, config.num_attention_heads, config.hidden_size)
     distances = np.arange(-config.max_position_embeddings, config.max_position_embeddings + 1)
-    window = np.where(np.abs(distances) <= config.local_attention // 2, np.float32(0), HIDDEN)
+    window = np.where(np.abs(distances) <= config.local_attention // 2, np.float32(0), MASKED)
     masks = {False: layers.mask, True: graph.op("Add", layers.by_distance(window), layers.mask)}
     angles_for = cache(partial(_angles, base, graph))
 

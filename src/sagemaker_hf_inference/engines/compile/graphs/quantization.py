@@ -41,7 +41,7 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *,
     model = onnx.load(path)
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    makers = {name: node.op_type for node in graph.node for name in node.output}
+    producers = {name: node.op_type for node in graph.node for name in node.output}
     biases = _biases(graph)
     products = {node.output[0] for node in _products(graph) if seen[node.input[0]].skew <= _MAX_SKEW}
     absorbed = {add.output[0] for result, (add, _) in biases.items() if result in products}
@@ -52,9 +52,10 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *,
             add, bias = biases.get(result, (node, ""))
             product = _IntegerProduct(node.input[0], bias, add.output[0])
             weight = numpy_helper.to_array(constants[node.input[1]])
-            product.write(weight, seen[node.input[0]], makers.get(node.input[0], ""), may_fix_scales)
+            product.write(weight, seen[node.input[0]], producers.get(node.input[0], ""), may_fix_scales)
             product.nodes[-1].output[0] = add.output[0]
-            nodes, added = nodes + product.nodes, added + product.constants
+            nodes += product.nodes
+            added += product.constants
         elif result not in absorbed:
             nodes.append(node)
 
@@ -79,22 +80,24 @@ class _IntegerProduct:
         self.constants: list[Any] = []
         self._value, self._bias, self._result = value, bias, result
 
-    def write(self, weight: NDArray[Any], seen: Activations, maker: str, may_fix_scale: bool) -> None:
-        """Take the quickest way that rounds the `seen` values well enough. `maker` is the kind of node before."""
+    def write(self, weight: NDArray[Any], seen: Activations, producer: str, may_fix_scale: bool) -> None:
+        """Take the quickest way that rounds the `seen` values well enough. `producer` is the kind of node before."""
         # A channel that was small on the samples counts as an average one, as it may be large on other inputs.
         reach = np.maximum(_relative(np.maximum(seen.high, -seen.low)), 1)
         gain = np.sqrt(np.maximum(_relative(np.abs(weight).max(axis=1)), 0.1) / reach).astype(np.float32)
-        tokens, smoothed = seen.tokens, weight / gain[:, None]
+        tokens = seen.tokens
+        smoothed = weight / gain[:, None]
         own_steps = np.abs(tokens * gain).max(axis=1) / 127
         low, high = _HEADROOM * (seen.low * gain).min(), _HEADROOM * (seen.high * gain).max()
         step = max(high - low, _TINY) / 255
         is_even = seen.count >= _MIN_TOKENS and step <= _MAX_COARSENESS * np.median(own_steps)
 
-        if maker in _LOWEST:
+        if producer in _LOWEST:
             # These have rare values that no fixed scale could hold, but hardly any below zero, which saves a bit.
             levels = 255 - _LEVELS_BELOW_ZERO
-            least = max(-_LOWEST[maker] / _LEVELS_BELOW_ZERO * levels, _TINY)
-            steps, is_even = np.maximum(tokens.max(axis=1), least) / levels, False
+            least = max(-_LOWEST[producer] / _LEVELS_BELOW_ZERO * levels, _TINY)
+            steps = np.maximum(tokens.max(axis=1), least) / levels
+            is_even = False
             if _error(steps, weight) <= _MAX_UNSMOOTHED_ERROR * _error(own_steps, smoothed):
                 largest = self._op("Max", self._op("ReduceMax", self._value, _LAST_AXIS), np.float32(least))
                 self._by_token(self._value, largest, weight, 1 / levels, _LEVELS_BELOW_ZERO)
@@ -144,9 +147,8 @@ def _biases(graph: Any) -> dict[str, tuple[Any, str]]:
     for node in graph.node:
         for name in _inputs_of(node):
             readers[name].append(node)
-    adds = {
-        name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1 and nodes[0] and nodes[0].op_type == "Add"
-    }
+    only_readers = {name: nodes[0] for name, nodes in readers.items() if len(nodes) == 1}
+    adds = {name: node for name, node in only_readers.items() if node and node.op_type == "Add"}
     return {name: (add, other) for name, add in adds.items() for other in add.input if other in vectors - {name}}
 
 
