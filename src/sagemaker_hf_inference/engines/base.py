@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]  # a batch, or one row of it without the batch axis
 TOKENS = "input_ids"
-TOKENS_IN_A_PICTURE = 200
+TOKENS_IN_A_PICTURE = 200  # what a picture counts for in a budget of tokens
 Value = TypeVar("Value")
 Converted = TypeVar("Converted")
 
 
 class Signature(msgspec.Struct):
+    """What an engine takes and gives. It is stored with a compiled engine."""
+
     inputs: list[str]
     outputs: list[str]
     per_token: list[str] = []  # the outputs that have an axis of tokens
@@ -31,7 +33,7 @@ class Signature(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Pending(Generic[Value]):
-    """What a device is computing."""
+    """A result that a device is still computing."""
 
     is_done: Callable[[], bool]
     result: Callable[[], Value]  # waits for it

@@ -10,17 +10,18 @@ _ACCELERATOR_TOKENS = 16384
 # Another forward pass costs about as much as this many tokens, for reading the weights once more.
 _CPU_PASS_TOKENS = 24
 _ACCELERATOR_PASS_TOKENS = 2048
-_PACKED_PADDING = 16  # where only attention pays for padding, one part in so many of a budget may be that
+_PACKED_PADDING_SHARE = 1 / 16  # of the budget, for an engine in which only attention pays for padding
 
 
 def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
     """Each sub-batch's place in `rows`. `budget` is the most tokens in one."""
     budget = budget or default_budget(engine)
     pass_cost = _ACCELERATOR_PASS_TOKENS if engine.on_accelerator else _CPU_PASS_TOKENS
-    max_rows = 1 if engine.signature.batching == "none" else engine.max_rows or len(rows)
+    max_rows = _max_rows(engine)
     start = tokens = 0
     for index, row in enumerate(rows):
-        length, count = engine.tokens_in(row), index - start
+        length = engine.tokens_in(row)
+        count = index - start  # of the rows already in the sub-batch
         padding = length * count - tokens
         if count == 0:
             fits = True
@@ -29,7 +30,7 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
         elif engine.max_rows:  # with fixed shapes, every batch costs the same
             fits = True
         elif engine.skips_padding:
-            fits = tokens + length <= budget and padding <= budget // _PACKED_PADDING
+            fits = tokens + length <= budget and padding <= budget * _PACKED_PADDING_SHARE
         else:
             fits = length * (count + 1) <= budget and padding <= pass_cost
         if not fits:
@@ -41,9 +42,10 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
 
 
 def count_sub_batches(rows: float, tokens: float, engine: Engine, budget: int | None = None) -> float:
-    """An estimate from a request's totals. Rows with no `tokens` are taken for pictures."""
-    max_rows = 1 if engine.signature.batching == "none" else engine.max_rows
-    return rows / max_rows if max_rows else (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or default_budget(engine))
+    """Estimate the sub-batches of a request from its totals. Rows with no `tokens` are taken for pictures."""
+    if max_rows := _max_rows(engine):
+        return rows / max_rows
+    return (tokens or rows * TOKENS_IN_A_PICTURE) / (budget or default_budget(engine))
 
 
 def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -> list[Arrays]:
@@ -57,3 +59,7 @@ def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -
 
 def default_budget(engine: Engine) -> int:
     return _ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS
+
+
+def _max_rows(engine: Engine) -> int | None:
+    return 1 if engine.signature.batching == "none" else engine.max_rows

@@ -39,11 +39,11 @@ def _torch_fault() -> str | None:
     """Why torch cannot use the GPU. Only running a kernel shows that a build has none for this model of GPU."""
     import torch
 
-    with warnings.catch_warnings(record=True) as heard:  # which is how torch tells of a driver that is too old
+    with warnings.catch_warnings(record=True) as caught:  # which is how torch tells of a driver that is too old
         warnings.simplefilter("always")
         is_available = torch.cuda.is_available()
     if not is_available:
-        return str(heard[0].message) if heard else f"torch {torch.__version__} finds no CUDA device"
+        return str(caught[0].message) if caught else f"torch {torch.__version__} finds no CUDA device"
     try:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:

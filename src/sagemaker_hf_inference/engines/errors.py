@@ -2,7 +2,7 @@
 
 
 class CompileError(Exception):
-    pass
+    """An engine could not be made, or failed its check. The message is a clause, for the caller's own sentence."""
 
 
 class CompileTimeoutError(CompileError):
@@ -10,6 +10,7 @@ class CompileTimeoutError(CompileError):
 
 
 def first_line(error: BaseException) -> str:
+    """An error in one short line, with its type unless it is a CompileError."""
     line = str(error).strip().partition("\n")[0][:300]
     return line if isinstance(error, CompileError) else f"{type(error).__name__}: {line}"
 

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.engines.backends.openvino import OpenVinoSession
 from sagemaker_hf_inference.engines.backends.prebuilt import open_onnx
 from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_torch
+from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_fp32, is_torch
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import neuron
@@ -70,13 +70,13 @@ class Entry:
 
 
 def _on_torch(model: Any, samples: Samples, options: EngineOptions, precision: str | None) -> Engine:
-    if precision == "half" and str(model.dtype) == "torch.float32":
+    if precision == "half" and is_fp32(model):
         return halved_engine(model, samples.rows, count_ties=options.samples is not None)
     return eager_engine(model.float() if precision == "fp32" else model, samples.rows)
 
 
 def _on_graphs(model: Any, samples: Samples, options: EngineOptions, precision: str | None) -> Engine:
-    """Graphs keep the precision that torch would run at, so torch takes their place unless they were named."""
+    """The model on CUDA graphs. If capturing fails it stays on torch, at the same precision, unless they were named."""
     eager = _on_torch(model, samples, options, precision)
     try:
         return graph_engine(model, eager.signature, samples.rows, may_move=options.in_script)
@@ -126,6 +126,7 @@ def resolve(settings: Settings, stored: tuple[str, str] | None = None) -> Choice
 
 
 def allows(choice: Choice, engine: str) -> bool:
+    """Whether an engine was named, or the choice is `auto`."""
     return choice.engine in (None, engine)
 
 
@@ -207,8 +208,10 @@ def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engin
     adapter.uninstall(model)
     with evaluating(model):
         engine = stored or _open_encoder(model, samples, options)
-        is_own = stored or isinstance(engine, TorchEngine)
-        return adapter.install(model, engine, options) if options.batches_hooks or not is_own else engine
+        is_models_forward = stored or isinstance(engine, TorchEngine)
+        if is_models_forward and not options.batches_hooks:
+            return engine
+        return adapter.install(model, engine, options)
 
 
 def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engine:
@@ -225,13 +228,13 @@ def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engin
 
 
 def _may_compile_on_cpu(model: Any, options: EngineOptions, precision: str | None) -> bool:
-    # Unasked, weights saved in half precision stay so, as another precision would change answers.
-    stays = options.choice.engine is None and precision is None and str(model.dtype) != "torch.float32"
-    return not stays and (not options.is_unasked or is_stock(model))
+    # By default, weights saved in half precision stay so, as another precision would change answers.
+    stays_half = options.choice.engine is None and precision is None and not is_fp32(model)
+    return not stays_half and (not options.is_unasked or is_stock(model))
 
 
 def _may_capture(model: Any, options: EngineOptions) -> bool:
-    """A precision alone needs no graphs, so a script's own layers get them only by name."""
+    """Whether to try CUDA graphs. A model with a script's own layers gets them only if the engine was named."""
     is_on_one_gpu = cuda.is_on_gpu(model) and len({weight.device for weight in model.parameters()}) == 1
     return is_on_one_gpu and (options.choice.engine is not None or not options.from_load_fn or is_stock(model))
 

@@ -19,7 +19,7 @@ class Sharer(Protocol):
         """Give way until the rows have run beside others. None means that the caller must run them itself."""
 
     def model_has_changed(self) -> None:
-        """Hear that a model which is being called is no longer as it was loaded."""
+        """Called when a model that the request uses is no longer as it was loaded."""
 
 
 class _Thread(threading.local):

@@ -54,7 +54,8 @@ def milliseconds_of(work: Callable[[], object], device: Any) -> float:
     """The least time that work takes on the device, with any gaps in which it waits for the host."""
     import torch
 
-    times, stream = [], torch.cuda.current_stream(device)
+    stream = torch.cuda.current_stream(device)
+    times = []
     for _ in range(_TIMINGS):
         began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         began.record(stream)
@@ -78,7 +79,9 @@ class Recorder:
     def __init__(self, device: Any) -> None:
         import torch
 
-        self._device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
 
     def capture(self, forward: Callable[[], dict[str, Any]]) -> Capture:
         import torch
@@ -100,7 +103,8 @@ def _as_if_traced() -> Iterator[None]:
     """Have transformers leave out its shortcuts that look at a mask's values, as it does for a trace."""
     import torch
 
-    is_tracing, torch.jit.is_tracing = torch.jit.is_tracing, lambda: True
+    is_tracing = torch.jit.is_tracing
+    torch.jit.is_tracing = lambda: True
     try:
         yield
     finally:

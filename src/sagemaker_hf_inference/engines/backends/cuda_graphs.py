@@ -32,7 +32,9 @@ class CudaGraphEngine(Engine):
     def __init__(self, model: Any, eager: TorchEngine, graphs: dict[Shape, Graph], *, may_move: bool) -> None:
         """`graphs` go from the smallest to the largest. `may_move` says whether a script can reach the weights."""
         self.signature, self.precision, self.graphs = eager.signature, eager.precision, graphs
-        self._eager, self._device, self._table_sizes = eager, model.device, table_sizes(model.config)
+        self._eager = eager
+        self._device = model.device
+        self._table_sizes = table_sizes(model.config)
         self._weights = [(one, one.detach()) for one in (*model.parameters(), *model.buffers())] if may_move else []
         self._stream: Any = None  # of the last replay
 
@@ -59,6 +61,7 @@ class CudaGraphEngine(Engine):
             return cuda.download(trim_to(graph.capture.outputs, shape_of(batch), self.signature), self._device)
 
     def _shape_for(self, batch: Arrays) -> Shape | None:
+        """The smallest captured shape that holds a batch. Drops all graphs once a script has moved the weights."""
         if self.graphs and not all(weight.is_set_to(alias) for weight, alias in self._weights):
             logger.warning("The script has moved the model's weights, so it runs without CUDA graphs from now on")
             self.graphs, self._weights = {}, []

@@ -12,6 +12,7 @@ from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
 
 
 def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
+    """The model as an engine, with a signature found by running it. Raises UnusualModelError if that fails."""
     short = min(samples, key=length_of)
     accepted = inspect.signature(model.forward if is_torch(model) else model.call).parameters
     inputs = [name for name in short if name in accepted] or list(short)

@@ -24,7 +24,8 @@ class FixedShapeEngine(Engine):
     ) -> None:
         """`shape` is the rows and tokens that `forward` takes."""
         self.name, self.precision, self.signature = name, precision, signature
-        self.max_rows, self.max_tokens, self._shape = shape[0], shape[1] or None, shape
+        self.max_rows, self.max_tokens = shape[0], shape[1] or None
+        self._shape = shape
         self._forward = forward
 
     def run(self, batch: Arrays) -> Arrays:
@@ -54,7 +55,9 @@ def shape_of(batch: Arrays) -> Shape:
 
 
 def pad_to(batch: Arrays, shape: Shape, signature: Signature) -> Arrays:
-    (rows, tokens), padded = shape_of(batch), {}
+    """A batch padded to `shape`: with padding tokens on the right, and copies of its last row below."""
+    rows, tokens = shape_of(batch)
+    padded = {}
     for name in signature.inputs:
         values = batch[name]
         if tokens:

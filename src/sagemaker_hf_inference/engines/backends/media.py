@@ -45,9 +45,8 @@ class SoundEngine(_MediaEngine):
         import torch
 
         masks = [row.get("attention_mask", np.ones(len(row[WAVEFORM]), np.int32)) for row in rows]
-        logits = self.run({WAVEFORM: _padded([row[WAVEFORM] for row in rows], 0), "attention_mask": _padded(masks, 0)})[
-            "logits"
-        ]
+        batch = {WAVEFORM: _padded([row[WAVEFORM] for row in rows], 0), "attention_mask": _padded(masks, 0)}
+        logits = self.run(batch)["logits"]
         if logits.ndim == 2:
             return [{"logits": own} for own in logits]
         frames = self._model._get_feat_extract_output_lengths(torch.tensor(list(map(len, masks)))).tolist()
@@ -76,17 +75,17 @@ class ZeroShotEngine(_MediaEngine):
         return first.keys() == row.keys() and all(map(fits, row))
 
     def run_rows(self, rows: Sequence[Arrays]) -> list[Arrays]:
-        of_labels = [name for name in rows[0] if name.startswith(LABELS)]
+        label_inputs = [name for name in rows[0] if name.startswith(LABELS)]
         labels: dict[bytes, tuple[int, Sequence[Any]]] = {}  # each one's column, and its line of each array
         columns = [
             [
                 labels.setdefault(b"".join(line.tobytes() for line in lines), (len(labels), lines))[0]
-                for lines in zip(*(row[name] for name in of_labels), strict=True)
+                for lines in zip(*(row[name] for name in label_inputs), strict=True)
             ]
             for row in rows
         ]
-        batch = {name: np.stack([row[name] for row in rows]) for name in rows[0] if name not in of_labels}
-        for place, name in enumerate(one.removeprefix(LABELS) for one in of_labels):
+        batch = {name: np.stack([row[name] for row in rows]) for name in rows[0] if name not in label_inputs}
+        for place, name in enumerate(one.removeprefix(LABELS) for one in label_inputs):
             filler = self.signature.pad_id if name == TOKENS else 0
             batch[name] = _padded([lines[place] for _, lines in labels.values()], filler)
         (logits,) = self.run(batch).values()

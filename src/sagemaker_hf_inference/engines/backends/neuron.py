@@ -11,7 +11,7 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signatur
 from sagemaker_hf_inference.errors import MissingExtraError
 
 POOLED = "sentence_embedding"  # the output of a graph that has sentence-transformers' own pooling in it
-_NAMES_IN_SUCH_GRAPHS = {"last_hidden_state": "token_embeddings"}
+_NAMES_IN_POOLED_GRAPHS = {"last_hidden_state": "token_embeddings"}
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,12 @@ def engine_for(model: Any, head: Head) -> Engine:
     """The engine over one of optimum-neuron's traced models."""
     shapes = model.input_static_shapes  # it passes on whatever it is given, so only these inputs may be
     is_pooled = model.library_name == "sentence_transformers"
-    signature = signature_for(list(shapes), [*head.outputs, *[POOLED] * is_pooled], model.config)
+    outputs = [*head.outputs, POOLED] if is_pooled else list(head.outputs)
+    signature = signature_for(list(shapes), outputs, model.config)
     signature.per_token = list(head.outputs) if head.is_per_token else []
     if TOKENS not in shapes:
         signature.shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
-    names = {name: _NAMES_IN_SUCH_GRAPHS.get(name, name) if is_pooled else name for name in signature.outputs}
+    names = {name: _NAMES_IN_POOLED_GRAPHS.get(name, name) if is_pooled else name for name in signature.outputs}
     rows, tokens = shapes.get(TOKENS) or (next(iter(shapes.values()))[0], 0)
     return FixedShapeEngine("neuron", precision_of(model), partial(_forward, model, names), signature, (rows, tokens))
 

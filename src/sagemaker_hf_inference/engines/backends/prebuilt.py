@@ -47,8 +47,11 @@ def probed(engine: Engine, config: Any, samples: list[Arrays]) -> Engine:
 
 
 class _Renamed(Engine):
+    """An engine whose first outputs go by other names."""
+
     def __init__(self, engine: Engine, names: list[str]) -> None:
-        self._engine, self._old_names = engine, dict(zip(names, engine.signature.outputs, strict=False))
+        self._engine = engine
+        self._old_names = dict(zip(names, engine.signature.outputs, strict=False))
         self.name, self.precision = engine.name, engine.precision
         self.max_rows, self.max_tokens = engine.max_rows, engine.max_tokens
         per_token = [name for name, old in self._old_names.items() if old in engine.signature.per_token]

@@ -52,9 +52,8 @@ def write_saved_model(model: Any, signature: Signature, folder: Path) -> None:
     # Only the weights are tracked: saving the Keras model itself would trace each of its layers again.
     holder = tensorflow.Module()
     holder.weights = list(model.weights)
-    tensorflow.saved_model.save(
-        holder, str(folder), {_SIGNATURE: tensorflow.function(serve).get_concrete_function(**specs)}
-    )
+    function = tensorflow.function(serve).get_concrete_function(**specs)
+    tensorflow.saved_model.save(holder, str(folder), {_SIGNATURE: function})
 
 
 class TensorFlowEngine(Engine):

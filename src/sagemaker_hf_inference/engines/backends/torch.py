@@ -21,7 +21,8 @@ class TorchEngine(Engine):
         self.precision = _PRECISIONS.get(str(model.dtype), "fp32")
         self.is_asynchronous = cuda.is_on_gpu(model)
         self.on_accelerator = self.is_asynchronous or model.device.type != "cpu"
-        self._model, self._call = model, call or model
+        self._model = model
+        self._call = call or model
         self._keywords = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
     def forward(self, batch: Arrays) -> Any:
@@ -61,6 +62,10 @@ class TorchEngine(Engine):
 
 def is_torch(model: Any) -> bool:
     return hasattr(model, "named_parameters")
+
+
+def is_fp32(model: Any) -> bool:
+    return str(model.dtype) == "torch.float32"  # by name, so that torch need not be imported
 
 
 def half_dtype(*, on_cpu: bool) -> Any:

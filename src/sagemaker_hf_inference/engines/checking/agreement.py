@@ -31,16 +31,18 @@ class Agreement(msgspec.Struct):
         if precision == "fp32" or not math.isfinite(self.drift):
             return self.drift <= FP32_DRIFT and self.logit_drift <= _LOGIT_DRIFT
         # A few built-in samples cannot measure a rate, so they get the benefit of the doubt; the user's own do not.
+        is_strict = count_ties or with_margin
         part = 0.5 if with_margin else 1
         share = round(part * (1 - _SAME_LABEL[precision]) * self.labels, 6)
-        allowed = math.floor(share) if count_ties or with_margin or self.labels == 1 else math.ceil(share)
-        changed = self.changed if count_ties or with_margin else self.changed_clear
+        allowed = math.floor(share) if is_strict or self.labels == 1 else math.ceil(share)
+        changed = self.changed if is_strict else self.changed_clear
         return changed <= allowed and (self.cosine is None or 1 - self.cosine <= part * (1 - _COSINE[precision]))
 
     @property
     def summary(self) -> str:
         parts = [f"{self.labels - self.changed} of {self.labels} labels the same"] if self.labels else []
-        parts += [] if self.cosine is None else [f"cosine {self.cosine:.4f} or more"]
+        if self.cosine is not None:
+            parts.append(f"cosine {self.cosine:.4f} or more")
         return ", ".join(parts)
 
     def __str__(self) -> str:
@@ -49,6 +51,7 @@ class Agreement(msgspec.Struct):
 
 
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
+    """Compare outputs row by row: the logits if there are any, and else the vectors."""
     agreement = Agreement()
     for original, other in zip(expected, actual, strict=True):
         names = [name for name in original if name.endswith("logits")] or list(original)

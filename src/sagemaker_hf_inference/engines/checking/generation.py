@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.engines.backends.torch import is_fp32
 from sagemaker_hf_inference.engines.base import TOKENS, length_of
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import CompileError, first_line
@@ -122,7 +123,7 @@ def _computing_in_fp32(model: Any) -> Iterator[None]:
         for weight in layer.parameters(recurse=False):
             weight.data = narrow.pop(weight)
 
-    is_narrow = model.device.type == "cpu" and str(model.dtype) != "torch.float32"
+    is_narrow = model.device.type == "cpu" and not is_fp32(model)
     hooks = []
     if is_narrow and not model.config.is_encoder_decoder:
         for layer in model.modules():

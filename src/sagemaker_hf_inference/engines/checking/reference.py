@@ -11,8 +11,10 @@ def reference_answers(original: Engine, samples: Sequence[Arrays]) -> tuple[list
     """As many of `samples` as memory allows, sorted by length, and the outputs for each one alone."""
     pairs, size = [], 0
     for row in samples:
-        pairs.append((row, original.run_rows([row])[0]))
-        if (size := size + sum(values.nbytes for values in pairs[-1][1].values())) > _MAX_ANSWER_BYTES:
+        answer = original.run_rows([row])[0]
+        pairs.append((row, answer))
+        size += sum(values.nbytes for values in answer.values())
+        if size > _MAX_ANSWER_BYTES:
             break
     pairs.sort(key=lambda pair: length_of(pair[0]))
     return [row for row, _ in pairs], [answer for _, answer in pairs]

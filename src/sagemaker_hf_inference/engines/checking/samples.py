@@ -11,7 +11,7 @@ from PIL import Image
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.errors import StartupError
 
-_MAX_SAMPLE_TOKENS = 320  # tokens; longer rows cost more to check and show nothing new
+_MAX_SAMPLE_TOKENS = 320  # longer rows cost more to check and show nothing new
 _PICTURES = _MADE_UP_ROWS = 16
 
 
@@ -31,12 +31,13 @@ def token_limit(tokenizer: Any, config: Any) -> int | None:
     limits = [tokenizer.model_max_length] if tokenizer.model_max_length < 1e6 else []
     if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
         # These models count positions from just past the padding token's.
-        counts_late = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "longformer"))
-        limits.append(positions - 2 * counts_late)
+        has_offset = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "longformer"))
+        limits.append(positions - 2 if has_offset else positions)
     return min(limits, default=None)
 
 
 def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
+    """The user's `own` requests as rows, or else the texts and pairs in samples.txt, with a few joined to be long."""
     limit = token_limit(tokenizer, config) or _MAX_SAMPLE_TOKENS
     if own is not None:
         texts = [_texts_in(request) for request in own]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from sagemaker_hf_inference.engines.backends.torch import is_fp32
 from sagemaker_hf_inference.engines.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -238,7 +239,7 @@ def waits_for_prefix(job: Job, started: Iterable[Job]) -> bool:
 
 
 def precision_of(model: Any) -> str:
-    return "fp32" if str(model.dtype) == "torch.float32" else "half"
+    return "fp32" if is_fp32(model) else "half"
 
 
 def start_token_of(model: Any) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import cuda
-from sagemaker_hf_inference.engines.backends.torch import half_dtype
+from sagemaker_hf_inference.engines.backends.torch import half_dtype, is_fp32
 from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
@@ -63,7 +63,7 @@ def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
     for model in filter(is_usual, _encoders_to_patch(holder)):
         if adapter.engine_of(model):
             continue
-        is_fp32_on_cpu = model.device.type == "cpu" and str(model.dtype) == "torch.float32"
+        is_fp32_on_cpu = model.device.type == "cpu" and is_fp32(model)
         if not (is_stock(model) or options.batches_hooks):
             logger.info("%s stays on torch, as it has hooks or layers from outside transformers", type(model).__name__)
         elif options.batches_hooks or cuda.is_on_gpu(model) or is_fp32_on_cpu:

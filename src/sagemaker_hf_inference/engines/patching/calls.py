@@ -12,7 +12,7 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, defau
 # With these values the arguments ask for nothing beyond the usual outputs.
 _DEFAULT_KEYWORDS = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
 _MASK, _TYPES = "attention_mask", "token_type_ids"
-_INDICES = (torch.int64, torch.int32)
+_INDEX_TYPES = (torch.int64, torch.int32)
 
 
 class CallReader:
@@ -25,21 +25,22 @@ class CallReader:
 
     def read(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Arrays, bool] | None:
         """A copy of the inputs, and whether outputs are wanted by name. Any other call is the original's to judge."""
-        config, given = self._config, dict(zip(self._names, arguments, strict=False)) | keywords
+        config = self._config
+        given = dict(zip(self._names, arguments, strict=False)) | keywords
         if len(given) < len(arguments) + len(keywords) or config.output_attentions or config.output_hidden_states:
             return None
         given = {name: one for name, one in given.items() if one is not None and one is not _DEFAULT_KEYWORDS.get(name)}
         by_name = bool(given.pop("return_dict", config.return_dict))
         if self._ignores_types:
             given.pop(_TYPES, None)
-        if not self._required <= given.keys() <= set(self._signature.inputs) or self._is_recorded_or_cast():
+        if not self._required <= given.keys() <= set(self._signature.inputs) or self._is_traced_or_autocast():
             return None
         if not all(map(self._is_plain_tensor, given.values())):
             return None
         batch = self._tokens(given) if TOKENS in given else self._pictures(given)
         return None if batch is None else (batch, by_name)
 
-    def _is_recorded_or_cast(self) -> bool:
+    def _is_traced_or_autocast(self) -> bool:
         return torch.jit.is_tracing() or torch.is_autocast_enabled(self.device.type)
 
     def _is_plain_tensor(self, value: Any) -> bool:
@@ -52,7 +53,7 @@ class CallReader:
         return {name: np.array(value.float().numpy(force=True)) for name, value in given.items()}
 
     def _tokens(self, given: dict[str, Any]) -> Arrays | None:
-        if any(value.dtype not in _INDICES and name != _MASK for name, value in given.items()):
+        if any(value.dtype not in _INDEX_TYPES and name != _MASK for name, value in given.items()):
             return None
         if (mask := given.get(_MASK)) is not None and mask.is_floating_point() and (mask != mask.round()).any():
             return None

@@ -25,6 +25,7 @@ def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, 
 
 
 def samples_for(model: Any, holder: Any, options: EngineOptions) -> Samples:
+    """Rows to check a model on, made with its tokenizer or image processor. At fp32, random tokens will do."""
     reads_pictures = model.main_input_name == "pixel_values"
     preprocessor = preprocessor_for(holder, model, options, "AutoImageProcessor" if reads_pictures else "AutoTokenizer")
     if preprocessor is None and not reads_pictures and options.choice.precision in (None, "fp32"):
@@ -83,6 +84,7 @@ def writes_text(model: Any) -> bool:
 
 
 def preprocessor_for(holder: Any, model: Any, options: EngineOptions, auto_class: str) -> Any:
+    """A model's tokenizer or image processor: the only one in `holder`, or else the one in its folder, or None."""
     import transformers
 
     kind = transformers.PreTrainedTokenizerBase if auto_class == "AutoTokenizer" else transformers.ImageProcessingMixin

@@ -39,7 +39,7 @@ class EngineForward:
         self._output_class = getattr(importlib.import_module(module), name, None)
 
     def __reduce__(self) -> Any:
-        """A copy of the model gets its own plain `forward`, since this one would run on the first one's weights."""
+        """Copy and pickle as the plain `forward`, since this one would run on the first model's weights."""
         return operator.itemgetter(0), ([self.original],)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -77,6 +77,7 @@ class EngineForward:
         return outputs if by_name else tuple(outputs.values())
 
     def _run(self, batch: Arrays, *, may_defer: bool) -> dict[str, Any] | None:
+        """The outputs, with padding skipped or deferred where it can be. None if the engine would get that wrong."""
         engine, signature = self.engine, self.engine.signature
         if signature.batching == "none":
             return self._as_tensors(engine.run_unchecked(engine.inner.run, batch))
@@ -96,10 +97,12 @@ class EngineForward:
 
     def _run_rows(self, batch: Arrays, lengths: NDArray[Any] | None) -> Arrays:
         """Run each row up to its length, and leave zeros beyond."""
-        count, signature = len(next(iter(batch.values()))), self.engine.signature
+        signature = self.engine.signature
+        count = len(next(iter(batch.values())))
         ends = [None] * count if lengths is None else lengths.tolist()
         rows = [{name: values[index, :end] for name, values in batch.items()} for index, end in enumerate(ends)]
-        results, outputs = sharing.run_rows(self.engine, rows), {}
+        results = sharing.run_rows(self.engine, rows)
+        outputs = {}
         for name, first in results[0].items():
             if lengths is None or name not in signature.per_token:
                 outputs[name] = np.stack([result[name] for result in results])
@@ -123,7 +126,8 @@ class EngineForward:
 
     def _run_padded(self, batch: Arrays) -> Any:
         """The outputs at padded positions too, from the weights as they were at the call."""
-        self._script_reads_padding, engine = True, self.engine
+        self._script_reads_padding = True
+        engine = self.engine
         if engine.signature.computes_padding and not self._is_on_torch:
             return self._as_tensors(engine.run_unchecked(engine.inner.run, batch))
         if not engine.is_current():
@@ -132,12 +136,9 @@ class EngineForward:
             return self._on_original(batch)
 
     def _on_original(self, batch: Arrays) -> Any:
-        return self.original(**self._as_tensors(batch), **self._asks_names)
-
-    @property
-    def _asks_names(self) -> dict[str, bool]:
-        takes = self.__signature__.parameters
-        return {"return_dict": True} if "return_dict" in takes or "kwargs" in takes else {}
+        parameters = self.__signature__.parameters
+        keywords = {"return_dict": True} if "return_dict" in parameters or "kwargs" in parameters else {}
+        return self.original(**self._as_tensors(batch), **keywords)
 
     def _as_tensors(self, arrays: Arrays) -> dict[str, Any]:
         device, dtype = self._reader.device, self._reader.dtype

@@ -32,9 +32,6 @@ class _Recomputed(torch.autograd.Function):
         if not used:
             return (None,) * (2 + len(context.weights))
         outputs, given = zip(*used, strict=True)
-        goes_on = torch.is_grad_enabled()
-        return (
-            None,
-            None,
-            *torch.autograd.grad(outputs, context.weights, given, allow_unused=True, create_graph=goes_on),
-        )
+        create_graph = torch.is_grad_enabled()
+        of_weights = torch.autograd.grad(outputs, context.weights, given, allow_unused=True, create_graph=create_graph)
+        return None, None, *of_weights

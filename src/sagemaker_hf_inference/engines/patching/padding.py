@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-_OF_THE_SHAPE = {
+_READ_METADATA = {
     *("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad", "grad_fn"),
     *("size", "dim", "numel", "__len__", "is_floating_point"),
 }
 _READ_SECOND_SHAPE = {"expand_as", "type_as"}
 _PICK = {"__getitem__", "gather", "select", "index_select", "narrow"}
 _MULTIPLY = {"mul", "__mul__", "__rmul__", "multiply"}
-_OFTEN_DO_NOTHING = {"to", "cpu", "float", "contiguous"}
+_OFTEN_NO_OPS = {"to", "cpu", "float", "contiguous"}
 
 
 class UnpaddedTensor(torch.Tensor):
-    """It has no storage, so that nothing can read it without passing through one of the two methods below."""
+    """A tensor that fills in its padding when that is read. It has no storage, so no read can bypass its two hooks."""
 
     @staticmethod
     def __new__(cls: Any, values: Any, *_: Any) -> Any:
@@ -33,14 +33,16 @@ class UnpaddedTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name == "__get__":  # a property, such as `shape`
+            name = function.__self__.__name__
         lazy = [one for one in _within([args, kwargs]) if one._is_unknown is not None]
         if len(lazy) == 1 and "out" not in kwargs:
             (one,) = lazy
-            if name == "detach" or (name in _OFTEN_DO_NOTHING and _call(function, args, kwargs) is one._known):
+            if name == "detach" or (name in _OFTEN_NO_OPS and _call(function, args, kwargs) is one._known):
                 return one
-            if one._is_hidden_by(name, function, args, kwargs):
+            if one._ignores_padding(name, function, args, kwargs):
                 return _call(function, args, kwargs)
         return cls.__torch_dispatch__(function, types, args, kwargs)
 
@@ -50,14 +52,16 @@ class UnpaddedTensor(torch.Tensor):
             one._fill()
         return _call(function, args, kwargs or {})
 
-    def _is_hidden_by(self, name: str, function: Any, args: Any, kwargs: Any) -> bool:
+    def _ignores_padding(self, name: str, function: Any, args: Any, kwargs: Any) -> bool:
         """Whether an operation gives the same, whatever stands at the padded positions."""
         is_first, is_second = (len(args) > index and args[index] is self for index in (0, 1))
-        if (name in _OF_THE_SHAPE and is_first) or (name in _READ_SECOND_SHAPE and is_second):
+        if (name in _READ_METADATA and is_first) or (name in _READ_SECOND_SHAPE and is_second):
             return True
         if name in _PICK and is_first:
             return not function(self._is_unknown.expand_as(self._known), *args[1:], **kwargs).any()
-        other: Any = args[is_first] if len(args) > 1 and (is_first or is_second) else None
+        if len(args) < 2 or not (is_first or is_second):
+            return False
+        other = args[1] if is_first else args[0]
         if type(other) is not torch.Tensor or other.requires_grad:
             return False
         if name in _MULTIPLY:

@@ -1,4 +1,4 @@
-"""Dress an engine that has no original as a transformers model."""
+"""Wrap an engine that has no original as a transformers model."""
 
 import importlib
 from importlib.util import find_spec
@@ -28,10 +28,9 @@ def as_model(engine: Engine, config: Any) -> Any:
     name = ("" if has_torch else "TF") + (config.architectures or ["Model"])[0]
     base = transformers.PreTrainedModel if has_torch else transformers.TFPreTrainedModel
     members = {"config_class": type(config), "stored_engine": engine, "forward": forward, "call": forward}
+    members |= {"main_input_name": engine.signature.inputs[0], "__module__": __name__}
     config._attn_implementation = "eager"
-    model = type(name, (base,), members | {"main_input_name": engine.signature.inputs[0], "__module__": __name__})(
-        config
-    )
+    model = type(name, (base,), members)(config)
     if has_torch:
         model.anchor = framework.nn.Parameter(framework.zeros(1))  # a model's device and dtype are its first weight's
         model.eval()

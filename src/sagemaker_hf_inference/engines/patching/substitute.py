@@ -17,10 +17,13 @@ class Substitute:
     def __init__(self, otherwise: str) -> None:
         """`otherwise` tells the log what happens while the model is changed."""
         self.watch: Watch | None = None  # none where no script can reach the model
-        self._otherwise, self._pid, self._has_warned = otherwise, os.getpid(), False
+        self._otherwise = otherwise
+        self._pid = os.getpid()
+        self._has_warned = False
         self._lock = threading.Lock()  # scripts have threads of their own
 
     def is_current(self) -> bool:
+        """Whether it may answer for the model now. The first change that it finds is logged."""
         if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
             return False
         with self._lock:

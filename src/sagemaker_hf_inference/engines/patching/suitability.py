@@ -33,5 +33,5 @@ def can_overlap(model: Any) -> bool:
 
 def _is_stock_layer(module: Any) -> bool:
     function = getattr(module.forward, "__func__", None)
-    is_the_classes = function is type(module).forward and getattr(function, "__module__", "").startswith(_LIBRARIES)
-    return is_the_classes and type(module).__module__.startswith(_LIBRARIES)
+    has_stock_forward = function is type(module).forward and getattr(function, "__module__", "").startswith(_LIBRARIES)
+    return has_stock_forward and type(module).__module__.startswith(_LIBRARIES)

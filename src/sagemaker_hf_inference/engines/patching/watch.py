@@ -12,7 +12,7 @@ from sagemaker_hf_inference.engines.patching.weights import Fingerprint
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
-# Reading so much before so many calls in a row costs more than an engine gains.
+# Checksumming more than this many bytes, before this many calls in a row, costs more than an engine gains.
 _MAX_READ_BYTES, _MAX_READS = 4_000_000, 10
 
 
@@ -21,7 +21,8 @@ class Watch:
         self._model = model
         self._hooks = _hook_tables(model)
         tensors = [*model.parameters(), *model.buffers()]
-        self._weights = [(tensor, one := Fingerprint.of(tensor), one.checksum) for tensor in tensors]
+        fingerprints = map(Fingerprint.of, tensors)
+        self._weights = [(tensor, one, one.checksum) for tensor, one in zip(tensors, fingerprints, strict=True)]
         self._costly_reads = 0
         self._note_structure()
 
@@ -44,7 +45,7 @@ class Watch:
         return None if is_same else "its weights have changed"
 
     def accept_own_changes(self) -> None:
-        """Call this after the unchanged model's own forward pass, which may note things on itself."""
+        """Take the model's state as unchanged after its own forward pass, which may set attributes on it."""
         if not self._has_same_structure():
             self._note_structure()
         for tensor, fingerprint, _ in self._weights:

@@ -17,7 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 _is_marked = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
-_last_file = range(0)  # its addresses. A model's tensors mostly lie in one, and listing all mappings is slow
+# The addresses of the mapped file found last. A model's tensors mostly lie in one, and listing all mappings is slow.
+_last_file = range(0)
 
 
 class Fingerprint:
@@ -37,6 +38,7 @@ class Fingerprint:
         return fingerprint
 
     def is_fresh(self, tensor: Any) -> bool:
+        """Whether the checksum still holds, as the tensor has been neither written nor moved since it was marked."""
         return self._marked is not None and _is_marked(tensor) and tensor.is_set_to(self._marked)
 
     def refresh(self, tensor: Any) -> None:
