@@ -95,8 +95,9 @@ def test_an_answer_without_a_length_may_fill_the_context(chatter):
     assert (details["finish_reason"], details["input_length"] + details["generated_tokens"]) == ("length", 257)
 
 
-def test_tools_reach_a_template_that_knows_none(chatter):
-    chat = [{"role": "user", "content": "Go on."}]
+@pytest.mark.parametrize("content", ["Go on.", [{"type": "text", "text": "Go on."}], None])
+def test_tools_reach_a_template_that_knows_none(chatter, content):
+    chat = [{"role": "user", "content": content}]
     plain, with_tools = (
         chatter.send({"inputs": chat, "parameters": GREEDY | one}) for one in ({}, {"tools": TOOLS[:1]})
     )

@@ -19,11 +19,19 @@ def with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any
     if not tools and not any(message.get("tool_calls") for message in messages):
         return messages
     first, *others = map(_as_text, messages)
-    if tools and isinstance(first["content"], str):
-        listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-        parts = [_INSTRUCTIONS.format(tools=listed), first["content"]]
-        first = first | {"content": "\n\n".join(reversed(parts) if first["role"] == "system" else parts)}
-    return [first, *others]
+    return [_with_instructions(first, tools) if tools else first, *others]
+
+
+def _with_instructions(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """The message with the tools described after a system's own words, or before anyone else's."""
+    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    instructions = _INSTRUCTIONS.format(tools=listed)
+    content: Any = message["content"] or ""
+    is_system = message["role"] == "system"
+    added: Any = f"\n\n{instructions}" if is_system else f"{instructions}\n\n"
+    if isinstance(content, list):
+        added = [{"type": "text", "text": added}]
+    return message | {"content": content + added if is_system else added + content}
 
 
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:
