@@ -1,5 +1,8 @@
 """A folder is served with its own weights and words, or start-up stops."""
 
+import json
+
+import onnx.parser
 import pytest
 import torch
 import transformers
@@ -58,6 +61,33 @@ def test_with_trust_a_models_own_generate_writes_the_answer(load, tmp_path):
     FAULTS["a generate of its own"][0](tmp_path)
     answer = load(tmp_path, HF_TRUST_REMOTE_CODE="true").ask("a day", return_full_text=False)
     assert answer[0]["generated_text"].strip() == "a day"
+
+
+def test_an_onnx_models_own_tokenizer_runs_only_with_trust(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda question: pytest.fail("transformers asked on the terminal"))
+    graph = """
+        <ir_version: 8, opset_import: ["": 17]>
+        ids (int64[rows, tokens] input_ids) => (float[rows, tokens, 1] last_hidden_state) <int64[1] last = {2}> {
+            numbers = Cast<to = 1>(input_ids)
+            last_hidden_state = Unsqueeze(numbers, last)
+        }
+    """
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "model.onnx")
+    models.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\n"
+        "class OwnConfig(transformers.BertConfig): model_type = 'own'\n"
+        "class OwnTokenizer(transformers.BertTokenizerFast): ..."
+    )
+    config = {"model_type": "own", "architectures": ["BertModel"], "auto_map": {"AutoConfig": "own.OwnConfig"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokenizer = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(StartupError, match="HF_TRUST_REMOTE_CODE=true"):
+        load(tmp_path, HF_TASK="feature-extraction")
+    service = load(tmp_path, HF_TASK="feature-extraction", HF_TRUST_REMOTE_CODE="true")
+    assert type(service.pipeline.tokenizer).__name__ == "OwnTokenizer"
+    assert service.ask("a day") == [[[101], [1037], [2154], [102]]]
 
 
 @pytest.mark.parametrize("saved_as", ["BertForMaskedLM", "BertForSequenceClassification"])

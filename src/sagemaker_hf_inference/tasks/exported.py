@@ -19,7 +19,7 @@ from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import on_neuron
-from sagemaker_hf_inference.tasks.pipelines import load_pipeline
+from sagemaker_hf_inference.tasks.pipelines import load_pipeline, needing_trust
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def exported_pipeline(task: str, folder: Path, settings: Settings, options: Engi
         return _on_neuron(task, folder, settings, options)
     if kind == Kind.SAVED_MODEL and (saved := saved_model.newest(folder)):
         config = _config(folder, settings)
-        tokenizer = _tokenizer(folder, config)
+        tokenizer = _tokenizer(folder, config, settings)
         engine = prebuilt.probed(open_saved_model(saved, config, options), config, samples.text_rows(tokenizer, config))
         return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
     if kind == Kind.ONNX:
@@ -73,15 +73,12 @@ def _on_onnx(task: str, folder: Path, settings: Settings, options: EngineOptions
     graph, entry = prebuilt.find_onnx(folder), select.entry_for(Kind.ONNX, options.choice)
     if not find_spec("torch"):
         raise MissingExtraError("An ONNX model", "torch")
-    import transformers
-
     config = _config(folder, settings)
-    if task.startswith("image-"):
-        parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder)}
-        rows = samples.image_rows(parts["image_processor"])
-    else:
-        parts = {"tokenizer": _tokenizer(folder, config)}
+    parts = _preprocessor(task, folder, config, settings)
+    if "tokenizer" in parts:
         rows = samples.text_rows(parts["tokenizer"], config)
+    else:
+        rows = samples.image_rows(parts["image_processor"])
     model = as_model(entry.open(graph, config, rows, options.threads), config)
     return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
 
@@ -90,13 +87,8 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
     entry = select.entry_for(Kind.NEURON, options.choice, on_cpu=False)
     if task not in neuron.HEADS:
         return on_neuron.own_pipeline(task, folder, settings, options)
-    import transformers
-
     config = _config(folder, settings)
-    if task.startswith("image-"):
-        parts = {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder)}
-    else:
-        parts = {"tokenizer": _tokenizer(folder, config)}
+    parts = _preprocessor(task, folder, config, settings)
 
     def rows_of(max_tokens: int | None) -> list[Arrays]:
         if "tokenizer" not in parts:
@@ -110,21 +102,36 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
     return load_pipeline(task, folder, settings, model=as_model(engine, config), device=-1, **parts)
 
 
-def _config(folder: Path, settings: Settings) -> Any:
+def _from_pretrained(auto_class: str, folder: Path, settings: Settings) -> Any:
+    """Load a part of the model. Unless it is told whether to run the model's code, transformers asks on stdin."""
     import transformers
 
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    with needing_trust(folder, settings):
+        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
 
 
-def _tokenizer(folder: Path, config: Any) -> Any:
+def _config(folder: Path, settings: Settings) -> Any:
+    return _from_pretrained("AutoConfig", folder, settings)
+
+
+def _preprocessor(task: str, folder: Path, config: Any, settings: Settings) -> dict[str, Any]:
+    """The task's image processor or tokenizer, as a keyword argument for its pipeline."""
+    if task.startswith("image-"):
+        return {"image_processor": _from_pretrained("AutoImageProcessor", folder, settings)}
+    return {"tokenizer": _tokenizer(folder, config, settings)}
+
+
+def _tokenizer(folder: Path, config: Any, settings: Settings) -> Any:
     import transformers
 
     if (folder / "tokenizer_config.json").exists():
-        return transformers.AutoTokenizer.from_pretrained(folder)
+        return _from_pretrained("AutoTokenizer", folder, settings)
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{folder} has no tokenizer.json. Save the tokenizer there with save_pretrained.")
     # The model type's own class would put its defaults, such as lower-casing, over what the file says.
-    names = ["input_ids", "attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 1) > 1)]
+    names = ["input_ids", "attention_mask"]
+    if getattr(config, "type_vocab_size", 1) > 1:
+        names.append("token_type_ids")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(folder / "tokenizer.json"), model_input_names=names
     )
