@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.handler.compat.ts_base_handler import BaseHandler
+from sagemaker_hf_inference.handler.context import Context
 from tests.support import models
 from tests.support.every_task import CASES
 from tests.support.services import close_to
@@ -147,3 +149,25 @@ def test_what_cannot_be_bridged_names_the_line_that_brings_four_back(run, tmp_pa
     with pytest.raises(StartupError, match=r"transformers==4\.57\.\* in code/requirements\.txt"):
         run(tmp_path, "1", "t.TFAutoModel")
     assert "4.57" not in run(tmp_path, "data.absent")["message"]
+
+
+@on_five
+def test_a_restored_task_without_a_model_asks_for_one(run, tmp_path):
+    with pytest.raises(StartupError, match=r"no default model for this task.*model="):
+        run(tmp_path, "1", "t.pipeline('summarization')")
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, "--serialized-file"),
+        ({"serializedFile": "weights.pt", "modelFile": "networks.py"}, "exactly one class.*Block, Network"),
+    ],
+)
+def test_torchserves_base_handler_says_what_an_archive_lacks(tmp_path, monkeypatch, files, words):
+    (tmp_path / "networks.py").write_text("class Block: ...\nclass Network: ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    context = Context("model", {"model_dir": str(tmp_path), "gpu_id": None})
+    context.manifest = {"model": files}
+    with pytest.raises(StartupError, match=words):
+        BaseHandler().initialize(context)

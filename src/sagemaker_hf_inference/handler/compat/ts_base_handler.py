@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.errors import StartupError
+
 
 class BaseHandler:
     model: Any = None
@@ -19,17 +21,19 @@ class BaseHandler:
         import torch
 
         self.manifest, self.model_yaml_config = context.manifest, context.model_yaml_config
-        folder, gpu = Path(context.system_properties["model_dir"]), context.system_properties["gpu_id"]
+        folder = Path(context.system_properties["model_dir"])
+        gpu = context.system_properties["gpu_id"]
         self.map_location = "cuda" if gpu is not None and torch.cuda.is_available() else "cpu"
         self.device = torch.device(f"cuda:{gpu}" if self.map_location == "cuda" else "cpu")
         about = self.manifest["model"]
+        if not about.get("serializedFile"):
+            raise StartupError(
+                "The archive names no weights for BaseHandler to load. Make it again with --serialized-file, "
+                "or load the model in your handler's own initialize."
+            )
         self.model_pt_path = str(folder / about["serializedFile"])
         if source := about.get("modelFile"):
-            module = importlib.import_module(Path(source).stem)
-            (network,) = (
-                one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__
-            )
-            self.model = network().to(self.device)
+            self.model = _model_class(source)().to(self.device)
             self.model.load_state_dict(torch.load(self.model_pt_path, self.device, weights_only=True))
         else:
             self.model = torch.jit.load(self.model_pt_path, self.device)
@@ -55,3 +59,15 @@ class BaseHandler:
     def handle(self, data: Any, context: Any) -> Any:
         self.context = context
         return self.postprocess(self.inference(self.preprocess(data)))
+
+
+def _model_class(model_file: str) -> Any:
+    module = importlib.import_module(Path(model_file).stem)
+    classes = [one for one in vars(module).values() if isinstance(one, type) and one.__module__ == module.__name__]
+    if len(classes) != 1:
+        names = ", ".join(one.__name__ for one in classes) or "none"
+        raise StartupError(
+            f"{model_file} must define exactly one class, the model's, and has {names}. "
+            "Import any others from a file that is given with --extra-files."
+        )
+    return classes[0]

@@ -36,3 +36,16 @@ def restore(pipelines: Any) -> None:
     registry.check_task = lambda task: check_task(restored(task) or task)
     if resolve:
         pipelines._resolve_deprecated_task = lambda task: task if restored(task) else resolve(task)
+    _explain_missing_default(pipelines)
+
+
+def _explain_missing_default(pipelines: Any) -> None:
+    """Have `pipeline(task)` ask for a model. The restored tasks have no default, which would be a bare KeyError."""
+    find_default = pipelines.get_default_model_and_revision
+
+    def default_model(task: dict[str, Any], *arguments: Any) -> Any:
+        if "default" not in task:
+            raise ValueError("transformers 5 has no default model for this task. Name one: pipeline(task, model=...).")
+        return find_default(task, *arguments)
+
+    pipelines.get_default_model_and_revision = default_model
