@@ -7,24 +7,24 @@ from sagemaker_hf_inference.tasks.after_import import after_import
 from sagemaker_hf_inference.tasks.compat import lengths, sounds, videos, vision, vocabularies, without_torch
 
 
-def _mend_pipelines(pipelines: Any) -> None:
+def _patch_pipelines(pipelines: Any) -> None:
     if sys.modules["transformers"].__version__.startswith("4."):
-        without_torch.mend_pipelines(pipelines)
+        without_torch.allow_pipelines(pipelines)
     else:
         from sagemaker_hf_inference.tasks.compat import dropped, spellings
 
         dropped.restore(pipelines)
         spellings.restore(pipelines)
         videos.keep_first_frames(pipelines)
-    lengths.mend(pipelines)
-    sounds.mend(pipelines)
+    lengths.honour_max_length(pipelines)
+    sounds.allow_any_rate(pipelines)
 
 
 def install() -> None:
     after_import("torchvision.extension", vision.allow_import)
-    after_import("torchvision.ops.boxes", vision.supply_suppression)
+    after_import("torchvision.ops.boxes", vision.supply_nms)
     after_import("transformers.models.auto.image_processing_auto", vision.prefer_pillow)
     after_import("transformers.video_processing_utils", videos.decode_videos_with_av)
     after_import("transformers.tokenization_utils_base", vocabularies.restore)
-    after_import("transformers.pipelines", _mend_pipelines)
-    after_import("transformers.modeling_tf_pytorch_utils", without_torch.mend_weight_reading)
+    after_import("transformers.pipelines", _patch_pipelines)
+    after_import("transformers.modeling_tf_pytorch_utils", without_torch.allow_safetensors)

@@ -3,21 +3,22 @@
 import functools
 from typing import Any
 
-_USUAL_NEW_TOKENS = 256
+from sagemaker_hf_inference.tasks.generation.context_length import DEFAULT_NEW_TOKENS
 
 
-def mend(pipelines: Any) -> None:
-    _mend_sequences(pipelines.Text2TextGenerationPipeline)
-    _mend_prompts(pipelines.TextGenerationPipeline)
-    _mend_captions(pipelines.ImageToTextPipeline)
+def honour_max_length(pipelines: Any) -> None:
+    _patch_text2text(pipelines.Text2TextGenerationPipeline)
+    _patch_text_generation(pipelines.TextGenerationPipeline)
+    _patch_image_to_text(pipelines.ImageToTextPipeline)
 
 
 def _lone_length(options: dict[str, Any]) -> int | None:
+    """The "max_length" of a call that has no "max_new_tokens"."""
     length = options.get("max_length")
     return length if isinstance(length, int) and options.get("max_new_tokens") is None else None
 
 
-def _mend_sequences(pipeline_class: Any) -> None:
+def _patch_text2text(pipeline_class: Any) -> None:
     sanitize = pipeline_class._sanitize_parameters
 
     @functools.wraps(sanitize)
@@ -30,7 +31,7 @@ def _mend_sequences(pipeline_class: Any) -> None:
     pipeline_class._sanitize_parameters = with_length
 
 
-def _mend_prompts(pipeline_class: Any) -> None:
+def _patch_text_generation(pipeline_class: Any) -> None:
     forward = pipeline_class._forward
 
     @functools.wraps(forward)
@@ -39,13 +40,13 @@ def _mend_prompts(pipeline_class: Any) -> None:
             room = length + options.get("prefix_length", 0) - inputs["input_ids"].shape[1]
             del options["max_length"]
             # A prompt that fills it has been truncated to it, so it was meant for the prompt.
-            options["max_new_tokens"] = room if room > 0 else _USUAL_NEW_TOKENS
+            options["max_new_tokens"] = room if room > 0 else DEFAULT_NEW_TOKENS
         return forward(pipeline, inputs, **options)
 
     pipeline_class._forward = with_length
 
 
-def _mend_captions(pipeline_class: Any) -> None:
+def _patch_image_to_text(pipeline_class: Any) -> None:
     forward = pipeline_class._forward
 
     @functools.wraps(forward)

@@ -58,8 +58,8 @@ class VisualQuestionAnsweringPipeline(_PicturePipeline):
         return super().__call__(asked if is_several else asked[0], **parameters)
 
     def _sanitize_parameters(self, **parameters: Any) -> tuple[Any, Any, Any]:
-        reading = {name: parameters[name] for name in ("padding", "truncation") if name in parameters}
-        return reading, {}, {"top_k": parameters["top_k"]} if parameters.get("top_k") else {}
+        before = {name: parameters[name] for name in ("padding", "truncation") if name in parameters}
+        return before, {}, {"top_k": parameters["top_k"]} if parameters.get("top_k") else {}
 
     def preprocess(self, asked: dict[str, Any], **tokenizing: Any) -> dict[str, Any]:
         return {**self.tokenizer(asked["question"], return_tensors="pt", **tokenizing), **self._pixels(asked["image"])}
@@ -72,7 +72,8 @@ class VisualQuestionAnsweringPipeline(_PicturePipeline):
     def postprocess(self, outputs: Any, top_k: int = 5) -> Any:
         if self.model.can_generate():
             return [{"answer": text.strip()} for text in self._texts(outputs)]
-        scores, names = outputs[0].float().sigmoid().tolist(), self.model.config.id2label
+        scores = outputs[0].float().sigmoid().tolist()
+        names = self.model.config.id2label
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[:top_k]
         return [{"score": scores[index], "answer": names[index]} for index in best]
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers.pipelines.base import ChunkPipeline
 
-_READING = ("doc_stride", "max_seq_len")
-_CHOOSING = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
+_PREPROCESS = ("doc_stride", "max_seq_len")
+_POSTPROCESS = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
 _RULED_OUT = -10000.0
 
 
@@ -34,8 +34,9 @@ class QuestionAnsweringPipeline(ChunkPipeline):
         given = {name: value for name, value in {"top_k": topk, **parameters}.items() if value is not None}
         if min(given.get("top_k", 1), given.get("max_answer_len", 1)) < 1:
             raise ValueError("top_k and max_answer_len must be 1 or more.")
-        reading, choosing = ({name: given[name] for name in names if name in given} for names in (_READING, _CHOOSING))
-        return reading, {}, choosing
+        before = {name: given[name] for name in _PREPROCESS if name in given}
+        after = {name: given[name] for name in _POSTPROCESS if name in given}
+        return before, {}, after
 
     def preprocess(
         self, asked: dict[str, str], doc_stride: int | None = None, max_seq_len: int | None = None
@@ -44,7 +45,7 @@ class QuestionAnsweringPipeline(ChunkPipeline):
 
         window = max_seq_len or min(self.tokenizer.model_max_length, 384)
         side = int(self.tokenizer.padding_side == "right")  # of the context, in the pair
-        texts = (asked["question"], asked["context"])[:: 1 if side else -1]
+        texts = (asked["question"], asked["context"]) if side else (asked["context"], asked["question"])
         encoded = self.tokenizer(
             *texts,
             truncation="only_second" if side else "only_first",
@@ -73,15 +74,16 @@ class QuestionAnsweringPipeline(ChunkPipeline):
         no_answer = 1.0
         for chunk in chunks:
             encoding, side = chunk["encoding"], chunk["side"]
+            is_context = np.array(encoding.sequence_ids) == side
             # The leading token competes for probability: pointing at it is how a model says "not here".
-            counts = (np.array(encoding.sequence_ids) == side) | (np.array(encoding.ids) == self.tokenizer.cls_token_id)
-            starts, ends = (_probabilities(chunk[name][0].numpy(), counts) for name in ("start", "end"))
+            is_candidate = is_context | (np.array(encoding.ids) == self.tokenizer.cls_token_id)
+            starts, ends = (_probabilities(chunk[name][0].numpy(), is_candidate) for name in ("start", "end"))
             no_answer = min(no_answer, float(starts[0] * ends[0]))
             starts[0] = ends[0] = 0
             # Spans that widen to the same words pool their scores, so more are looked at than are wanted.
             wanted = 2 * top_k + 10 if align_to_words else top_k
             for first, last, score in _best_spans(starts, ends, max_answer_len, wanted):
-                if counts[first] and counts[last]:
+                if is_candidate[first] and is_candidate[last]:
                     start, end = _characters(encoding, first, last, side, align_to_words)
                     text = chunk["context"][start:end]
                     answer = found.setdefault(text.lower(), {"score": 0.0, "start": start, "end": end, "answer": text})
@@ -93,8 +95,8 @@ class QuestionAnsweringPipeline(ChunkPipeline):
         return answers[0] if len(answers) == 1 else answers
 
 
-def _probabilities(logits: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
-    logits = np.where(counts, logits[: len(counts)], _RULED_OUT)
+def _probabilities(logits: NDArray[Any], is_candidate: NDArray[Any]) -> NDArray[Any]:
+    logits = np.where(is_candidate, logits[: len(is_candidate)], _RULED_OUT)
     powers = np.exp(logits - logits.max())
     return powers / powers.sum()
 

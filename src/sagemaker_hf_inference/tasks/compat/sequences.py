@@ -4,16 +4,17 @@ from typing import Any
 
 from transformers import Pipeline
 
+from sagemaker_hf_inference.tasks.generation.context_length import DEFAULT_NEW_TOKENS
 from sagemaker_hf_inference.tasks.generation.languages import translations_of
 
-_READING = ("truncation", "src_lang", "tgt_lang")
-_WRITING = ("return_tensors", "clean_up_tokenization_spaces")
+_PREPROCESS = ("truncation", "src_lang", "tgt_lang")
+_POSTPROCESS = ("return_tensors", "clean_up_tokenization_spaces")
 _UNSET_LENGTHS = (None, 20)
 
 
 def length_default(model: Any) -> dict[str, Any]:
-    """256 new tokens, unless the model was saved with a length of its own."""
-    return {"max_new_tokens": 256} if model.generation_config.max_length in _UNSET_LENGTHS else {}
+    """The pipelines' default length, unless the model was saved with a length of its own."""
+    return {"max_new_tokens": DEFAULT_NEW_TOKENS} if model.generation_config.max_length in _UNSET_LENGTHS else {}
 
 
 class Text2TextGenerationPipeline(Pipeline):
@@ -36,11 +37,12 @@ class Text2TextGenerationPipeline(Pipeline):
         return [answer[0] for answer in answers] if is_flat else answers
 
     def _sanitize_parameters(self, **parameters: Any) -> tuple[Any, Any, Any]:
-        reading, writing = ({n: parameters.pop(n) for n in names if n in parameters} for names in (_READING, _WRITING))
+        before = {name: parameters.pop(name) for name in _PREPROCESS if name in parameters}
+        after = {name: parameters.pop(name) for name in _POSTPROCESS if name in parameters}
         parameters.pop("return_text", None)
         if (stop := parameters.pop("stop_sequence", None)) is not None:
             parameters["eos_token_id"] = self.tokenizer.encode(stop, add_special_tokens=False)[0]
-        return reading, parameters, writing
+        return before, parameters, after
 
     def preprocess(self, text: Any, truncation: Any = False) -> Any:
         if not isinstance(text, str):

@@ -9,12 +9,12 @@ import numpy as np
 from sagemaker_hf_inference.codecs import audio
 
 
-def mend(pipelines: Any) -> None:
+def allow_any_rate(pipelines: Any) -> None:
     for pipeline_class in (pipelines.AutomaticSpeechRecognitionPipeline, pipelines.AudioClassificationPipeline):
-        _mend(pipeline_class)
+        _patch(pipeline_class)
 
 
-def _mend(pipeline_class: Any) -> None:
+def _patch(pipeline_class: Any) -> None:
     preprocess = pipeline_class.preprocess
 
     @functools.wraps(preprocess)
@@ -27,7 +27,8 @@ def _mend(pipeline_class: Any) -> None:
 
 
 def _resampled(recording: dict[str, Any], wanted_rate: int) -> dict[str, Any]:
-    name, rate = "raw" if "raw" in recording else "array", recording["sampling_rate"]
+    name = "raw" if "raw" in recording else "array"
+    rate = recording["sampling_rate"]
     if isinstance(recording[name], list):  # as JSON gave it
         recording = recording | {name: audio.checked_samples(recording[name])}
     if rate == wanted_rate or find_spec("torchaudio"):

@@ -13,7 +13,7 @@ _USUAL_FRAME_RATE = 24
 
 
 def decode_videos_with_av(module: Any) -> None:
-    """Video processors would need torchcodec, which in turn needs FFmpeg's libraries."""
+    """Have video processors read with PyAV if torchcodec is missing, which needs FFmpeg's libraries."""
     fetch = module.BaseVideoProcessor.fetch_videos
 
     @functools.wraps(fetch)
@@ -51,7 +51,7 @@ def _read_video(path: str, choose: Any) -> tuple[Any, Any]:
 
 
 def keep_first_frames(pipelines: Any) -> None:
-    """Version 4 classified a video's first frames. With torchvision installed, 5 takes them from all through it."""
+    """Have a model saved by version 4 classify a video's first frames. With torchvision, 5 samples all through it."""
     initialize = pipelines.VideoClassificationPipeline.__init__
 
     @functools.wraps(initialize)

@@ -11,7 +11,7 @@ _SCHEMA = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
 
 
 def allow_import(extension: Any) -> None:
-    """PyPI's torchvision is built for CUDA. Beside a torch for CPUs it fails to import, and so would transformers."""
+    """Declare the operators without which a torchvision for CUDA fails to import beside a torch for CPUs."""
     import torch
 
     if extension._has_ops():
@@ -25,8 +25,8 @@ def allow_import(extension: Any) -> None:
             torch.library.define(f"torchvision::{name}", _SCHEMA)
 
 
-def supply_suppression(module: Any) -> None:
-    """Non-maximum suppression, the one compiled operator that most detectors need."""
+def supply_nms(module: Any) -> None:
+    """Supply non-maximum suppression, the one compiled operator that most detectors need."""
 
     def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
         left, kept = scores.argsort(descending=True, stable=True), []
@@ -40,13 +40,13 @@ def supply_suppression(module: Any) -> None:
 
 
 def prefer_pillow(module: Any) -> None:
-    """With torchvision installed, transformers 5 resizes by that, to other pixels than 4 did."""
+    """Resize with Pillow, as transformers 4 did. Version 5 prefers torchvision, which gives other pixels."""
     if not (resolve := getattr(module, "_resolve_backend", None)):
         return
 
     @functools.wraps(resolve)
     def resolve_backend(backend: str | None, use_fast: bool | None, name: str | None) -> str:
-        is_open = backend is None and use_fast is None and not (name or "").endswith("Fast")
-        return resolve("pil" if is_open else backend, use_fast, name)
+        is_unspecified = backend is None and use_fast is None and not (name or "").endswith("Fast")
+        return resolve("pil" if is_unspecified else backend, use_fast, name)
 
     module._resolve_backend = resolve_backend

@@ -22,15 +22,15 @@ def restore(module: Any) -> None:
     @functools.wraps(load)
     def from_pretrained(cls: Any, *arguments: Any, **keywords: Any) -> Any:
         name = arguments[0] if arguments else keywords.get("pretrained_model_name_or_path")
-        place = Path(str(name), keywords.get("subfolder") or "")
+        folder = Path(str(name), keywords.get("subfolder") or "")
         try:
             tokenizer = load(cls, *arguments, **keywords)
         except Exception:  # version 4 fails, though with no word of the cause
-            if place.is_dir():
-                _require_files(cls, place)
+            if folder.is_dir():
+                _require_files(cls, folder)
             raise
         if is_five and len(tokenizer) - len(tokenizer.added_tokens_decoder) < _PLACEHOLDERS:
-            _require_files(cls, place)
+            _require_files(cls, folder)
         if "model_input_names" not in keywords:
             _settle_types(tokenizer, keywords, restores=is_five)
         return tokenizer
@@ -42,11 +42,11 @@ class NoVocabularyError(OSError):
     """An OSError, as scripts catch that to fall back on another tokenizer."""
 
 
-def _require_files(cls: Any, place: Path) -> None:
+def _require_files(cls: Any, folder: Path) -> None:
     files = sorted({*cls.vocab_files_names.values()} - {"tokenizer_config.json"})
-    if files and not any((place / name).exists() for name in files):
+    if files and not any((folder / name).exists() for name in files):
         raise NoVocabularyError(
-            f"{place} has no tokenizer: none of {', '.join(files)} is there. Save the tokenizer beside the model, "
+            f"{folder} has no tokenizer: none of {', '.join(files)} is there. Save the tokenizer beside the model, "
             "with tokenizer.save_pretrained."
         )
 
@@ -59,11 +59,12 @@ def _settle_types(tokenizer: Any, keywords: dict[str, Any], *, restores: bool) -
     with suppress(OSError, ValueError):
         where = {name: keywords[name] for name in ("subfolder", "revision", "cache_dir") if keywords.get(name)}
         config = PretrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True, **where)[0]
-    names, kind = list(tokenizer.model_input_names), config.get("model_type")
+    names = list(tokenizer.model_input_names)
+    kind = config.get("model_type")
     reads_types = (config.get("type_vocab_size") or 0) > 1 or kind in ("xlnet", "funnel")
     has_lost_them = type(tokenizer).__name__ in _LOST_TYPES and "model_input_names" not in tokenizer.init_kwargs
-    was_trained_so = not str(config.get("transformers_version")).startswith("5.")
+    was_saved_by_four = not str(config.get("transformers_version")).startswith("5.")
     if kind == "distilbert":  # whose tokenizer version 5 saves as BERT's, so 4 needs this too
         tokenizer.model_input_names = [name for name in names if name != _TYPES]
-    elif restores and reads_types and has_lost_them and was_trained_so and _TYPES not in names:
+    elif restores and reads_types and has_lost_them and was_saved_by_four and _TYPES not in names:
         tokenizer.model_input_names = [names[0], _TYPES, *names[1:]]

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 
-def mend_pipelines(pipelines: Any) -> None:
+def allow_pipelines(pipelines: Any) -> None:
     """Let `pipeline` run without torch, where it looks up its default dtype."""
     if not hasattr(pipelines, "torch"):
         pipelines.pipeline.__defaults__ = tuple(
@@ -12,7 +12,7 @@ def mend_pipelines(pipelines: Any) -> None:
         )
 
 
-def mend_weight_reading(module: Any) -> None:
+def allow_safetensors(module: Any) -> None:
     """Let TensorFlow models read PyTorch's safetensors, whose open file transformers wrongly iterates over."""
     load = module.load_pytorch_state_dict_in_tf2_model
 

@@ -33,25 +33,16 @@ class Generation(CheckedGeneration):
         prompts = each_input(call.inputs)
         if prompts is not call.inputs or not prompts or not self.reads_parameters:
             return Prediction((yield from self.beside_others(partial(self._answer, call))))
-        seed = call.parameters.get("seed")
-        singles = (
-            replace(
-                call, inputs=[prompt], parameters=call.parameters | {"seed": seed if seed is None else seed + index}
-            )
-            for index, prompt in enumerate(prompts)
-        )
-        answers = yield from together(
-            (self.beside_others(partial(self._answer, one)) for one in singles), self.has_room
-        )
+        works = (self.beside_others(partial(self._answer, one)) for one in _one_for_each_prompt(call))
+        answers = yield from together(works, self.has_room)
         return Prediction([answer for (answer,) in answers])
 
     def _answer(self, call: Call) -> Any:
         arguments = self._arguments(call)
         if not arguments.has_details:
             return self._generate(call, arguments, None)
-        answer = self._generate(
-            call, arguments, transcript := Transcript(self.model, self._ends(call), arguments.stops)
-        )
+        transcript = Transcript(self.model, self._eos_ids(call), arguments.stops)
+        answer = self._generate(call, arguments, transcript)
         only = answer[0][0] if isinstance(answer[0], list) else answer[0]
         only["details"] = details_of(list(transcript.read(has_ended=True)), arguments.seed)
         return answer
@@ -60,7 +51,7 @@ class Generation(CheckedGeneration):
         arguments = self._arguments(call)
         arguments.keywords["num_beams"] = 1
         repeats = arguments.keywords.get("return_full_text") and isinstance(call.inputs, str)
-        transcript = Transcript(self.model, self._ends(call), arguments.stops, call.inputs if repeats else "")
+        transcript = Transcript(self.model, self._eos_ids(call), arguments.stops, call.inputs if repeats else "")
         return TokenStream(transcript.stream(pausable(partial(self._generate, call, arguments, transcript))))
 
     def _arguments(self, call: Call) -> Arguments:
@@ -70,7 +61,8 @@ class Generation(CheckedGeneration):
 
     def _generate(self, call: Call, arguments: Arguments, transcript: Transcript | None) -> Any:
         """Call the pipeline for one prompt, which may be in a list."""
-        keywords, extras = arguments.keywords, generate.Extras()
+        keywords = arguments.keywords
+        extras = generate.Extras()
         if transcript:
             extras = generate.Extras(None, transcript.on_prompt, transcript.on_token, arguments.alternatives)
         if not self.reads_parameters:
@@ -86,31 +78,50 @@ class Generation(CheckedGeneration):
             prompt = self._prompt_for(given, arguments)
             answer = self.call_model([prompt] if each_input(call.inputs) is call.inputs else prompt, keywords)
         if prompt != given and self.kind == "TextGeneration" and keywords.get("return_full_text") is not False:
-            for one in answer[0] if isinstance(answer[0], list) else answer:
-                if (text := one.get("generated_text")) and text[: len(prompt)] == prompt:
-                    one["generated_text"] = given + text[len(prompt) :]
+            _restore_prompt(answer, prompt, given)
         return answer
 
     def _prompt_for(self, given: Any, arguments: Arguments) -> Any:
+        """What the model reads: a chat with its tools written out if need be, or a text less what "truncate" drops."""
         tokenizer = self.model.tokenizer
         if is_chat(given) and not tools.knows_tools(tokenizer):
             return tools.with_tools_as_text(given, arguments.keywords.pop("tools", None))
-        is_cut = isinstance(given, str) and arguments.truncate
-        return last_tokens(given, arguments.truncate or 0, tokenizer) if is_cut else given
+        if isinstance(given, str) and arguments.truncate:
+            return last_tokens(given, arguments.truncate, tokenizer)
+        return given
 
     def _has_no_length(self, keywords: dict[str, Any]) -> bool:
         sources = keywords, self.model._forward_params
         has_length = any(source.get(name) for source in sources for name in ("max_new_tokens", "max_length"))
         return self.kind == "TextGeneration" and not has_length
 
-    def _ends(self, call: Call | None = None) -> list[int]:
-        ends = call.parameters.get("eos_token_id") if call else None
-        ends = self.model.model.generation_config.eos_token_id if ends is None else ends
-        return ends if isinstance(ends, list) else [] if ends is None else [ends]
+    def _eos_ids(self, call: Call | None = None) -> list[int]:
+        """The tokens that end an answer: the call's own, or else the model's."""
+        ids = call.parameters.get("eos_token_id") if call else None
+        if ids is None:
+            ids = self.model.model.generation_config.eos_token_id
+        if ids is None:
+            return []
+        return ids if isinstance(ids, list) else [ids]
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self.model.tokenizer, self.model.model.config.get_text_config(decoder=True), self._ends())
+        return Grammars(self.model.tokenizer, self.model.model.config.get_text_config(decoder=True), self._eos_ids())
+
+
+def _one_for_each_prompt(call: Call) -> Iterator[Call]:
+    """Split a call with a list of prompts. Each gets a seed of its own, so that equal prompts have other samples."""
+    seed = call.parameters.get("seed")
+    for index, prompt in enumerate(call.inputs):
+        parameters = call.parameters | {"seed": None if seed is None else seed + index}
+        yield replace(call, inputs=[prompt], parameters=parameters)
+
+
+def _restore_prompt(answer: list[Any], prompt: Any, given: Any) -> None:
+    """Have each generated text or chat begin with what the caller gave, in place of the prompt that the model read."""
+    for one in answer[0] if isinstance(answer[0], list) else answer:
+        if (text := one.get("generated_text")) and text[: len(prompt)] == prompt:
+            one["generated_text"] = given + text[len(prompt) :]
 
 
 @contextmanager

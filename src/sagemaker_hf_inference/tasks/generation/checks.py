@@ -20,14 +20,13 @@ from sagemaker_hf_inference.tasks.generation.parameters import require_one_seque
 from sagemaker_hf_inference.tasks.parameters import tables
 from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, require_encodable
 
-_USUAL_NEW_TOKENS = 256
-
 
 class CheckedGeneration(GeneratingTask):
     def prepare(self, options: EngineOptions) -> None:
         if self.is_stock:
-            # "truncation" cuts to the tokenizer's limit, and many are saved with none.
-            tokenizer, context = self.model.tokenizer, context_length.of_reader(self.model.model, self.settings)
+            # "truncation" keeps to the tokenizer's limit, and many are saved with none.
+            tokenizer = self.model.tokenizer
+            context = context_length.of_reader(self.model.model, self.settings)
             tokenizer.model_max_length = min(tokenizer.model_max_length, context.tokens)
             languages.warn_of_unknown_pair(self.model)
         super().prepare(options)
@@ -47,7 +46,7 @@ class CheckedGeneration(GeneratingTask):
         budget.spend(Limit.INPUTS, len(prompts))
         spend_generation(self.model, call.parameters, len(prompts), budget)
         if self.is_ours:
-            self._check(call.inputs)
+            self._check_inputs(call.inputs)
         if call.stream:
             self._check_stream(call)
         if self.known_parameters is None:  # a subclass may do anything with a prompt, such as split it
@@ -77,7 +76,7 @@ class CheckedGeneration(GeneratingTask):
         if ours and not self.reads_parameters:
             raise InferenceError(f'Only a PyTorch model takes "{ours[0]}". Leave it out.')
 
-    def _check(self, inputs: Any) -> None:
+    def _check_inputs(self, inputs: Any) -> None:
         prompts = each_input(inputs)
         if not prompts or len(set(map(is_chat, prompts))) > 1:
             raise self.wrong_input(inputs)
@@ -97,12 +96,13 @@ class CheckedGeneration(GeneratingTask):
             raise InferenceError('TensorFlow models cannot stream. Leave out "stream".')
 
     def _check_length(self, prompt: str, context: context_length.Context, parameters: dict[str, Any]) -> None:
-        part, option = clip(prompt, context.tokens, self.model.tokenizer, self.settings), '"truncation": true'
+        """Refuse a prompt that does not fit, and name the parameters that would truncate it."""
+        option = '"truncation": true'
         if self.kind == "TextGeneration":  # whose answer needs room in the same context
-            new = min(parameters.get("max_new_tokens") or _USUAL_NEW_TOKENS, context.tokens // 2)
-            cut = '"truncate"' if self.reads_parameters else '"truncation": true, "max_length"'
-            option = f'{cut}: {context.tokens - new}, "max_new_tokens": {new}'
-        if len(part) < len(prompt):
+            new = min(parameters.get("max_new_tokens") or context_length.DEFAULT_NEW_TOKENS, context.tokens // 2)
+            truncation = '"truncate"' if self.reads_parameters else '"truncation": true, "max_length"'
+            option = f'{truncation}: {context.tokens - new}, "max_new_tokens": {new}'
+        if len(clip(prompt, context.tokens, self.model.tokenizer, self.settings)) < len(prompt):
             raise context.too_long(f"The text has {len(prompt)} characters", option)
         context.check(count_tokens(prompt, self.model.tokenizer), option)
 
@@ -119,21 +119,26 @@ class CheckedGeneration(GeneratingTask):
 def spend_generation(pipeline: Any, parameters: dict[str, Any], count: int, budget: Budget) -> None:
     """Spend the most that a pipeline may generate for so many inputs."""
     # Each version of transformers keeps a pipeline's defaults in another place.
-    sources = [flattened(parameters), pipeline._forward_params, getattr(pipeline, "_generation_defaults", None) or {}]
-    sources.append(getattr(getattr(pipeline, "generation_config", None), "__dict__", {}))
+    sources = [
+        flattened(parameters),
+        pipeline._forward_params,
+        getattr(pipeline, "_generation_defaults", None) or {},
+        getattr(getattr(pipeline, "generation_config", None), "__dict__", {}),
+    ]
 
     def option(*names: str) -> int:
         return next((one[name] for one in sources for name in names if isinstance(one.get(name), int)), 1)
 
-    Limit.BEAMS.check(beams := max(option("num_beams"), option("num_return_sequences")), budget.settings)
+    beams = max(option("num_beams"), option("num_return_sequences"))
+    Limit.BEAMS.check(beams, budget.settings)
     budget.spend(Limit.SEQUENCES, count * beams)
     budget.spend(Limit.GENERATED_TOKENS, count * beams * option("max_new_tokens", "max_length"))
 
 
 def check_chat(messages: list[dict[str, Any]]) -> None:
     """Refuse messages that are no chat. What their content may be is for the model's template to say."""
-    if not all(
-        isinstance(one["role"], str) and isinstance(one.get("content", 0), str | list | None) for one in messages
-    ):
-        raise InferenceError('Each message needs a "role", and a text or a list of parts as its "content".')
+    for message in messages:
+        has_content = "content" in message and isinstance(message["content"], str | list | None)
+        if not (isinstance(message["role"], str) and has_content):
+            raise InferenceError('Each message needs a "role", and a text or a list of parts as its "content".')
     require_encodable(json.dumps(messages, ensure_ascii=False, default=str))

@@ -9,6 +9,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
 WITHOUT_OWN_LIMIT = 8192  # as for T5, whose memory would grow with the square of any length
+DEFAULT_NEW_TOKENS = 256  # as in transformers' pipelines
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,14 @@ class Context:
             raise self.too_long(f"The text has {length} tokens", option)
 
     def too_long(self, finding: str, option: str = "") -> InferenceError:
-        """`option` is what the request could set to get an answer as it is."""
+        """The error for a text that does not fit. `option` is what the request could set to get an answer as it is."""
         setting = "" if self.is_hard else " SAGEMAKER_HF_MAX_SEQUENCE_LENGTH sets the limit."
         advice = f"Shorten the text, or set {option}." if option else "Shorten the text."
         return InferenceError(f"{finding}; the model reads {self.tokens} tokens. {advice}{setting}")
 
 
-def at_most(new_tokens: int) -> str:
+def max_tokens_option(new_tokens: int) -> str:
+    """How a request asks for so many tokens at most, for the advice in an error."""
     return f'"max_new_tokens": {new_tokens} ("max_tokens" in OpenAI\'s form)' if new_tokens > 0 else ""
 
 
@@ -39,11 +41,12 @@ def of_reader(model: Any, settings: Settings) -> Context:
 
 
 def of_compiled(model: Any) -> Context:
-    """That of a decoder on Neuron."""
+    """The context of a decoder that was compiled for Neuron."""
     return Context(min(model.neuron_config.sequence_length, model.neuron_config.max_context_length), is_hard=True)
 
 
 def of_decoder(model: Any, settings: Settings) -> Context:
+    """The context that the answer must fit, with the prompt if there is no encoder."""
     if hasattr(getattr(model, "neuron_config", None), "max_context_length"):
         return of_compiled(model)
     return _context(model, model.config.get_text_config(decoder=True), "max_decoder_position_embeddings", settings)

@@ -15,13 +15,14 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 class Grammars:
     """Makes the constraints for one model. Reading its vocabulary takes up to a second, so that waits for the first."""
 
-    def __init__(self, tokenizer: Any, config: Any, ends: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, config: Any, eos_ids: Sequence[int]) -> None:
         try:
             from llguidance import hf
         except ImportError:
             raise InferenceError("A grammar needs llguidance, which comes with the extra `torch`.", 501) from None
         try:
-            self._vocabulary = hf.from_tokenizer(tokenizer, max(config.vocab_size, len(tokenizer)), list(ends) or None)
+            size = max(config.vocab_size, len(tokenizer))
+            self._vocabulary = hf.from_tokenizer(tokenizer, size, list(eos_ids) or None)
         except (ValueError, TypeError):
             raise InferenceError("This model's tokenizer cannot be held to a grammar or a JSON schema.") from None
 
@@ -35,9 +36,8 @@ class Grammars:
             else:
                 schema = json.loads(value) if isinstance(value, str) else value
                 is_wrapped = grammar["type"] == "json_schema" and isinstance(schema, dict) and "schema" in schema
-                source = LLMatcher.grammar_from_json_schema(
-                    schema["schema"] if is_wrapped else schema, None, _JSON_STYLE
-                )
+                schema = schema["schema"] if is_wrapped else schema
+                source = LLMatcher.grammar_from_json_schema(schema, None, _JSON_STYLE)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(str(error)) from None
         if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
@@ -49,7 +49,8 @@ class Constraint:
     """A logits processor for one sequence."""
 
     def __init__(self, matcher: Any) -> None:
-        self._matcher, self._has_begun = matcher, False
+        self._matcher = matcher
+        self._has_begun = False
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         import torch

@@ -14,13 +14,14 @@ def translations_of(config: Any) -> list[str]:
 
 
 def _by_prefix(pipeline: Any) -> list[str]:
+    """The translation tasks that the model tells apart by a prefix; none if its tokenizer takes languages."""
     if not pipeline.task.startswith("translation") or hasattr(pipeline.tokenizer, "_build_translation_inputs"):
         return []
     return translations_of(pipeline.model.config)
 
 
 def warn_of_unknown_pair(pipeline: Any) -> None:
-    """A model that was trained further may do without a prefix, or get one from its callers."""
+    """Warn if the task has no prefix. A fine-tuned model may do without one, or get it from its callers."""
     if (known := _by_prefix(pipeline)) and pipeline.task not in known:
         logger.warning(
             "The model has a prefix for %s, and none for %s. Begin each text with the one that it was trained on",

@@ -50,6 +50,7 @@ class GeneratingTask(Task):
         return self.generates and self._calls_under_way < self.settings.batch_size
 
     def beside_others(self, work: Callable[[], Result]) -> Pausable[Result]:
+        """Do the work, and let other requests run whenever it waits for the generator."""
         if not self.generates:
             return work()
         self._calls_under_way += 1

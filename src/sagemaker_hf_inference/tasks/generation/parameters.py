@@ -11,7 +11,7 @@ from sagemaker_hf_inference.tasks.generation.processors import Penalties, StopTe
 _STOPS = ("stop", "stop_sequences", "stop_strings")
 _NEUTRAL = ("watermark", "best_of", "adapter_id", "decoder_input_details")  # whose one allowed value changes nothing
 _FRACTIONAL = ("temperature", "top_p", "typical_p", "min_p", "repetition_penalty")  # JSON may write 1.0 as 1
-_GUESSES = ("prompt_lookup_num_tokens", "use_mtp")  # they change no answer, and take several tokens in one step
+_SPECULATIVE = ("prompt_lookup_num_tokens", "use_mtp")  # they change no answer, and take several tokens in one step
 _OF_ONE_SEQUENCE = ("details", "top_n_tokens", "grammar")
 _MAX_CHARACTERS_PER_TOKEN = 100
 
@@ -27,9 +27,10 @@ class Arguments:
 
 
 def plain_arguments(parameters: dict[str, Any], tokenizer: Any) -> Arguments:
-    """For a pipeline that may read any parameter in its own way, and so is given all but "stop" and "seed"."""
+    """The arguments for a pipeline that may read any parameter in its own way, so all but "stop" and "seed"."""
     keywords = dict(parameters)
-    stops, seed = _pop_stops(keywords, ("stop", "stop_strings")), keywords.pop("seed", None)
+    stops = _pop_stops(keywords, ("stop", "stop_strings"))
+    seed = keywords.pop("seed", None)
     if keywords.get("stop_sequence") == []:
         del keywords["stop_sequence"]
     if keywords.get("min_length", 0) is None:
@@ -40,13 +41,15 @@ def plain_arguments(parameters: dict[str, Any], tokenizer: Any) -> Arguments:
 def stock_arguments(
     parameters: dict[str, Any], tokenizer: Any, grammars: Callable[[], Grammars], *, streams: bool
 ) -> Arguments:
-    """For one prompt, as the processors among them follow one answer."""
+    """The arguments for a stock pipeline. They serve one prompt only, as the logits processors keep state."""
     from transformers import LogitsProcessorList, StoppingCriteriaList
 
     given = {name: value for name, value in parameters.items() if name not in _NEUTRAL}
     stops = _pop_stops(given, _STOPS)
     arguments = plain_arguments(given, tokenizer)
-    keywords, arguments.stops, arguments.truncate = arguments.keywords, stops, arguments.keywords.pop("truncate", None)
+    keywords = arguments.keywords
+    arguments.stops = stops
+    arguments.truncate = keywords.pop("truncate", None)
     arguments.alternatives = keywords.pop("top_n_tokens", None) or 0
     arguments.has_details = bool(keywords.pop("details", None) or arguments.alternatives)
     keywords |= {name: float(keywords[name]) for name in _FRACTIONAL if type(keywords.get(name)) is int}
@@ -57,15 +60,17 @@ def stock_arguments(
         keywords["stopping_criteria"] = StoppingCriteriaList(criteria)
 
     processors: list[Any] = []
-    if any(penalties := [keywords.pop(f"{kind}_penalty", None) or 0 for kind in ("presence", "frequency")]):
-        processors.append(Penalties(*penalties))
+    presence = keywords.pop("presence_penalty", None) or 0
+    frequency = keywords.pop("frequency_penalty", None) or 0
+    if presence or frequency:
+        processors.append(Penalties(presence, frequency))
     if grammar := keywords.pop("grammar", None):
         processors.append(grammars().constraint(grammar))
         keywords["clean_up_tokenization_spaces"] = False
     if processors:
         keywords["logits_processor"] = LogitsProcessorList([*(keywords.get("logits_processor") or ()), *processors])
     if streams or arguments.has_details or grammar:
-        keywords |= {"num_beams": 1} | {name: None for name in _GUESSES if name in keywords}
+        keywords |= {"num_beams": 1} | {name: None for name in _SPECULATIVE if name in keywords}
     return arguments
 
 
@@ -77,7 +82,8 @@ def require_one_sequence(parameters: dict[str, Any], *, streams: bool) -> None:
 
 def last_tokens(text: str, count: int, tokenizer: Any) -> str:
     """The end of a text that has so many tokens, with those that the tokenizer adds."""
-    text, count = text[-count * _MAX_CHARACTERS_PER_TOKEN :], max(count - tokenizer.num_special_tokens_to_add(), 1)
+    text = text[-count * _MAX_CHARACTERS_PER_TOKEN :]
+    count = max(count - tokenizer.num_special_tokens_to_add(), 1)
     encoded = tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=tokenizer.is_fast)
     if len(encoded["input_ids"]) <= count:
         return text

@@ -15,9 +15,9 @@ class StopTexts:
         self._reach = max(len(text.encode()) for text in texts) + 4  # tokens, of which each has a byte at least
 
     def __call__(self, input_ids: Any, scores: Any, **keywords: Any) -> Any:
-        return input_ids.new_tensor(list(map(self._ends, input_ids[:, -self._reach :].tolist()))).bool()
+        return input_ids.new_tensor(list(map(self._completes_a_text, input_ids[:, -self._reach :].tolist()))).bool()
 
-    def _ends(self, ids: list[int]) -> bool:
+    def _completes_a_text(self, ids: list[int]) -> bool:
         before, after = (self._tokenizer.decode(some, clean_up_tokenization_spaces=False) for some in (ids[:-1], ids))
         known = len(before.rstrip("\ufffd"))
         return any(text in after[max(known - len(text) + 1, 0) :] for text in self._texts)

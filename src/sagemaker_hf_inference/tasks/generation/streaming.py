@@ -14,16 +14,19 @@ _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came
 
 
 class Transcript:
-    """Hears a call's prompt and tokens."""
+    """Collects the token ids of one call of `generate`, and reads them out as tokens with their text."""
 
-    def __init__(self, pipeline: Any, ends: Sequence[int], stops: Sequence[str], prefix: str = "") -> None:
+    def __init__(self, pipeline: Any, eos_ids: Sequence[int], stops: Sequence[str], prefix: str = "") -> None:
         """`prefix` goes before the whole text in the last token."""
-        self._tokenizer, self._ends, self._stops = pipeline.tokenizer, ends, stops
+        self._tokenizer, self._eos_ids, self._stops = pipeline.tokenizer, eos_ids, stops
         self._continues_prompt = not pipeline.model.config.is_encoder_decoder
         self._special = set(self._tokenizer.all_special_ids)
         self._detokenizer = _Detokenizer(self._tokenizer, [])
         self._unread: deque[NewToken] = deque()
-        self._prefix, self._text, self._ids, self._prompt_tokens = prefix, "", list[int](), 0
+        self._prefix = prefix
+        self._text = ""
+        self._ids: list[int] = []
+        self._prompt_tokens = 0
 
     def on_prompt(self, ids: list[int]) -> None:
         self._prompt_tokens = len(ids)
@@ -41,6 +44,7 @@ class Transcript:
         yield from self.read(has_ended=True)
 
     def read(self, *, has_ended: bool) -> Iterator[Token]:
+        """The tokens that came since the last reading. If the call has ended, the last of them says why."""
         if has_ended and not self._unread:
             raise InferenceError(
                 "This pipeline did not report its tokens, so it can neither stream nor list them.", 501
@@ -56,7 +60,7 @@ class Transcript:
             yield Token(len(self._ids), token.id, piece, token.logprob, token.id in self._special, finish, top)
 
     def _reason(self) -> FinishReason:
-        if self._ids[-1] in self._ends:
+        if self._ids[-1] in self._eos_ids:
             return "eos_token"
         texts = self._text, self._tokenizer.decode(self._ids[-1:])  # a special token is not part of the text
         return "stop_sequence" if any(stop in text for stop in self._stops for text in texts) else "length"

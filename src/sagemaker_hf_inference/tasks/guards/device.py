@@ -18,7 +18,7 @@ def guard_torch(torch: Any) -> None:
             _check_rows(torch, indices, range(len(weight)))
 
     def check_draw(input: Any, *_: Any, **__: Any) -> None:
-        if _can_read(torch, input) and not _are_weights(input):
+        if _can_read(torch, input) and not _can_be_sampled(input):
             raise LookupRefusedError(
                 "No token is left to draw: its scores are all ruled out, or have overflowed. "
                 "Loosen the parameters that ban or favour tokens."
@@ -29,7 +29,7 @@ def guard_torch(torch: Any) -> None:
 
 
 def guard_models(module: Any) -> None:
-    """Check positions at a model's door, as some gather from their table of positions, or index it."""
+    """Check positions when a model is called, as some gather from their table of positions, or index it."""
     import torch
 
     def checked_call(model: Any, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
@@ -45,7 +45,8 @@ def guard_models(module: Any) -> None:
     wrap_model_calls(module, checked_call)
 
 
-def _are_weights(scores: Any) -> bool:
+def _can_be_sampled(scores: Any) -> bool:
+    """Whether each row is finite, never negative, and not all zeros, as `torch.multinomial` asserts."""
     return bool(((scores.amin(-1) >= 0) & (scores.amax(-1) > 0) & scores.isfinite().all(-1)).all())
 
 

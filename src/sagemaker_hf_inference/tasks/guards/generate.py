@@ -49,28 +49,29 @@ def _guard(mixin: Any) -> None:
 
 
 class _Call:
+    """One call of `generate`, which is checked, charged to the request's budget, and run."""
+
     def __init__(self, model: Any, keywords: dict[str, Any], current: caller.Caller) -> None:
-        self._model, self._caller, self._settings = model, current, current.settings
+        self._model, self._caller = model, current
+        self._settings = current.settings
         known = _own_options(model.__class__) | tables.GENERATE
         self._keywords = check_parameters(keywords, known, current.names, all_values=False)
         for name in filter(self._is_callers, _NOT_FOR_CALLERS):
             del self._keywords[name]
         if isinstance(watermark := self._keywords.get("watermarking_config"), dict):  # only version 5 converts it
             self._keywords["watermarking_config"] = sys.modules["transformers"].WatermarkingConfig(**watermark)
-        self._config = model.config.get_text_config(decoder=True)
         self._beams = max(self._option("num_beams") or 1, self._option("num_return_sequences") or 1)
 
-        text_inputs = (self._keywords.get(name) for name in ("input_ids", "inputs_embeds"))
-        given: Any = self._keywords.get("inputs")
-        ids = given if getattr(given, "ndim", 0) == 2 and "int" in str(given.dtype) else None
-        self._rows, self._read = _shape_of(next((one for one in (ids, *text_inputs) if one is not None), None))
-        self._prompt = self._read  # the tokens that the new ones follow
+        self._rows, self._input_tokens = _shape_of(_text_input(self._keywords))
+        self._decoder_prompt = self._input_tokens  # the tokens that the new ones follow
         if model.config.is_encoder_decoder:
-            self._prompt = _shape_of(self._keywords.get("decoder_input_ids"))[1] or 1
+            self._decoder_prompt = _shape_of(self._keywords.get("decoder_input_ids"))[1] or 1
 
     def run(self, generate: Callable[..., Any]) -> Any:
-        asked = self._option("max_new_tokens") or max((self._option("max_length") or _DEFAULT_LENGTH) - self._prompt, 1)
-        sequences, budget = self._rows * self._beams, self._caller.budget
+        max_length = self._option("max_length") or _DEFAULT_LENGTH
+        asked = self._option("max_new_tokens") or max(max_length - self._decoder_prompt, 1)
+        sequences = self._rows * self._beams
+        budget = self._caller.budget
         Limit.BEAMS.check(self._beams, self._settings)
         Limit.GENERATED_TOKENS.check(sequences * asked, self._settings)
         self._check_prompt()
@@ -78,32 +79,32 @@ class _Call:
         context = context_length.of_decoder(self._model, self._settings)
         allowed = min(asked, self._room(context, asked))
         if self._beams > 1:
-            Limit.BEAM_TOKENS.check(self._beams * (self._read + allowed), self._settings)
+            Limit.BEAM_TOKENS.check(self._beams * (self._input_tokens + allowed), self._settings)
         self._check_extra_outputs(sequences, allowed)
-        budget.spend(Limit.TOKENS, self._rows * self._read)
+        budget.spend(Limit.TOKENS, self._rows * self._input_tokens)
         budget.spend(Limit.SEQUENCES, sequences)
         budget.spend(Limit.GENERATED_TOKENS, sequences * allowed)
 
         output, written = self._metered(generate, {"max_new_tokens": allowed} if allowed < asked else {}, allowed)
         ids = getattr(output, "sequences", output)
         budget.spend(Limit.GENERATED_TOKENS, sequences * (written - allowed))
-        is_only_bound = (extras := adapter.extras.get()) and extras.fills_context
-        if written == allowed < asked and not is_only_bound and self._is_unfinished(ids):
+        may_fill_context = (extras := adapter.extras.get()) and extras.fills_context
+        if written == allowed < asked and not may_fill_context and self._is_unfinished(ids):
             raise context.too_long(
-                f"The text has {self._read} tokens, and its answer did not end within {allowed} more",
-                context_length.at_most(allowed),
+                f"The text has {self._input_tokens} tokens, and its answer did not end within {allowed} more",
+                context_length.max_tokens_option(allowed),
             )
         return output
 
     def _metered(self, generate: Callable[..., Any], changes: dict[str, Any], allowed: int) -> tuple[Any, int]:
         """The output, and the length of its new part. The tokens are counted for the request, even if it fails."""
-        usage = GenerationUsage(self._rows * self._read)
+        usage = GenerationUsage(self._rows * self._input_tokens)
         token = adapter.meter.set(usage)
         try:
             output = generate(**self._keywords | changes)
             given = self._keywords
             has_only_vectors = given.get("inputs_embeds") is not None and given.get("input_ids") is None
-            repeated = 0 if has_only_vectors and not self._model.config.is_encoder_decoder else self._prompt
+            repeated = 0 if has_only_vectors and not self._model.config.is_encoder_decoder else self._decoder_prompt
             rows, width = _shape_of(getattr(output, "sequences", output))
             written = min(allowed, max(width - repeated, 0))
             usage.new_tokens = usage.new_tokens or rows * written  # where no generator has seen them
@@ -117,13 +118,13 @@ class _Call:
 
     def _room(self, context: context_length.Context, asked: int) -> int:
         """The most new tokens that fit. More may be asked for, as an answer often ends sooner."""
-        context_length.of_reader(self._model, self._settings).check(self._read)
-        room = context.tokens + 1 - self._prompt  # the last token is never read
-        least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._prompt
+        context_length.of_reader(self._model, self._settings).check(self._input_tokens)
+        room = context.tokens + 1 - self._decoder_prompt  # the last token is never read
+        least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._decoder_prompt
         is_hopeless = context.is_hard and asked > context.tokens
         if room < max(1, min(least, asked)) or (is_hopeless and self._is_callers("max_new_tokens", "max_length")):
-            option = context_length.at_most(room) if least <= room else ""
-            raise context.too_long(f"The text has {self._read} tokens, and {asked} more are asked for", option)
+            option = context_length.max_tokens_option(room) if least <= room else ""
+            raise context.too_long(f"The text has {self._input_tokens} tokens, and {asked} more are asked for", option)
         return room
 
     def _check_prompt(self) -> None:
@@ -136,15 +137,19 @@ class _Call:
             check_ids({TOKENS: ids.cpu().numpy()}, {TOKENS: size} if size else {})
 
     def _check_token_ids(self) -> None:
+        """Check those of the caller's token ids that this call would use as an index."""
         names = list(tables.TOKEN_IDS_LOOKED_UP)
-        names += ["pad_token_id"] * (self._rows * self._beams > 1)
-        names += ["eos_token_id"] * bool(self._option("exponential_decay_length_penalty") or self._beams > 1)
+        if self._rows * self._beams > 1:
+            names.append("pad_token_id")
+        if self._beams > 1 or self._option("exponential_decay_length_penalty"):
+            names.append("eos_token_id")
         for name in filter(self._is_callers, names):
             lookup.check_token_ids(name, self._keywords[name], self._model.config)
 
     def _check_extra_outputs(self, sequences: int, new: int) -> None:
         """Bound what is kept from every step when scores, hidden states or attention are asked for."""
-        config, length = self._config, self._read + new
+        config = self._model.config.get_text_config(decoder=True)
+        length = self._input_tokens + new
         layers = getattr(config, "num_hidden_layers", 1)
         numbers = {
             **dict.fromkeys(["output_scores", "output_logits"], new * getattr(config, "vocab_size", 0)),
@@ -172,6 +177,14 @@ def _own_options(model_class: Any) -> dict[str, Any]:
     return dict.fromkeys(names - {"self", "kwargs"}, FLAG | number(-1000, 1000) | text(100))
 
 
+def _text_input(keywords: dict[str, Any]) -> Any:
+    """A call's token ids or their embeddings, or None if it has only pictures or sound."""
+    given: Any = keywords.get("inputs")
+    if getattr(given, "ndim", 0) == 2 and "int" in str(given.dtype):
+        return given
+    return next((keywords[name] for name in ("input_ids", "inputs_embeds") if keywords.get(name) is not None), None)
+
+
 def _shape_of(tensor: Any) -> tuple[int, int]:
-    """Rows and tokens."""
+    """A tensor's rows and tokens. Anything else counts as one empty row."""
     return (tensor.shape[0], tensor.shape[1]) if len(getattr(tensor, "shape", ())) > 1 else (1, 0)

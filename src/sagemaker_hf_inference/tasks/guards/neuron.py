@@ -27,7 +27,8 @@ def guard(module: Any) -> None:
 
     @functools.wraps(generate)
     def reporting_generate(model: Any, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
-        asked, streamer = extras.get(), keywords.get("streamer")
+        asked = extras.get()
+        streamer = keywords.get("streamer")
         _check(model, input_ids, keywords, asked)
         keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not draws_on_chip(model))
         with asking(asked and replace(asked, on_token=None)):
@@ -48,7 +49,7 @@ def guard(module: Any) -> None:
 
 
 def draws_on_chip(model: Any) -> bool:
-    """Whether a model gives tokens and no scores."""
+    """Whether a model samples on the device, and so gives tokens and no scores."""
     return bool(getattr(getattr(model, "neuron_config", None), "on_device_sampling", False))
 
 
@@ -98,7 +99,7 @@ def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Extras | None)
 
 
 def _fit_top_k(model: Any, config: Any) -> None:
-    """Its loop fails without a limit, so the widest that it takes stands for none."""
+    """Set a "top_k" that optimum-neuron takes. Its loop fails without one, so the largest stands for no limit."""
     most = model.neuron_config.max_topk if draws_on_chip(model) else model.vocab_size - 1
     if config.do_sample and draws_on_chip(model) and (config.top_k or 0) > most:
         raise InferenceError(f'The model draws from at most {most} tokens. Lower "top_k".')
@@ -106,7 +107,7 @@ def _fit_top_k(model: Any, config: Any) -> None:
 
 
 def _refuse_or_warn(what: str) -> None:
-    """A script's own call goes on, as it always has: its caller could not mend it."""
+    """Refuse an option that the chip would ignore. A script's own call only warns, as no caller could change it."""
     if extras.get() is None:
         _warn(what)
         return

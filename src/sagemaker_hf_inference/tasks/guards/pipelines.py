@@ -6,7 +6,7 @@ from typing import Any
 from sagemaker_hf_inference.checks import check_parameters
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.tasks.guards import caller
-from sagemaker_hf_inference.tasks.guards.places import refuse_callers_places
+from sagemaker_hf_inference.tasks.guards.paths import refuse_callers_paths
 from sagemaker_hf_inference.tasks.parameters import lookup
 
 
@@ -37,5 +37,5 @@ def _checked(pipeline: Any, inputs: Any, keywords: dict[str, Any], current: call
     count = len(inputs) if isinstance(inputs, list) else 1
     current.budget.spend(Limit.INPUTS, count * lookup.count_labels(keywords))
     if lookup.opens_files(pipeline):
-        refuse_callers_places(inputs, current)
+        refuse_callers_paths(inputs, current)
     return keywords

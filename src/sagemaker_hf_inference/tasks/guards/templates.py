@@ -5,7 +5,7 @@ from typing import Any
 
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.tasks.guards import caller
-from sagemaker_hf_inference.tasks.guards.places import refuse_callers_places
+from sagemaker_hf_inference.tasks.guards.paths import refuse_callers_paths
 
 
 def guard_tokenizers(module: Any) -> None:
@@ -27,7 +27,7 @@ def _guard(owner_class: Any, *, opens_files: bool) -> None:
             if template not in ([*own, *own.values()] if isinstance(own, dict) else [own]):
                 raise InferenceError('A request cannot bring its own "chat_template". Leave it out.')
         if opens_files and caller.current:
-            refuse_callers_places([*arguments[:1], keywords.get("conversation")], caller.current)
+            refuse_callers_paths([*arguments[:1], keywords.get("conversation")], caller.current)
         return apply(owner, *arguments, **keywords)
 
     owner_class.apply_chat_template = apply_chat_template

@@ -12,9 +12,9 @@ _MAX_PATH_LENGTH = 4096
 _PROSE = ("text", "question", "content", "role", "type")  # fields whose text is never opened
 
 
-def refuse_callers_places(inputs: Any, current: Caller) -> None:
+def refuse_callers_paths(inputs: Any, current: Caller) -> None:
     """Refuse a path, or a URL on a host that is not listed. Those that the script chose itself pass."""
-    for text in _places_in(inputs):
+    for text in _paths_in(inputs):
         if embedded.is_url(text):
             if current.sent(text):
                 embedded.require_listed(text, current.settings)
@@ -22,14 +22,14 @@ def refuse_callers_places(inputs: Any, current: Caller) -> None:
             raise InferenceError("Paths are never opened. Send the file's bytes, in base64 if inside JSON.")
 
 
-def _places_in(value: Any) -> Iterator[str]:
+def _paths_in(value: Any) -> Iterator[str]:
     """Each text among a pipeline's inputs, or a chat's parts, that might be opened."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
         for name, item in value.items():
             if name != "candidate_labels" and (name not in _PROSE or isinstance(item, list)):
-                yield from _places_in(item)
+                yield from _paths_in(item)
     elif isinstance(items := getattr(value, "messages", value), list | tuple):  # a chat comes wrapped
         for item in items:
-            yield from _places_in(item)
+            yield from _paths_in(item)
