@@ -35,10 +35,10 @@ class TurnThread:
     def assign(self, work: Callable[[], object]) -> None:
         self._work = work
 
-    def run(self, patience: float = -1, on_slow: Callable[[], None] = lambda: None) -> None:
-        """Let the thread run until it hands back, and raise what its work did."""
+    def run(self, slow_seconds: float = -1, on_slow: Callable[[], None] = lambda: None) -> None:
+        """Let the thread run until it hands back, and raise what its work did. Past `slow_seconds`, call `on_slow`."""
         self._may_run.release()
-        if not self._has_stopped.acquire(timeout=patience):
+        if not self._has_stopped.acquire(timeout=slow_seconds):
             on_slow()
             self._has_stopped.acquire()
         if (error := self._error) is not None:
@@ -92,8 +92,10 @@ class ThreadSettings:
 
 def pausable(work: Callable[[], Result]) -> Pausable[Result]:
     """Make a plain call pausable, such as a pipeline's: it runs in a thread, and pauses wherever it would block."""
-    thread, results = TurnThread(), list[Result]()
-    waiting_for, is_closed = PAUSE, False
+    thread = TurnThread()
+    results: list[Result] = []
+    waiting_for = PAUSE
+    is_closed = False
 
     def give_way(wait: Wait) -> bool:
         nonlocal waiting_for

@@ -1,4 +1,7 @@
-"""Work that can be paused, and what it is waiting for. Only a device works by itself: else whoever waits, drives."""
+"""Work that can be paused, and what it is waiting for.
+
+Only a device works by itself. A generator takes a step when someone who waits for it calls one of the wait's drivers.
+"""
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -66,6 +69,7 @@ def any_of(waits: Sequence[Wait]) -> Wait:
 
 
 def without_pause(work: Pausable[Result]) -> Result:
+    """Do pausable work to its end, blocking wherever it waits."""
     try:
         while True:
             if (wait := next(work)) and not isinstance(wait, InFlight):
@@ -78,7 +82,8 @@ def without_pause(work: Pausable[Result]) -> Result:
 
 def together(works: Iterable[Pausable[Result]], has_room: Callable[[], bool]) -> Pausable[list[Result]]:
     """Do all the works, side by side while `has_room`, and at least one at a time. The first failure ends them all."""
-    pending, results = enumerate(works), dict[int, Result]()
+    pending = enumerate(works)
+    results: dict[int, Result] = {}
     running: dict[int, tuple[Pausable[Result], Wait]] = {}
 
     def advance(index: int, work: Pausable[Result]) -> None:

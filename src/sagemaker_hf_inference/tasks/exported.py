@@ -70,7 +70,8 @@ def _kinds_in(folder: Path) -> list[Kind]:
 
 
 def _on_onnx(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    graph, entry = prebuilt.find_onnx(folder), select.entry_for(Kind.ONNX, options.choice)
+    graph = prebuilt.find_onnx(folder)
+    entry = select.entry_for(Kind.ONNX, options.choice)
     if not find_spec("torch"):
         raise MissingExtraError("An ONNX model", "torch")
     config = _config(folder, settings)

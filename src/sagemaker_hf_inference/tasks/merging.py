@@ -34,6 +34,7 @@ _AUTO_CLASSES = {
 _HEADS = ("classifier", "score", "classifier.out_proj", "classification_head.out_proj")
 _EMBEDDINGS = ("embed_tokens", "word_embeddings", "wte", "shared", "embed_in")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*.spm", "chat_template.*")
+_OTHER_FILES = ("*processor*.json", "*.py")
 _NOT_LINKED = (".safetensors", ".bin", ".h5", ".onnx", ".index.json", CONFIG)
 _IN_A_SCRIPT = "Load it with peft in a load_fn."
 
@@ -45,7 +46,8 @@ def merged_folder(adapter: Adapter, settings: Settings, options: EngineOptions) 
     folder = (options.scratch or Path(tempfile.mkdtemp(prefix="adapter-", dir=options.cache))) / "merged"
     with FileLock(folder.with_suffix(".lock")):  # one worker merges for all
         if not folder.exists():
-            base, draft = adapter.fetch_base(settings), folder.with_suffix(".draft")
+            base = adapter.fetch_base(settings)
+            draft = folder.with_suffix(".draft")
             logger.info("Merging the adapter into %s", adapter.base_name or base)
             shutil.rmtree(draft, ignore_errors=True)
             with needing_trust(base, settings):
@@ -72,10 +74,10 @@ def _merge(adapter: Adapter, base: Path, settings: Settings) -> Any:
         try:
             report = peft.set_peft_model_state_dict(wrapped, saved)
         except (KeyError, RuntimeError) as error:
-            raise _misfit(adapter, str(error)[:500]) from None
+            raise _mismatch_error(adapter, str(error)[:500]) from None
         missing = [name for name in report.missing_keys if "default" in name.split(".")]
         if names := missing or report.unexpected_keys:
-            raise _misfit(adapter, f"{'it lacks' if missing else 'there is no place for'} {listed(names)}")
+            raise _mismatch_error(adapter, f"{'it lacks' if missing else 'there is no place for'} {listed(names)}")
         model = wrapped.merge_and_unload(safe_merge=True)
     weights.require_trained(model, settings)
     _require_same_base(adapter, model, list(saved))
@@ -86,7 +88,7 @@ def _merge(adapter: Adapter, base: Path, settings: Settings) -> Any:
 
 
 def _require_same_base(adapter: Adapter, merged: Any, adapted: list[str]) -> None:
-    """Whole weights beside an adapter are passed over, which is right only if they are its base, merged or not."""
+    """Refuse full weights beside an adapter unless they are its base, merged or not, since they go unused."""
     from transformers.modeling_utils import load_state_dict
 
     ours = merged.state_dict()
@@ -106,7 +108,8 @@ def _base_model(adapter: Adapter, base: Path, shapes: dict[str, tuple[int, ...]]
     import transformers
 
     trust = {"trust_remote_code": settings.trust_remote_code}
-    config, own = transformers.AutoConfig.from_pretrained(base, **trust), read_settings(adapter.folder / "config.json")
+    config = transformers.AutoConfig.from_pretrained(base, **trust)
+    own = read_settings(adapter.folder / "config.json")
     labels = _rows_of(shapes, _HEADS)
     if own.get("id2label"):
         config.id2label = {int(index): name for index, name in own["id2label"].items()}
@@ -125,7 +128,8 @@ def _base_model(adapter: Adapter, base: Path, shapes: dict[str, tuple[int, ...]]
 def _class_for(adapter: Adapter, config: Any) -> str:
     import transformers
 
-    kind, saved_as = _task_type(adapter), (config.architectures or [""])[0]
+    kind = _task_type(adapter)
+    saved_as = (config.architectures or [""])[0]
     named = (adapter.config.get("auto_mapping") or {}).get("base_model_class")
     if named and hasattr(transformers, named):
         return named
@@ -144,6 +148,7 @@ def _task_type(adapter: Adapter) -> str | None:
 
 
 def _rows_of(shapes: dict[str, tuple[int, ...]], layers: tuple[str, ...]) -> int | None:
+    """The number of rows in the saved weight of one of these layers: a head's labels, or an embedding's tokens."""
     endings = tuple(f".{layer}{wrapped}.weight" for layer in layers for wrapped in ("", ".base_layer"))
     return next((shape[0] for name, shape in shapes.items() if name.endswith(endings)), None)
 
@@ -154,7 +159,7 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _misfit(adapter: Adapter, reason: str) -> StartupError:
+def _mismatch_error(adapter: Adapter, reason: str) -> StartupError:
     return StartupError(
         f"The adapter in {adapter.folder} does not fit {adapter.base_name}: {reason}. "
         "Correct base_model_name_or_path and task_type in adapter_config.json, or save the adapter again."
@@ -166,11 +171,8 @@ def _link_other_files(own: Path, base: Path, merged: Path) -> None:
     if (own / "generation_config.json").exists():
         (merged / "generation_config.json").unlink(missing_ok=True)
     has_tokenizer = (own / "tokenizer_config.json").exists() or (own / "tokenizer.json").exists()
-    others = [
-        file
-        for pattern in (*_TOKENIZER_FILES * (not has_tokenizer), "*processor*.json", "*.py")
-        for file in base.glob(pattern)
-    ]
-    for path in (*own.iterdir(), *others):
+    patterns = _OTHER_FILES if has_tokenizer else _TOKENIZER_FILES + _OTHER_FILES
+    from_base = [file for pattern in patterns for file in base.glob(pattern)]
+    for path in (*own.iterdir(), *from_base):
         if path.name != BASE and not path.name.endswith(_NOT_LINKED) and not (merged / path.name).exists():
             (merged / path.name).symlink_to(path.absolute())

@@ -1,4 +1,4 @@
-"""Stand between every transformers model and its caller, beside whoever else does."""
+"""Wrap `__call__` of every transformers model. Wrappers stack, the last one outermost."""
 
 import functools
 from collections.abc import Callable

@@ -54,7 +54,8 @@ def own_pipeline(task: str, folder: Path, settings: Settings, options: EngineOpt
         model = open_sound_model(_ON_SOUND[task], folder, settings, options)
         _fit_sounds(model, parts["feature_extractor"].sampling_rate)
     else:
-        _take_defaults(model := open_decoder(folder, settings, options), folder)
+        model = open_decoder(folder, settings, options)
+        _take_defaults(model, folder)
     # In batches it would pad prompts on the left, which its own models refuse.
     return neuron.sdk().pipeline(task, model=model, batch_size=1, **parts)
 
@@ -67,7 +68,8 @@ def compiled_samples(model: Any) -> int | None:
 
 def _fit_sounds(model: Any, rate: int) -> None:
     """Refuse a sound that is too long, and leave out the frames of the silence that fills up a short one."""
-    forward, most = model.forward, compiled_samples(model) or 0
+    forward = model.forward
+    most = compiled_samples(model) or 0
 
     def fitted_forward(input_values: Any, **keywords: Any) -> Any:
         if (samples := input_values.shape[1]) > most:

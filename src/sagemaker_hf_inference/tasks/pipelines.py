@@ -41,7 +41,8 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     model = keywords.pop("model", str(folder))
     architecture = (config.get("architectures") or [""])[0]
     if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
-        model, keywords["tokenizer"] = getattr(transformers, architecture).from_pretrained(folder), str(folder)
+        model = getattr(transformers, architecture).from_pretrained(folder)
+        keywords["tokenizer"] = str(folder)
     if task == "automatic-speech-recognition" and (decoder := ngrams.decoder_in(folder, settings)):
         keywords["decoder"] = decoder
     with needing_trust(folder, settings):
@@ -70,7 +71,7 @@ def trust_refusal(folder: Path) -> StartupError:
 
 
 def _require_own_code(model: Any, config: dict[str, Any], folder: Path, settings: Settings) -> None:
-    """Without trust, transformers takes a class of its own for a model that comes with another, and says nothing."""
+    """Refuse or warn if a model's own class went unused. Without trust, transformers silently takes a stock one."""
     import transformers
 
     own = {

@@ -22,7 +22,8 @@ def must_spread(folder: Path, options: EngineOptions) -> bool:
         return False
     import torch
 
-    count, memory = torch.cuda.device_count(), torch.cuda.get_device_properties(0).total_memory
+    count = torch.cuda.device_count()
+    memory = torch.cuda.get_device_properties(0).total_memory
     if is_too_large := count > 1 and gpu_bytes(folder, options.choice.precision) > memory:
         logger.info("The model is too large for one GPU, and is spread over %d", count)
     return is_too_large
@@ -30,7 +31,8 @@ def must_spread(folder: Path, options: EngineOptions) -> bool:
 
 def require_all_on_gpus(model: Any) -> None:
     """Refuse a spread model with parts left over, which the libraries would run a hundred times slower."""
-    if {"cpu", "disk"} & set(map(str, (getattr(model, "hf_device_map", None) or {"": model.device}).values())):
+    device_map = getattr(model, "hf_device_map", None) or {"": model.device}
+    if any(str(device) in ("cpu", "disk") for device in device_map.values()):
         raise StartupError(
             "The model does not fit in this worker's GPUs together. Use fewer workers, a larger instance, or a model "
             "that is saved in half precision or quantized.",

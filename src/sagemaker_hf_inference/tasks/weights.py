@@ -27,24 +27,27 @@ class _Untrained:
     """A weight that the checkpoint lacked. A script or an adapter may yet fill or replace it."""
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._version, self._sample = ref(tensor), _version_of(tensor), _sample_of(tensor)
+        self._tensor = ref(tensor)
+        self._version = _version_of(tensor)
+        self._sample = _sample_of(tensor)
 
-    def is_still(self, tensor: Any) -> bool:
+    def is_unchanged(self, tensor: Any) -> bool:
         if tensor is None or tensor is not self._tensor() or _version_of(tensor) != self._version:
             return False
         return bool(_sample_of(tensor).allclose(self._sample, rtol=0.01, atol=1e-6, equal_nan=True))  # it may be cast
 
 
 @dataclass
-class _Loading:
+class _LoadReport:
     missing: dict[str, _Untrained]
     unused: list[str]
 
 
-_loadings: WeakKeyDictionary[Any, _Loading] = WeakKeyDictionary()
+_reports: WeakKeyDictionary[Any, _LoadReport] = WeakKeyDictionary()
 
 
 def watch_loading(module: Any) -> None:
+    """Have `from_pretrained` note each model's missing and unused weights, for `require_trained`."""
     load = module.PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(load)
@@ -53,7 +56,7 @@ def watch_loading(module: Any) -> None:
         tensors = _tensors_of(model)
         missing = [name for name in sorted(report["missing_keys"]) if name in tensors]
         untrained = {name: _Untrained(tensors[name]) for name in missing if not tensors[name].is_meta}
-        _loadings[model] = _Loading(untrained, sorted(report["unexpected_keys"]))
+        _reports[model] = _LoadReport(untrained, sorted(report["unexpected_keys"]))
         return (model, report) if keywords.get("output_loading_info") else model
 
     module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
@@ -63,12 +66,14 @@ def require_trained(holder: Any, settings: Settings, *, is_scripts: bool = False
     """Check the models in `holder`. A script may have a use of its own for a part of a model with no head."""
     pipelines = sys.modules.get("transformers.pipelines.base")
     piped = [one.model for one in find_within(holder, pipelines.Pipeline)] if pipelines else []
-    for model in [one for one in modules_within(holder) if one in _loadings]:
-        is_free = is_scripts and not any(model is one for one in piped)
+    for model in [one for one in modules_within(holder) if one in _reports]:
+        script_calls_it = is_scripts and not any(model is one for one in piped)
         missing = _missing_in(model)
-        if not (fault := _describe_missing(model, missing) or _describe_unused(model, is_free=is_free)):
+        fault = _describe_missing(model, missing) or _describe_unused(model, script_calls_it=script_calls_it)
+        if not fault:
             continue
-        may_go_unused = is_free and model.base_model is model and next(model.named_parameters())[0] not in missing
+        is_headless = model.base_model is model
+        may_go_unused = script_calls_it and is_headless and next(model.named_parameters())[0] not in missing
         if not (settings.allow_missing_weights or may_go_unused):
             raise StartupError(
                 f"{fault} If your answers do not depend on them, set SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=true."
@@ -77,12 +82,12 @@ def require_trained(holder: Any, settings: Settings, *, is_scripts: bool = False
 
 
 def has_untrained_pooler(model: Any) -> bool:
-    return model in _loadings and any(map(_POOLER.search, _untrained_in(model)))
+    return model in _reports and any(map(_POOLER.search, _untrained_in(model)))
 
 
 def _untrained_in(model: Any) -> list[str]:
     tensors = _tensors_of(model)
-    return [name for name, weight in _loadings[model].missing.items() if weight.is_still(tensors.get(name))]
+    return [name for name, weight in _reports[model].missing.items() if weight.is_unchanged(tensors.get(name))]
 
 
 def _missing_in(model: Any) -> list[str]:
@@ -93,7 +98,7 @@ def _missing_in(model: Any) -> list[str]:
 def _describe_missing(model: Any, missing: list[str]) -> str | None:
     if not missing:
         return None
-    kind, saved_as, unused = type(model).__name__, _saved_class(model), _loadings[model].unused
+    kind, saved_as, unused = type(model).__name__, _saved_class(model), _reports[model].unused
     prefixes = (one.removesuffix(missing[0]) for one in unused if one.endswith(f".{missing[0]}"))
     if prefix := next(prefixes, None):
         advice = (
@@ -106,9 +111,9 @@ def _describe_missing(model: Any, missing: list[str]) -> str | None:
     return f"{model.name_or_path} lacks weights of a {kind}, which would be random: {listed(missing)}. {advice}"
 
 
-def _describe_unused(model: Any, *, is_free: bool) -> str | None:
+def _describe_unused(model: Any, *, script_calls_it: bool) -> str | None:
     """Weights that are left over, unless they are just another task's head."""
-    kind, saved_as, unused = type(model).__name__, _saved_class(model), _loadings[model].unused
+    kind, saved_as, unused = type(model).__name__, _saved_class(model), _reports[model].unused
     start = f"{model.name_or_path} has weights that a {kind}"
     layers = {name for name, _ in (*model.named_modules(), *model.base_model.named_modules())}
     places = {name: match[1] for name in unused if (match := _IN_A_LAYER.fullmatch(name))}
@@ -118,7 +123,7 @@ def _describe_unused(model: Any, *, is_free: bool) -> str | None:
             f"{start} has no place for: {listed(inner)}. Load it with the code that saved it; "
             "if that was transformers 4, put transformers==4.57.* in code/requirements.txt."
         )
-    if is_free or saved_as == kind:
+    if script_calls_it or saved_as == kind:
         return None
     if _HEAD.search(kind) and _HEAD.search(saved_as) and _HEAD.findall(kind) != _HEAD.findall(saved_as):
         return f"{start} would misread, as they are a {saved_as}'s. Correct the task."

@@ -1,7 +1,6 @@
 """The incumbent's `transformers_utils`, on our loaders."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ strtobool = parsers.switch
 
 
 def get_pipeline(task: str, device: int, model_dir: str | Path, **keywords: Any) -> Any:
-    settings, on_tensorflow = Settings.read(os.environ), select.wants_tensorflow(acceleration.options().choice)
+    settings = Settings.read(os.environ)
+    on_tensorflow = select.wants_tensorflow(acceleration.options().choice)
     return load_pipeline(task, Path(model_dir), settings, on_tensorflow=on_tensorflow, device=device, **keywords)
 
 
@@ -43,9 +43,8 @@ def _load_model_from_hub(
     """Gives the model's folder in the Hub cache; `model_dir` is often read-only, and is not used."""
     from sagemaker_hf_inference.models import hub
 
-    return str(
-        hub.download(model_id, replace(Settings(), revision=revision, hub_token=use_auth_token), for_script=True)
-    )
+    settings = Settings(revision=revision, hub_token=use_auth_token)
+    return str(hub.download(model_id, settings, for_script=True))
 
 
 def _get_framework() -> str:

@@ -43,7 +43,8 @@ class CallBatcher:
 
     def overlap(self, work: Iterable[Work]) -> Overlapping:
         """Do all the work, a batch of it at a time."""
-        pending, waiting = iter(work), list[Run]()
+        pending = iter(work)
+        waiting: list[Run] = []
         try:
             while True:
                 yield from self._start(pending, waiting)
@@ -83,6 +84,7 @@ class CallBatcher:
                 self._idle.append(run.thread)
 
     def _start(self, pending: Iterator[Work], waiting: list[Run]) -> Overlapping:
+        """Start runs until a batch of them is waiting."""
         size = self.settings.batch_size
         while not waiting or (len(waiting) < size and self._busy < _BATCHES_OF_THREADS * size):
             if (work := next(pending, None)) is None:
@@ -92,6 +94,7 @@ class CallBatcher:
                 yield from self._advance(Run(self, self._idle.pop() if self._idle else TurnThread(), *work), waiting)
 
     def _advance(self, run: Run, waiting: list[Run]) -> Overlapping:
+        """Resume a run; then add it to `waiting`, or give its result."""
         if run.exchange.is_dropped:
             run.abandon()
             return
@@ -114,14 +117,15 @@ class CallBatcher:
             yield from self._run_on(engine, callers)
 
     def _run_on(self, engine: GuardedEngine, runs: list[Run]) -> Pausable[None]:
-        places = [(run, run.call, index) for run in runs if run.call for index in range(len(run.call.rows))]
-        places.sort(key=lambda place: engine.tokens_in(place[1].rows[place[2]]))
-        for part in sub_batches([call.rows[index] for _, call, index in places], engine, self.settings.batch_tokens):
+        """Run the rows of these runs' calls by length, in sub-batches, and leave the outputs with each call."""
+        entries = [(run, run.call, index) for run in runs if run.call for index in range(len(run.call.rows))]
+        entries.sort(key=lambda entry: engine.tokens_in(entry[1].rows[entry[2]]))
+        for part in sub_batches([call.rows[index] for _, call, index in entries], engine, self.settings.batch_tokens):
             if not engine.is_current():
                 for run in runs:
                     self.restart_alone(run)
                 return
-            wanted = [(call, index) for run, call, index in places[part] if not run.exchange.is_dropped]
+            wanted = [(call, index) for run, call, index in entries[part] if not run.exchange.is_dropped]
             rows = [call.rows[index] for call, index in wanted]
             try:
                 results = engine.run_unchecked(engine.inner.run_rows, rows) if rows else []

@@ -41,7 +41,9 @@ class Run:
         self.result: Any = None
         self.is_interrupted = False
         self._batcher, self._work = batcher, work
-        self._may_wait, self._has_waited, self._is_abandoned = True, False, False
+        self._may_wait = True
+        self._has_waited = False
+        self._is_abandoned = False
         self._piece: Piece | Wait | None = None
         thread.assign(lambda: batcher.thread_settings.run(self._main))
 
@@ -49,7 +51,8 @@ class Run:
 
     def abandon(self) -> None:
         """Unwind the hooks, or close their stream."""
-        self.is_interrupted, self._is_abandoned = bool(self.call or self.wait), True
+        self.is_interrupted = bool(self.call or self.wait)
+        self._is_abandoned = True
         self._batcher.resume(self)
 
     def relay(self) -> Generator[Piece | Wait, None, None]:
@@ -71,6 +74,7 @@ class Run:
     # These are called in the run's thread.
 
     def wait_for(self, engine: GuardedEngine, rows: Sequence[Arrays]) -> list[Arrays] | None:
+        """The rows' outputs from a shared batch, or None if the caller must run them itself."""
         raise_if_interrupted()
         if not (self._may_wait and self._batcher.may_wait()):
             return None
@@ -95,7 +99,8 @@ class Run:
         with self._batcher.around_wait():
             self.thread.give_way()
         context.request_processor, caller.current = ours
-        self.call, self.wait, self._has_waited = None, None, True
+        self.call = self.wait = None
+        self._has_waited = True
         self._raise_if_interrupted()
 
     def _raise_if_interrupted(self) -> None:
@@ -119,6 +124,7 @@ class Run:
                     self._make_pieces(pieces)
 
     def _result(self) -> Any:
+        """Do the work. If it is interrupted but still wanted, do it again without giving way."""
         try:
             return self._work()
         except Interrupted:

@@ -32,7 +32,7 @@ _SAMPLE_SECONDS = (0.5, 0.52, 0.81, 1.5)  # odd and even numbers of frames, whic
 _SAMPLE_LABELS = (["a cat", "a dog"], ["a dog", "rain on the roof of a small tent at night"])
 
 
-class _Answered:
+class _Precomputed:
     """Stands in for a model in its pipeline's `_forward`, with outputs that have already been computed."""
 
     def __init__(self, model: Any, outputs: Any) -> None:
@@ -46,7 +46,7 @@ class _Answered:
 
 
 class BatchedMedia(MediaTask, BatchedTask, ABC):
-    """The pipeline does all that it would, but for the model's call."""
+    """A task whose model calls are batched across requests. Its pipeline does all the rest."""
 
     output = "logits"
 
@@ -114,9 +114,10 @@ class BatchedMedia(MediaTask, BatchedTask, ABC):
     def _finish(self, chunks: list[Any], is_whole: bool, after: dict[str, Any], outputs: list[Arrays]) -> Any:
         from transformers.utils import ModelOutput
 
-        pipeline, results = copy.copy(self.model), []
+        pipeline = copy.copy(self.model)
+        results = []
         for chunk, own in zip(chunks, outputs, strict=True):
-            pipeline.model = _Answered(self.model.model, ModelOutput(self.as_tensors({self.output: own["logits"]})))
+            pipeline.model = _Precomputed(self.model.model, ModelOutput(self.as_tensors({self.output: own["logits"]})))
             results.append(pipeline._forward(chunk))
         return self.model.postprocess(results[0] if is_whole else results, **after)
 

@@ -101,7 +101,8 @@ class TextToImage(Task):
         return self.model.known_parameters
 
     def estimate(self, call: Call, budget: Budget) -> None:
-        _spend(len(prompts := each_input(call.inputs)), call.parameters, budget)
+        prompts = each_input(call.inputs)
+        _spend(len(prompts), call.parameters, budget)
         for prompt in prompts:
             Limit.TEXT_LENGTH.check(len(self.text(prompt)), self.settings)
 

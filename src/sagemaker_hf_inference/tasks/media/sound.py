@@ -49,9 +49,9 @@ class AudioTask(MediaTask):
         return call
 
     def warn_of_ignored(self, data: Any, call: Call) -> None:
-        super().warn_of_ignored(
-            {key: data[key] for key in data if key != _RATE} if self._has_rate(data) else data, call
-        )
+        if self._has_rate(data):
+            data = {key: value for key, value in data.items() if key != _RATE}
+        super().warn_of_ignored(data, call)
 
     def _has_rate(self, data: Any) -> bool:
         return isinstance(data, dict) and "inputs" in data and data.get(_RATE) is not None
@@ -103,9 +103,7 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         if self.model.type != "seq2seq_whisper":
             return self.call_model(recording, self.windowed(samples, parameters))
         parameters = self._with_prompt(parameters) if self.is_stock else parameters
-        if not self._is_long(samples) or parameters.get("chunk_length_s"):
-            return self.call_model(recording, parameters)
-        if parameters.get("return_timestamps"):
+        if not self._is_long(samples) or parameters.get("chunk_length_s") or parameters.get("return_timestamps"):
             return self.call_model(recording, parameters)
         # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
         answer = self.call_model(recording, parameters | {"return_timestamps": True})
@@ -119,21 +117,21 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         """The parameters, with a prompt's last tokens, which may take a third of what the decoder reads."""
         import torch
 
-        parameters, model = dict(parameters), self.model.model
+        parameters = dict(parameters)
+        model, tokenizer = self.model.model, self.model.tokenizer
         if not (prompt := parameters.pop("prompt", "").strip()):
             return parameters
-        start = self.model.tokenizer.convert_tokens_to_ids("<|startofprev|>")
-        tokens = self.model.tokenizer(f" {prompt}", add_special_tokens=False, verbose=False)["input_ids"]
-        words = [token for token in tokens if token < self.model.tokenizer.eos_token_id]  # the others are commands
+        start = tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        tokens = tokenizer(f" {prompt}", add_special_tokens=False, verbose=False)["input_ids"]
+        words = [token for token in tokens if token < tokenizer.eos_token_id]  # the others are special tokens
         ids = torch.tensor([start, *words[-(model.config.max_target_positions // 3) :]], device=model.device)
         return parameters | {"generate_kwargs": parameters.get("generate_kwargs", {}) | {"prompt_ids": ids}}
 
     def windowed(self, samples: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, with chunks for a long recording, as attention over all of it would not fit in memory."""
-        needs_chunks = (
-            isinstance(samples, np.ndarray) and self._is_long(samples) and not parameters.get("chunk_length_s")
-        )
-        return parameters | {"chunk_length_s": self._window_seconds} if needs_chunks else parameters
+        if isinstance(samples, np.ndarray) and self._is_long(samples) and not parameters.get("chunk_length_s"):
+            return parameters | {"chunk_length_s": self._window_seconds}
+        return parameters
 
     def _is_long(self, samples: Any) -> bool:
         return len(samples) > getattr(self.model.feature_extractor, "n_samples", self._window_seconds * self.rate)

@@ -9,13 +9,15 @@ from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_gen
 class TextToAudio(Task):
     def estimate(self, call: Call, budget: Budget) -> None:
         super().estimate(call, budget)
-        spend_generation(self.model, call.parameters, len(texts := each_input(call.inputs)), budget)
+        texts = each_input(call.inputs)
+        spend_generation(self.model, call.parameters, len(texts), budget)
         if not self.is_ours:
             return
         if not texts:
             raise self.wrong_input(call.inputs)
         # Many of these models have no `generate` to guard and no limit of their own, and attend over the whole text.
-        context = context_length.Context(self.settings.max_sequence_length or context_length.WITHOUT_OWN_LIMIT, False)
+        limit = self.settings.max_sequence_length or context_length.WITHOUT_OWN_LIMIT
+        context = context_length.Context(limit, is_hard=False)
         for text in texts:
             if is_chat(text) and getattr(getattr(self.model, "processor", None), "chat_template", None):
                 check_chat(text)

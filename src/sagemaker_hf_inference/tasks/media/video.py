@@ -15,7 +15,8 @@ class VideoTask(MediaTask):
 
     def estimate(self, call: Call, budget: Budget) -> None:
         super().estimate(call, budget)
-        config, step = self.model.model.config, call.parameters.get("frame_sampling_rate", 1)
+        config = self.model.model.config
+        step = call.parameters.get("frame_sampling_rate", 1)
         if self.known_parameters is None or not (trained := getattr(config, "num_frames", None)):
             return
         if step > 1 and getattr(self.model, "video_processor", None) is not None:
