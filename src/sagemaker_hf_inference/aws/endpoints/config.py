@@ -4,11 +4,12 @@ import re
 
 from sagemaker_hf_inference.aws.containers import Model
 from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS
-from sagemaker_hf_inference.aws.endpoints.options import Hosting, refuse_first
+from sagemaker_hf_inference.aws.endpoints.options import Hosting
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.options import Controls
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.errors import AwsError
 
 DEFAULT_VARIANT = "AllTraffic"
 
@@ -88,32 +89,32 @@ def _failures_for(answers: str) -> str:
 def check(config: Fields, model: Model) -> None:
     """Refuse what SageMaker would refuse only after the upload, or after minutes of starting."""
     variant = config[VARIANT]
-    if serverless := variant.get("ServerlessConfig"):
-        lacking = "A serverless endpoint cannot have"
-        refuse_first(
-            {
-                f"{lacking} a VPC. Give --instance-type instead.": "VpcConfig" in model.fields,
-                f"{lacking} network isolation. Give --instance-type instead.": model.fields.get(
-                    "EnableNetworkIsolation"
-                ),
-                f"{lacking} data capture. Give --instance-type instead.": "DataCaptureConfig" in config,
-                f"{lacking} --ami-version.": "InferenceAmiVersion" in variant,
-                f"{lacking} its model in an S3 prefix. Give a .tar.gz or a folder.": "ModelDataSource"
-                in model.container,
-                "--max-concurrency must not be below the endpoint's provisioned concurrency.": (
-                    serverless.get("ProvisionedConcurrency", 0) > serverless["MaxConcurrency"]
-                ),
-            }
-        )
+    if "ServerlessConfig" in variant:
+        _check_serverless(config, model)
         return
     instance = Instance(variant.get("InstanceType", ""))
-    refuse_first(
-        {
-            "On a GPU, SageMaker runs a multi-model endpoint only with Triton's image. Choose a CPU instance type.": (
-                instance.has_gpu and model.container.get("Mode") == "MultiModel"
-            ),
-            f"The disk of {instance.type} has a fixed size. Leave out --volume-size, or add --unset volume-size.": (
-                instance.has_local_storage and "VolumeSizeInGB" in variant
-            ),
-        }
-    )
+    if instance.has_gpu and model.container.get("Mode") == "MultiModel":
+        raise AwsError(
+            "On a GPU, SageMaker runs a multi-model endpoint only with Triton's image. Choose a CPU instance type."
+        )
+    if instance.has_local_storage and "VolumeSizeInGB" in variant:
+        raise AwsError(
+            f"The disk of {instance.type} has a fixed size. Leave out --volume-size, or add --unset volume-size."
+        )
+
+
+def _check_serverless(config: Fields, model: Model) -> None:
+    variant = config[VARIANT]
+    if "VpcConfig" in model.fields:
+        raise AwsError("A serverless endpoint cannot have a VPC. Give --instance-type instead.")
+    if model.fields.get("EnableNetworkIsolation"):
+        raise AwsError("A serverless endpoint cannot have network isolation. Give --instance-type instead.")
+    if "DataCaptureConfig" in config:
+        raise AwsError("A serverless endpoint cannot have data capture. Give --instance-type instead.")
+    if "InferenceAmiVersion" in variant:
+        raise AwsError("A serverless endpoint cannot have --ami-version.")
+    if "ModelDataSource" in model.container:
+        raise AwsError("A serverless endpoint cannot have its model in an S3 prefix. Give a .tar.gz or a folder.")
+    size = variant["ServerlessConfig"]
+    if size.get("ProvisionedConcurrency", 0) > size["MaxConcurrency"]:
+        raise AwsError("--max-concurrency must not be below the endpoint's provisioned concurrency.")

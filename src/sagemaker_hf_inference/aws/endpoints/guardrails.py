@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.endpoints import alarms
-from sagemaker_hf_inference.aws.endpoints.options import Safeguards, refuse_first
+from sagemaker_hf_inference.aws.endpoints.options import Safeguards
 from sagemaker_hf_inference.aws.fields import Fields, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.errors import AwsError
@@ -47,18 +47,13 @@ def alarm_names(config: Fields) -> list[str]:
 
 
 def check(config: Fields, safeguards: Safeguards, variant: Fields, *, is_update: bool) -> None:
-    is_asked_for = safeguards.canary or safeguards.alarms
-    refuse_first(
-        {
-            "--canary needs an alarm to roll back on. Add --alarm NAME or --create-alarms.": (
-                safeguards.canary and not alarm_names(config)
-            ),
-            "SageMaker has no canaries or automatic rollback for serverless and inf1 endpoints. Use --test-request.": (
-                is_asked_for
-                and ("ServerlessConfig" in variant or Instance(variant.get("InstanceType", "")).family == "inf1")
-            ),
-        }
-    )
+    if safeguards.canary and not alarm_names(config):
+        raise AwsError("--canary needs an alarm to roll back on. Add --alarm NAME or --create-alarms.")
+    is_unsupported = "ServerlessConfig" in variant or Instance(variant.get("InstanceType", "")).family == "inf1"
+    if is_unsupported and (safeguards.canary or safeguards.alarms):
+        raise AwsError(
+            "SageMaker has no canaries or automatic rollback for serverless and inf1 endpoints. Use --test-request."
+        )
     shift = config.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {})
     if is_update and shift.get("Type") == "CANARY" and variant.get("InitialInstanceCount") == 1:
         logger.warning("A canary may be half of the instances at most, so with one SageMaker may refuse it")

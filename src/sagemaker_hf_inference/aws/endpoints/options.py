@@ -1,7 +1,7 @@
 """The options that only endpoints have, and those of them that contradict each other."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sagemaker_hf_inference.aws.options import require_s3_uri
@@ -28,27 +28,22 @@ class Hosting:
     multi_model: bool
 
     def __post_init__(self) -> None:
-        kinds, lowest = self.serverless + self.asynchronous + self.multi_model, self.min_instances or 0
-        for_instances = (self.instance_type, self.min_instances, self.max_instances, self.scaling_target,
-                         self.volume_size, self.startup_timeout, self.download_timeout)  # fmt: skip
-        has_type = (self.instance_type or "").startswith("ml.")
-        refuse_first(
-            {
-                "Choose one of --serverless, --async and --multi-model.": kinds > 1,
-                "A serverless endpoint has no instances, volume or timeouts to set. Size it with --memory.": (
-                    self.serverless and any(option is not None for option in for_instances)
-                ),
-                "--memory must be 1024, 2048, 3072, 4096, 5120 or 6144.": self.memory not in _SERVERLESS_MEMORY,
-                "Give --instance-type, such as ml.c7i.xlarge, or --serverless.": not (self.serverless or has_type),
-                "--min-instances must be 1 or more, or 0 with --async.": (
-                    self.min_instances is not None and self.min_instances < (0 if self.asynchronous else 1)
-                ),
-                "--max-instances must be 1 or more, and not below --min-instances.": (
-                    self.max_instances is not None and self.max_instances < max(lowest, 1)
-                ),
-                "--scaling-target must be above 0.": self.scaling_target is not None and not self.scaling_target > 0,
-            }
-        )
+        if sum((self.serverless, self.asynchronous, self.multi_model)) > 1:
+            raise AwsError("Choose one of --serverless, --async and --multi-model.")
+        scaling = (self.min_instances, self.max_instances, self.scaling_target)
+        instance = (self.instance_type, self.volume_size, self.startup_timeout, self.download_timeout)
+        if self.serverless and any(option is not None for option in (*scaling, *instance)):
+            raise AwsError("A serverless endpoint has no instances, volume or timeouts to set. Size it with --memory.")
+        if self.memory not in _SERVERLESS_MEMORY:
+            raise AwsError("--memory must be 1024, 2048, 3072, 4096, 5120 or 6144.")
+        if not self.serverless and not (self.instance_type or "").startswith("ml."):
+            raise AwsError("Give --instance-type, such as ml.c7i.xlarge, or --serverless.")
+        if self.min_instances is not None and self.min_instances < (0 if self.asynchronous else 1):
+            raise AwsError("--min-instances must be 1 or more, or 0 with --async.")
+        if self.max_instances is not None and self.max_instances < (self.min_instances or 1):
+            raise AwsError("--max-instances must be 1 or more, and not below --min-instances.")
+        if self.scaling_target is not None and not self.scaling_target > 0:
+            raise AwsError("--scaling-target must be above 0.")
         require_s3_uri("--async-output", self.async_output)
 
     @property
@@ -72,18 +67,9 @@ class Safeguards:
     target_model: str | None
 
     def __post_init__(self) -> None:
-        refuse_first(
-            {
-                "--canary must be from 1 to 50 percent.": self.canary is not None and not 1 <= self.canary <= 50,
-                "--alarm-latency is for --create-alarms, and must be above 0.": (
-                    self.alarm_latency is not None and not (self.create_alarms and self.alarm_latency > 0)
-                ),
-                "--target-model is for --test-request.": self.target_model and not self.test_request,
-            }
-        )
-
-
-def refuse_first(faults: Mapping[str, object]) -> None:
-    """Raise the first message whose condition holds."""
-    if message := next((message for message, applies in faults.items() if applies), None):
-        raise AwsError(message)
+        if self.canary is not None and not 1 <= self.canary <= 50:
+            raise AwsError("--canary must be from 1 to 50 percent.")
+        if self.alarm_latency is not None and not (self.create_alarms and self.alarm_latency > 0):
+            raise AwsError("--alarm-latency is for --create-alarms, and must be above 0.")
+        if self.target_model and not self.test_request:
+            raise AwsError("--target-model is for --test-request.")

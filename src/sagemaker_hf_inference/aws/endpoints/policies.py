@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from sagemaker_hf_inference.aws.endpoints import alarms
-from sagemaker_hf_inference.aws.endpoints.options import Hosting, refuse_first
+from sagemaker_hf_inference.aws.endpoints.options import Hosting
 from sagemaker_hf_inference.aws.endpoints.scaling import Scaling, Trigger
 from sagemaker_hf_inference.aws.fields import Fields, merged
 from sagemaker_hf_inference.aws.instances import Instance
+from sagemaker_hf_inference.errors import AwsError
 
 TRACKING, WAKE = "sagemaker-hf", "sagemaker-hf-wake"  # the names of our policies
 DEFAULT_TARGET = 8.0
 
 _CONFIGURATION = "TargetTrackingScalingPolicyConfiguration"
-_METRICS = ("PredefinedMetricSpecification", "CustomizedMetricSpecification")
+_PREDEFINED_METRIC, _CUSTOM_METRIC = "PredefinedMetricSpecification", "CustomizedMetricSpecification"
 _WAKE_POLICY = {
     "PolicyName": WAKE,
     "PolicyType": "StepScaling",
@@ -50,35 +51,34 @@ def is_fixed(hosting: Hosting, earlier: Scaling | None) -> bool:
 def plan(
     endpoint: str, hosting: Hosting, earlier: Scaling | None, *, was_asynchronous: bool, resets_target: bool
 ) -> Scaling | None:
+    """The autoscaling that the endpoint is to have, or None for a fixed number of instances."""
     limits = bounds(hosting, earlier)
     has_others = earlier is not None and bool(earlier.schedules or earlier.policies.keys() - {TRACKING, WAKE})
     if not limits or (is_fixed(hosting, earlier) and not has_others):
-        refuse_first({"--scaling-target needs autoscaling. Add --max-instances.": hosting.scaling_target})
+        if hosting.scaling_target:
+            raise AwsError("--scaling-target needs autoscaling. Add --max-instances.")
         return None
-    refuse_first(
-        {
+    low, high = limits
+    if Instance(str(hosting.instance_type)).is_burstable:
+        raise AwsError(
             f"{hosting.instance_type} is burstable, and SageMaker cannot scale those. Choose another instance type, "
-            "or a fixed number of instances with --unset autoscaling.": Instance(
-                str(hosting.instance_type)
-            ).is_burstable,
-            f"{endpoint} scales to zero, which needs --async. Add that, or --min-instances 1.": (
-                limits[0] == 0 and was_asynchronous and not hosting.asynchronous
-            ),
-        }
-    )
-    scaling = replace(earlier or Scaling(*limits), min_instances=limits[0], max_instances=limits[1])
+            "or a fixed number of instances with --unset autoscaling."
+        )
+    if low == 0 and was_asynchronous and not hosting.asynchronous:
+        raise AwsError(f"{endpoint} scales to zero, which needs --async. Add that, or --min-instances 1.")
+    scaling = replace(earlier or Scaling(low, high), min_instances=low, max_instances=high)
     policies = dict(scaling.policies)
     metric = _metric(endpoint, asynchronous=hosting.asynchronous)
     if TRACKING in policies and hosting.asynchronous != was_asynchronous:
-        policies[TRACKING] = merged(policies[TRACKING], {_CONFIGURATION: dict.fromkeys(_METRICS) | metric})
+        without_metric = dict.fromkeys([_PREDEFINED_METRIC, _CUSTOM_METRIC])
+        policies[TRACKING] = merged(policies[TRACKING], {_CONFIGURATION: without_metric | metric})
 
     # AWS allows one policy for each metric.
-    name = next(
-        (name for name, one in policies.items() if metric.items() <= one.get(_CONFIGURATION, {}).items()), TRACKING
-    )
+    on_metric = (name for name, one in policies.items() if metric.items() <= one.get(_CONFIGURATION, {}).items())
+    name = next(on_metric, TRACKING)
     target = hosting.scaling_target or (DEFAULT_TARGET if resets_target and name in policies else None)
     has_own_rules = any(not _wakes(scaling.triggers.get(one, [])) for one in policies.keys() - {WAKE})
-    if name not in policies and (target or (hosting.has_bounds and limits[0] < limits[1] and not has_own_rules)):
+    if name not in policies and (target or (hosting.has_bounds and low < high and not has_own_rules)):
         tracking = {"TargetValue": DEFAULT_TARGET, "ScaleOutCooldown": 60, "ScaleInCooldown": 300, **metric}
         policies[name] = {"PolicyName": name, "PolicyType": "TargetTrackingScaling", _CONFIGURATION: tracking}
     if target:
@@ -89,13 +89,17 @@ def plan(
 def _metric(endpoint: str, *, asynchronous: bool) -> Fields:
     """Requests in progress on an instance, which unlike a rate needs no knowledge of the model's speed."""
     if not asynchronous:
-        return {_METRICS[0]: {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}}
+        concurrency = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
+        return {_PREDEFINED_METRIC: {"PredefinedMetricType": concurrency}}
     backlog = {"MetricName": "ApproximateBacklogSizePerInstance", "Namespace": "AWS/SageMaker", "Statistic": "Average"}
-    return {_METRICS[1]: backlog | {"Dimensions": [{"Name": "EndpointName", "Value": endpoint}]}}
+    return {_CUSTOM_METRIC: backlog | {"Dimensions": [{"Name": "EndpointName", "Value": endpoint}]}}
 
 
 def _with_waking(scaling: Scaling, endpoint: str, hosting: Hosting) -> Scaling:
-    """With no instance, tracking would wait for more requests than its target. A step policy needs only one."""
+    """Add the step policy that starts the first instance, or remove it if the endpoint never scales to zero.
+
+    With no instance, tracking would wait for more requests than its target. A step policy needs only one.
+    """
     if scaling.min_instances:
         others = {name: triggers for name, triggers in scaling.triggers.items() if name != WAKE}
         return replace(scaling, policies=merged(scaling.policies, {WAKE: None}), triggers=others)

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.aws import invocation, polling, uploads
 from sagemaker_hf_inference.aws.account import Account, CallError, explained, pause
 from sagemaker_hf_inference.aws.container_logs import printable
 from sagemaker_hf_inference.aws.containers import Version
-from sagemaker_hf_inference.aws.endpoints.options import Hosting, Safeguards, refuse_first
+from sagemaker_hf_inference.aws.endpoints.options import Hosting, Safeguards
 from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.codecs import media_types
@@ -44,18 +44,15 @@ class SmokeTest:
             body = file.read_bytes()
         except OSError as error:
             raise AwsError(f"--test-request must be a file with a request's body: {error}.") from None
-        refuse_first(
-            {
-                f"{file} is empty. Put a request's body in it.": not body,
-                "With --multi-model, and only then, --test-request needs a --target-model, such as one.tar.gz.": (
-                    hosting.multi_model != bool(safeguards.target_model)
-                ),
-            }
-        )
+        if not body:
+            raise AwsError(f"{file} is empty. Put a request's body in it.")
+        if hosting.multi_model != bool(safeguards.target_model):
+            raise AwsError(
+                "With --multi-model, and only then, --test-request needs a --target-model, such as one.tar.gz."
+            )
         key = f"sagemaker-hf/{version.owner}/test-requests/{version.name}"
-        return cls(
-            version, file, body, safeguards.target_model, version.bucket.uri(key) if hosting.asynchronous else None
-        )
+        uri = version.bucket.uri(key) if hosting.asynchronous else None
+        return cls(version, file, body, safeguards.target_model, uri)
 
     def prepare(self, undo: Undo, kms_key: str | None) -> None:
         if self.uri:
