@@ -27,6 +27,13 @@ def test_it_survives_an_update(aws, model, options):
     assert bool(touched) == (options is LARGER)
 
 
+def test_it_is_read_once_where_it_is_taken_off(aws, model):
+    their_endpoint()
+    their_autoscaling()
+    deploy(model, **LARGER, dry_run=True)
+    assert [aws.operations.count(one) for one in ("DescribeScalingPolicies", "DescribeScheduledActions")] == [1, 1]
+
+
 def test_an_action_whose_time_has_passed_is_not_put_back_to_run_again(aws, model):
     their_endpoint()
     where = their_autoscaling()

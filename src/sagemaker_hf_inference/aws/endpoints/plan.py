@@ -113,11 +113,11 @@ def _check(plan: Plan, safeguards: Safeguards) -> None:
 
 
 def _add_scaling(plan: Plan, options: Options) -> None:
-    is_unset, hosting = unset.AUTOSCALING in options.unset, options.hosting
-    if plan.scaling_before and (
-        plan.changes_instance_type or is_unset or policies.is_fixed(hosting, plan.scaling_before)
-    ):
-        plan.scaling_before = plan.target.read(whole=True)  # it may be deregistered
+    hosting, earlier = options.hosting, plan.scaling_before
+    is_unset = unset.AUTOSCALING in options.unset
+    may_be_deregistered = plan.changes_instance_type or is_unset or policies.is_fixed(hosting, earlier)
+    if earlier and may_be_deregistered:
+        plan.scaling_before = plan.target.with_schedules_and_tags(earlier)
     plan.scaling = policies.plan(
         plan.version.owner,
         hosting,

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from zoneinfo import ZoneInfo
 
@@ -32,6 +32,7 @@ class Scaling:
     policies: dict[str, Fields] = field(default_factory=dict)
     triggers: dict[str, list[Trigger]] = field(default_factory=dict)  # by policy
     suspended: dict[str, bool] = field(default_factory=dict)
+    arn: str | None = field(default=None, compare=False)  # of the scalable target, once it is registered
     # Read only where they are at stake, as that takes more permissions.
     schedules: dict[str, Fields] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
@@ -39,6 +40,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Target:
+    """A variant as a scalable target of Application Auto Scaling."""
+
     account: Account
     endpoint: str
     variant: str
@@ -51,7 +54,8 @@ class Target:
             "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
         }
 
-    def read(self, *, whole: bool = False) -> Scaling | None:
+    def read(self) -> Scaling | None:
+        """The autoscaling in force, if any, less its scheduled actions and tags."""
         if not (target := self._registration()):
             return None
         policies, triggers = {}, {}
@@ -60,8 +64,11 @@ class Target:
             if policy["PolicyType"] == "StepScaling":  # a tracking policy brings its own alarms
                 triggers[policy["PolicyName"]] = self._triggers_of(policy)
         bounds, suspended = (target["MinCapacity"], target["MaxCapacity"]), target.get("SuspendedState", {})
-        more = (self._schedules(), self._tags(target)) if whole else ({}, {})
-        return Scaling(*bounds, policies, triggers, suspended, *more)
+        return Scaling(*bounds, policies, triggers, suspended, target.get("ScalableTargetARN"))
+
+    def with_schedules_and_tags(self, scaling: Scaling) -> Scaling:
+        """Add the rest of what deregistering deletes to what `read` gave."""
+        return replace(scaling, schedules=self._schedules(), tags=self._tags(scaling.arn))
 
     def change(self, undo: Undo, before: Scaling | None, after: Scaling | None) -> None:
         if before == after:
@@ -125,8 +132,7 @@ class Target:
         found = self.account.find_all(_SERVICE, "describe_scheduled_actions", "ScheduledActions", **self._where)
         return {one["ScheduledActionName"]: self._own_fields("PutScheduledAction", one) for one in found}
 
-    def _tags(self, target: Fields) -> dict[str, str]:
-        arn = target.get("ScalableTargetARN")
+    def _tags(self, arn: str | None) -> dict[str, str]:
         tags = self.account.find(_SERVICE, "list_tags_for_resource", ResourceARN=arn).get("Tags", {}) if arn else {}
         return {key: value for key, value in tags.items() if not key.startswith("aws:")}
 
