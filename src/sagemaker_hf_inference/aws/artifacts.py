@@ -34,8 +34,13 @@ def plan(container: Container, settings: Settings, bucket: Bucket, prefix: str, 
         return Artifacts(container.model)
     if container.multi_model:
         folder = bucket.uri(f"{prefix}/")
-        named = {f"{folder}{one.name.removesuffix('.tar.gz')}.tar.gz": one for one in _models_in(path)}
-        return Artifacts(folder, {uri: _source(one, settings, scratch) for uri, one in named.items()})
+        models = _models_in(path)
+        if container.code and (packed := next((one for one in models.values() if one.is_file()), None)):
+            raise AwsError(
+                f"--code cannot be added to the archive {packed}. Put the model's folder in its place, "
+                "or add the script to each model with `sagemaker-hf package`."
+            )
+        return Artifacts(folder, {folder + name: _source(one, settings, scratch) for name, one in models.items()})
     if not path.exists():
         if not container.code:
             return Artifacts()
@@ -72,10 +77,20 @@ def _script_alone(settings: Settings, scratch: Path) -> Path:
     return folder
 
 
-def _models_in(folder: Path) -> list[Path]:
+def _models_in(folder: Path) -> dict[str, Path]:
+    """The folders and archives of a multi-model endpoint, by their names in S3."""
     entries = [entry for entry in sorted(folder.glob("*")) if entry.is_dir() or entry.name.endswith(".tar.gz")]
     models = [entry for entry in entries if not contents.is_left_out(entry)]
     contents.report_left_out([entry for entry in entries if entry not in models], folder)
     if not models or (folder / "config.json").exists():
         raise AwsError(f"With --multi-model, {folder} must hold a folder or a .tar.gz for each model.")
-    return models
+    named: dict[str, Path] = {}
+    for model in models:
+        name = model.name.removesuffix(".tar.gz") + ".tar.gz"
+        if name in named:
+            raise AwsError(
+                f"{folder} has both {named[name].name} and {model.name}, and only one can be served as {name}. "
+                "Rename or remove one."
+            )
+        named[name] = model
+    return named
