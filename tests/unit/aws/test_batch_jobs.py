@@ -104,6 +104,14 @@ def test_short_lines_get_small_requests_and_reading_is_bounded(aws, transform, m
     assert aws.last("CreateTransformJob")["MaxPayloadInMB"] == 2
 
 
+def test_a_long_header_is_read_whole_after_the_budget_is_spent(transform, monkeypatch):
+    monkeypatch.setattr(inputs, "_MAX_BYTES_READ", 1)
+    body = b"text," + wide(5000).replace(b",text\n", b"\n")
+    assert transform({"a.csv": body, "b.csv": body}).exit_code == 0
+    other = body.replace(b"column_number_4999", b"another")
+    assert "different headers" in transform({"a.csv": body, "b.csv": other}).output
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [

@@ -41,10 +41,26 @@ class Inputs:
 
 @dataclass
 class _Scan:
+    """What has been read of one file. Sizes are in bytes, after decompression."""
+
     uri: str
     first_line: bytes = b""
     longest_line: int = 0
-    size: int = 0  # read so far, after decompression
+    last_line: int = 0  # which the next chunk may continue
+    size: int = 0
+
+    @property
+    def is_in_first_line(self) -> bool:
+        return self.last_line == self.size and self.size < _MB
+
+    def add(self, chunk: bytes) -> None:
+        lengths = [len(line) for line in chunk.split(b"\n")]
+        if self.is_in_first_line:
+            self.first_line += chunk[: lengths[0]]
+        lengths[0] += self.last_line
+        self.longest_line = max(self.longest_line, max(lengths) + 1)
+        self.last_line = lengths[-1]
+        self.size += len(chunk)
 
 
 def inspect(
@@ -124,18 +140,14 @@ def _scan(account: Account, bucket: str, keys: list[str]) -> Iterator[_Scan]:
     """Read each file's first line, and the rest of it for as long as the budget lasts."""
     budget = _MAX_BYTES_READ
     for key in keys:
-        scan, open_line = _Scan(f"s3://{bucket}/{key}"), 0
+        scan = _Scan(f"s3://{bucket}/{key}")
         with closing(_chunks(account, bucket, key)) as chunks:
             for chunk in chunks:
                 if not scan.size and encoding_of(chunk, None) in ("utf-16", "utf-32"):
                     raise AwsError(f"{scan.uri} is UTF-16 or UTF-32, which SageMaker cannot split. Save it as UTF-8.")
-                lengths = [len(line) for line in chunk.split(b"\n")]
-                if open_line == scan.size and scan.size < _MB:
-                    scan.first_line += chunk[: lengths[0]]
-                lengths[0] += open_line
-                scan.size, budget, open_line = scan.size + len(chunk), budget - len(chunk), lengths[-1]
-                scan.longest_line = max(scan.longest_line, max(lengths) + 1)
-                if budget <= 0:
+                scan.add(chunk)
+                budget -= len(chunk)
+                if budget <= 0 and not scan.is_in_first_line:
                     break
         yield scan
 
