@@ -342,6 +342,7 @@ class Aws:
     def __init__(self, pass_on):
         self._pass_on, self.autoscaling = pass_on, Autoscaling()
         self.sagemaker = SageMaker(self.autoscaling)
+        self.composite_alarms = {}  # the state of each, as moto cannot create them
         self.product_clients, self.calls = [], []
         self.before = self.after = lambda operation: None  # may raise, in place of a call or of its answer
 
@@ -366,6 +367,9 @@ class Aws:
             reply["ResponseMetadata"] = {"HTTPHeaders": {"date": format_datetime(now(), usegmt=True)}}
         else:
             reply = self._pass_on(client, operation, request)
+        if operation == "DescribeAlarms" and "CompositeAlarm" in request.get("AlarmTypes", []):
+            names = self.composite_alarms.keys() & request["AlarmNames"]
+            reply["CompositeAlarms"] = [{"AlarmName": one, "StateValue": self.composite_alarms[one]} for one in names]
         if is_products:
             self.after(operation)
         return reply

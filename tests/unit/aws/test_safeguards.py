@@ -75,6 +75,17 @@ def test_an_alarm_that_is_firing_stops_an_update_before_it_starts(aws):
     assert guardrails(aws)[1] == []
 
 
+def test_a_composite_alarm_is_watched_shown_and_stops_an_update(aws, cli):
+    aws.composite_alarms["health"] = "OK"
+    deploy("an/id", **TWO)
+    deploy("an/id", **TWO, alarms=["health"])
+    assert guardrails(aws)[1] == ["health"]
+    aws.composite_alarms["health"] = "ALARM"
+    assert "health: ALARM" in cli("status", "reviews").stdout
+    with pytest.raises(AwsError, match="'health' is firing"):
+        deploy("an/id", **TWO)
+
+
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("is_update", [False, True])
 def test_a_failed_test_request_rolls_back(aws, model, request_file, is_update, asynchronous):
