@@ -1,8 +1,9 @@
 """Read the rows of an Excel workbook or a Parquet file, and write them."""
 
 import datetime
+import decimal
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ from sagemaker_hf_inference.errors import InferenceError, MissingExtraError
 WORKBOOK, PARQUET = "xlsx", "parquet"
 _BY_START = {b"PK\x03\x04": WORKBOOK, b"PAR1": PARQUET}
 _MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
+_MAX_EXACT_NUMBER = 10**15  # Excel keeps 15 digits
 
 
 def form_of(start: bytes) -> str | None:
@@ -75,7 +77,8 @@ def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
         raise InferenceError(f"It is no whole Parquet file ({error}). Export it again.") from None
 
 
-def write_workbook(path: Path, rows: Iterable[list[Any]]) -> None:
+def write_workbook(path: Path, rows: Iterable[list[Any]], as_text: Callable[[Any], str]) -> None:
+    """Write one sheet of values. What Excel has no type for goes through `as_text`."""
     import openpyxl
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
@@ -89,7 +92,8 @@ def write_workbook(path: Path, rows: Iterable[list[Any]]) -> None:
         cell.data_type = "s"  # and so never a formula
         return cell
 
-    for number, row in enumerate(rows, 1):
+    for number, values in enumerate(rows, 1):
+        row = [value if _fits_a_cell(value) else as_text(value) for value in values]
         if number > _MAX_SHEET_ROWS or any(isinstance(one, str) and len(one) > _MAX_CELL_LENGTH for one in row):
             sheet.close()
             raise InferenceError(f"Row {number} does not fit in a workbook. Add --resume, with a .csv as --output.")
@@ -97,13 +101,25 @@ def write_workbook(path: Path, rows: Iterable[list[Any]]) -> None:
     book.save(path)
 
 
-def write_parquet(path: Path, columns: dict[str, list[Any]]) -> None:
+def _fits_a_cell(value: Any) -> bool:
+    if isinstance(value, int):
+        return abs(value) < _MAX_EXACT_NUMBER
+    if isinstance(value, datetime.datetime | datetime.time):
+        return value.tzinfo is None
+    return isinstance(value, str | float | decimal.Decimal | datetime.date | datetime.timedelta | None)
+
+
+def write_parquet(path: Path, columns: dict[str, list[Any]], as_text: Callable[[Any], str]) -> None:
+    """Write the columns. One that Parquet has no type for, such as one of several types, goes through `as_text`."""
     import pyarrow.parquet
 
     def typed(values: list[Any]) -> Any:
         try:
-            return pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # they are of several types
-            return pyarrow.array([value if value is None else str(value) for value in values])
+            array = pyarrow.array(values)
+            # Arrow has types that Parquet lacks, such as that of an empty dict, and only writing shows it.
+            pyarrow.parquet.write_table(pyarrow.table({"probe": array[:0]}), pyarrow.BufferOutputStream())
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):
+            return pyarrow.array([None if value is None else as_text(value) for value in values])
+        return array
 
     pyarrow.parquet.write_table(pyarrow.table({name: typed(values) for name, values in columns.items()}), path)

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,36 +46,48 @@ class ScoredRows:
                 self._write_lines(file)
 
     def _write_lines(self, file: IO[str]) -> None:
+        names = _distinct([name.strip() for name in self._table.names])
         for kept, added in self._rows(is_flat=False):
-            record = self._table.record_of(kept)
-            record = record | {_free(name, record): value for name, value in added.items()}
+            if self._table.has_cells:
+                record = dict(zip(names, self._own_cells(kept, names), strict=True))
+            else:
+                record = self._table.record_of(kept)
+            record = record | dict(zip(_prediction_names(added, record), added.values(), strict=True))
             file.write(json.dumps(record, ensure_ascii=False, default=plain) + "\n")
 
     def _write_csv(self, file: IO[str]) -> None:
-        header, rows = self._table.header, self._grid()
+        header = self._table.header
         writer = csv.writer(file, delimiter=header.delimiter if header else ",")
+        width = len(self._own_names())
         # A CSV's own cells stay as they were. In another format, such a text was never a formula.
-        width, escapes_own = len(self._own_names()), self._escapes and self._table.form != CSV
-        writer.writerow(next(rows))
-        for row in rows:
-            own = (cell_text(plain(cell), escapes_own) for cell in row[:width])
-            writer.writerow([*own, *(cell_text(cell, self._escapes) for cell in row[width:])])
+        escapes_own = self._escapes and self._table.form != CSV
+        for row in self._grid():
+            own = (cell_text(_as_scalar(cell), escapes_own) for cell in row[:width])
+            added = (cell_text(_as_scalar(cell), self._escapes) for cell in row[width:])
+            writer.writerow([*own, *added])
 
     def _write_binary(self, path: Path, form: str) -> None:
         rows = self._grid()
-        if form == sheets.PARQUET:
-            sheets.write_parquet(path, {name: values for name, *values in zip(*rows, strict=True)})
-        else:
-            sheets.write_workbook(path, ([_for_sheet(cell) for cell in row] for row in rows))
+        if form == sheets.WORKBOOK:
+            sheets.write_workbook(path, rows, _as_text)
+            return
+        names = _distinct(next(rows))
+        columns = map(list, zip(*rows, strict=True))
+        sheets.write_parquet(path, dict(zip(names, columns, strict=True)), _as_text)
 
     def _grid(self) -> Iterator[list[Any]]:
         """The header, which depends on every prediction, and then each row."""
         names = self._own_names()
         more = list(dict.fromkeys(name for _, added in self._rows(is_flat=True) for name in added))
-        yield [*names, *(_free(name, names) for name in more)]
+        yield [*names, *_prediction_names(more, names)]
         for kept, added in self._rows(is_flat=True):
-            own = [*kept, *[""] * len(names)] if self._table.has_cells else map(self._table.record_of(kept).get, names)
-            yield [*list(own)[: len(names)], *map(added.get, more)]
+            yield [*self._own_cells(kept, names), *map(added.get, more)]
+
+    def _own_cells(self, kept: Any, names: list[str]) -> list[Any]:
+        """An input row as one cell for each name."""
+        if self._table.has_cells:
+            return [*kept, *[""] * len(names)][: len(names)]
+        return list(map(self._table.record_of(kept).get, names))
 
     def _own_names(self) -> list[str]:
         if self._table.has_cells:
@@ -96,11 +109,34 @@ def _text_file(output: Path | None, encoding: str) -> Iterator[IO[str]]:
         yield file
 
 
-def _for_sheet(value: Any) -> Any:
-    is_native = not isinstance(value, dict | list | bytes) and getattr(value, "tzinfo", None) is None
-    return value if is_native else cell_text(plain(value), False)
+def _as_scalar(value: Any) -> Any:
+    """A number, a text or None. Lists and dicts become JSON."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=plain)
+    return plain(value)
 
 
-def _free(name: str, taken: Iterable[str]) -> str:
-    """A column name that is not taken, as a file with the true labels often has `label` already."""
-    return _free(f"predicted_{name}", taken) if name.lower() in {one.strip().lower() for one in taken} else name
+def _as_text(value: Any) -> str:
+    return str(_as_scalar(value)).encode(errors="backslashreplace").decode()
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """The names, with a number after each repeat, for formats that find a column by its name."""
+    distinct: dict[str, None] = {}
+    for name in names:
+        if name in distinct:
+            numbered = (f"{name}_{number}" for number in count(2))
+            name = next(one for one in numbered if one not in distinct and one not in names)
+        distinct[name] = None
+    return list(distinct)
+
+
+def _prediction_names(wanted: Iterable[str], own: Iterable[str]) -> list[str]:
+    """A free column name for each of `wanted`, as a file with the true labels often has `label` already."""
+    taken = {name.strip().lower() for name in own}
+    names: dict[str, None] = {}
+    for name in wanted:
+        while name.lower() in taken or name in names:
+            name = f"predicted_{name}"
+        names[name] = None
+    return list(names)
