@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import resource
+import shutil
 
 import pytest
 from hypothesis import given
@@ -11,6 +13,7 @@ from sagemaker_hf_inference.codecs import compression, forms
 from sagemaker_hf_inference.codecs.csv_writer import cell_text, write_csv
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from tests.support import readers
 
@@ -37,6 +40,20 @@ def test_a_damaged_lzma_member_of_a_zip():
 def test_a_zip_member_with_no_name():
     with pytest.raises(StartupError, match="is refused"):
         readers.archives(readers.EXAMPLES[readers.archives][1].replace(b"h.py", b"\0.py"))
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_a_full_disk_is_not_blamed_on_the_archive(tmp_path, kind):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "model.safetensors").write_bytes(bytes(2**23))
+    packed, limits = shutil.make_archive(str(folder), kind, folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
+    try:
+        with pytest.raises(StartupError, match="Make room in TMPDIR") as refusal:
+            fetch(packed, Settings(), tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert refusal.value.status == 507
 
 
 def test_an_npy_header_with_keys_of_two_types():

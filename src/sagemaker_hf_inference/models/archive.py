@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 from sagemaker_hf_inference.atomic import atomic_file
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.selection import Selection
@@ -46,10 +46,18 @@ def unpack(archive: Path, target: Path) -> Path:
             f"{archive} is refused: {error}. Pack it again from inside the model folder, with links resolved."
         ) from None
     except _UNREADABLE as error:
+        raise_if_disk_error(archive, error)
+        reason = str(error).partition("\n")[0].rstrip(":.")
         raise StartupError(
-            f"{archive} cannot be unpacked: {str(error).splitlines()[0]} Give a model folder or a whole model.tar.gz."
+            f"{archive} cannot be unpacked: {reason}. Give a model folder or a whole model.tar.gz."
         ) from None
     return target
+
+
+def raise_if_disk_error(archive: Path, error: Exception) -> None:
+    """Blame the disk if unpacking failed there. A damaged archive raises OSErrors too."""
+    if is_disk_error(error):
+        raise StartupError(f"{archive} cannot be unpacked: {error}. Make room in TMPDIR.", 507) from None
 
 
 def _checked_member(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:

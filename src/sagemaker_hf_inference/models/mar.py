@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.models.archive import DAMAGE, leads_outside
+from sagemaker_hf_inference.models.archive import DAMAGE, leads_outside, raise_if_disk_error
 
 _MANIFEST = "MAR-INF/MANIFEST.json"
 _UNREADABLE = (zipfile.BadZipFile, *DAMAGE)
@@ -26,6 +26,7 @@ def unpack(archive: Path, target: Path) -> Path:
                     raise ValueError(f"{name!r} has an absolute path or '..' in it")
             contents.extractall(target)
     except _UNREADABLE as error:
+        raise_if_disk_error(archive, error)
         raise StartupError(f"{archive} is refused: {error}. Make it again with torch-model-archiver.") from None
     return target
 
