@@ -4,6 +4,7 @@ import pkgutil
 import pytest
 
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.memory import gpu_bytes
 from sagemaker_hf_inference.models.task_inference import infer_task
 from sagemaker_hf_inference.tasks import catalogue, compat
 
@@ -52,3 +53,10 @@ def test_every_installed_task_that_reads_files_is_kept_from_opening_paths(speech
             pipeline = object.__new__(kind)
             pipeline.type = speech_type  # Speech recognition has a task class for each.
             assert catalogue._task_class(pipeline, may_batch=may_batch).takes_files, task
+
+
+@pytest.mark.parametrize("text", ['["spam", "ham"]', '{"threshold": 0.5}  // tuned'])
+def test_a_scripts_own_config_does_not_stop_the_estimate_of_gpu_memory(tmp_path, text):
+    without = gpu_bytes(tmp_path, None)
+    (tmp_path / "config.json").write_text(text)
+    assert gpu_bytes(tmp_path, None) == without

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from sagemaker_hf_inference.models.files import read_json
+from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.settings import MIB
 
 _WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
@@ -18,7 +19,11 @@ def weight_bytes(folder: Path) -> int:
 
 
 def is_saved_in_half(folder: Path) -> bool:
-    config = read_json(folder / "config.json") or {}
+    """Whether the weights have 16 bits, by the config or else by the largest file."""
+    try:
+        config = read_settings(folder / "config.json")
+    except StartupError:  # a script's own file, or one that the worker will refuse with the same message
+        config = {}
     if dtype := config.get("dtype") or config.get("torch_dtype"):
         return "16" in str(dtype)
     if not (files := [file for file in _files_in(folder) if file.suffix == ".safetensors"]):
