@@ -1,4 +1,4 @@
-"""Every call to AWS goes through here, which is what makes a dry run and plain error messages possible."""
+"""Make calls to AWS. All go through here, which is what makes a dry run and plain error messages possible."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ class Account:
         self.dry_run = dry_run
         self.is_offline = False  # a dry run that cannot read the account, and so finds nothing
         self.given_variables: Mapping[str, str] = {}  # whose values may be printed
-        with explained("Reading your AWS profile"):
+        with translated_errors("Reading your AWS profile"):
             self._session = boto3.Session(region_name=region)
         self.region = self._session.region_name or "REGION"
         self._clients: dict[str, Any] = {}
@@ -70,7 +70,7 @@ class Account:
             shown = variables.masked(arguments, self.given_variables)
             print(f"{service}.{operation}", json.dumps(shown, indent=2, default=str))
             return {}
-        with explained(f"{service}.{operation}"):
+        with translated_errors(f"{service}.{operation}"):
             return getattr(self.client(service), operation)(**arguments)
 
     def call_on_new(self, service: str, operation: str, **arguments: Any) -> Fields:
@@ -89,14 +89,14 @@ class Account:
     def find(self, service: str, operation: str, **arguments: Any) -> Fields:
         """Make a call that only reads. It gives {} for what is not there."""
         if not self.is_offline:
-            with suppress(AbsentError), explained(f"{service}.{operation}"):
+            with suppress(AbsentError), translated_errors(f"{service}.{operation}"):
                 return getattr(self.client(service), operation)(**arguments)
         return {}
 
     def find_all(self, service: str, operation: str, key: str, **arguments: Any) -> Iterator[Fields]:
         """The items under `key`, from every page of a listing."""
         if not self.is_offline:
-            with suppress(AbsentError), explained(f"{service}.{operation}"):
+            with suppress(AbsentError), translated_errors(f"{service}.{operation}"):
                 for page in self.client(service).get_paginator(operation).paginate(**arguments):
                     yield from page.get(key, [])
 
@@ -115,7 +115,7 @@ def pause() -> None:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def translated_errors(what: str) -> Iterator[None]:
     """Turn boto3's errors into ours."""
     try:
         yield

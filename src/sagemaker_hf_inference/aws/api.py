@@ -37,11 +37,11 @@ def check(operation: str, request: Fields) -> None:
     report = ParamValidator().validate(request, shape)
     if report.has_errors():
         raise AwsError(f"SageMaker would refuse {operation}. {report.generate_report()}")
-    if fault := next(_faults(request, shape, operation.removeprefix("Create")), None):
-        raise AwsError(f"SageMaker would refuse this: {fault}.")
+    if violation := next(_violations(request, shape, operation.removeprefix("Create")), None):
+        raise AwsError(f"SageMaker would refuse this: {violation}.")
 
 
-def _faults(value: Any, shape: Any, path: str) -> Iterator[str]:
+def _violations(value: Any, shape: Any, path: str) -> Iterator[str]:
     limit, pattern = shape.metadata.get("max"), shape.metadata.get("pattern")
     if limit is not None and isinstance(value, int | float) and value > limit:
         yield f"{path} is {value}, but may be at most {limit}"
@@ -53,18 +53,18 @@ def _faults(value: Any, shape: Any, path: str) -> Iterator[str]:
         _warn_if_unlisted(value, shape.metadata.get("enum"), path)
     elif shape.type_name == "structure":
         for name, member in value.items():
-            yield from _faults(member, shape.members[name], f"{path}.{name}")
+            yield from _violations(member, shape.members[name], f"{path}.{name}")
     elif shape.type_name == "list":
         for member in value:
-            yield from _faults(member, shape.member, path)
+            yield from _violations(member, shape.member, path)
     elif shape.type_name == "map":
         for name, member in value.items():
-            yield from _faults(name, shape.key, f"a name in {path}")
-            yield from _faults(member, shape.value, f"{path}.{name}")
+            yield from _violations(name, shape.key, f"a name in {path}")
+            yield from _violations(member, shape.value, f"{path}.{name}")
 
 
 def _matches(pattern: str, value: str) -> bool:
-    """The patterns are Java's. `regex` has their \\p{...}, and the few that it cannot read are left to AWS."""
+    """Match one of AWS's patterns, which are Java's. `regex` has their \\p{...}; any that it cannot read passes."""
     try:
         return bool(regex.fullmatch(pattern, value))
     except regex.error:
@@ -72,14 +72,14 @@ def _matches(pattern: str, value: str) -> bool:
 
 
 def _warn_if_unlisted(value: str, choices: list[str] | None, path: str) -> None:
-    """Only a warning, as AWS adds instance types sooner than users upgrade boto3."""
+    """Warn of a value outside an enum. It is no error, as AWS adds instance types sooner than users upgrade boto3."""
     if choices and value not in choices:
         (close,) = difflib.get_close_matches(value, choices, 1, 0)
         logger.warning("%s is %r, which this boto3 does not know. Did you mean %r?", path, value, close)
 
 
 def warn_of_newer_fields(http_response: Any, parsed: Fields, **_: object) -> None:
-    """A botocore event handler. botocore silently drops fields that it does not know, and an update would too."""
+    """Warn of fields in a reply that botocore has dropped as unknown. An update would lose them too."""
     if "Error" not in parsed and (lost := list(_missing(json.loads(http_response.content), parsed))):
         logger.warning("This boto3 does not know %s, so an update would lose that. Upgrade boto3", ", ".join(lost))
 
@@ -89,5 +89,8 @@ def _missing(sent: Any, parsed: Any) -> Iterator[str]:
         for pair in zip(sent, parsed, strict=False):
             yield from _missing(*pair)
     elif isinstance(sent, dict) and isinstance(parsed, dict):
-        for name in (name for name, value in sent.items() if value):
-            yield from _missing(sent[name], parsed[name]) if name in parsed else [name]
+        for name, value in sent.items():
+            if name in parsed:
+                yield from _missing(value, parsed[name])
+            elif value:
+                yield name

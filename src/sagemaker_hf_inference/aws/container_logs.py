@@ -8,7 +8,7 @@ from functools import partial
 
 from sagemaker_hf_inference.aws.account import Account, CallError, pause
 from sagemaker_hf_inference.aws.fields import Fields, given
-from sagemaker_hf_inference.aws.polling import patiently
+from sagemaker_hf_inference.aws.polling import with_retries
 from sagemaker_hf_inference.errors import AwsError
 
 JOBS = "/aws/sagemaker/TransformJobs"
@@ -35,9 +35,9 @@ def last_lines(account: Account, group: str, prefix: str, since: datetime | None
         )
         new = sorted((one["creationTime"], one["logStreamName"]) for one in streams if one["creationTime"] >= start)
         newest = {name.endswith("/data-log"): name for _, name in new}
-        ends = [
-            "\n".join([f"The last lines of {group} {one}:", *_end_of(account, group, one)]) for one in newest.values()
-        ]
+        ends = []
+        for stream in newest.values():
+            ends += [f"The last lines of {group} {stream}:", *_end_of(account, group, stream)]
     except CallError as error:
         return f"Its log, {group}, cannot be read. {error}"
     return "\n".join(ends) or f"No new instance wrote to {group}. Check the image, the role and the network."
@@ -75,7 +75,7 @@ def lines(account: Account, name: str, minutes: float | None, *, follow: bool) -
         start = max(start, max(seen.values(), default=0) - _LATE_MILLISECONDS)
         seen = {event: when for event, when in seen.items() if when >= start}
         pause()
-        events = iter(patiently(partial(_all_events, account, where, start), name))
+        events = iter(with_retries(partial(_all_events, account, where, start), name))
 
 
 def _events(account: Account, where: Fields, start: int) -> Iterator[Fields]:
@@ -87,7 +87,7 @@ def _all_events(account: Account, where: Fields, start: int) -> list[Fields]:
 
 
 def _place_of(account: Account, name: str) -> Fields:
-    """A log outlasts its endpoint, and one that is starting has none yet."""
+    """The log group and streams for a name. A log outlasts its endpoint, and one that is starting has none yet."""
     of_endpoint = {"logGroupName": endpoint_group(name)}
     for where in (of_endpoint, {"logGroupName": JOBS, "logStreamNamePrefix": f"{name}/"}):
         if account.find("logs", "describe_log_streams", limit=1, **where).get("logStreams"):

@@ -28,7 +28,7 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Starting:
+class Baseline:
     """What a new model starts from."""
 
     earlier: Fields = field(default_factory=dict)  # the model that it replaces
@@ -63,16 +63,17 @@ class Model:
         account.call("sagemaker", "create_model", **self.request)
 
 
-def plan(version: Version, container: Container, controls: Controls, override: Fields, starting: Starting) -> Model:
+def plan(version: Version, container: Container, controls: Controls, override: Fields, baseline: Baseline) -> Model:
     """Work out the model and check it. This changes nothing."""
     account = version.account
-    ours = account.given_variables = {**container.environment, **given(HF_MODEL_ID=artifacts.hub_id(container))}
-    earlier = starting.earlier.get("PrimaryContainer", {})
-    carried = variables.carried_over(earlier.get("Environment", {}), ours, starting.our_variables)
-    environment = {**starting.default_variables, **carried, **ours}
+    ours = {**container.environment, **given(HF_MODEL_ID=artifacts.hub_id(container))}
+    account.given_variables = ours
+    earlier = baseline.earlier.get("PrimaryContainer", {})
+    carried = variables.carried_over(earlier.get("Environment", {}), ours, baseline.our_variables)
+    environment = {**baseline.default_variables, **carried, **ours}
 
     replaced = ["Environment", *artifacts.DATA_FIELDS, *([] if container.multi_model else ["MultiModelConfig"])]
-    fields = merged(starting.earlier, {"PrimaryContainer": dict.fromkeys(replaced)})
+    fields = merged(baseline.earlier, {"PrimaryContainer": dict.fromkeys(replaced)})
     own = {"Image": container.image, "Environment": environment}
     fields = merged(fields, {"PrimaryContainer": own, "ExecutionRoleArn": account.role_arn(container.role)})
     fields = merged(merged(fields, controls.model_fields), override)
@@ -86,7 +87,7 @@ def plan(version: Version, container: Container, controls: Controls, override: F
     files = artifacts.plan(container, settings, version.bucket, prefix, version.scratch)
     data = artifacts.data_fields(files.uri, multi_model=container.multi_model)
     fields = merged(merged(fields, {"PrimaryContainer": data}), override)
-    model = Model(version, fields, files, {*ours, *starting.default_variables.keys() - carried.keys()})
+    model = Model(version, fields, files, {*ours, *baseline.default_variables.keys() - carried.keys()})
     api.check("CreateModel", model.request)
     if fields.get("EnableNetworkIsolation"):
         isolation.check(account, files, environment)

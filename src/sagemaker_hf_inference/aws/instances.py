@@ -31,10 +31,11 @@ class Instance:
 
     @property
     def has_local_storage(self) -> bool:
-        """Its disk has a fixed size, and encrypts itself."""
+        """Whether it has a disk of its own, which has a fixed size and encrypts itself."""
         return bool(_LOCAL_STORAGE.match(self.family))
 
     def endpoint_ami(self, image: str) -> str | None:
+        """The host image that an endpoint needs for the container's `image`, or None for SageMaker's default."""
         if self.family.startswith(("inf2", "trn")):
             return "al2-ami-sagemaker-inference-neuron-2"
         return "al2023-ami-sagemaker-inference-gpu-4-1" if self._needs_cuda_13_driver(image) else None
@@ -43,7 +44,10 @@ class Instance:
         return "al2-ami-sagemaker-batch-gpu-580" if self._needs_cuda_13_driver(image) else None
 
     def _needs_cuda_13_driver(self, image: str) -> bool:
-        """Our GPU image has CUDA 13. One whose tag names an older CUDA may hang on the new driver."""
+        """Whether to ask for the host image with the newer driver.
+
+        Our GPU image has CUDA 13. One whose tag names an older CUDA may hang on that driver.
+        """
         if _OLDER_CUDA_TAG.search(image):
             return False
         if self.family in _TOO_OLD_FOR_CUDA_13:

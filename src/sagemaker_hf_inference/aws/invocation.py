@@ -2,7 +2,7 @@
 
 from botocore.exceptions import ClientError
 
-from sagemaker_hf_inference.aws.account import Account, CallError, explained
+from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.messages import refusal
 
 
@@ -12,7 +12,7 @@ class NotReadyError(CallError):
 
 def invoke(account: Account, name: str, body: bytes, content_type: str, accept: str, target_model: str | None) -> bytes:
     which = {"EndpointName": name} | ({"TargetModel": target_model} if target_model else {})
-    with explained(f"Calling {name}"):
+    with translated_errors(f"Calling {name}"):
         client = account.client("sagemaker-runtime")
         try:
             return client.invoke_endpoint(**which, Body=body, ContentType=content_type, Accept=accept)["Body"].read()
@@ -21,6 +21,5 @@ def invoke(account: Account, name: str, body: bytes, content_type: str, accept: 
                 raise NotReadyError(f"{name} is still loading the model. Try again in a minute.") from None
             if "OriginalStatusCode" not in error.response:
                 raise
-            raise refusal(
-                error.response["OriginalStatusCode"], error.response.get("OriginalMessage", "").encode()
-            ) from None
+            message = error.response.get("OriginalMessage", "")
+            raise refusal(error.response["OriginalStatusCode"], message.encode()) from None

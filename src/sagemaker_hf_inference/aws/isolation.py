@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO
 
-from sagemaker_hf_inference.aws.account import Account, CallError, explained
+from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.aws.artifacts import Artifacts
 from sagemaker_hf_inference.errors import AwsError
 from sagemaker_hf_inference.models import archive, s3
@@ -70,10 +70,10 @@ def _requirements(account: Account, artifacts: Artifacts) -> Iterator[tuple[obje
 
 def _in_s3(account: Account, uri: str) -> bytes:
     is_prefix = uri.endswith("/")
-    bucket, key = s3.split(uri + "code/requirements.txt" * is_prefix)
+    bucket, key = s3.split(f"{uri}code/requirements.txt" if is_prefix else uri)
     if not (found := account.find("s3", "get_object", Bucket=bucket, Key=key)):
         return b""
-    with explained(f"Reading {uri}"), closing(found["Body"]) as body:
+    with translated_errors(f"Reading {uri}"), closing(found["Body"]) as body:
         return body.read(_MAX_FILE_BYTES) if is_prefix else _in_archive(body)
 
 

@@ -71,17 +71,20 @@ def read_override(override: Override | None, resources: Collection[str]) -> dict
 
 
 def _as_patch(resource: str, fields: Fields) -> Fields:
+    """Check a resource's override, and take its tags and variant out of their lists, as `fields.py` has them."""
     try:
         if isinstance(fields.get("Tags"), list):
             fields["Tags"] = {tag["Key"]: tag["Value"] for tag in fields["Tags"]}
         if isinstance(fields.get(VARIANT), list):
             (fields[VARIANT],) = fields[VARIANT]
-        parts = [dict(fields.get(name, {})) for name in (VARIANT, "PrimaryContainer", "Tags")]
+        variant, _, _ = [dict(fields.get(name, {})) for name in (VARIANT, "PrimaryContainer", "Tags")]
     except (TypeError, KeyError, ValueError):
         raise AwsError(
             f"In --override, {resource} may have one production variant, one PrimaryContainer, "
             "and Tags that each have a Key and a Value."
         ) from None
-    if ours := sorted(_OUR_NAMES & {*fields, *parts[0]} | {"Containers", "ShadowProductionVariants"} & {*fields}):
+    names = _OUR_NAMES & {*fields, *variant}
+    more_containers = {"Containers", "ShadowProductionVariants"} & {*fields}
+    if ours := sorted(names | more_containers):
         raise AwsError(f"--override cannot set {ours[0]}: this command names its resources, and runs one container.")
     return fields

@@ -18,7 +18,8 @@ class LostContactError(AwsError):
     """The work goes on at AWS, but we can no longer see it. Nothing is taken back."""
 
 
-def patiently(read: Callable[[], _Result], name: str) -> _Result:
+def with_retries(read: Callable[[], _Result], name: str) -> _Result:
+    """Call `read` until it works, or give up watching the endpoint or job `name`."""
     for attempt in range(MAX_FAILED_POLLS):
         try:
             return read()
@@ -42,10 +43,11 @@ def wait(
     """Poll until `field` is not `busy`. Just after a change, a read may still show the state before it: `is_stale`."""
     shown, stale_polls = None, 0
     while True:
-        state = patiently(describe, name)
+        state = with_retries(describe, name)
         if state.get(field) in busy:
             if state[field] != shown:
-                print(f"{(shown := state[field])}; this usually takes some minutes", file=sys.stderr)
+                shown = state[field]
+                print(f"{shown}; this usually takes some minutes", file=sys.stderr)
         elif not is_stale(state) or (stale_polls := stale_polls + 1) > _MAX_STALE_POLLS:
             return state
         pause()

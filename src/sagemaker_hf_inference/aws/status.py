@@ -77,7 +77,7 @@ def _of_variant(account: Account, endpoint: Fields, variant: Fields) -> Iterator
 def _of_scaling(target: Target) -> Iterator[Fact]:
     if scaling := target.read():
         rules = ", ".join(scaling.policies) or "no policy"
-        suspended = "; suspended" * any(scaling.suspended.values())
+        suspended = "; suspended" if any(scaling.suspended.values()) else ""
         yield "Autoscaling", f"{scaling.min_instances} to {scaling.max_instances}, by {rules}{suspended}"
 
 
@@ -98,7 +98,7 @@ def _of_alarms(account: Account, endpoint: Fields) -> Iterator[Fact]:
 
 
 def _if_readable(title: str, read: Callable[[], Iterable[Fact]]) -> Iterator[Fact]:
-    """One permission that is missing should not hide the rest."""
+    """The facts from `read`, or why they cannot be read, so that one missing permission does not hide the rest."""
     try:
         yield from read()
     except CallError as error:

@@ -4,13 +4,13 @@ import tempfile
 from functools import cached_property, partial
 from pathlib import Path
 
-from sagemaker_hf_inference.aws.account import Account, explained
+from sagemaker_hf_inference.aws.account import Account, translated_errors
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.progress import progress_bar
 
-_MARK = {"uploaded-by": "sagemaker-hf"}
+_METADATA = {"uploaded-by": "sagemaker-hf"}
 
 
 class Bucket:
@@ -36,7 +36,8 @@ class Bucket:
     def create_if_needed(self, undo: Undo) -> None:
         if self._given_name or not self._is_needed:
             return
-        account, (name, _) = self._account, s3.split(self.uri(""))
+        account = self._account
+        name, _ = s3.split(self.uri(""))
         if not account.find("s3", "head_bucket", Bucket=name, **self._owner):
             delete = partial(account.remove, "s3", "delete_bucket", Bucket=name, **self._owner)
             undo.add_removal(f"the bucket {name}", delete)
@@ -45,19 +46,21 @@ class Bucket:
 
     def upload(self, undo: Undo, source: Path | LocalModel, uri: str, kms_key: str | None) -> None:
         """Upload a file, or a model's folder once it is packed."""
-        account, (bucket, key) = self._account, s3.split(uri)
+        account = self._account
+        bucket, key = s3.split(uri)
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
-        where = {"Bucket": bucket, "Key": key, "ExtraArgs": {"Metadata": _MARK, **self._owner, **encryption}}
+        where = {"Bucket": bucket, "Key": key, "ExtraArgs": {"Metadata": _METADATA, **self._owner, **encryption}}
         if account.dry_run:
             shown = str(source) if isinstance(source, Path) else f"{source.folder}, packed"
             account.call("s3", "upload_file", Filename=shown, **where)
             return
         with tempfile.TemporaryDirectory() as scratch:
             if isinstance(source, LocalModel):
-                model, source = source, Path(scratch, "model.tar.gz")
-                archive.pack(Path(model.folder), source, model.script)
+                packed = Path(scratch, "model.tar.gz")
+                archive.pack(Path(source.folder), packed, source.script)
+                source = packed
             undo.add_removal(uri, partial(remove, account, uri))
-            with progress_bar(f"Uploading to {uri}", source.stat().st_size) as advance, explained("The upload"):
+            with progress_bar(f"Uploading to {uri}", source.stat().st_size) as advance, translated_errors("The upload"):
                 account.client("s3").upload_file(str(source), Callback=advance, **where)
 
 
@@ -65,5 +68,5 @@ def remove(account: Account, uri: str) -> None:
     """Delete our uploads at `uri` or below it. What others have added there stays."""
     bucket, prefix = s3.split(uri)
     for entry in account.find_all("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix):
-        if account.find("s3", "head_object", Bucket=bucket, Key=entry["Key"]).get("Metadata") == _MARK:
+        if account.find("s3", "head_object", Bucket=bucket, Key=entry["Key"]).get("Metadata") == _METADATA:
             account.call("s3", "delete_object", Bucket=bucket, Key=entry["Key"])

@@ -29,7 +29,10 @@ def record(names: Collection[str]) -> dict[str, str]:
 
 
 def set_by_us(environment: Mapping[str, str], tags: Mapping[str, str], *, is_our_model: bool) -> set[str]:
-    """A model of ours with no record is from a release that carried nothing over."""
+    """The names that `record` put in a model's tags.
+
+    A model of ours with no record is from a release that carried nothing over, so all its variables count.
+    """
     parts = [value for key, value in sorted(tags.items()) if key.startswith(_RECORD_TAG)]
     return set("".join(parts).split(":") if parts else environment if is_our_model else ())
 
@@ -68,5 +71,6 @@ def masked(fields: Any, given: Mapping[str, str]) -> Any:
 
 
 def shown(name: str, value: str, given: Mapping[str, str]) -> str:
+    """A variable's value as it may be printed: only a setting, or what this command was given, and never a secret."""
     is_plain = name.startswith(_SETTING_PREFIXES) or given.get(name) == value
     return value if is_plain and not _SECRET_NAME.search(name) else "****"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.aws.account import Account, CallError, explained
+from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.csv_reader import normal_name, read_csv
 from sagemaker_hf_inference.codecs.files import content_type_of_file
@@ -75,7 +75,8 @@ def inspect(
         raise AwsError(f"There is nothing at {source}. Give a file, or the prefix of several.")
     keys = list(sizes) or [prefix]
     _require_alike(keys, source, by_ending=not content_type)
-    media = media_types.MediaType.parse(content_type := content_type or _type_of(keys[0]))
+    content_type = content_type or _type_of(keys[0])
+    media = media_types.MediaType.parse(content_type)
     if charset and not media.parameter("charset"):
         content_type += f"; charset={charset}"
     inputs = Inputs(len(sizes), content_type, _is_gzip(keys[0]))
@@ -100,8 +101,8 @@ def inspect(
     _require_fit(longest, "line", source)
     # No more than the longest line needs: a megabyte of short texts is already ten thousand of them.
     megabytes = min(longest // _MB + 1, MAX_PAYLOAD_MB)
-    told = {"SAGEMAKER_HF_CSV_HEADER": header} if header else lines
-    return replace(inputs, is_split=True, payload_megabytes=megabytes, variables=told)
+    variables = {"SAGEMAKER_HF_CSV_HEADER": header} if header else lines
+    return replace(inputs, is_split=True, payload_megabytes=megabytes, variables=variables)
 
 
 def _is_gzip(key: str) -> bool:
@@ -117,12 +118,13 @@ def _type_of(key: str) -> str:
 
 
 def _require_alike(keys: list[str], source: str, *, by_ending: bool) -> None:
-    """A job reads all its files in one way, and would take a second kind's lines for texts."""
+    """Refuse files of several kinds. A job reads all in one way, and would take a second kind's lines for texts."""
     kinds = {}
     for key in keys if by_ending else []:
         kind = _type_of(key)
         if kind != media_types.JSON or mimetypes.guess_type(_name_of(key))[0]:  # else the ending says nothing
-            kinds[{media_types.JSON_LINES: media_types.JSON}.get(kind, kind) if kind in _BY_LINE else ""] = key
+            read_as = media_types.JSON if kind == media_types.JSON_LINES else kind
+            kinds[read_as if kind in _BY_LINE else "whole files"] = key
     for examples in ({_is_gzip(key): key for key in keys}, kinds):
         if len(examples) > 1:
             raise AwsError(
@@ -154,7 +156,10 @@ def _scan(account: Account, bucket: str, keys: list[str]) -> Iterator[_Scan]:
 
 def _chunks(account: Account, bucket: str, key: str) -> Generator[bytes, None, None]:
     uri = f"s3://{bucket}/{key}"
-    with explained(f"Reading {uri}"), closing(account.client("s3").get_object(Bucket=bucket, Key=key)["Body"]) as body:
+    with (
+        translated_errors(f"Reading {uri}"),
+        closing(account.client("s3").get_object(Bucket=bucket, Key=key)["Body"]) as body,
+    ):
         stream = gzip.GzipFile(fileobj=body) if _is_gzip(key) else body
         try:
             yield from iter(partial(stream.read, _CHUNK), b"")
@@ -165,14 +170,18 @@ def _chunks(account: Account, bucket: str, key: str) -> Generator[bytes, None, N
 def _header(scans: list[_Scan], charset: str | None, settings: Settings) -> str | None:
     """The header that the files share. The container must be told, since only a file's first part has it."""
     line, names = _first_row(scans[0], charset, settings)
-    for scan in scans[1:] if names else []:
+    if not names:
+        return None
+    for scan in scans[1:]:
         other = _first_row(scan, charset, settings, is_strict=False)[1]
         if other and other != names:
             raise AwsError(f"{scans[0].uri} and {scan.uri} have different headers. Run a job for each kind of file.")
         if not other:
             logger.warning("%s has no header that we know, so its columns are read as in %s", scan.uri, scans[0].uri)
     # A variable loses the white space around it, and so the empty first column that pandas writes.
-    return '""' * line.startswith("\t") + line + '""' * line.endswith("\t") if names else None
+    before = '""' if line.startswith("\t") else ""
+    after = '""' if line.endswith("\t") else ""
+    return before + line + after
 
 
 def _first_row(

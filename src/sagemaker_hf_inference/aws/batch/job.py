@@ -40,7 +40,8 @@ class Job:
 
 def transform(account: Account, job: Job, container: Container, controls: Controls) -> None:
     """Run a job over the files under its source. Only its answers are left behind."""
-    name, override = versions.new_name(job.name), read_override(job.override, ("Model", "TransformJob"))
+    name = versions.new_name(job.name)
+    override = read_override(job.override, ("Model", "TransformJob"))
     files = inputs.inspect(account, job.source, job.content_type, job.encoding, dict(container.environment))
     environment = files.variables | dict(container.environment)
     # A job's own variables may be ten times as long as a model's, but it can have only a few.
@@ -49,12 +50,11 @@ def transform(account: Account, job: Job, container: Container, controls: Contro
 
     with tempfile.TemporaryDirectory() as scratch:
         version = containers.Version(account, Bucket(account, job.bucket), job.name, name, Path(scratch))
-        model = containers.plan(version, container, controls, override["Model"], containers.Starting())
+        model = containers.plan(version, container, controls, override["Model"], containers.Baseline())
         if "ModelDataSource" in model.container:
             raise AwsError("SageMaker cannot run a batch job on a model in an S3 prefix. Give a .tar.gz or a folder.")
-        fields = merged(
-            _fields(job, files, controls, container.image) | given(Environment=long), override["TransformJob"]
-        )
+        fields = _fields(job, files, controls, container.image) | given(Environment=long)
+        fields = merged(fields, override["TransformJob"])
         ours = {"TransformJobName": name, "ModelName": name, "Tags": {versions.OWNER_TAG: job.name}}
         request = as_request(merged(fields, ours))
         api.check("CreateTransformJob", request)
@@ -68,7 +68,9 @@ def transform(account: Account, job: Job, container: Container, controls: Contro
 
 
 def _fields(job: Job, files: inputs.Inputs, controls: Controls, image: str) -> Fields:
-    instance, count, key = Instance(job.instance_type), job.instances, controls.kms_key
+    instance = Instance(job.instance_type)
+    count = job.instances
+    key = controls.kms_key
     if 0 < files.files < count:
         print(f"SageMaker shares out whole files, so only {files.files} instances are started", file=sys.stderr)
         count = files.files
@@ -102,7 +104,7 @@ def _run(account: Account, undo: Undo, request: Fields) -> None:
     describe = partial(account.find, "sagemaker", "describe_transform_job", TransformJobName=name)
 
     def stop() -> None:
-        if polling.patiently(describe, name).get("TransformJobStatus") == "InProgress":
+        if polling.with_retries(describe, name).get("TransformJobStatus") == "InProgress":
             account.call("sagemaker", "stop_transform_job", TransformJobName=name)
 
     undo.add(f"stop the job {name}", stop)
@@ -114,7 +116,7 @@ def _run(account: Account, undo: Undo, request: Fields) -> None:
     if state.get("TransformJobStatus") != "Completed":
         reason = state.get("FailureReason", "it was stopped")
         log = container_logs.last_lines(account, container_logs.JOBS, f"{name}/")
-        advice = f"\nIf a line is longer than {request.get('MaxPayloadInMB')} MB, raise --max-payload."
-        raise AwsError(
-            f"The job {name} did not complete: {reason}\n{log}{advice * ('payload' in (reason + log).lower())}"
-        )
+        message = f"The job {name} did not complete: {reason}\n{log}"
+        if "payload" in (reason + log).lower():
+            message += f"\nIf a line is longer than {request.get('MaxPayloadInMB')} MB, raise --max-payload."
+        raise AwsError(message)

@@ -69,7 +69,7 @@ def describe(account: Account, names: Collection[str], kind: str = "MetricAlarm"
 
 
 def describe_either_kind(account: Account, names: Collection[str], ours: Collection[str]) -> dict[str, Fields]:
-    """Composite alarms are asked for only where one may be, which none of `ours` is."""
+    """Metric and composite alarms by name. The second call is saved for `ours`, which are never composite."""
     found = describe(account, names)
     return found | describe(account, {*names} - {*found, *ours}, "CompositeAlarm")
 

@@ -63,19 +63,36 @@ def deploy(
     The arguments are the flags of `sagemaker-hf deploy`; see docs/endpoints.md. An update first prints what it changes.
     """
     environment = variables.from_flags(env, HF_TASK=task, SAGEMAKER_HF_SERVER=server, SAGEMAKER_HF_PRECISION=precision)
-    network = _listed(subnets), _listed(security_groups), network_isolation
-    options = plan.Options(
-        Container(str(model), image, role, environment, code, multi_model),
-        Controls(*network, kms_key, tags or {}, capture, ami_version),
-        Hosting(
-            instance_type, min_instances, max_instances, scaling_target, volume_size, startup_timeout, download_timeout,
-            serverless, memory, max_concurrency, asynchronous or bool(async_output), async_output, multi_model,
-        ),
-        Safeguards(canary, _listed(alarms), create_alarms, alarm_latency, test_request, target_model),
-        read_override(override, existing.RESOURCES),
-        _listed(unset),
-    )  # fmt: skip
-    version_name, account = versions.new_name(name), Account(region, dry_run=dry_run)
+    container = Container(str(model), image, role, environment, code, multi_model)
+    controls = Controls(
+        subnets=_listed(subnets),
+        security_groups=_listed(security_groups),
+        network_isolation=network_isolation,
+        kms_key=kms_key,
+        tags=tags or {},
+        capture=capture,
+        ami_version=ami_version,
+    )
+    hosting = Hosting(
+        instance_type=instance_type,
+        min_instances=min_instances,
+        max_instances=max_instances,
+        scaling_target=scaling_target,
+        volume_size=volume_size,
+        startup_timeout=startup_timeout,
+        download_timeout=download_timeout,
+        serverless=serverless,
+        memory=memory,
+        max_concurrency=max_concurrency,
+        asynchronous=asynchronous or bool(async_output),
+        async_output=async_output,
+        multi_model=multi_model,
+    )
+    safeguards = Safeguards(canary, _listed(alarms), create_alarms, alarm_latency, test_request, target_model)
+    patches = read_override(override, existing.RESOURCES)
+    options = plan.Options(container, controls, hosting, safeguards, patches, _listed(unset))
+    version_name = versions.new_name(name)
+    account = Account(region, dry_run=dry_run)
     with tempfile.TemporaryDirectory() as scratch:
         planned = plan.make(Version(account, Bucket(account, bucket), name, version_name, Path(scratch)), options)
         if planned.before:

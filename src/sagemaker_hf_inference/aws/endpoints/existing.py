@@ -20,7 +20,7 @@ _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 
 @dataclass
 class Existing:
-    """Empty where there is no endpoint yet."""
+    """An endpoint as it is before the deployment. Empty, and false, where there is none yet."""
 
     description: Fields = field(default_factory=dict)
     resources: dict[str, Fields] = field(default_factory=lambda: {name: {} for name in RESOURCES})
@@ -80,12 +80,11 @@ def read(account: Account, name: str) -> Existing:
 
     config[VARIANT] = merged(config[VARIANT][0], {"ModelName": None})
     config = merged(config, _live_capture(endpoint, config))
+    guardrails = given(DeploymentConfig=endpoint.get("LastDeploymentConfig"))
     resources = {
         "Model": _as_created("Model", merged(model, {"Containers": None, "PrimaryContainer": container}), model_tags),
         "EndpointConfig": _as_created("EndpointConfig", config, config_tags),
-        "Endpoint": _as_created(
-            "Endpoint", given(DeploymentConfig=endpoint.get("LastDeploymentConfig")), endpoint_tags
-        ),
+        "Endpoint": _as_created("Endpoint", guardrails, endpoint_tags),
     }
     is_ours = versions.is_ours(name, model["ModelName"], model_tags)
     ours = variables.set_by_us(container.get("Environment", {}), model_tags, is_our_model=is_ours)
@@ -109,9 +108,9 @@ def _live_capture(endpoint: Fields, config: Fields) -> Fields:
         DestinationS3Uri=live.get("DestinationS3Uri"),
         KmsKeyId=live.get("KmsKeyId"),
     )
-    return {
-        "DataCaptureConfig": capture | ({} if "DataCaptureConfig" in config else {"CaptureOptions": CAPTURE_OPTIONS})
-    }
+    if "DataCaptureConfig" not in config:
+        capture["CaptureOptions"] = CAPTURE_OPTIONS
+    return {"DataCaptureConfig": capture}
 
 
 def _require_one_variant(name: str, config: Fields) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from sagemaker_hf_inference.aws import api, containers, versions
-from sagemaker_hf_inference.aws.containers import Model, Starting, Version
+from sagemaker_hf_inference.aws.containers import Baseline, Model, Version
 from sagemaker_hf_inference.aws.endpoints import alarms, config, existing, guardrails, policies, unset
 from sagemaker_hf_inference.aws.endpoints.existing import Existing
 from sagemaker_hf_inference.aws.endpoints.options import Hosting, Safeguards
@@ -36,10 +36,10 @@ class Plan:
     config: Fields
     endpoint: Fields
     target: Target
-    scaling_before: Scaling | None
-    scaling: Scaling | None
     alarms: dict[str, Fields]  # ours, that must exist
     smoke_test: SmokeTest | None
+    scaling_before: Scaling | None
+    scaling: Scaling | None = None
 
     @property
     def config_request(self) -> Fields:
@@ -64,27 +64,27 @@ def make(version: Version, options: Options) -> Plan:
     _check_change_of_kind(before, options, name)
     kept = unset.without(before.resources, options.unset)
 
-    starting = Starting(kept["Model"], before.our_variables, hosting.default_variables)
-    model = containers.plan(version, options.container, options.controls, options.override["Model"], starting)
+    baseline = Baseline(kept["Model"], before.our_variables, hosting.default_variables)
+    model = containers.plan(version, options.container, options.controls, options.override["Model"], baseline)
 
     target = Target(account, name, before.variant.get("VariantName", config.DEFAULT_VARIANT))
     scaling_before = target.read() if "InstanceType" in before.variant else None
     kept_scaling = None if unset.AUTOSCALING in options.unset else scaling_before
     count = policies.instance_count(hosting, kept_scaling, before.instances)
-    settings = config.plan(kept["EndpointConfig"], hosting, options.controls, model, count)
-    settings = merged(settings, options.override["EndpointConfig"])
+    endpoint_config = config.plan(kept["EndpointConfig"], hosting, options.controls, model, count)
+    endpoint_config = merged(endpoint_config, options.override["EndpointConfig"])
 
     own_alarms = {}
     if safeguards.create_alarms:
         latency = safeguards.alarm_latency
         own_alarms = alarms.for_health(account, name, target.variant, latency, asynchronous=hosting.asynchronous)
-    shifting = kept["Endpoint"].get("DeploymentConfig", {})
-    shifting = guardrails.plan(shifting, safeguards, own_alarms, ends_canary=unset.CANARY in options.unset)
+    earlier = kept["Endpoint"].get("DeploymentConfig", {})
+    deployment_config = guardrails.plan(earlier, safeguards, own_alarms, ends_canary=unset.CANARY in options.unset)
     endpoint = merged(kept["Endpoint"], {"DeploymentConfig": None, "Tags": options.controls.tags})
-    endpoint = merged(endpoint | given(DeploymentConfig=shifting), options.override["Endpoint"])
+    endpoint = merged(endpoint | given(DeploymentConfig=deployment_config), options.override["Endpoint"])
 
     test = SmokeTest.plan(version, safeguards, hosting)
-    plan = Plan(version, before, model, settings, endpoint, target, scaling_before, None, own_alarms, test)
+    plan = Plan(version, before, model, endpoint_config, endpoint, target, own_alarms, test, scaling_before)
     _check(plan, safeguards)
     _add_scaling(plan, options)
     return plan
@@ -107,9 +107,9 @@ def _check(plan: Plan, safeguards: Safeguards) -> None:
     # Also in an update, since this one has the tags.
     api.check("CreateEndpoint", plan.endpoint_request | as_request({"Tags": plan.endpoint["Tags"]}))
     config.check(plan.config, plan.model)
-    shifting = plan.endpoint.get("DeploymentConfig", {})
-    guardrails.check(shifting, safeguards, plan.config[VARIANT], is_update=bool(plan.before))
-    guardrails.check_alarms(plan.version.account, shifting, plan.alarms, is_update=bool(plan.before))
+    deployment_config = plan.endpoint.get("DeploymentConfig", {})
+    guardrails.check(deployment_config, safeguards, plan.config[VARIANT], is_update=bool(plan.before))
+    guardrails.check_alarms(plan.version.account, deployment_config, plan.alarms, is_update=bool(plan.before))
 
 
 def _add_scaling(plan: Plan, options: Options) -> None:
@@ -125,7 +125,7 @@ def _add_scaling(plan: Plan, options: Options) -> None:
         was_asynchronous="AsyncInferenceConfig" in plan.before.resources["EndpointConfig"],
         resets_target=unset.SCALING_TARGET in options.unset,
     )
-    if plan.scaling and policies.WAKE in plan.scaling.policies:
+    if policies.has_wake_policy(plan.scaling):
         wake = alarms.for_waking(plan.version.owner)
         if not alarms.describe(plan.version.account, [wake["AlarmName"]]):
             plan.alarms[wake["AlarmName"]] = wake

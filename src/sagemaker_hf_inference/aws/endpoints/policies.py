@@ -38,7 +38,7 @@ def bounds(hosting: Hosting, earlier: Scaling | None) -> tuple[int, int] | None:
 
 
 def instance_count(hosting: Hosting, earlier: Scaling | None, running: int) -> int:
-    """An update keeps the instances that are running, within the bounds. It starts one at least, to prove itself."""
+    """How many instances to start: as many as are running, within the bounds, and one at least to try the model."""
     low, high = bounds(hosting, earlier) or (1, running)
     return max(1, low, min(running, high))
 
@@ -46,6 +46,10 @@ def instance_count(hosting: Hosting, earlier: Scaling | None, running: int) -> i
 def is_fixed(hosting: Hosting, earlier: Scaling | None) -> bool:
     """Whether the options ask for one number of instances."""
     return hosting.has_bounds and len(set(bounds(hosting, earlier) or ())) == 1
+
+
+def has_wake_policy(scaling: Scaling | None) -> bool:
+    return scaling is not None and WAKE in scaling.policies
 
 
 def plan(

@@ -18,11 +18,19 @@ from sagemaker_hf_inference.errors import AwsError
 
 logger = logging.getLogger(__name__)
 
+_KEEP_INSTANCE_COUNT = {
+    "RetainAllVariantProperties": True,
+    "ExcludeRetainedVariantProperties": [{"VariantPropertyType": "DataCaptureConfig"}],
+}
+
 
 class Rollout:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._before = plan, plan.before.description
-        self._account, self._name, self._version = plan.version.account, plan.version.owner, plan.version.name
+        self._plan = plan
+        self._before = plan.before.description
+        self._account = plan.version.account
+        self._name = plan.version.owner
+        self._version = plan.version.name
         self._started: datetime | None = None  # once SageMaker has accepted the change, by its clock
 
     def run(self) -> None:
@@ -71,9 +79,8 @@ class Rollout:
         self._started = parsedate_to_datetime(date) if date else datetime.now(timezone.utc).replace(microsecond=0)
         after = self._settled()
         if not _serves(after, self._version):  # a failed update ends InService too, on the configuration that it had
-            raise self._failure(
-                f"{self._name} did not come up: {after.get('FailureReason', 'SageMaker gave no reason')}"
-            )
+            reason = after.get("FailureReason", "SageMaker gave no reason")
+            raise self._failure(f"{self._name} did not come up: {reason}")
 
     def _settled(self) -> Fields:
         return existing.settled(
@@ -89,7 +96,8 @@ class Rollout:
             self._account.call("sagemaker", "delete_endpoint", EndpointName=self._name)
 
     def _roll_back(self) -> None:
-        account, before, old = self._account, self._plan.before, self._before["EndpointConfigName"]
+        account, before = self._account, self._plan.before
+        old = self._before["EndpointConfigName"]
         failed = self._settled()
         if failed.get("EndpointStatus") == "UpdateRollbackFailed":
             raise AwsError("SageMaker's own rollback failed.")
@@ -98,16 +106,9 @@ class Rollout:
         print(f"Returning {self._name} to {old}", file=sys.stderr)
         # The old configuration has the number of instances that it started with, which may be far too few by now.
         is_resized = before.instances != before.variant.get("InitialInstanceCount", 0)
-        keep = {"RetainAllVariantProperties": True}
-        keep_count = keep | {"ExcludeRetainedVariantProperties": [{"VariantPropertyType": "DataCaptureConfig"}]}
+        retained = _KEEP_INSTANCE_COUNT if is_resized else {}
         # With no canary and no alarms: those would slow the way back, or block it as they fire.
-        account.call(
-            "sagemaker",
-            "update_endpoint",
-            EndpointName=self._name,
-            EndpointConfigName=old,
-            **(keep_count if is_resized else {}),
-        )
+        account.call("sagemaker", "update_endpoint", EndpointName=self._name, EndpointConfigName=old, **retained)
         back = existing.settled(account, self._name, partial(_is_same, failed))
         if not _serves(back, old):
             raise AwsError(back.get("FailureReason", "SageMaker gave no reason."))
@@ -125,13 +126,11 @@ class Rollout:
 
     def _remove_what_it_replaced(self) -> None:
         plan = self._plan
-        woke, wakes = (policies.WAKE in (one.policies if one else ()) for one in (plan.scaling_before, plan.scaling))
+        old = self._before["EndpointConfigName"]
         try:
-            if woke and not wakes:
+            if policies.has_wake_policy(plan.scaling_before) and not policies.has_wake_policy(plan.scaling):
                 alarms.remove(self._account, [alarms.name_of(self._name, "wake")])
-            remove_version(
-                self._account, self._name, self._before["EndpointConfigName"], plan.model.artifacts.uri or ""
-            )
+            remove_version(self._account, self._name, old, still_used=plan.model.artifacts.uri or "")
         except AwsError as error:
             logger.warning("The update is done, but the version before it was not removed. %s", error)
 

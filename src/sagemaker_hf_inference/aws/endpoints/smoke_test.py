@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sagemaker_hf_inference.aws import invocation, polling, uploads
-from sagemaker_hf_inference.aws.account import Account, CallError, explained, pause
+from sagemaker_hf_inference.aws.account import Account, CallError, pause, translated_errors
 from sagemaker_hf_inference.aws.container_logs import printable
 from sagemaker_hf_inference.aws.containers import Version
 from sagemaker_hf_inference.aws.endpoints.options import Hosting, Safeguards
@@ -84,7 +84,7 @@ class SmokeTest:
             "sagemaker-runtime", "invoke_endpoint_async", EndpointName=name, InputLocation=uri, ContentType=content_type
         )
         for _ in range(_ANSWER_POLLS):
-            if outcome := polling.patiently(partial(_outcome, account, places), name):
+            if outcome := polling.with_retries(partial(_outcome, account, places), name):
                 place, failure = outcome
                 try:
                     uploads.remove(account, uri)
@@ -102,7 +102,7 @@ def _outcome(account: Account, places: Fields) -> tuple[str, str | None] | None:
         return places["OutputLocation"], None
     place = places.get("FailureLocation")
     if place and (found := account.find("s3", "get_object", **_object(place))):
-        with explained(f"Reading {place}"), closing(found["Body"]) as body:
+        with translated_errors(f"Reading {place}"), closing(found["Body"]) as body:
             return place, printable(message_in(body.read(_MAX_ERROR_BYTES))) or "SageMaker gave no reason."
     return None
 
