@@ -43,8 +43,8 @@ def read_audio(data: bytes, rate: int, budget: Budget) -> NDArray[np.float32]:
 
     parts: list[Any] = []
     with opened(data, "audio") as container:
-        # Joined files may differ in rate or channels, and a resampler takes one form.
-        for _, frames in groupby(_frames(container, budget), _form_of):
+        # Joined files may differ in rate or channels, and a resampler takes one format.
+        for _, frames in groupby(_frames(container, budget), _format_of):
             # Channels are averaged here: FFmpeg's own mix of float samples would make stereo louder.
             resampler = av.AudioResampler(format="flt", rate=rate)
             pieces = (piece for frame in chain(frames, [None]) for piece in resampler.resample(frame))
@@ -76,7 +76,7 @@ def _frames(container: Any, budget: Budget) -> Iterator[Any]:
         )
 
 
-def _form_of(frame: Any) -> tuple[Any, ...]:
+def _format_of(frame: Any) -> tuple[Any, ...]:
     return frame.sample_rate, frame.format.name, frame.layout.name
 
 
@@ -115,7 +115,8 @@ def to_mono(samples: NDArray[Any], rate: int, wanted_rate: int) -> NDArray[np.fl
     if rate == wanted_rate:
         return mono
     frame = av.AudioFrame.from_ndarray(mono[np.newaxis], format="flt", layout="mono")
-    frame.sample_rate, resampler = rate, av.AudioResampler(format="flt", layout="mono", rate=wanted_rate)
+    frame.sample_rate = rate
+    resampler = av.AudioResampler(format="flt", layout="mono", rate=wanted_rate)
     pieces = [piece.to_ndarray()[0] for given in (frame, None) for piece in resampler.resample(given)]
     return np.concatenate(pieces or [mono[:1]])
 

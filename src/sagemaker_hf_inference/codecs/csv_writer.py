@@ -34,7 +34,8 @@ def as_one_dict(prediction: Any) -> Mapping[str, Any]:
 
 
 def write_csv(dicts: Iterable[Mapping[str, Any]], settings: Settings, *, header: bool = True) -> bytes:
-    rows, escape_formulas = list(dicts), settings.csv_escape_formulas
+    rows = list(dicts)
+    escape_formulas = settings.csv_escape_formulas
     names = list(dict.fromkeys(name for row in rows for name in row))
     Limit.ANSWER_BYTES.check(len(rows) * len(names), settings)  # each row has a cell for every other row's keys
     buffer = io.StringIO()
@@ -48,8 +49,8 @@ def write_csv(dicts: Iterable[Mapping[str, Any]], settings: Settings, *, header:
 def cell_text(value: Any, escape_formulas: bool) -> str:
     value = _as_python(value)
     if isinstance(value, str):
-        runs = escape_formulas and _FORMULA_START.match(value) and not _NUMBER.fullmatch(value.strip())
-        return "'" + value if runs else value
+        needs_escape = escape_formulas and _FORMULA_START.match(value) and not _NUMBER.fullmatch(value.strip())
+        return "'" + value if needs_escape else value
     if value is None:
         return ""
     return str(value) if isinstance(value, int | float) else write_json(value).decode().strip('"')

@@ -26,7 +26,7 @@ def encode(
         return only.tokens, media_types.EVENTS
     chosen = negotiate(accept, [*WRITABLE, *_also_writable(only)])
     if chosen.kind not in WRITABLE:
-        return _in_own_form(only, chosen.kind), chosen.name
+        return _in_own_format(only, chosen.kind), chosen.name
     if chosen.kind == media_types.CSV:
         return _csv(predictions, request, settings), chosen.name
     if chosen.kind == media_types.JSON_LINES or request.is_lines:
@@ -46,7 +46,7 @@ def _also_writable(prediction: Any) -> tuple[str, ...]:
     return () if prediction is None else (media_types.NPY,)
 
 
-def _in_own_form(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
+def _in_own_format(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
     if kind == media_types.EVENTS:
         return write_events(prediction)
     if image := images.as_image(prediction):

@@ -40,17 +40,16 @@ def read_samples(path: Path, settings: Settings) -> list[Any]:
 
 def read_sample_bodies(path: Path, settings: Settings, content_type: str | None) -> list[tuple[bytes, str]]:
     """The samples as bodies, each with its type. With `content_type`, each line is one as it stands."""
-    settings = replace(settings, **UNLIMITED_ROWS)
+    from sagemaker_hf_inference.codecs.json_format import write_json  # it brings Pillow, which `--help` does not need
 
-    from sagemaker_hf_inference.codecs.json_format import write_json
+    settings = replace(settings, **UNLIMITED_ROWS)
 
     def bodies_in(file: Path) -> list[tuple[bytes, str]]:
         if path.is_dir():
             return [(file.read_bytes(), content_type or content_type_of_file(file, b""))]
         if content_type:
-            return [
-                (line.encode(), content_type) for line in split_lines(decode_text(file.read_bytes())) if line.strip()
-            ]
+            lines = split_lines(decode_text(file.read_bytes()))
+            return [(line.encode(), content_type) for line in lines if line.strip()]
         return [(write_json(request), media_types.JSON) for request in _requests_in(file, settings)]
 
     return _read_each(path, bodies_in)

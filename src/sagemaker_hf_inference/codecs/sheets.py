@@ -17,7 +17,7 @@ _MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
 _MAX_EXACT_NUMBER = 10**15  # Excel keeps 15 digits
 
 
-def form_of(start: bytes) -> str | None:
+def format_of(start: bytes) -> str | None:
     """What a file is, by its first bytes. None is text."""
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InferenceError("It is an .xls workbook, or has a password. Save it as .xlsx without one.")

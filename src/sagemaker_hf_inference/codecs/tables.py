@@ -20,14 +20,16 @@ from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
 _HEAD_LINES = 2000  # in which the header and the delimiter must show
-_PIECE_ROWS = 256
+_CHUNK_ROWS = 256
 _MAX_ROW_LENGTH = 2**24
 CSV, JSON_LINES = "csv", "jsonl"
-_OF_A_REQUEST = ("inputs", "parameters", "stream")
+_REQUEST_FIELDS = ("inputs", "parameters", "stream")
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The flags that say how a file is read."""
+
     encoding: str | None = None
     sheet: str | None = None
     with_columns: bool = False  # a request has the row's other columns beside "inputs"
@@ -35,7 +37,7 @@ class Reading:
 
 @dataclass
 class Row:
-    kept: Any  # its cells, or its record
+    original: Any  # its cells, or its record
     request: bytes
 
 
@@ -45,40 +47,40 @@ class TableFile:
             start = file.read(64)
         self.path, self.reading = path, reading
         kind = content_type_of_file(path, start)
-        with self._explained():
-            self.form = sheets.form_of(start) or (
-                JSON_LINES if kind in (media_types.JSON, media_types.JSON_LINES) else CSV
-            )
-        if reading.sheet and self.form != sheets.WORKBOOK:
+        text_format = JSON_LINES if kind in (media_types.JSON, media_types.JSON_LINES) else CSV
+        with self._as_startup_errors():
+            self.format = sheets.format_of(start) or text_format
+        if reading.sheet and self.format != sheets.WORKBOOK:
             raise StartupError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
-        self.has_cells = self.form in (CSV, sheets.WORKBOOK)  # under a header, rather than records
+        self.has_cells = self.format in (CSV, sheets.WORKBOOK)  # under a header, rather than records
         self.encoding = encoding_of(start, reading.encoding)
         self._settings = replace(settings, batch_job=False, **UNLIMITED_ROWS)
         self.header: Header | None = None
         self.other_columns: dict[str, None] = {}  # those beside the input, of the rows so far
-        self._is_plain_text = self.form == CSV and kind == media_types.TEXT
+        self._is_plain_text = self.format == CSV and kind == media_types.TEXT
 
     @property
     def names(self) -> list[str]:
         return (self.header and self.header.names) or ["inputs"]
 
-    def record_of(self, kept: Any) -> dict[str, Any]:
+    def record_of(self, original: Any) -> dict[str, Any]:
         if self.has_cells:
-            return {name.strip(): cell for name, cell in zip_longest(self.names, kept, fillvalue="") if name.strip()}
-        return kept if isinstance(kept, dict) else {"inputs": kept}
+            cells = zip_longest(self.names, original, fillvalue="")
+            return {name.strip(): cell for name, cell in cells if name.strip()}
+        return original if isinstance(original, dict) else {"inputs": original}
 
     def rows(self) -> Iterator[Row]:
-        with self._explained():
-            if self.form == sheets.WORKBOOK:
+        with self._as_startup_errors():
+            if self.format == sheets.WORKBOOK:
                 yield from self._sheet_rows()
-            elif self.form == sheets.PARQUET:
+            elif self.format == sheets.PARQUET:
                 yield from map(self._row_for, sheets.parquet_records(self.path))
             else:
                 with closing(self._lines()) as lines:
-                    yield from self._csv_rows(lines) if self.form == CSV else self._json_rows(lines)
+                    yield from self._csv_rows(lines) if self.format == CSV else self._json_rows(lines)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_startup_errors(self) -> Iterator[None]:
         try:
             yield
         except UnicodeError:
@@ -106,14 +108,14 @@ class TableFile:
             yield self._row_for(record)
 
     def _row_for(self, record: Any) -> Row:
-        """A record with no "inputs" may have its text under a column's name, beside an id or a label."""
+        """The row for a record. One with no "inputs" may have its text under a column's name, beside an id."""
         request, column = record, self._settings.csv_column
         if isinstance(record, dict) and (column or not {"inputs", "text_pair"} & record.keys()):
             names = {normal_name(name): name for name in record} | {name: name for name in record}
             wanted = [column, normal_name(column)] if column else TEXT_COLUMNS
             if read := next((names[name] for name in wanted if name in names), None):
                 request = self._request(record[read], record, [read])
-            elif column and self.form == sheets.PARQUET:
+            elif column and self.format == sheets.PARQUET:
                 raise InferenceError(f"It has no column {column!r}. It has: {', '.join(record)}.")
         return Row(record, json.dumps(request, default=plain).encode())
 
@@ -121,7 +123,7 @@ class TableFile:
         request = {"inputs": inputs}
         if isinstance(record.get("parameters"), dict):
             request["parameters"] = record["parameters"]
-        others = {name: value for name, value in record.items() if name not in _OF_A_REQUEST}
+        others = {name: value for name, value in record.items() if name not in _REQUEST_FIELDS}
         self.other_columns |= {name: None for name in others if name not in read}
         return request | others if self.reading.with_columns else request
 
@@ -143,7 +145,7 @@ class TableFile:
         return Row(cells, json.dumps(self._request(inputs, self.record_of(cells), read), default=plain).encode())
 
     def _sheet_rows(self) -> Iterator[Row]:
-        """The header is found by the rules for a CSV. The cells keep their types."""
+        """A workbook's rows, whose cells keep their types. The header is found by the rules for a CSV."""
         rows = sheets.workbook_rows(self.path, self.reading.sheet)
         head = list(islice(rows, _HEAD_LINES))
         self.header = header = find_layout("".join(map(_as_csv, head)), self._settings)
@@ -166,7 +168,7 @@ def plain(value: Any) -> Any:
 
 
 def _as_csv(cells: list[Any]) -> str:
-    """One line for each row, so that lines and rows have the same numbers."""
+    """A sheet's row as exactly one line of CSV, so that lines and rows have the same numbers."""
     texts = [" ".join(("" if cell is None else str(cell)).split()).replace('"', '""') for cell in cells]
     while texts and not texts[-1]:
         texts.pop()
@@ -188,7 +190,7 @@ def _whole_rows(lines: Iterable[str], delimiter: str) -> Iterator[str]:
 
     for _ in csv.reader(taking(), delimiter=delimiter, skipinitialspace=True):
         open_size = 0
-        if len(taken) >= _PIECE_ROWS:
+        if len(taken) >= _CHUNK_ROWS:
             yield "".join(taken)
             taken.clear()
     yield "".join(taken)

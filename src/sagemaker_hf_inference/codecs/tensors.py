@@ -34,7 +34,9 @@ def read_tensors(descriptions: Any, binary: bytes, settings: Settings) -> dict[s
     """A call's tensors by name. `binary` is what follows the JSON in the body."""
     if not isinstance(descriptions, list) or not all(isinstance(one, dict) for one in descriptions):
         raise InferenceError('"inputs" must be a list of tensors, each with a name, shape, datatype and data.')
-    tensors, offset, budget = {}, 0, Budget(settings)
+    tensors = {}
+    offset = 0
+    budget = Budget(settings)
     for description in descriptions:
         name, shape = str(description.get("name"))[:50], description.get("shape")
         if description.get("datatype") != "BYTES" or name in tensors:
@@ -46,10 +48,8 @@ def read_tensors(descriptions: Any, binary: bytes, settings: Settings) -> dict[s
         if size is None:
             values = _flat(description.get("data"), name)
         elif _is_size(size, 0) and offset + size <= len(binary):
-            values, offset = (
-                _texts(binary[offset : offset + size], name, min(count, settings.max_inputs)),
-                offset + size,
-            )
+            values = _texts(binary[offset : offset + size], name, min(count, settings.max_inputs))
+            offset += size
         else:
             raise InferenceError(
                 f"The binary_data_size of {name} must be a number up to the {len(binary) - offset} bytes left."
@@ -76,7 +76,9 @@ def _is_size(value: Any, lowest: int) -> bool:
 
 
 def _flat(data: Any, name: str) -> list[str]:
-    texts, pending = list[str](), list[Any]([data if isinstance(data, list) else None])
+    """The texts of a tensor in JSON, from lists nested to any depth."""
+    texts: list[str] = []
+    pending: list[Any] = [data if isinstance(data, list) else None]
     while pending:
         if isinstance(item := pending.pop(), list):
             pending += reversed(item)
@@ -88,7 +90,7 @@ def _flat(data: Any, name: str) -> list[str]:
 
 
 def _texts(data: bytes, name: str, count: int) -> list[str]:
-    """The elements of a binary tensor, but no more than shows that it has more than `count`."""
+    """The elements of a binary tensor. Reading stops at one more than `count`."""
     texts: list[str] = []
     offset = 0
     try:

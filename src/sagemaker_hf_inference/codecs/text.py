@@ -8,7 +8,7 @@ from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.settings import Settings
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -25,7 +25,7 @@ LINE_END = re.compile(r"\r\r\n|\r\n|\n|\r")
 
 
 def encoding_of(start: bytes, charset: str | None) -> str:
-    return next((name for mark, name in _MARKS if start.startswith(mark)), charset or "utf-8")
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), charset or "utf-8")
 
 
 def decode_text(body: bytes, charset: str | None = None) -> str:

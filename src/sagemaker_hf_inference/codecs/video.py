@@ -5,6 +5,6 @@ from typing import Any
 
 
 def count_frames(container: Any, at_most: int | None = None) -> int:
-    """By the packets, so that nothing is decoded."""
+    """Count the packets that are shown, so that nothing is decoded."""
     shown = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
     return sum(1 for _ in islice(shown, at_most))

@@ -38,11 +38,9 @@ class Measurement:
 
     def milliseconds(self, percentile: int = 50) -> float:
         times = [reply.seconds * 1000 for reply in self.replies if reply.status == 200]
-        return (
-            statistics.quantiles(times, n=100, method="inclusive")[percentile - 1]
-            if len(times) > 1
-            else next(iter(times), math.nan)
-        )
+        if len(times) < 2:
+            return times[0] if times else math.nan
+        return statistics.quantiles(times, n=100, method="inclusive")[percentile - 1]
 
 
 @dataclass
@@ -65,19 +63,24 @@ async def token_totals(url: str, headers: Mapping[str, str]) -> Counter[str]:
 
 
 def token_figures(added: Mapping[str, float], seconds: float) -> TokenFigures | None:
-    """From what a measurement has added to the totals, unless the server generates nothing."""
+    """Token rates and delays from what a measurement added to the totals; None if nothing was generated."""
 
     def milliseconds(name: str) -> float:
         return 1000 * added[f"{name}_sum"] / added[f"{name}_count"] if added[f"{name}_count"] else math.nan
 
     if not added["generated_tokens_total"]:
         return None
-    rates = (added[f"{kind}_tokens_total"] / seconds for kind in ("prompt", "generated"))
-    return TokenFigures(next(rates), next(rates), *map(milliseconds, ("first_token_seconds", "between_tokens_seconds")))
+    return TokenFigures(
+        read_per_second=added["prompt_tokens_total"] / seconds,
+        written_per_second=added["generated_tokens_total"] / seconds,
+        first_milliseconds=milliseconds("first_token_seconds"),
+        between_milliseconds=milliseconds("between_tokens_seconds"),
+    )
 
 
 def _connection_to(url: str) -> Connection:
-    tls = (parts := urlsplit(url)).scheme == "https"
+    parts = urlsplit(url)
+    tls = parts.scheme == "https"
     return Connection((parts.hostname or "", parts.port or (443 if tls else 80)), tls=tls)
 
 

@@ -1,5 +1,6 @@
 """For `optimize`: convert a generating model at each precision, and time it on the same prompts as the original."""
 
+import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from sagemaker_hf_inference.engines.patching.suitability import is_stock
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.tools.trial import Trial, timed
 
-_ALONE = 3  # prompts
+_PROMPTS_ALONE = 3
 
 
 def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -> list[Trial]:
@@ -27,9 +28,8 @@ def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -
         names = ", ".join(type(model).__name__ for model in models)
         raise StartupError(f"No one engine converts {names}, so there is nothing to optimize. Serve it as it is.")
     originals = [original_of(model, holder, options) for model in models]
-    speeds = [
-        (seconds := _seconds(partial(_one_at_a_time, one.model), _jobs(one)[:_ALONE]), seconds) for one in originals
-    ]
+    alone = [_seconds_per_token(partial(_one_at_a_time, one.model), _jobs(one)[:_PROMPTS_ALONE]) for one in originals]
+    speeds = [(seconds, seconds) for seconds in alone]  # the original is not timed in batches
     first = timed(Trial("torch", "fp32", same="the original", generates=True), speeds)
     return [first, *(_try(kinds, originals, precision, options) for precision in entries[0].cpu)]
 
@@ -37,7 +37,8 @@ def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -
 def _try(
     kinds: list[type[ConvertedGenerator]], originals: list[Original], precision: str, options: EngineOptions
 ) -> Trial:
-    trial, agreements, speeds = Trial(kinds[0].name, precision, generates=True), [], []
+    trial = Trial(kinds[0].name, precision, generates=True)
+    agreements, speeds = [], []
     print(f"Trying {trial.engine} at {precision}", file=sys.stderr)
     try:
         for kind, original in zip(kinds, originals, strict=True):
@@ -45,8 +46,8 @@ def _try(
             agreements.append(made.agreement)
             trial.folders.append(str(made.folder))
             run, jobs = partial(run_all, made.generator), _jobs(original)
-            alone = sum(_seconds(run, [job]) for job in jobs[:_ALONE]) / len(jobs[:_ALONE])
-            speeds.append((alone, _seconds(run, jobs[_ALONE:] or _jobs(original))))
+            alone = statistics.fmean(_seconds_per_token(run, [job]) for job in jobs[:_PROMPTS_ALONE])
+            speeds.append((alone, _seconds_per_token(run, jobs[_PROMPTS_ALONE:] or _jobs(original))))
     except CompileError as error:
         return Trial(trial.engine, precision, str(error))
     trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
@@ -57,8 +58,7 @@ def _jobs(original: Original) -> list[Job]:
     return jobs_for(original.model, original.samples, "int8", sys.maxsize)
 
 
-def _seconds(run: Callable[[list[Job]], None], jobs: list[Job]) -> float:
-    """For each new token."""
+def _seconds_per_token(run: Callable[[list[Job]], None], jobs: list[Job]) -> float:
     started = time.perf_counter()
     run(jobs)
     return (time.perf_counter() - started) / sum(len(job.written) for job in jobs)

@@ -27,17 +27,17 @@ class Journal:
         self.count = 0
 
     def begin(self, about: dict[str, str]) -> None:
-        """`about` has a digest of each thing that the predictions depend on, by what to call that."""
+        """Start or resume. `about` has a digest of each thing that the predictions depend on, by its name in errors."""
         self._file.seek(0)
         if first := self._file.readline():
             if self._resumes:
-                self._take_up(first, about)
+                self._resume(first, about)
                 return
             logger.warning("Starting again from the first row. --resume would have gone on from an earlier run")
         self._file.truncate(0)
         self._append({"format": FORMAT, **about})
 
-    def _take_up(self, first: bytes, about: dict[str, str]) -> None:
+    def _resume(self, first: bytes, about: dict[str, str]) -> None:
         earlier = _read(first)
         if not isinstance(earlier, dict) or earlier.get("format") != FORMAT:
             raise StartupError("The earlier run's file cannot be read. Leave out --resume to start again.")
@@ -46,7 +46,8 @@ class Journal:
         end = self._file.tell()
         # A row may be half written, and the interruption itself may have failed the last ones.
         while (outcome := _read(line := self._file.readline())) and outcome[0] < 500:
-            self.count, end = self.count + 1, end + len(line)
+            self.count += 1
+            end += len(line)
         self._file.truncate(end)
 
     def add(self, outcome: Outcome) -> None:
@@ -64,8 +65,11 @@ class Journal:
         return map(json.loads, self._file)
 
 
-def place_for(output: Path | None) -> Path | None:
-    """By the output's stem, so that a run can be finished in another format. Packing passes over such a name."""
+def path_for(output: Path | None) -> Path | None:
+    """Where an output's journal lies, or None if the output is no regular file.
+
+    It is named by the stem, so that a run can be finished in another format. Packing passes over such a name.
+    """
     is_file = output and (output.is_file() or not output.exists())
     return output.with_name(f"._{output.stem}.partial") if output and is_file else None
 

@@ -18,8 +18,8 @@ from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import trials
-from sagemaker_hf_inference.tools.child import run_in_process
 from sagemaker_hf_inference.tools.trial import Trial
+from sagemaker_hf_inference.tools.trial_process import run_in_process
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 

@@ -19,8 +19,8 @@ from sagemaker_hf_inference.messages import Response, message_in, value_in
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tools.child import run_in_process
 from sagemaker_hf_inference.tools.overlap_trial import Answers, answer_all
+from sagemaker_hf_inference.tools.trial_process import run_in_process
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.sizing import Machine, size
 from sagemaker_hf_inference.workers.supervisor import Supervisor
@@ -70,21 +70,19 @@ def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
         )
     engine = alone.description.engine or ""
     drift = next((drift for precision, drift in _DRIFT.items() if precision in engine), _FP32_DRIFT)
-    unsteady = {place for pair in zip(alone.first, alone.again, strict=False) for place in _differences(*pair, drift)}
+    unstable = {place for pair in zip(alone.first, alone.again, strict=False) for place in _differences(*pair, drift)}
     pairs = enumerate(zip(alone.first, overlapped.first, strict=True), start=1)
-    changed = [number for number, pair in pairs if set(_differences(*pair, drift)) - unsteady]
-    count, gain = len(alone.first), overlapped.per_second / alone.per_second
+    changed = [number for number, pair in pairs if set(_differences(*pair, drift)) - unstable]
+    gain = overlapped.per_second / alone.per_second
     refused = sum(response.status >= 400 for response in alone.first)
-    findings = {
-        "Samples": f"{count}" + (f", of which the script refused {refused}" if refused else ""),
-        "Overlapped": f"{len(changed)} answers differ, first that of sample {changed[0]}"
-        if changed
-        else f"the same answers, within {drift:g}",
-    }
-    if unsteady:
-        findings["Not compared"] = (
-            f"{listed(sorted(unsteady), _MAX_NAMED)}, which also differed from one run alone to the next"
-        )
+    findings = {"Samples": f"{len(alone.first)}" + (f", of which the script refused {refused}" if refused else "")}
+    if changed:
+        findings["Overlapped"] = f"{len(changed)} answers differ, first that of sample {changed[0]}"
+    else:
+        findings["Overlapped"] = f"the same answers, within {drift:g}"
+    if unstable:
+        places = listed(sorted(unstable), _MAX_NAMED)
+        findings["Not compared"] = f"{places}, which also differed from one run alone to the next"
     findings["Speed"] = (
         f"{gain:.1f}x: {alone.per_second:.1f} requests/s alone and {overlapped.per_second:.1f} overlapped, in a worker"
     )
@@ -103,7 +101,7 @@ def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
             f"--batch-hooks batched no call. {script} makes them on a model that it has changed, under a lock, from "
             "another thread, or with more than the usual inputs and outputs."
         )
-    elif overlapped.shared or unsteady:
+    elif overlapped.shared or unstable:
         advice = "--batch-hooks is safe if what is named above is harmless, as a counter or a timestamp is."
     elif gain < _WORTHWHILE:
         advice = "--batch-hooks keeps these answers, but gains little here."
@@ -115,9 +113,9 @@ def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
 def _differences(one: Response, other: Response, drift: float) -> Iterator[str]:
     if one.status != other.status:
         yield "the status"
-    yield from (
-        f"the header {name}" for name in one.headers | other.headers if one.headers.get(name) != other.headers.get(name)
-    )
+    for name in one.headers | other.headers:
+        if one.headers.get(name) != other.headers.get(name):
+            yield f"the header {name}"
     yield from _differing_fields(_value_of(one), _value_of(other), "", drift)
 
 

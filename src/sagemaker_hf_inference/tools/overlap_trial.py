@@ -26,10 +26,11 @@ class Answers(msgspec.Struct):
 
 
 def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]]) -> Answers:
-    service, settings = startup.load_service(assignment, {}), assignment.settings
+    service = startup.load_service(assignment, {})
     from sagemaker_hf_inference.handler.scheduler import Scheduler
 
-    answers, batcher = Answers(service.description), service.batcher
+    settings, batcher = assignment.settings, service.batcher
+    answers = Answers(service.description)
     if settings.batch_hooks and not batcher:
         return answers
     requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
@@ -39,9 +40,11 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]]) -> 
     answers.first = answer_whole(Scheduler(service), requests, settings.timeout)
     if batcher:
         batcher.around_wait = nullcontext
-        answers.shared, answers.changes_model = list(watch.changed), not batcher.is_sharing
+        answers.shared = list(watch.changed)
+        answers.changes_model = not batcher.is_sharing
         answers.waits = watch.waits
     started = time.perf_counter()
     again = answer_whole(Scheduler(service), list(islice(cycle(requests), _TIMED_REQUESTS)), settings.timeout)
-    answers.again, answers.per_second = again[: len(requests)], _TIMED_REQUESTS / (time.perf_counter() - started)
+    answers.per_second = _TIMED_REQUESTS / (time.perf_counter() - started)
+    answers.again = again[: len(requests)]
     return answers

@@ -19,12 +19,12 @@ _BY_ENDING = {".xlsx": sheets.WORKBOOK, ".parquet": sheets.PARQUET}
 _TEXT_BY_ENDING = {".csv": CSV, ".jsonl": JSON_LINES, ".ndjson": JSON_LINES}
 
 
-def form_for(output: Path | None, table: TableFile) -> str:
-    """By the output's ending. Text stays as it came, in CSV or in JSON Lines, whatever its new name."""
+def format_for(output: Path | None, table: TableFile) -> str:
+    """The format to write, by the output's ending. CSV and JSON Lines never turn into each other."""
     ending = output.suffix.lower() if output else ""
-    if table.form in (CSV, JSON_LINES):
-        return _BY_ENDING.get(ending, table.form)
-    return (_BY_ENDING | _TEXT_BY_ENDING).get(ending, CSV if table.form == sheets.WORKBOOK else JSON_LINES)
+    if table.format in (CSV, JSON_LINES):
+        return _BY_ENDING.get(ending, table.format)
+    return (_BY_ENDING | _TEXT_BY_ENDING).get(ending, CSV if table.format == sheets.WORKBOOK else JSON_LINES)
 
 
 class ScoredRows:
@@ -32,26 +32,27 @@ class ScoredRows:
         self._table, self._journal, self._escapes = table, journal, escape_formulas
 
     def write(self, output: Path | None) -> None:
-        form = form_for(output, self._table)
-        if output and form in (sheets.WORKBOOK, sheets.PARQUET):
+        output_format = format_for(output, self._table)
+        if output and output_format in (sheets.WORKBOOK, sheets.PARQUET):
             with atomic_file(output) as draft:
-                self._write_binary(draft, form)
+                self._write_binary(draft, output_format)
             return
-        # Excel reads UTF-8 rightly only with a mark, so a file that had one, or was not UTF-8, gets one.
-        is_for_excel = self._table.encoding != "utf-8" or self._table.form == sheets.WORKBOOK
-        with _text_file(output, "utf-8-sig" if output and form == CSV and is_for_excel else "utf-8") as file:
-            if form == CSV:
+        # Excel reads UTF-8 rightly only with a byte-order mark, so a file that had one, or was not UTF-8, gets one.
+        is_for_excel = self._table.encoding != "utf-8" or self._table.format == sheets.WORKBOOK
+        encoding = "utf-8-sig" if output and output_format == CSV and is_for_excel else "utf-8"
+        with _text_file(output, encoding) as file:
+            if output_format == CSV:
                 self._write_csv(file)
             else:
                 self._write_lines(file)
 
     def _write_lines(self, file: IO[str]) -> None:
         names = _distinct([name.strip() for name in self._table.names])
-        for kept, added in self._rows(is_flat=False):
+        for original, added in self._rows(is_flat=False):
             if self._table.has_cells:
-                record = dict(zip(names, self._own_cells(kept, names), strict=True))
+                record = dict(zip(names, self._own_cells(original, names), strict=True))
             else:
-                record = self._table.record_of(kept)
+                record = self._table.record_of(original)
             record = record | dict(zip(_prediction_names(added, record), added.values(), strict=True))
             file.write(json.dumps(record, ensure_ascii=False, default=plain) + "\n")
 
@@ -60,15 +61,15 @@ class ScoredRows:
         writer = csv.writer(file, delimiter=header.delimiter if header else ",")
         width = len(self._own_names())
         # A CSV's own cells stay as they were. In another format, such a text was never a formula.
-        escapes_own = self._escapes and self._table.form != CSV
+        escapes_own = self._escapes and self._table.format != CSV
         for row in self._grid():
             own = (cell_text(_as_scalar(cell), escapes_own) for cell in row[:width])
             added = (cell_text(_as_scalar(cell), self._escapes) for cell in row[width:])
             writer.writerow([*own, *added])
 
-    def _write_binary(self, path: Path, form: str) -> None:
+    def _write_binary(self, path: Path, output_format: str) -> None:
         rows = self._grid()
-        if form == sheets.WORKBOOK:
+        if output_format == sheets.WORKBOOK:
             sheets.write_workbook(path, rows, _as_text)
             return
         names = _distinct(next(rows))
@@ -80,24 +81,24 @@ class ScoredRows:
         names = self._own_names()
         more = list(dict.fromkeys(name for _, added in self._rows(is_flat=True) for name in added))
         yield [*names, *_prediction_names(more, names)]
-        for kept, added in self._rows(is_flat=True):
-            yield [*self._own_cells(kept, names), *map(added.get, more)]
+        for original, added in self._rows(is_flat=True):
+            yield [*self._own_cells(original, names), *map(added.get, more)]
 
-    def _own_cells(self, kept: Any, names: list[str]) -> list[Any]:
+    def _own_cells(self, original: Any, names: list[str]) -> list[Any]:
         """An input row as one cell for each name."""
         if self._table.has_cells:
-            return [*kept, *[""] * len(names)][: len(names)]
-        return list(map(self._table.record_of(kept).get, names))
+            return [*original, *[""] * len(names)][: len(names)]
+        return list(map(self._table.record_of(original).get, names))
 
     def _own_names(self) -> list[str]:
         if self._table.has_cells:
             return self._table.names
-        return list(dict.fromkeys(name for row in self._table.rows() for name in self._table.record_of(row.kept)))
+        return list(dict.fromkeys(name for row in self._table.rows() for name in self._table.record_of(row.original)))
 
     def _rows(self, *, is_flat: bool) -> Iterator[tuple[Any, dict[str, Any]]]:
         for row, (status, value, _) in zip(self._table.rows(), self._journal, strict=True):
             answer = dict(as_one_dict(value)) if is_flat else {"prediction": value}
-            yield row.kept, {"error": value} if status >= 400 else answer
+            yield row.original, {"error": value} if status >= 400 else answer
 
 
 @contextmanager

@@ -20,11 +20,11 @@ from sagemaker_hf_inference.progress import progress_bar
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import journal
 from sagemaker_hf_inference.tools.local_model import local_model
-from sagemaker_hf_inference.tools.scored_rows import ScoredRows, form_for
+from sagemaker_hf_inference.tools.scored_rows import ScoredRows, format_for
 
 logger = logging.getLogger(__name__)
 
-_PIECE_ROWS = 256
+_CHUNK_ROWS = 256
 _NAMES_SHOWN = 10
 _SETTINGS_THAT_COUNT = ("task", "parameters", "engine", "precision", "csv_column", "csv_header", "max_sequence_length")
 
@@ -43,13 +43,13 @@ def score_file(
 ) -> None:
     _check_paths(source, output, resumes=resumes)
     run = _Run(model, TableFile(source, settings, reading), output, settings)
-    if form_for(output, run.table) == sheets.PARQUET:
+    if format_for(output, run.table) == sheets.PARQUET:
         sheets.require_parquet()
     run.rows = sum(1 for _ in run.table.rows())  # a fault on the last line should show now, not after an hour
     if not run.rows:
         raise StartupError(f"{source} has no rows of data.")
     try:
-        with journal.opened(journal.place_for(output), resumes=resumes) as outcomes:
+        with journal.opened(journal.path_for(output), resumes=resumes) as outcomes:
             uvloop.run(_score(run, outcomes))
             ScoredRows(run.table, outcomes, escape_formulas=settings.csv_escape_formulas).write(output)
             truncated = sum(is_truncated for _, _, is_truncated in outcomes)
@@ -74,7 +74,7 @@ def _check_paths(source: Path, output: Path | None, *, resumes: bool) -> None:
         )
     if output and (output.is_dir() or not output.parent.is_dir() or (output.exists() and output.samefile(source))):
         raise StartupError(f"--output must name a file other than the input, in a folder that exists; not {output}.")
-    if resumes and not journal.place_for(output):
+    if resumes and not journal.path_for(output):
         raise StartupError("--resume needs the file in --output that the earlier run was to write.")
 
 
@@ -88,8 +88,8 @@ async def _score(run: _Run, outcomes: journal.Journal) -> None:
             print(f"Going on after row {outcomes.count} of {run.rows}.", file=sys.stderr)
         rows = islice(run.table.rows(), outcomes.count, None)
         with progress_bar("Predicting", run.rows, done=outcomes.count, unit="rows") as advance:
-            while piece := list(islice(rows, _PIECE_ROWS)):
-                requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in piece]
+            while chunk := list(islice(rows, _CHUNK_ROWS)):
+                requests = [Request("transform", row.request, {"content-type": "application/json"}) for row in chunk]
                 async for response in model.answer_all(requests):
                     value = message_in(response.body) if response.status >= 400 else value_in(response.body)
                     outcomes.add((response.status, value, bool(response.usage.truncated)))
@@ -111,11 +111,10 @@ def _about(run: _Run, model: LocalModel) -> dict[str, str]:
     stamps = {os.path.relpath(path, model.folder): stamp for path, stamp in snapshot.data_stamps(model).items()}
     ours = {os.path.relpath(path, model.folder) for path in (run.table.path, run.output or run.table.path)}
     files = sorted(item for item in stamps.items() if item[0] not in ours)
+    settings = [getattr(run.settings, one) for one in _SETTINGS_THAT_COUNT]
     return {
         "the input": journal.digest_of_file(run.table.path),
         "the script": journal.digest_of(code),
         "the model's files": journal.digest_of(files),
-        "the options": journal.digest_of(
-            run.table.reading, [getattr(run.settings, one) for one in _SETTINGS_THAT_COUNT]
-        ),
+        "the options": journal.digest_of(run.table.reading, settings),
     }

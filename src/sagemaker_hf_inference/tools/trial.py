@@ -9,7 +9,7 @@ class Trial(msgspec.Struct):
     failure: str | None = None
     milliseconds: float = 0  # for a row alone
     per_second: float = 0  # in batches
-    same: str = ""
+    same: str = ""  # how its answers agree with the original's, in words
     drift: float = 0
     folders: list[str] = []
     generates: bool = False  # the figures are then for a new token, not a row

@@ -1,5 +1,6 @@
 """The process behind `optimize`: compile a model for each engine and precision, and time them on the same rows."""
 
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -57,9 +58,10 @@ def _try(
 ) -> Trial:
     from sagemaker_hf_inference.engines.compile import compiler, subprocesses
 
-    trial, agreements, speeds = Trial(runtime.name, precision), [], []
     if precision == "half" and not hardware.has_bf16():
         return Trial(runtime.name, precision, "this processor has no bf16")
+    trial = Trial(runtime.name, precision)
+    agreements, speeds = [], []
     print(f"Trying {runtime.name} at {precision}", file=sys.stderr)
     try:
         for model, samples in targets:
@@ -93,7 +95,8 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     from sagemaker_hf_inference.engines.checking import agreement
     from sagemaker_hf_inference.engines.checking.reference import reference_answers
 
-    folder, original = options.cache / optimized.FIRST_VERSION, eager.eager_engine(model, samples.rows)
+    folder = options.cache / optimized.FIRST_VERSION
+    original = eager.eager_engine(model, samples.rows)
     tensorflow.write_saved_model(model, original.signature, folder)
     engine = tensorflow.SavedModelEngine(folder, model.config)
     engine.signature = original.signature
@@ -120,4 +123,5 @@ def _speed(engine: "Engine", rows: Sequence["Arrays"]) -> tuple[float, float]:
 
     rows = sorted(rows[:_TIMED_ROWS], key=length_of)
     middle = rows[len(rows) // 2]
-    return sorted(seconds([middle]) for _ in range(9))[4], min(seconds(rows), seconds(rows)) / len(rows)
+    alone = statistics.median(seconds([middle]) for _ in range(9))
+    return alone, min(seconds(rows), seconds(rows)) / len(rows)

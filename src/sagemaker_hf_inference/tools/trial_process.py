@@ -25,7 +25,7 @@ async def run_in_process(
     job = supervisor.scratch / "job"
     job.write_bytes(msgspec.msgpack.encode([link.encode(assignment), work.__module__, work.__name__, more]))
     # Imported by name, since a child of its own may have to unpickle its functions.
-    command = [sys.executable, "-c", f"import sys, {__name__} as child; child.main(sys.argv[1])", str(job)]
+    command = [sys.executable, "-c", f"import sys, {__name__} as trial; trial.main(sys.argv[1])", str(job)]
     process = await supervisor.spawn(command, os.environ)
     try:
         status = await asyncio.wait_for(process.wait(), seconds)
