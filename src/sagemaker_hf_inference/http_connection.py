@@ -16,20 +16,21 @@ class Connection:
         self._address, self._tls = address, tls
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._parts: list[bytes] = []
-        self._is_whole = self._is_kept = False
+        self._is_complete = self._is_kept_alive = False
 
     async def call(
         self, method: str, target: str, body: bytes = b"", headers: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
         host = "localhost" if isinstance(self._address, Path) else "{}:{}".format(*self._address)
         fields = {"Host": host, "Content-Length": str(len(body)), **(headers or {})}
-        head = "".join([f"{method} {target} HTTP/1.1\r\n", *(f"{name}: {v}\r\n" for name, v in fields.items()), "\r\n"])
-        self._parts, self._is_whole, self._is_kept = [], False, False
+        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+        head = "\r\n".join(lines) + "\r\n\r\n"
+        self._is_complete = self._is_kept_alive = False
         self._parser = httptools.HttpResponseParser(self)
         try:
             reader, writer = await self._connect()
             writer.writelines([head.encode(), body])
-            while not self._is_whole:
+            while not self._is_complete:
                 if not (data := await reader.read(_BUFFER)):
                     raise ConnectionError("the server closed the connection")
                 self._parser.feed_data(data)
@@ -38,7 +39,7 @@ class Connection:
             raise ConnectionError("the answer is not HTTP") from None
         finally:
             self._parts = []
-            if not self._is_kept:
+            if not self._is_kept_alive:
                 self.close()
 
     def close(self) -> None:
@@ -56,8 +57,10 @@ class Connection:
             self._streams = await asyncio.open_connection(*self._address, ssl=self._tls or None, limit=_BUFFER)
         return self._streams
 
+    # httptools calls the next two as it parses.
+
     def on_body(self, part: bytes) -> None:
         self._parts.append(part)
 
     def on_message_complete(self) -> None:
-        self._is_whole, self._is_kept = True, self._parser.should_keep_alive()
+        self._is_complete, self._is_kept_alive = True, self._parser.should_keep_alive()

@@ -28,9 +28,10 @@ class Adapter:
     def local_base(self) -> Path | None:
         """The base's folder, if it is on this machine. A relative name is from wherever the training ran."""
         named = Path(self.base_name).expanduser()
-        places = [self.folder / BASE, *(start / named for start in (self.folder, *self.folder.parents[:2]))]
-        bases = (place.resolve() for place in places[: None if self.base_name else 1])
-        return next((one for one in bases if _is_whole_model(one)), None)
+        places = [self.folder / BASE]
+        if self.base_name:
+            places += [start / named for start in (self.folder, *self.folder.parents[:2])]
+        return next(filter(_is_whole_model, map(Path.resolve, places)), None)
 
     def fetch_base(self, settings: Settings) -> Path:
         from sagemaker_hf_inference.models import hub
@@ -49,5 +50,5 @@ class Adapter:
 
 
 def _is_whole_model(folder: Path) -> bool:
-    """A config.json is not enough: other programs have those, and the base goes into the archive."""
+    """Whether a folder holds a base model. A config.json is not enough, as other programs have those too."""
     return (folder / "config.json").is_file() and bool(torch_weights(folder)) and not (folder / CONFIG).exists()

@@ -13,7 +13,7 @@ from sagemaker_hf_inference.models.selection import Selection
 
 logger = logging.getLogger(__name__)
 
-_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__", ".ipynb_checkpoints"}
+_JUNK_NAMES = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", "__pycache__", ".ipynb_checkpoints"}
 # Tools keep credentials in these too, such as a remote's URL in .git and the Hub's token in .cache.
 _TOOL_FOLDERS = {".git", ".hg", ".svn", ".cache", ".venv", ".idea", ".vscode", ".terraform"}
 _CREDENTIAL_FOLDERS = ".aws .azure .docker .gcloud .gnupg .gsutil .huggingface .kaggle .kube .oci .secrets .ssh"
@@ -34,12 +34,13 @@ def is_left_out(path: Path) -> bool:
 
 def is_junk(name: str) -> bool:
     """Whether an operating system or a tool left this file, rather than the user."""
-    return name in _LITTER or name in _TOOL_FOLDERS or name.startswith("._")
+    return name in _JUNK_NAMES or name in _TOOL_FOLDERS or name.startswith("._")
 
 
 def _is_credential(path: Path) -> bool:
     """Whether a file or folder holds secrets, by its name, by where it is a link to, or as a private key."""
-    folders, target = _CREDENTIAL_FOLDERS.split(), path.resolve()
+    target = path.resolve()
+    folders = _CREDENTIAL_FOLDERS.split()
     patterns = [*folders, *_CREDENTIAL_FILES.split()]
     if any(fnmatchcase(name.lower(), pattern) for name in {path.name, target.name} for pattern in patterns):
         return True

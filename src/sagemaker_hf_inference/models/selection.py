@@ -27,7 +27,7 @@ class Selection:
     include: Sequence[str] = ()
 
     def apply(self, files: dict[str, Path]) -> dict[str, Path]:
-        """`files` are by their names in an archive."""
+        """The files to keep. Those given and those returned are by their names in an archive."""
         for pattern in self.include:
             if not any(_matches(name, pattern) for name in files):
                 raise StartupError(f"--include {pattern} matches no file. Secrets and tools' folders never go in.")
@@ -38,7 +38,8 @@ class Selection:
         excluded = {name for name in optional if any(_matches(name, pattern) for pattern in self.exclude)}
         leftovers = _leftovers([name for name in optional if name not in excluded], files)
         if leftovers:
-            groups, size = sorted(set(leftovers.values())), sum(files[name].stat().st_size for name in leftovers)
+            groups = sorted(set(leftovers.values()))
+            size = sum(files[name].stat().st_size for name in leftovers)
             logger.warning(
                 "Left out, as only training needs them (%.1f MB): %s. `package --include NAME` keeps one",
                 size / 1e6,

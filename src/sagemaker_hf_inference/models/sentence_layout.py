@@ -15,9 +15,10 @@ DENSE_FUNCTIONS = ("Identity", "Tanh", "ReLU")
 _ANY = object()
 _ONE_VECTOR = dict.fromkeys(["module_input_name", "module_output_name"], (None, "sentence_embedding"))
 # For each file, the settings that we follow, with the values that we know. All else needs the library.
-_OF_WHOLE = dict.fromkeys(
-    ["__version__", "model_type", "prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim"], _ANY
-) | dict.fromkeys(["activation_fn", "keep_in_fp32_modules"], _ANY)
+_OF_WHOLE = {
+    **dict.fromkeys(["__version__", "model_type", "prompts", "default_prompt_name", "similarity_fn_name"], _ANY),
+    **dict.fromkeys(["truncate_dim", "activation_fn", "keep_in_fp32_modules"], _ANY),
+}
 _OF_TRANSFORMER = dict.fromkeys(["max_seq_length", "do_lower_case", "unpad_inputs"], _ANY)
 _OF_MODULES: dict[str, dict[str, Any]] = {
     "Pooling": dict.fromkeys(["embedding_dimension", "word_embedding_dimension", "include_prompt"], _ANY),
@@ -46,11 +47,13 @@ class Module:
 
     @property
     def activation(self) -> str:
-        """Of a Dense module."""
+        """The class of a Dense module's activation function."""
         return _class_name(self.config.get("activation_function", "torch.nn.Tanh"), "torch.")
 
 
 class Layout:
+    """A folder's modules and settings. For a plain transformers folder, there are none."""
+
     def __init__(self, folder: Path, kind: str | None = None) -> None:
         """`kind` is the class to load it as. As in the library, what another class saved then counts for nothing."""
         self.folder, self.modules = folder, _modules(folder)
@@ -84,7 +87,8 @@ class Layout:
         """What only the library itself computes in this model, if anything."""
         if self.kind not in _USUAL_PASS:
             return f"it is a {self.kind}"
-        kinds, architecture = [one.kind for one in self.modules], (self.model_config.get("architectures") or [""])[0]
+        kinds = [one.kind for one in self.modules]
+        architecture = (self.model_config.get("architectures") or [""])[0]
         start = ["Transformer", "Pooling"] if self.kind == EMBEDDER else ["Transformer"]
         may_follow = {"Dense", "Normalize", "Dropout"} if self.kind == EMBEDDER else set()
         if kinds and (kinds[: len(start)] != start or not set(kinds[len(start) :]) <= may_follow):

@@ -70,9 +70,12 @@ def _stamps(folders: Iterable[Path]) -> Stamps:
 
 def _files_in(folders: Iterable[Path]) -> Iterator[os.DirEntry[str]]:
     """Files, level by level, less hidden ones, logs, and virtual environments."""
-    pending, seen, count = deque(map(str, folders)), set(), 0
+    pending = deque(map(str, folders))
+    seen = set()
+    count = 0
     while pending:
-        if (real := os.path.realpath(folder := pending.popleft())) in seen:
+        folder = pending.popleft()
+        if (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
         with suppress(OSError), os.scandir(folder) as entries:

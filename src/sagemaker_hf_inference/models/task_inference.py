@@ -94,14 +94,11 @@ def _require_model(folder: Path) -> None:
     if (folder / "config.json").is_file() or (folder / "modules.json").is_file():
         return
     found = ", ".join(sorted(entry.name for entry in folder.iterdir())[:10]) or "nothing"
-    below = sorted(
-        {file.parent.name for name in ("config.json", "adapter_config.json") for file in folder.glob(f"*/{name}")}
-    )
-    advice = (
-        f"Serve one of the models below it, such as {below[-1]}"
-        if below
-        else "Save the model there with save_pretrained"
-    )
+    configs = [*folder.glob("*/config.json"), *folder.glob("*/adapter_config.json")]
+    if configs:
+        advice = f"Serve one of the models below it, such as {max(file.parent.name for file in configs)}"
+    else:
+        advice = "Save the model there with save_pretrained"
     raise StartupError(
         f"{folder} has no config.json (it has {found}). {advice}, "
         "or load it yourself with a load_fn in code/inference.py."
