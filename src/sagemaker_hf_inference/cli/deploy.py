@@ -53,6 +53,7 @@ def deploy(
         bool, Option("--multi-model", help="MODEL holds many models.", rich_help_panel=_KIND)
     ] = False,
     code: common.Code = None,
+    revision: common.Revision = None,
     task: common.Task = None,
     server: aws_flags.Server = None,
     precision: common.Precision = None,

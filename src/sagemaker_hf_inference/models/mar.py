@@ -1,6 +1,7 @@
 """TorchServe's model archives: a zip with a manifest."""
 
 import json
+import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ def unpack(archive: Path, target: Path) -> Path:
                 if leads_outside(name):
                     raise ValueError(f"{name!r} has an absolute path or '..' in it")
             contents.extractall(target)
+        # As a tar's members keep their times: by those, `transform --resume` tells that the model is the same.
+        packed_at = archive.stat().st_mtime
+        for file in target.rglob("*"):
+            os.utime(file, (packed_at, packed_at))
     except _UNREADABLE as error:
         raise_if_disk_error(archive, error)
         raise StartupError(f"{archive} is refused: {error}. Make it again with torch-model-archiver.") from None

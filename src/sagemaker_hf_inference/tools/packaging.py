@@ -26,7 +26,7 @@ def package(source: str, output: Path, settings: Settings, selection: Selection,
             for name, path in files.items():
                 (view / name).parent.mkdir(parents=True, exist_ok=True)
                 (view / name).symlink_to(path.absolute())
-            _check(str(view), replace(settings, code=None))
+            _check(str(view), replace(settings, code=None, revision=None))
         archive.write(files, output, Path(model.folder).name)
 
 

@@ -3,11 +3,13 @@
 import io
 import json
 import tarfile
+import zipfile
 
 import boto3
 import pytest
 
 from sagemaker_hf_inference import AwsError, delete, deploy
+from sagemaker_hf_inference.models.snapshot import data_stamps
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
 from tests.support.accounts import BUCKET, KEY, SERVERLESS, USUAL, VPC, their_endpoint
@@ -33,6 +35,23 @@ def test_deploy_update_and_delete(aws, model, tmp_path):
 
     delete("reviews")
     assert {kind for kind, held in aws.state().items() if held} == {"buckets"}
+
+
+def test_a_revision_goes_to_the_container(aws):
+    deploy("org/model", **USUAL, revision="v2")
+    assert aws.live()[2]["PrimaryContainer"]["Environment"] == {"HF_MODEL_ID": "org/model", "HF_MODEL_REVISION": "v2"}
+
+
+@pytest.mark.parametrize("source", ["s3://models/folder/", "s3://models/model.mar"])
+def test_a_model_that_is_fetched_again_has_the_same_stamps(aws, tmp_path, source):
+    """By those, an interrupted `transform` tells whether it may go on."""
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as mar:
+        mar.writestr("config.json", "{}")
+    (s3 := boto3.client("s3")).create_bucket(Bucket="models")
+    for key, body in [("folder/config.json", b"{}"), ("model.mar", packed.getvalue())]:
+        s3.put_object(Bucket="models", Key=key, Body=body)
+    first, second = (list(data_stamps(fetch(source, Settings(), tmp_path)).values()) for _ in range(2))
+    assert first == second != []
 
 
 def test_every_flag_reaches_its_field(aws, model, cli, tmp_path, request_file):

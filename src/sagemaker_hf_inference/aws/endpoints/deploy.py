@@ -36,6 +36,7 @@ def deploy(
     async_output: str | None = None,
     multi_model: bool = False,
     code: str | None = None,
+    revision: str | None = None,
     task: str | None = None,
     server: str | None = None,
     precision: str | None = None,
@@ -62,7 +63,9 @@ def deploy(
 
     The arguments are the flags of `sagemaker-hf deploy`; see docs/endpoints.md. An update first prints what it changes.
     """
-    environment = variables.from_flags(env, HF_TASK=task, SAGEMAKER_HF_SERVER=server, SAGEMAKER_HF_PRECISION=precision)
+    environment = variables.from_flags(
+        env, HF_MODEL_REVISION=revision, HF_TASK=task, SAGEMAKER_HF_SERVER=server, SAGEMAKER_HF_PRECISION=precision
+    )
     container = Container(str(model), image, role, environment, code, multi_model)
     controls = Controls(
         subnets=_listed(subnets),
