@@ -216,4 +216,4 @@ def test_heavy_requests_in_one_batch_go_in_turn(load, tmp_path, monkeypatch):
 )
 def test_scaled_positions_count_once(scaling, tokens):
     config = transformers.LlamaConfig(max_position_embeddings=128, rope_scaling=scaling)
-    assert context_length.of_reader(SimpleNamespace(config=config), Settings()).tokens == tokens
+    assert context_length.of_prompt(SimpleNamespace(config=config), Settings()).tokens == tokens

@@ -31,6 +31,11 @@ def test_arguments_give_each_its_name_and_settings():
     )
 
 
+def test_one_named_model_has_the_machine_to_itself():
+    (spec,) = specs_for(["rank=org/b,task=text-ranking"], Settings())
+    assert (spec.name, spec.settings) == ("rank", Settings(task="text-ranking"))
+
+
 def from_file(folder, text):
     (folder / "models.yaml").write_text(text)
     return specs_for([], Settings(models=str(folder / "models.yaml")))

@@ -64,6 +64,9 @@ def transform(
     if not source.startswith("s3://"):
         for_a_job = (role, image, instance_type, dry_run, env, max_payload, ami_version, subnets, security_groups,
                      network_isolation, kms_key, tags, capture, override)  # fmt: skip
+        given = {"--content-type": content_type, "--instances": instances > 1, "--bucket": bucket, "--server": server}
+        for flag in [flag for flag, value in given.items() if value]:
+            print(f"{flag} is only for a SageMaker job, and is ignored.", file=sys.stderr)
         if any(for_a_job) or (output or "").startswith("s3://"):
             raise StartupError("A local file is scored here. For a SageMaker job, upload it and give its s3:// URI.")
         from sagemaker_hf_inference.codecs.tables import Reading

@@ -46,7 +46,7 @@ class EngineOptions:
     cache_bytes: int = Settings.cache_bytes
 
     @property
-    def is_unasked(self) -> bool:
+    def is_implicit(self) -> bool:
         """Whether the model is the script's own and nobody asked for an engine, so that none may get in its way."""
         return self.from_load_fn and not self.choice.is_explicit
 

@@ -230,7 +230,7 @@ def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engin
 def _may_compile_on_cpu(model: Any, options: EngineOptions, precision: str | None) -> bool:
     # By default, weights saved in half precision stay so, as another precision would change answers.
     stays_half = options.choice.engine is None and precision is None and not is_fp32(model)
-    return not stays_half and (not options.is_unasked or is_stock(model))
+    return not stays_half and (not options.is_implicit or is_stock(model))
 
 
 def _may_capture(model: Any, options: EngineOptions) -> bool:

@@ -50,7 +50,7 @@ def _max_tokens(task: Task) -> int | None:
     if isinstance(task, TextTask):
         return task.limit
     if isinstance(task, Generation) and task.is_stock:
-        return context_length.of_reader(task.model.model, task.settings).tokens
+        return context_length.of_prompt(task.model.model, task.settings).tokens
     with suppress(Exception):  # sentence-transformers has it, and a script's own object may do anything
         if task.name and type(task.model.max_seq_length) is int and task.model.max_seq_length < 2**31:
             return task.model.max_seq_length

@@ -29,7 +29,7 @@ from sagemaker_hf_inference.tasks import catalogue, compat, guards
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.compat.vocabularies import NoVocabularyError
 from sagemaker_hf_inference.tasks.generation.base import Generation
-from sagemaker_hf_inference.tasks.guards.neuron import draws_on_chip
+from sagemaker_hf_inference.tasks.guards.neuron import samples_on_device
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)
@@ -80,7 +80,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
             transformers4.finish_loading(own_model)
             task = catalogue.for_own_model(own_model, settings, options, predicts=not _own_prediction(hooks))
     else:
-        with _blaming(f"Loading the model in {model.folder}", is_scripts=False):
+        with _blaming(f"Loading the model in {model.folder}", from_script=False):
             task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
     if options.has_gpu and hooks.load:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
@@ -136,7 +136,7 @@ def _describe(model: LocalModel, hooks: Hooks, task: Task, *, knows_chat: bool) 
     if isinstance(task, Generation) and steps["predict"] == "default":
         description.streams = task.can_stream and (knows_chat or not hooks.postprocess)
         description.reads_parameters = task.reads_parameters
-        description.lacks_scores = draws_on_chip(task.model.model)
+        description.lacks_scores = samples_on_device(task.model.model)
         description.takes_chat_calls = task.kind == "TextGeneration" and (knows_chat or not hooks.preprocess)
     description.generates = batches and task.generates and steps["predict"] == "default"
     return description
@@ -157,7 +157,7 @@ def _settle_overlap(
 
 
 @contextmanager
-def _blaming(what: str, *, is_scripts: bool = True) -> Iterator[None]:
+def _blaming(what: str, *, from_script: bool = True) -> Iterator[None]:
     """Turn any failure into a StartupError that carries the traceback, less our own frames."""
     try:
         yield
@@ -171,7 +171,7 @@ def _blaming(what: str, *, is_scripts: bool = True) -> Iterator[None]:
         if theirs or isinstance(error, SyntaxError):
             report.stack[:] = theirs
         missing, advice = isinstance(error, ModuleNotFoundError) and error.name, ""
-        if is_scripts and transformers4.may_be_the_cause(error):
+        if from_script and transformers4.may_be_the_cause(error):
             advice = f"\n{transformers4.ADVICE}"
         elif missing:
             advice = f"\nInstall {missing}, or list its package in code/requirements.txt."

@@ -89,11 +89,9 @@ class HandlerService:
         passes = self.task.count_passes(exchange.estimate)
         if not self.task.batches:
             return max(count, passes)
-        return (
-            passes
-            if exchange.is_read
-            else max(count / _RECORDS_IN_A_PASS, len(exchange.request.body) / _BYTES_IN_A_PASS)
-        )
+        if exchange.is_read:
+            return passes
+        return max(count / _RECORDS_IN_A_PASS, len(exchange.request.body) / _BYTES_IN_A_PASS)
 
     def answer(self, exchanges: Sequence[Exchange]) -> Answering:
         """Predict for open requests together, and answer each that is not dropped meanwhile. Never raises."""
@@ -104,7 +102,7 @@ class HandlerService:
                 exchange.release()
 
     def rest(self) -> None:
-        """Forget the last request, which may be large, as no other is held."""
+        """Forget the last request, which may be large. It is called once no other is held."""
         caller.current = None
 
     def _answer(self, exchanges: Sequence[Exchange]) -> Answering:

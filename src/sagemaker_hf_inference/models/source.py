@@ -1,6 +1,7 @@
 """Turn what the user named as the model into a local folder, with the script that goes with it."""
 
 import logging
+import os
 import re
 import tempfile
 from dataclasses import dataclass, field, replace
@@ -40,6 +41,8 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     if source.startswith("s3://"):
         path = s3.download(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
+        if not os.access(path, os.R_OK):
+            raise StartupError(f"{path} cannot be read. Give this user the right to read it.")
         unpack = mar.unpack if mar.is_zip(path) else archive.unpack
         path = unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():

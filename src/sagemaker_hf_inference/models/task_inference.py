@@ -59,12 +59,12 @@ def canonical(task: str) -> str:
     return _ALIASES.get(task, task)
 
 
-def infer_task(folder: Path, *, by_architecture_alone: bool = False) -> str:
+def infer_task(folder: Path, *, by_architecture_alone: bool = False, architecture_index: int = 0) -> str:
     if (folder / "model_index.json").is_file():
         return "text-to-image"
     _require_model(folder)
     config = read_settings(folder / "config.json")
-    architecture = (config.get("architectures") or [""])[0]
+    architecture = (config.get("architectures") or [""])[architecture_index]
     if is_setfit(folder) and not by_architecture_alone:
         return "text-classification"
     if Layout(folder).kind == CROSS_ENCODER and not by_architecture_alone:

@@ -99,7 +99,7 @@ def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOption
 
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
     """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
-    weights.require_trained(model, settings, is_scripts=True)
+    weights.require_trained(model, settings, from_script=True)
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)

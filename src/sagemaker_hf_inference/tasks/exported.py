@@ -19,7 +19,7 @@ from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import on_neuron
-from sagemaker_hf_inference.tasks.pipelines import load_pipeline, needing_trust
+from sagemaker_hf_inference.tasks.pipelines import load_part, load_pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -103,22 +103,14 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
     return load_pipeline(task, folder, settings, model=as_model(engine, config), device=-1, **parts)
 
 
-def _from_pretrained(auto_class: str, folder: Path, settings: Settings) -> Any:
-    """Load a part of the model. Unless it is told whether to run the model's code, transformers asks on stdin."""
-    import transformers
-
-    with needing_trust(folder, settings):
-        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-
-
 def _config(folder: Path, settings: Settings) -> Any:
-    return _from_pretrained("AutoConfig", folder, settings)
+    return load_part("AutoConfig", folder, settings)
 
 
 def _preprocessor(task: str, folder: Path, config: Any, settings: Settings) -> dict[str, Any]:
     """The task's image processor or tokenizer, as a keyword argument for its pipeline."""
     if task.startswith("image-"):
-        return {"image_processor": _from_pretrained("AutoImageProcessor", folder, settings)}
+        return {"image_processor": load_part("AutoImageProcessor", folder, settings)}
     return {"tokenizer": _tokenizer(folder, config, settings)}
 
 
@@ -126,7 +118,7 @@ def _tokenizer(folder: Path, config: Any, settings: Settings) -> Any:
     import transformers
 
     if (folder / "tokenizer_config.json").exists():
-        return _from_pretrained("AutoTokenizer", folder, settings)
+        return load_part("AutoTokenizer", folder, settings)
     if not (folder / "tokenizer.json").exists():
         raise StartupError(f"{folder} has no tokenizer.json. Save the tokenizer there with save_pretrained.")
     # The model type's own class would put its defaults, such as lower-casing, over what the file says.

@@ -11,6 +11,7 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InputError, StartupError
 from sagemaker_hf_inference.models.files import read_json, torch_weights
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tasks.pipelines import load_part
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +45,11 @@ def require_support(task: str, folder: Path) -> None:
 
 
 def own_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    import transformers
-
     parts = {}
     if task != "audio-classification":
-        parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder)
+        parts["tokenizer"] = load_part("AutoTokenizer", folder, settings)
     if task in _ON_SOUND:
-        parts["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        parts["feature_extractor"] = load_part("AutoFeatureExtractor", folder, settings)
         model = open_sound_model(_ON_SOUND[task], folder, settings, options)
         _fit_sounds(model, parts["feature_extractor"].sampling_rate)
     else:

@@ -52,6 +52,14 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     return pipeline
 
 
+def load_part(auto_class: str, folder: Path, settings: Settings) -> Any:
+    """Load a part of the model. Unless it is told whether to run the model's code, transformers asks on stdin."""
+    import transformers
+
+    with needing_trust(folder, settings):
+        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+
+
 @contextmanager
 def needing_trust(folder: Path, settings: Settings) -> Iterator[None]:
     """Put a library's refusal to run a model's code in our own terms."""

@@ -62,12 +62,12 @@ def watch_loading(module: Any) -> None:
     module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
-def require_trained(holder: Any, settings: Settings, *, is_scripts: bool = False) -> None:
+def require_trained(holder: Any, settings: Settings, *, from_script: bool = False) -> None:
     """Check the models in `holder`. A script may have a use of its own for a part of a model with no head."""
     pipelines = sys.modules.get("transformers.pipelines.base")
     piped = [one.model for one in find_within(holder, pipelines.Pipeline)] if pipelines else []
     for model in [one for one in modules_within(holder) if one in _reports]:
-        script_calls_it = is_scripts and not any(model is one for one in piped)
+        script_calls_it = from_script and not any(model is one for one in piped)
         missing = _missing_in(model)
         fault = _describe_missing(model, missing) or _describe_unused(model, script_calls_it=script_calls_it)
         if not fault:

@@ -54,7 +54,14 @@ def key_header(settings: Settings) -> dict[str, str]:
 
 
 def invocations_url(url: str) -> str:
-    return url if urlsplit(url).path.strip("/") else url.rstrip("/") + "/invocations"
+    try:
+        parts = urlsplit(url)
+        is_valid = bool(parts.hostname) and parts.port != 0  # reading the port checks it
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise StartupError(f"{url} has no valid host and port. Give a URL such as http://127.0.0.1:8080.")
+    return url if parts.path.strip("/") else url.rstrip("/") + "/invocations"
 
 
 def write_out(data: bytes) -> None:

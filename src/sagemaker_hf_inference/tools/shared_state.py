@@ -53,5 +53,5 @@ class StateWatch:
         if isinstance(value, dict | list | tuple | set):
             return value.values() if isinstance(value, dict) else value
         owner = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
-        is_scripts = owner.__module__ in self._own_modules or owner is SimpleNamespace
-        return getattr(value, "__dict__", {}).values() if is_scripts else ()
+        from_script = owner.__module__ in self._own_modules or owner is SimpleNamespace
+        return getattr(value, "__dict__", {}).values() if from_script else ()

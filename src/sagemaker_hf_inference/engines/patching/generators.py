@@ -100,7 +100,7 @@ def _open_converted(
             raise CompileError("there is too little memory for a second copy of its weights")
         return converted(entry.generator, original(), asked.precision or "fp32", resources, options).generator
     except Exception as error:  # the model works without, so nothing here may stop it unasked
-        if isinstance(error, StartupError) and not options.is_unasked:
+        if isinstance(error, StartupError) and not options.is_implicit:
             raise
         select.refuse_or_warn(entry, asked, asked.precision, CompileError(first_line(error)))
         return None

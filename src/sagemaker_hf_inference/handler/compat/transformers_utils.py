@@ -22,7 +22,7 @@ def get_pipeline(task: str, device: int, model_dir: str | Path, **keywords: Any)
 
 
 def infer_task_from_model_architecture(model_config_path: str | Path, architecture_index: int = 0) -> str:
-    return infer_task(Path(model_config_path).parent, by_architecture_alone=True)
+    return infer_task(Path(model_config_path).parent, by_architecture_alone=True, architecture_index=architecture_index)
 
 
 def infer_task_from_hub(model_id: str, revision: str | None = None, use_auth_token: str | None = None) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.models.specs import ModelSpec, own_settings
+from sagemaker_hf_inference.server.models.specs import ModelSpec, among_others, own_settings
 from sagemaker_hf_inference.settings import Settings
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # with its owner, so that a mistyped folder is not sought on the Hub
@@ -17,7 +17,7 @@ _SNAPSHOT = re.compile(r"models--([\w.-]+)/snapshots/(\w+)")
 
 
 def requested_spec(name: str, source: str, given: Mapping[str, Any], shared: Settings) -> ModelSpec:
-    settings = own_settings(given, shared, "In POST /models")
+    settings = own_settings(given, among_others(shared), "In POST /models")
     store = Path(shared.model_store or Path(shared.base_dir, "models"))
     if given.get("code"):
         settings = replace(settings, code=str((store / str(settings.code)).absolute()))

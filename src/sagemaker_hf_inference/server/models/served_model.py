@@ -216,4 +216,4 @@ class ServedModel(Listener):
 def _largest_to_join(worker: Worker) -> float:
     """The largest body that may pass those on a worker. Another large one does better to wait for whichever is free."""
     largest = max((ticket.size for ticket in worker.held.values()), default=0)
-    return max(_SMALL_BYTES, _PASSING_SHARE * largest) if largest > _SMALL_BYTES else float("inf")
+    return max(_SMALL_BYTES, _PASSING_SHARE * largest) if largest > _SMALL_BYTES else math.inf

@@ -30,10 +30,15 @@ class ModelSpec:
     settings: Settings
 
 
+def among_others(settings: Settings) -> Settings:
+    """The settings for a model that shares the machine: one worker unless told otherwise, and no spare GPUs."""
+    return replace(settings, workers=settings.workers or 1, multi_model=True)
+
+
 def own_settings(given: Mapping[str, Any], shared: Settings, place: str) -> Settings:
-    """The settings of one model among others. It has one worker unless told otherwise, as they share the machine."""
+    """The server's settings, with the `FIELDS` that a model has been given."""
     texts = {name: _as_text(value) for name, value in given.items() if name in FIELDS and value is not None}
-    return replace(shared, workers=shared.workers or 1, model_id=None, multi_model=True).overridden(texts, place)
+    return replace(shared, model_id=None).overridden(texts, place)
 
 
 def specs_for(arguments: Sequence[str], settings: Settings) -> list[ModelSpec]:
@@ -43,7 +48,8 @@ def specs_for(arguments: Sequence[str], settings: Settings) -> list[ModelSpec]:
     entries = [*map(_read_argument, arguments), *(_read_file(settings.models) if settings.models else ())]
     if repeated := [name for name, count in Counter(name for name, _ in entries).items() if count > 1]:
         raise StartupError(f"Two models are named {repeated[0]}. Give each its own name, as in NAME=SOURCE.")
-    return [_spec(name, given, settings) for name, given in entries]
+    shared = among_others(settings) if len(entries) > 1 or settings.multi_model else settings
+    return [_spec(name, given, shared) for name, given in entries]
 
 
 def _spec(name: str, given: dict[str, Any], shared: Settings) -> ModelSpec:

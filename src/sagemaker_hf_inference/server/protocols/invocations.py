@@ -41,9 +41,12 @@ def members_of(fields: dict[str, Any]) -> str:
 
 def body_with(inputs: str, *parameters: str, stream: bool = False) -> bytes:
     """The body for /invocations, from the JSON of its inputs and the `members_of` its parameters."""
-    members = ", ".join(filter(None, parameters))
-    more = f', "parameters": {{{members}}}' * bool(members) + ', "stream": true' * stream
-    return f'{{"inputs": {inputs}{more}}}'.encode()
+    fields = [f'"inputs": {inputs}']
+    if members := ", ".join(filter(None, parameters)):
+        fields.append(f'"parameters": {{{members}}}')
+    if stream:
+        fields.append('"stream": true')
+    return f"{{{', '.join(fields)}}}".encode()
 
 
 def check_fan_out(count: int, shared: str, settings: Settings) -> None:

@@ -64,14 +64,13 @@ def write_reply(bodies: list[bytes], form: _ReplyForm) -> Written:
     described, binary = [], []
     for name, is_binary in form.wanted.items():
         tensor = outputs[name]
-        binary += [tensor.to_bytes()] if is_binary else []
+        if is_binary:
+            binary.append(tensor.to_bytes())
         data = {"parameters": {"binary_data_size": len(binary[-1])}} if is_binary else {"data": tensor.values}
         described.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, **data})
     head = write_json({**form.head, "outputs": described})
-    return b"".join([head, *binary]), {
-        "content-type": media_types.BYTES,
-        JSON_LENGTH: str(len(head)),
-    } if binary else {}
+    headers = {"content-type": media_types.BYTES, JSON_LENGTH: str(len(head))} if binary else {}
+    return b"".join([head, *binary]), headers
 
 
 def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:

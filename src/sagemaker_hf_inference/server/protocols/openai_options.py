@@ -56,7 +56,9 @@ def _function(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
-    refused = [name for name in _UNSUPPORTED if call.get(name)] + ["best_of"] * (call.get("best_of") not in (None, 1))
+    refused = [name for name in _UNSUPPORTED if call.get(name)]
+    if call.get("best_of") not in (None, 1):
+        refused.append("best_of")
     if refused:
         raise InferenceError(f'"{refused[0]}" is not supported. Leave it out.')
     options = _sampling_in(call) | _penalties_in(call)

@@ -38,7 +38,9 @@ def read_call(body: bytes, content_type: str, task: str, settings: Settings) -> 
         raise InferenceError('The form needs the recording in the field "file".')
     recording = json.dumps(base64.b64encode(fields.pop("file").content).decode())
     given = {name: text for name, field in fields.items() if (text := decode_text(field.content).strip())}
-    refused = [name for name in given if name not in _KNOWN] + ["stream"] * (given.get("stream", "").lower() == "true")
+    refused = [name for name in given if name not in _KNOWN]
+    if given.get("stream", "").lower() == "true":
+        refused.append("stream")
     if refused:
         raise InferenceError(f'"{refused[0][:40]}" is not supported. Leave it out.')
     if (form := given.get("response_format", "json")) not in _FORMS:

@@ -26,7 +26,7 @@ class CheckedGeneration(GeneratingTask):
         if self.is_stock:
             # "truncation" keeps to the tokenizer's limit, and many are saved with none.
             tokenizer = self.model.tokenizer
-            context = context_length.of_reader(self.model.model, self.settings)
+            context = context_length.of_prompt(self.model.model, self.settings)
             tokenizer.model_max_length = min(tokenizer.model_max_length, context.tokens)
             languages.warn_of_unknown_pair(self.model)
         super().prepare(options)
@@ -55,7 +55,7 @@ class CheckedGeneration(GeneratingTask):
         stop = call.parameters.get("stop_sequence")
         if isinstance(stop, str) and not count_tokens(stop, self.model.tokenizer):
             raise InferenceError('The "stop_sequence" makes no token of this model\'s. Use "stop" instead.')
-        context = context_length.of_reader(self.model.model, self.settings)
+        context = context_length.of_prompt(self.model.model, self.settings)
         lengths = [count_characters(prompt) for prompt in prompts]
         budget.spend(Limit.TOKENS, sum(min(length / CHARACTERS_PER_TOKEN, context.tokens) for length in lengths))
         if not self._is_truncated(call.parameters):

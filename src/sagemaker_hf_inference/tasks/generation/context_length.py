@@ -33,7 +33,7 @@ def max_tokens_option(new_tokens: int) -> str:
     return f'"max_new_tokens": {new_tokens} ("max_tokens" in OpenAI\'s form)' if new_tokens > 0 else ""
 
 
-def of_reader(model: Any, settings: Settings) -> Context:
+def of_prompt(model: Any, settings: Settings) -> Context:
     """The context that the prompt must fit: the encoder's, if there is one."""
     if not (config := model.config).is_encoder_decoder:
         return of_decoder(model, settings)

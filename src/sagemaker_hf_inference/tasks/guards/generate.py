@@ -118,7 +118,7 @@ class _Call:
 
     def _room(self, context: context_length.Context, asked: int) -> int:
         """The most new tokens that fit. More may be asked for, as an answer often ends sooner."""
-        context_length.of_reader(self._model, self._settings).check(self._input_tokens)
+        context_length.of_prompt(self._model, self._settings).check(self._input_tokens)
         room = context.tokens + 1 - self._decoder_prompt  # the last token is never read
         least = self._option("min_new_tokens") or (self._option("min_length") or 0) - self._decoder_prompt
         is_hopeless = context.is_hard and asked > context.tokens

@@ -30,7 +30,7 @@ def guard(module: Any) -> None:
         asked = extras.get()
         streamer = keywords.get("streamer")
         _check(model, input_ids, keywords, asked)
-        keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not draws_on_chip(model))
+        keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not samples_on_device(model))
         with asking(asked and replace(asked, on_token=None)):
             output = generate(model, input_ids, *arguments, **keywords)
         if streamer is not None:
@@ -41,14 +41,14 @@ def guard(module: Any) -> None:
     def checked_sample(model: Any, input_ids: Any, **keywords: Any) -> Any:
         _fit_top_k(model, keywords["generation_config"])
         names = [type(one).__name__ for one in keywords["logits_processor"]]
-        if draws_on_chip(model) and (ignored := [name for name in names if name not in _FOLLOWED_ON_CHIP]):
+        if samples_on_device(model) and (ignored := [name for name in names if name not in _FOLLOWED_ON_CHIP]):
             _refuse_or_warn(", ".join(ignored))
         return sample(model, input_ids, **{name: value for name, value in keywords.items() if name not in _UNUSED})
 
     mixin.generate, mixin._sample = reporting_generate, checked_sample
 
 
-def draws_on_chip(model: Any) -> bool:
+def samples_on_device(model: Any) -> bool:
     """Whether a model samples on the device, and so gives tokens and no scores."""
     return bool(getattr(getattr(model, "neuron_config", None), "on_device_sampling", False))
 
@@ -91,7 +91,7 @@ def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Extras | None)
         raise InferenceError(f'The model was compiled for {rows} sequences at once. Lower "num_return_sequences".')
     if option_of(model, keywords, "prompt_lookup_num_tokens"):
         raise InferenceError('A model on Inferentia does not take "prompt_lookup_num_tokens". Leave it out.')
-    if asked and draws_on_chip(model):
+    if asked and samples_on_device(model):
         if asked.alternatives:
             _refuse_or_warn('"top_n_tokens"')
         if asked.seed is not None and option_of(model, keywords, "do_sample"):
@@ -100,8 +100,8 @@ def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Extras | None)
 
 def _fit_top_k(model: Any, config: Any) -> None:
     """Set a "top_k" that optimum-neuron takes. Its loop fails without one, so the largest stands for no limit."""
-    most = model.neuron_config.max_topk if draws_on_chip(model) else model.vocab_size - 1
-    if config.do_sample and draws_on_chip(model) and (config.top_k or 0) > most:
+    most = model.neuron_config.max_topk if samples_on_device(model) else model.vocab_size - 1
+    if config.do_sample and samples_on_device(model) and (config.top_k or 0) > most:
         raise InferenceError(f'The model draws from at most {most} tokens. Lower "top_k".')
     config.top_k = min(most, config.top_k if (config.top_k or 0) > 0 else most) if config.do_sample else 1
 

@@ -117,6 +117,6 @@ def _spend(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
     each = parameters.get("num_images_per_prompt") or 1
     pixels = (parameters.get("width") or _DEFAULT_SIDE) * (parameters.get("height") or _DEFAULT_SIDE)
     Limit.BEAMS.check(each, budget.settings)
-    Limit.PIXELS.check(pixels if "width" in parameters else 0, budget.settings)
+    Limit.PIXELS.check(pixels if {"width", "height"} & parameters.keys() else 0, budget.settings)
     budget.spend(Limit.SEQUENCES, prompts * each)
     budget.spend(Limit.GENERATED_PIXELS, prompts * each * pixels)

@@ -28,20 +28,15 @@ def raw_outputs(engine: Engine) -> list[str]:
 
 def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) -> Plan:
     vocabulary, types = (getattr(config, name, 0) or _MAX_TOKEN_ID for name in ("vocab_size", "type_vocab_size"))
-    highest, outputs_wanted = (
-        {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": types},
-        raw_outputs(task.engine),
-    )
+    highest = {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": types}
+    outputs_wanted = raw_outputs(task.engine)
 
     def item_for(given: Any) -> Item:
         if not has_token_ids(given) or isinstance(given, list) or not given.keys() <= highest.keys():
             raise InferenceError(f"Token ids come as an object with {', '.join(highest)}; only the first is needed.")
         for name, values in given.items():
-            if (
-                not values
-                or not isinstance(values, list)
-                or not all(type(n) is int and 0 <= n < highest[name] for n in values)
-            ):
+            are_ids = isinstance(values, list) and all(type(n) is int and 0 <= n < highest[name] for n in values)
+            if not (values and are_ids):
                 raise InferenceError(f'"{name}" must be a list of whole numbers from 0 to {highest[name] - 1}.')
         if len(set(map(len, given.values()))) > 1 or (length := len(given[TOKENS])) > limit:
             raise InferenceError(f"The lists of a row must be equally long, and {limit} at most.")

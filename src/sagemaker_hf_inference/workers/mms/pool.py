@@ -175,7 +175,7 @@ class MmsPool(Pool):
             await asyncio.wait(
                 [reply, call.taker], timeout=timeout + GRACE_SECONDS, return_when=asyncio.FIRST_COMPLETED
             )
-            if timed_out := not (reply.done() or call.taker.done()):
+            if timed_out := not (reply.done() or call.taker.done()):  # MMS gave it to a worker that hangs
                 if len(idle := [worker for worker in self.ready if not worker.held]) == 1:
                     idle[0].kill()
                 events = None

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, target_of
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import registry_of
-from sagemaker_hf_inference.server.protocols import info as facts
+from sagemaker_hf_inference.server.protocols.info import about_model, about_server
 from sagemaker_hf_inference.server.protocols.openapi import document
 
 
@@ -24,8 +24,8 @@ def _is_about_all(http: Request) -> bool:
 
 
 async def info(http: Request) -> Response:
-    server = facts.about_server(registry_of(http))
-    return json_reply(server if _is_about_all(http) else facts.about_model(chosen_model(http)) | server)
+    server = about_server(registry_of(http))
+    return json_reply(server if _is_about_all(http) else about_model(chosen_model(http)) | server)
 
 
 async def health(http: Request) -> Response:

@@ -43,10 +43,8 @@ async def register(http: Request) -> Response:
         raise InferenceError("The handler is the one in the archive's manifest. Leave the parameter out.")
     warn_of_unknown(asked, _TO_REGISTER, "In POST /models, the option", f"These are read: {', '.join(_TO_REGISTER)}.")
     about = mar.model_facts(path)
-    name, version = (
-        str(asked.get("model_name") or about.get("modelName") or path.stem),
-        about.get("modelVersion", "1.0"),
-    )
+    name = str(asked.get("model_name") or about.get("modelName") or path.stem)
+    version = about.get("modelVersion", "1.0")
     old = registry.models.get(name)
     if old and is_same_version(old.version, version):
         advice = "Give the archive another version, or unregister the model first."
@@ -66,7 +64,7 @@ async def register(http: Request) -> Response:
     done = f'Model "{name}" Version: {version} registered with {workers} initial workers'
     hint = "" if workers else ". Use scale workers API to add workers for the model."
     change = registry.replace if old else registry.load
-    return await _carry_out(http, change(name, str(path), settings), done + hint, waits=_is_on(asked, True))
+    return await _carry_out(http, change(name, str(path), settings), done + hint, waits=_is_synchronous(asked, True))
 
 
 async def scale(http: Request) -> Response:
@@ -75,15 +73,14 @@ async def scale(http: Request) -> Response:
     whole_number(asked, "max_worker", workers, lowest=workers)
     version = f", version: {http.path_params['version']}" if "version" in http.path_params else ""
     done = f"Workers scaled to {workers} for model: {model.name}{version}"
-    return await _carry_out(http, registry_of(http).scale(model.name, workers), done, waits=_is_on(asked, False))
+    return await _carry_out(
+        http, registry_of(http).scale(model.name, workers), done, waits=_is_synchronous(asked, False)
+    )
 
 
 async def describe(http: Request) -> Response:
-    model = (
-        registry_of(http).named(http.path_params["name"])
-        if http.path_params.get("version") == "all"
-        else model_in_path(http)
-    )
+    is_any_version = http.path_params.get("version") == "all"
+    model = registry_of(http).named(http.path_params["name"]) if is_any_version else model_in_path(http)
     workers = [
         {
             "id": str(worker.index),
@@ -140,8 +137,8 @@ def _in_store(store: str | None, url: Any) -> Path:
     return path
 
 
-def _is_on(asked: dict[str, Any], usually: bool) -> bool:
-    return str(asked.get("synchronous", usually)).lower() == "true"
+def _is_synchronous(asked: dict[str, Any], default: bool) -> bool:
+    return str(asked.get("synchronous", default)).lower() == "true"
 
 
 async def _carry_out(http: Request, work: Coroutine[Any, Any, Any], done: str, *, waits: bool) -> Response:
