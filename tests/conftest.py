@@ -31,7 +31,7 @@ def pytest_unconfigure():
     _cache.cleanup()
 
 
-@pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=servers.needs_mms)])
+@pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=[servers.needs_mms, pytest.mark.slow])])
 def server_kind(request):
     return request.param
 

@@ -9,6 +9,8 @@ from tests.support import models
 from tests.support.servers import run_cli
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [f"Review {number}: " + "rather good, " * (number % 7) for number in range(64)]
 SCRIPT = """
 import json, threading, time, torch, transformers

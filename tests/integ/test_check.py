@@ -7,6 +7,8 @@ import pytest
 from tests.support.faulty_folders import FAULTS
 from tests.support.servers import run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_check_reports_a_refusal(tmp_path, fault):

@@ -11,6 +11,8 @@ from tests.support.models import EXAMPLES, QUESTIONS, SENTIMENT
 from tests.support.servers import BIN, Server
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 
 def test_question_answering(serve):
     server = serve(QUESTIONS, "--code", EXAMPLES / "question-answering/code", "--workers", 1)

@@ -11,6 +11,8 @@ from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import os
     from sagemaker_hf_inference.engines import devices

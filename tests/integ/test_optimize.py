@@ -6,6 +6,8 @@ import pytest
 from tests.support import models
 from tests.support.servers import Server, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def optimized(tmp_path_factory):

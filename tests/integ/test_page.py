@@ -15,7 +15,10 @@ from tests.support.media import file_of, picture
 from tests.support.servers import Server, eventually
 from tests.support.services import close_to
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and its driver")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and its driver"),
+]
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>it's</b>"
 ECHO = """

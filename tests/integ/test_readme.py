@@ -33,6 +33,14 @@ def test_the_samples_give_what_they_show(tmp_path):
             assert json.loads(printed) == close_to(json.loads(shown))
 
 
+def test_the_manuals_test_passes_on_the_readmes_script(tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/inference.py").write_text(blocks("python")[0])
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)[1], names := {})
+    names["test_a_long_review_is_refused"]()
+
+
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -14,6 +14,8 @@ from tests.support.every_task import CASES
 from tests.support.models import with_script
 from tests.support.servers import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     def load_fn(model_dir): pass
     def predict_fn(data, model): return data["inputs"]

@@ -19,6 +19,8 @@ from tests.support import models
 from tests.support.servers import Server, run_cli
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = models.EXAMPLES / "langchain"
 PAGE = "https://app.example"
 RANKING = {"query": "Who makes honey?", "texts": ["The ferry is late.", "Bees make honey."]}

@@ -11,7 +11,10 @@ import pytest
 from tests.support import models
 from tests.support.servers import Server, eventually, free_port
 
-pytestmark = pytest.mark.skipif(not shutil.which("torch-model-archiver"), reason="scripts/test installs the archiver")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("torch-model-archiver"), reason="scripts/test installs the archiver"),
+]
 
 FUNCTION = """
 def handle(data, context):

@@ -12,6 +12,8 @@ import pytest
 from tests.support.models import with_script
 from tests.support.servers import BIN, eventually, run_cli
 
+pytestmark = pytest.mark.slow
+
 BY_TIER = """
     def load_fn(model_dir): pass
     def predict_fn(data, model): return {"label": data["inputs"].upper(), "for": data.get("tier", "nobody")}

@@ -13,6 +13,8 @@ from sagemaker_hf_inference.models.source import LocalModel
 from tests.support.models import with_script
 from tests.support.servers import BIN, eventually, run_cli
 
+pytestmark = pytest.mark.slow
+
 # A column for each row makes the output far larger than anything else that is written.
 SCRIPT = "def load_fn(model_dir): return lambda text: {text: 1}"
 EARLIER = "the earlier output"

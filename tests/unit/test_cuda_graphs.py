@@ -14,6 +14,8 @@ from tests.support import models
 from tests.support.every_task import CASES, load_case
 from tests.support.services import close_to, request
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["Hi.", "A second text.", "The third one is a little longer than those. " * 5, "Four", "Five of them."]
 SCRIPT = """
     import torch

@@ -36,6 +36,8 @@ from tests.support.media import in_base64, tone
 from tests.support.servers import eventually
 from tests.support.services import close_to, load_service, request
 
+pytestmark = pytest.mark.slow
+
 HAS_CONTINUOUS_BATCHING = hasattr(transformers, "ContinuousBatchingConfig")
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 

@@ -7,6 +7,8 @@ import torch
 from benchmarks.gpu_check.judging import CheckFailedError, same_choices, same_vectors
 from tests.support import models
 
+pytestmark = pytest.mark.slow
+
 
 def test_vectors_that_drift_or_are_crossed_fail():
     reference = 1 + np.eye(3) / 100

@@ -13,6 +13,8 @@ from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
 needs_bf16 = pytest.mark.skipif(not hardware.has_bf16(), reason="this processor has no bf16")
 

@@ -16,6 +16,8 @@ from sagemaker_hf_inference.engines.select import choose_engine
 from tests.support import models
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
 COMPILED = "onnx, fp32, without padding"
 HEAD = """
