@@ -127,7 +127,7 @@ def test_a_server_compiles_once_for_its_workers_and_chats(on_cpu, llama, tmp_pat
             server.client.post("/v1/chat/completions", json=body | more)
             for more in ({}, {"stream": True}, {"logprobs": True})
         )
-        assert server.log.count("Compiling the model for Neuron") == 1
+        assert server.log.count("for Neuron, which can take many minutes\n") == 1
         assert '"tp_degree": 2' in next(server.temp.rglob("neuron_config.json")).read_text()
     assert answer.json()["choices"][0]["message"]["content"].strip() == expected.strip()
     assert stream.text.count("data: ") > 6

@@ -130,11 +130,11 @@ def test_the_cache_serves_only_the_same_weights(choose, tmp_path, tokenizer, cap
     caplog.set_level("INFO")
     for _ in range(2):
         choose(models.tiny("BertModel"))
-    assert caplog.text.count("Compiling") == 1
+    assert caplog.text.count("Compiled in") == 1
     other = models.tiny("BertModel")
     other.embeddings.word_embeddings.weight.data[20000, 3] += 1  # a word in none of the samples
     choose(other)
-    assert caplog.text.count("Compiling") == 2
+    assert caplog.text.count("Compiled in") == 2
 
 
 def test_a_damaged_cache_is_compiled_again(choose, tmp_path, tokenizer):

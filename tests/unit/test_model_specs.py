@@ -53,6 +53,7 @@ def test_a_files_paths_start_at_its_folder_and_a_revision_stays_as_written(tmp_p
     ("text", "words"),
     [
         ("a: x\na: y", "a stands twice"),
+        ("models:\n  a: x", "Remove the line"),
         ("- x", "each model's name"),
         ("a: [", "cannot be read"),
         ("a:\n  task: fill-mask", "needs a source"),
@@ -63,6 +64,13 @@ def test_a_files_paths_start_at_its_folder_and_a_revision_stays_as_written(tmp_p
 def test_a_faulty_file_stops_start_up(tmp_path, text, words):
     with pytest.raises(StartupError, match=words):
         from_file(tmp_path, text)
+
+
+def test_likely_slips_in_arguments_get_their_own_advice(tmp_path):
+    (tmp_path / "m.yaml").touch()
+    for argument, words in [(str(tmp_path / "m.yaml"), "use --models"), ("a=org/b,int8", "precision=int8")]:
+        with pytest.raises(StartupError, match=words):
+            specs_for([argument], Settings())
 
 
 def test_two_models_of_one_name_stop_start_up():

@@ -47,6 +47,14 @@ def test_a_bad_value_is_refused_and_an_unknown_name_is_logged(client, caplog):
     assert "'topk' is unknown, and is ignored. Did you mean 'top_k'?" in caplog.text
 
 
+def test_a_deeply_nested_value_is_only_a_text(client):
+    for depth in range(900, 1000, 3):
+        query = f"candidate_labels=a&candidate_labels=b&top_k={'[' * depth}{']' * depth}"
+        assert [client.request("POST", f"/?{query}", body).status_code for body in (PICTURE, {"inputs": IMAGE})] == [
+            400
+        ] * 2
+
+
 def test_json_takes_the_query_only_at_the_root(client):
     call = {"inputs": IMAGE}
     assert len(client.request("POST", "/?candidate_labels=a&candidate_labels=b", call).json()) == 2

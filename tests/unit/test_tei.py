@@ -72,6 +72,8 @@ def test_tokenize(embedder):
         ("/embed", {"inputs": "a", "truncation_direction": "private"}, 400, "truncation_direction"),
         ("/tokenize", {"inputs": "\ud800"}, 400, "surrogate"),
         ("/tokenize", {"inputs": "a" * 1_000_001}, 413, "MAX_TEXT_LENGTH"),
+        ("/embed", {"inputs": "a " * 300, "truncate": False}, 400, "truncate\\"),
+        ("/generate", {"inputs": "a"}, 400, "a model that writes text"),
         ("/rerank", {"query": "a", "texts": ["b"]}, 424, "cross-encoder"),
         ("/predict", {"inputs": "a"}, 424, "classifier"),
     ],

@@ -39,7 +39,7 @@ def folder_with(word, parent):
 
 @pytest.fixture
 def client(tmp_path):
-    with Client(folder_with("one", tmp_path), name="tickets", env={"MMS_MAX_REQUEST_SIZE": "100"}) as client:
+    with Client(folder_with("one", tmp_path), name="tickets", env={"MMS_MAX_REQUEST_SIZE": 100}) as client:
         yield client
 
 
@@ -104,6 +104,17 @@ def test_what_stops_the_server_is_raised(tmp_path):
     with pytest.raises(StartupError, match=r"predict_fn\(processed_data, model\)"):
         sagemaker_hf_inference.testing.Client(models.with_script(tmp_path, "def predict_fn(data): pass"))
     assert os.getcwd() == before
+
+
+def test_the_script_has_its_variables_only_while_it_runs(tmp_path):
+    script = "import os\ndef load_fn(model_dir): pass\ndef predict_fn(data, model): return os.environ['TEAM']"
+    with Client(models.with_script(tmp_path, script), env={"TEAM": "blue"}) as client:
+        assert (client.invoke({}).json(), "TEAM" in os.environ) == ("blue", False)
+
+
+def test_patching_a_hook_itself_is_refused_as_it_would_do_nothing(client):
+    with mock.patch.object(client.script, "predict_fn"), pytest.raises(RuntimeError, match="predict_fn was bound"):
+        client.invoke({})
 
 
 def test_a_closed_client_says_so(client):

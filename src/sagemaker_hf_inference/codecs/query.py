@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, unquote
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 
 _NEXT_ATTRIBUTE = re.compile(r"[&;]|,(?=\s*\w+=)")
+_MAX_BRACKETS = 100  # which bounds the depth of all that walks the value later
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the requests library writes them
 
 Accepts = Callable[[str, Any], bool]  # whether a parameter of this name takes this value
@@ -42,7 +43,9 @@ def _typed(pairs: Iterable[tuple[str, str]], accepts: Accepts) -> dict[str, Any]
 
 
 def _value_of(text: str) -> Any:
+    if text.count("[") + text.count("{") > _MAX_BRACKETS:
+        return text
     try:
         return _PYTHON_WORDS[text] if text in _PYTHON_WORDS else json.loads(text, parse_constant=str)
-    except (ValueError, RecursionError):
+    except ValueError:
         return text

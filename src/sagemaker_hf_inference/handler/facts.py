@@ -21,8 +21,8 @@ _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16
 def facts_of(task: Task) -> ModelFacts:
     facts = ModelFacts(*_engine_of(task), max_tokens=_max_tokens(task))
     if (tokenizer := tokenizer_of(task)) is not None:
-        facts.has_tokenizer, facts.has_chat_template = True, bool(tokenizer.chat_template)
-        facts.mask_token = tokenizer.special_tokens_map.get("mask_token")
+        facts.has_tokenizer, facts.has_chat_template = True, bool(getattr(tokenizer, "chat_template", None))
+        facts.mask_token = str(tokenizer.mask_token) if task.name == "fill-mask" else None
     if task.name and (config := _config_of(task)) is not None:
         is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         facts.labels = config.num_labels if is_classifier else None
@@ -48,9 +48,9 @@ def _engine_of(task: Task) -> tuple[str | None, str | None]:
 
 def _max_tokens(task: Task) -> int | None:
     if isinstance(task, TextTask):
-        return task.limit
+        return int(task.limit) if task.batches else None
     if isinstance(task, Generation) and task.is_stock:
-        return context_length.of_prompt(task.model.model, task.settings).tokens
+        return int(context_length.of_prompt(task.model.model, task.settings).tokens)
     with suppress(Exception):  # sentence-transformers has it, and a script's own object may do anything
         if task.name and type(task.model.max_seq_length) is int and task.model.max_seq_length < 2**31:
             return task.model.max_seq_length

@@ -4,11 +4,9 @@ import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, read_blank_line
-from sagemaker_hf_inference.codecs.json_format import check_json_limits
 from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES, read_attributes, read_query
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.messages import Request
@@ -34,8 +32,6 @@ def _parameters_of(request: Request, task: Task) -> dict[str, Any]:
     def accepts(name: str, value: Any) -> bool:
         return known is not None and name in known and known[name].accepts(value)
 
-    for text in (request.query, request.headers.get(CUSTOM_ATTRIBUTES, "")):
-        check_json_limits(unquote(text), task.settings)
     in_query, attributes = read_query(request.query, accepts), read_attributes(request.headers, accepts)
     marked = attributes["parameters"] if isinstance(attributes.get("parameters"), dict) else {}
     if known is None:

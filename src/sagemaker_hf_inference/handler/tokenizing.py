@@ -37,7 +37,11 @@ def tokenize(task: Task, exchange: Exchange) -> Pausable[bytes]:
         exchange.estimate.spend_answer(characters=len(text) / CHARACTERS_PER_TOKEN * _TOKEN_CHARACTERS)
     answers = []
     for text in texts:
-        answers.append(write_json(tokens := _tokens_in(text, tokenizer, call["add_special_tokens"])))
+        try:
+            tokens = _tokens_in(text, tokenizer, call["add_special_tokens"])
+        except Exception as error:  # such as a tokenizer for tables or pages, which takes no text alone
+            raise InferenceError(f"The model's tokenizer raised {type(error).__name__} for a text.", 424) from None
+        answers.append(write_json(tokens))
         budget.spend(Limit.TOKENS, len(tokens))
         budget.spend_answer(characters=len(answers[-1]))
         yield None
@@ -47,10 +51,7 @@ def tokenize(task: Task, exchange: Exchange) -> Pausable[bytes]:
 def _tokens_in(text: str, tokenizer: Any, adds_special: bool) -> list[dict[str, Any]]:
     """Each token with its part of the text. One that the tokenizer adds has none, and a slow tokenizer tells none."""
     wanted = {"return_special_tokens_mask": True, "return_offsets_mapping": tokenizer.is_fast}
-    try:
-        encoding = tokenizer(text, add_special_tokens=adds_special, truncation=False, verbose=False, **wanted)
-    except Exception as error:  # such as a tokenizer for tables or pages, which takes no text alone
-        raise InferenceError(f"This model's tokenizer raised {type(error).__name__} for a text alone.", 424) from None
+    encoding = tokenizer(text, add_special_tokens=adds_special, truncation=False, verbose=False, **wanted)
     ids = encoding["input_ids"]
     spans = encoding["offset_mapping"] if tokenizer.is_fast else [None] * len(ids)
     rows = zip(ids, tokenizer.convert_ids_to_tokens(ids), encoding["special_tokens_mask"], spans, strict=True)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from sagemaker_hf_inference.workers.ticket import Timing
 
+_MAX_REQUESTS = 1000  # the last of a call's; going through all of a huge one would hold up the front
+
 
 @dataclass
 class Phase:
@@ -26,7 +28,7 @@ class Trace:
     def follow(self, model: str, timings: Sequence[Timing]) -> None:
         """Add the requests that the call has been made into."""
         self.model = model
-        self._timings += timings
+        self._timings = [*self._timings, *timings][-_MAX_REQUESTS:]
 
     @property
     def seconds(self) -> float:

@@ -1,5 +1,6 @@
 """Load a task's pipeline from a folder."""
 
+import difflib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,8 +35,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
         pipelines.check_task(task)
     except KeyError:
         if task not in config.get("custom_pipelines", ()):
-            known = ", ".join(sorted([*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]))
-            raise StartupError(f"There is no task {task!r}. Set --task or HF_TASK to one of: {known}.") from None
+            raise _unknown_task(task, [*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]) from None
     if (folder / "custom_generate/generate.py").is_file() and not settings.trust_remote_code:
         raise trust_refusal(folder)  # transformers would use its own `generate`, and say nothing
     model = keywords.pop("model", str(folder))
@@ -50,6 +50,13 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     _require_own_code(pipeline.model, config, folder, settings)
     weights.require_trained(pipeline, settings)
     return pipeline
+
+
+def _unknown_task(task: str, known: list[str]) -> StartupError:
+    guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(task, known, 1, 0.8))
+    return StartupError(
+        f"There is no task {task!r}.{guess} Set --task or HF_TASK to one of: {', '.join(sorted(known))}."
+    )
 
 
 def load_part(auto_class: str, folder: Path, settings: Settings) -> Any:

@@ -50,28 +50,30 @@ class Client:
         model_or_folder: Location,
         code: Location | None = None,
         *,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, object] | None = None,
         **flags: object,
     ) -> None:
         """Raises StartupError if the server would not start.
 
-        `flags` are those of `serve`, such as task="text-ranking". `env` has settings by their variables' names, which
-        go over the process's own; scripts do not see it.
+        `flags` are those of `serve`, such as task="text-ranking". `env` has variables, for settings or for the script,
+        which are set while it runs.
         """
         texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in flags.items()}
-        settings = Settings.read({**os.environ, **(env or {})}, code=code, **texts).with_absolute_paths()
+        variables = {name: str(value) for name, value in (env or {}).items()}
+        settings = Settings.read({**os.environ, **variables}, code=code, **texts).with_absolute_paths()
         with ExitStack() as resources:
             supervisor = resources.enter_context(closing(Supervisor()))
             files = snapshot.with_sources(fetch(os.fspath(model_or_folder), settings, supervisor.scratch))
             threads = settings.threads or hardware.cpu_count()
             assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)
-            self._state, self._turn = ScriptState(files), threading.Lock()
+            self._state, self._turn = ScriptState(files, variables), threading.Lock()
             with self._state.entered():
                 service = open_service(assignment, server_properties())
             self._loop = _loop_in_thread(resources)
             version = Version(os.fspath(model_or_folder), files, supervisor.scratch, {})
             starting = self._start_front(assignment, version, service, supervisor)
             asyncio.run_coroutine_threadsafe(starting, self._loop).result()
+            self._hooks = self._hooks_in_script()
             self._finalizer = weakref.finalize(self, resources.pop_all().close)
 
     @property
@@ -136,10 +138,16 @@ class Client:
         given = {name.lower(): value for name, value in (headers or {}).items()}
         return call(self._app, method.upper(), path, data, {"content-type": content_type} | given)
 
+    def _hooks_in_script(self) -> dict[str, object]:
+        assert self._model.description
+        return {name: getattr(self.script, name, None) for name in self._model.description.steps.values()}
+
     def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        if not self._finalizer.alive:
+        patched = [name for name, hook in self._hooks_in_script().items() if hook is not self._hooks[name]]
+        if patched or not self._finalizer.alive:
             work.close()
-            raise RuntimeError("This Client has been closed.")
+            advice = f"{', '.join(patched)} was bound at start-up, as in the server. Patch what it calls instead."
+            raise RuntimeError(advice if patched else "This Client has been closed.")
         with self._turn, self._state.entered():
             self._pool.work_until(done := asyncio.run_coroutine_threadsafe(work, self._loop))
         return done.result()

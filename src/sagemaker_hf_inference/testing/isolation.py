@@ -4,7 +4,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +21,8 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.
 class ScriptState:
     """All that loading a script changes in a process, but for its changes to libraries."""
 
-    def __init__(self, model: LocalModel) -> None:
+    def __init__(self, model: LocalModel, variables: Mapping[str, str]) -> None:
+        self._variables = variables
         self.modules: dict[str, ModuleType] = {}  # the script, and those that it has imported from beside it
         self._names = _importable_names(model)
         self._working_folder = model.folder
@@ -37,6 +38,8 @@ class ScriptState:
         options, operator = acceleration.current, caller.operator
         namesakes = {name: sys.modules.pop(name) for name in self._imported()}
         sys.modules.update(self.modules)
+        variables = {name: os.environ[name] for name in self._variables if name in os.environ}
+        os.environ.update(self._variables)
         _set_up(self._working_folder, self._paths + paths, self._path_hooks + path_hooks)
         acceleration.current, caller.operator = self._options, self._operator
         try:
@@ -47,6 +50,9 @@ class ScriptState:
             self._path_hooks = [hook for hook in sys.path_hooks if hook not in path_hooks]
             self._options, self._operator = acceleration.current, caller.operator
             sys.modules.update({name: one for name, one in namesakes.items() if _top(name) not in self.modules})
+            for name in self._variables:
+                os.environ.pop(name, None)
+            os.environ.update(variables)
             _set_up(working_folder, paths, path_hooks)
             acceleration.current, caller.operator, caller.current = options, operator, None
 

@@ -17,6 +17,7 @@ from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.progress import announced
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -83,8 +84,8 @@ def _loaded(model_class: Any, folder: Path, options: EngineOptions, compile_mode
     compiled = (options.scratch or options.cache) / "neuron"
     with FileLock(compiled.with_suffix(".lock")):
         if not (options.scratch and compiled.exists()):
-            logger.info("Compiling the model for Neuron, which can take many minutes")
-            model = compile_model()
+            with announced("Compiling the model for Neuron, which can take many minutes"):
+                model = compile_model()
             if options.scratch:
                 model.save_pretrained(str(compiled.with_suffix(".draft")))
                 shutil.move(compiled.with_suffix(".draft"), compiled)

@@ -24,8 +24,8 @@ async def error_reply(http: Request, error: Exception) -> Response:
         return Response(status_code=CALLER_LEFT)
     headers, path = getattr(error, "headers", None) or {}, own_path(http)
     if isinstance(error, HTTPException):
-        advice = f"It takes {headers['Allow']}." if "Allow" in headers else "Send predictions to POST /invocations."
-        error = InferenceError(f"There is no {http.method} {path[:100]}. {advice}", error.status_code)
+        advice = f"It takes {headers['Allow']}." if "Allow" in headers else _where_to_send(http)
+        error = InferenceError(f"There is no {http.method} {http.scope['path'][:100]}. {advice}", error.status_code)
     elif isinstance(error, StartupError):
         logger.error("%s", error)
         error = InferenceError(registry_of(http).settings.without_secrets(str(error)), error.status)
@@ -40,3 +40,9 @@ async def error_reply(http: Request, error: Exception) -> Response:
     if error.status == 408:
         reply.headers["connection"] = "close"
     return reply
+
+
+def _where_to_send(http: Request) -> str:
+    if http.scope["path"] == "/models":
+        return "GET /info lists the models. To load others while it runs, start the server with --multi-model."
+    return f"Send predictions to POST {'/invocations' if registry_of(http).main_name else '/models/NAME/invoke'}."

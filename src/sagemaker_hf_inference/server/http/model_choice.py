@@ -11,6 +11,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.protocols.invocations import task_of
 
 TARGET_MODEL = "x-amzn-sagemaker-target-model"
 
@@ -52,6 +53,9 @@ def chosen_model(
         suitable = [one for one in registry.models.values() if one.description and suits(one.description)]
         if len(suitable) == 1:
             return suitable[0]
+        tasks = [task_of(one.description) for one in registry.models.values()]  # a script's own model may suit it too
+        if tasks and all(tasks) and not suitable:
+            raise InferenceError(f"No loaded model has a task for this route. Loaded: {registry.listed()}.", 404)
     return registry.main_model()
 
 

@@ -50,10 +50,11 @@ class Registry:
         self.own_names, self._was_started_for_one = list(names), len(names) == 1
 
     def main_model(self) -> ServedModel:
+        if self.has_started and not self.models:
+            raise InferenceError("No model is loaded. Load one with POST /models.", 404)
         if self.has_started and self.main_name is None:
-            raise InferenceError(
-                f"Name the model, as in POST /models/NAME/invoke, or by TargetModel. Loaded: {self._listed()}.", 404
-            )
+            ways = 'in the path, as in POST /models/NAME/invoke, by "model" on OpenAI\'s routes, or by TargetModel'
+            raise InferenceError(f"Name the model: {ways}. Loaded: {self.listed()}.", 404)
         return self.named(self.main_name or "")
 
     def named(self, name: str) -> ServedModel:
@@ -61,7 +62,11 @@ class Registry:
             return self.models[name]
         if not self.has_started or name in self._changing:
             raise InferenceError("The model is still loading. Try again shortly.", 503)
-        raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {self._listed()}.", 404)
+        raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {self.listed()}.", 404)
+
+    def listed(self) -> str:
+        """The models' names, for a message."""
+        return listed(list(self.models), 5) or "none"
 
     def require_free(self, name: str) -> None:
         if name in self.models or name in self._changing:
@@ -150,9 +155,6 @@ class Registry:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._deployer.stop_all()
-
-    def _listed(self) -> str:
-        return listed(list(self.models), 5) or "none"
 
     @asynccontextmanager
     async def _change(self, name: str) -> AsyncIterator[None]:

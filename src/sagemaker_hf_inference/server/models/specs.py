@@ -43,6 +43,8 @@ def own_settings(given: Mapping[str, Any], shared: Settings, place: str) -> Sett
 
 def specs_for(arguments: Sequence[str], settings: Settings) -> list[ModelSpec]:
     """The models in the arguments of `serve`, and in the file that the settings name."""
+    for file in [one for one in arguments if one.endswith((".yaml", ".yml")) and os.path.isfile(one)]:
+        raise StartupError(f"For a list of models, use --models {file}.")
     if len(arguments) == 1 and not _is_named(arguments[0]) and not settings.models:
         return [ModelSpec(settings.name, arguments[0], settings)]
     entries = [*map(_read_argument, arguments), *(_read_file(settings.models) if settings.models else ())]
@@ -73,6 +75,8 @@ def _read_argument(argument: str) -> tuple[str, dict[str, Any]]:
     if not _is_named(argument):
         return PurePosixPath(os.path.abspath(argument)).name.removesuffix(".tar.gz"), {"source": argument}
     (name, _, source), *others = (part.partition("=") for part in _NEXT_FIELD.split(argument))
+    if "," in source and not (source.startswith("s3://") or os.path.exists(source)):
+        raise StartupError(f"In {argument}, write each option as FIELD=VALUE, such as precision=int8.")
     return name, {"source": source} | {field.strip().replace("-", "_"): value for field, _, value in others}
 
 
@@ -84,6 +88,8 @@ def _read_file(path: str) -> list[tuple[str, dict[str, Any]]]:
         raise StartupError(f"The list of models in {path} cannot be read: {error}") from None
     if not (isinstance(listed, dict) and listed and all(_NAME.fullmatch(name) for name in listed)):
         raise StartupError(f"{path} must give each model's name, and under it `source:` and any other fields.")
+    if listed.keys() == {"models"} and isinstance(listed["models"], dict) and "source" not in listed["models"]:
+        raise StartupError(f"In {path}, the models' names stand at the top. Remove the line `models:`.")
     return [(name, _read_entry(entry, file.parent)) for name, entry in listed.items()]
 
 

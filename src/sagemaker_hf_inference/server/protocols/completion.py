@@ -14,7 +14,13 @@ from sagemaker_hf_inference.messages import Description, Request, Response, Toke
 from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
-from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_answer, task_of
+from sagemaker_hf_inference.server.protocols.invocations import (
+    body_with,
+    members_of,
+    require_answer,
+    require_writer,
+    task_of,
+)
 from sagemaker_hf_inference.server.protocols.tool_calls import CallFinder, ToolCall, Tools
 
 # Only our own prediction knows these, by the names that a caller gave them.
@@ -86,6 +92,7 @@ async def generate(model: ServedModel, empty: Request, call: CompletionCall) -> 
 
 
 def _require_support(call: CompletionCall, description: Description | None) -> None:
+    require_writer(description)
     if call.has_pictures and task_of(description) not in _TASKS_WITH_PICTURES:
         raise InferenceError("This model reads only text. Leave out the pictures, or serve one for image-text-to-text.")
     is_used = {"tools": bool(call.tools), **{name: own in call.options for own, name in _OUR_PARAMETERS.items()}}

@@ -10,10 +10,16 @@ from sagemaker_hf_inference.codecs.events import write_event, write_piece
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Description, Response, message_in
+from sagemaker_hf_inference.server.protocols.task_schemas import TASKS
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 Written = tuple[bytes, dict[str, str]]  # a reply's body, and its own headers
+
+_WRITING_TASKS = (
+    *("text-generation", "text2text-generation", "summarization", "translation"),
+    *("image-to-text", "image-text-to-text", "any-to-any"),
+)
 
 
 @dataclass
@@ -32,6 +38,14 @@ def as_reply(answer: Answer | Reply) -> Reply:
 
 def task_of(description: Description | None) -> str | None:
     return description.task if description else None
+
+
+def require_writer(description: Description | None) -> None:
+    """Refuse a call for text if the task is known to write none. The model would refuse some detail of it instead."""
+    task = task_of(description)
+    is_known = description and description.uses_defaults("preprocess", "predict") and task in TASKS
+    if is_known and task not in _WRITING_TASKS:
+        raise InferenceError(f"This route needs a model that writes text, and the task is {task}. Use /invocations.")
 
 
 def members_of(fields: dict[str, Any]) -> str:

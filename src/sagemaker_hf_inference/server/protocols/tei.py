@@ -263,8 +263,10 @@ OPERATIONS = {
 
 
 def error_body(path: str, error: InferenceError) -> Any:
+    """An error in this protocol's shape, and with its names in the place of those of /invocations."""
     if path not in OPERATIONS:
         return None
     is_callers = error.status < 500 and error.status != WRONG_MODEL
     kind = "Validation" if is_callers else "Overloaded" if error.status == 503 else "Backend"
-    return {"error": error.message, "error_type": kind}
+    message = error.message.replace('"truncation": false', '"truncate": false').replace(' Or give a "prompt".', "")
+    return {"error": message, "error_type": kind}

@@ -12,13 +12,14 @@ from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import tgi
-from sagemaker_hf_inference.server.protocols.invocations import task_of
+from sagemaker_hf_inference.server.protocols.invocations import require_writer, task_of
 
 
 async def generate(http: Request) -> Response:
     model, stream = chosen_model(http, suits=tgi.generates), own_path(http) == "/generate_stream"
     async with body_of(http) as body:
         with model.pinned() as deployment:
+            require_writer(deployment.description)
             task = task_of(deployment.description)
             body = await offload(len(body), tgi.read_call, body, stream, task, deployment.settings)
             if stream:
