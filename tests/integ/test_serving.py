@@ -51,7 +51,7 @@ def test_a_compressed_body(server):
 
 
 def test_unknown_routes_have_the_usual_error_body(server):
-    assert server.client.post("/predict").json()["type"] == "ResourceNotFoundException"
+    assert server.client.post("/classify").json()["type"] == "ResourceNotFoundException"
     assert server.client.get("/invocations").json()["code"] == 405
 
 
