@@ -361,10 +361,11 @@ class Aws:
             "application-autoscaling": self.autoscaling,
         }
         if service in ours:
+            accepted = now()  # before its instances write their logs, which here they do within the call
             reply = copy.deepcopy(getattr(ours[service], xform_name(operation))(**copy.deepcopy(request)))
             if model.output_shape:
                 validate_parameters(reply, model.output_shape)
-            reply["ResponseMetadata"] = {"HTTPHeaders": {"date": format_datetime(now(), usegmt=True)}}
+            reply["ResponseMetadata"] = {"HTTPHeaders": {"date": format_datetime(accepted, usegmt=True)}}
         else:
             reply = self._pass_on(client, operation, request)
         if operation == "DescribeAlarms" and "CompositeAlarm" in request.get("AlarmTypes", []):
