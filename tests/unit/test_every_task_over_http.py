@@ -1,6 +1,7 @@
 """For each task: Hugging Face's own client gets the type that it documents, and /openapi.json is true."""
 
 import base64
+import inspect
 import wave
 from io import BytesIO
 
@@ -85,9 +86,12 @@ class Methods:
 
     def sentence_embeddings(client, ask):
         assert client.feature_extraction("Hi").tolist() == ask("Hi")["embeddings"]
-        options = {"normalize": True, "dimensions": 4, "truncate": True, "truncation_direction": "right"}
-        vectors = client.feature_extraction(["Hi", "Good day"], encoding_format="float", **options)
-        assert (vectors.shape, np.linalg.norm(vectors, axis=1).round(4).tolist()) == ((2, 4), [1, 1])
+        options = {"normalize": True, "truncate": True, "truncation_direction": "right"}
+        if "dimensions" in inspect.signature(client.feature_extraction).parameters:  # not beside transformers 4
+            options |= {"dimensions": 4, "encoding_format": "float"}
+        vectors = client.feature_extraction(["Hi", "Good day"], **options)
+        assert vectors.shape == (2, options.get("dimensions", 32))
+        assert np.linalg.norm(vectors, axis=1).round(4).tolist() == [1, 1]
         with pytest.raises(hub.errors.HfHubHTTPError, match="Shorten it"):
             client.feature_extraction("word " * 200, truncate=False)
         Methods.sentence_similarity(client, ask)

@@ -4,6 +4,7 @@ Most tasks have a pipeline's form there. The tables here hold those that differ.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from sagemaker_hf_inference.settings import Settings
 
 Fields = dict[str, Any]
 
+_CLIENT_RELEASE = re.compile(r"hf_hub/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
+_FIRST_TO_READ_SCORED_LABELS = (1, 1, 5)
 _FOR_THE_SPEECH_PIPELINE = ("forward_params", "generate_kwargs", "preprocess_params", "processor_kwargs", "batch_size")
 
 
@@ -35,8 +38,10 @@ class Form:
     stream: bool = False
     may_be_any_task: bool = False  # the model's input is all that it needs to summarize or translate
 
-    @property
-    def is_reshaped(self) -> bool:
+    def is_reshaped(self, user_agent: str) -> bool:
+        """Whether the client wants another answer than the pipeline's. For zero-shot, older releases do not."""
+        if self.task == "zero-shot-classification" and (release := _CLIENT_RELEASE.search(user_agent)):
+            return tuple(map(int, release.groups())) >= _FIRST_TO_READ_SCORED_LABELS
         return self.task in _ANSWERS
 
 

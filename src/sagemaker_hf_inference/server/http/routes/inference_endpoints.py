@@ -34,7 +34,8 @@ async def infer(http: Request) -> Response:
             answer = await while_connected(http, chat.invoke(model, replace(request, body=body), deployment.version))
     if isinstance(answer, messages.Response):
         require_answer(answer)
-        if form.is_reshaped and answer.status == 200 and answer.headers["content-type"] == media_types.JSON:
+        is_json = answer.status == 200 and answer.headers["content-type"] == media_types.JSON
+        if is_json and form.is_reshaped(http.headers.get("user-agent", "")):
             return await reply_from([answer], write_answer, form)
     return reply_with(answer)
 
