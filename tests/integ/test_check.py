@@ -10,7 +10,7 @@ from tests.support.servers import run_cli
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", list(FAULTS)[::5])  # tests/unit/test_weights.py loads them all
 def test_check_reports_a_refusal(tmp_path, fault):
     save, task, words = FAULTS[fault]
     save(tmp_path)

@@ -98,7 +98,8 @@ def test_the_locust_file(sentiment):
         "--host",
         sentiment.url,
         "--users=2",
-        "--run-time=2s",
+        "--spawn-rate=2",
+        "--run-time=8s",  # each call picks its task by chance, and the first ones are slow
     ]
     results = json.loads(subprocess.check_output(command))
     assert {(one["name"], one["num_failures"]) for one in results} == {("text", 0), ("token ids", 0)}
