@@ -51,6 +51,7 @@ def test_an_unknown_field_is_logged_and_the_model_is_loaded(server, load, store)
     assert (reply.status_code, "the field 'colour' is unknown" in server.log) == (200, True)
 
 
+@pytest.mark.slow
 def test_a_hub_model_with_its_own_task_script_and_precision(server, load, store):
     with_script(store / "best", "def postprocess_fn(prediction, accept): return prediction[0]['index']")
     fields = {"model_name": "rank", "url": RANKING, "task": "text-ranking", "code": "best/code", "engine": "torch"}
@@ -74,6 +75,7 @@ def test_refusals_leave_the_server_healthy(server, load):
     assert (server.ping(), load("other", "two").status_code) == (200, 200)
 
 
+@pytest.mark.slow
 def test_twenty_rounds_leak_nothing(server, load):
     front = psutil.Process(server.process.pid)
 

@@ -18,6 +18,8 @@ from tests.support.media import in_base64, tone
 from tests.support.servers import Server, eventually, run_cli
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 COUNTING = [{"role": "user", "content": "1, 2, 3,"}]
 COUNT = {"model": "any", "max_tokens": 6, "temperature": 0}

@@ -98,6 +98,7 @@ def test_stalled_requests_are_dropped_and_cost_others_nothing(server, connect):
     uploads = [connect(head(2_000_000) + b" " * 1_090_000) for _ in range(11)]
     headers, dribble = connect(b"POST /invocations HTTP/1.1\r\nX: "), connect(head(1000))
     assert server.invoke({"inputs": "abc"}).json() == {"length": 3}
+    time.sleep(1)  # for the uploads to have arrived, as one that still moves would be refused in the large one's place
     eventually(lambda: server.invoke({"inputs": "a" * 5_000_000}).status_code == 200, 20)
     with contextlib.suppress(ConnectionError):
         for _ in range(30):

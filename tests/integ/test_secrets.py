@@ -69,6 +69,7 @@ def test_deploy(tmp_path, caplog, monkeypatch, kind):
     assert "code/.pypirc" in caplog.text
 
 
+@pytest.mark.slow
 def test_optimize_stores_neither_credentials_nor_the_users_samples(tmp_path):
     models.tiny("BertModel", tmp_path / "model", hidden_size=64, initializer_range=0.02)
     (tmp_path / "samples.txt").write_text("".join(f"zebra patient {'is well ' * n}\n" for n in range(8)))

@@ -54,6 +54,7 @@ def questions():
     return load_service(models.from_hub(models.QUESTIONS))
 
 
+@pytest.mark.slow
 def test_an_answer_is_found_in_any_window(questions):
     for context in (KEY["context"] + FILLER, FILLER + KEY["context"] + FILLER):
         answer = questions.ask(KEY | {"context": context})
@@ -86,6 +87,7 @@ def test_a_script_can_use_the_dropped_pipeline(questions):
 @pytest.mark.parametrize(
     ("name", "task"), [("ViTForImageClassification", "image-classification"), ("ViTModel", "image-feature-extraction")]
 )
+@pytest.mark.slow
 def test_image_encoders(load, tmp_path, name, task):
     models.tiny(name, image_size=32, patch_size=16, num_labels=7).save_pretrained(tmp_path)
     models.save_image_processor(tmp_path)

@@ -21,6 +21,8 @@ from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.settings import ENGINES, Settings
 from tests.support import models
 
+pytestmark = pytest.mark.slow
+
 HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM", "Model"]
 BART = {
     "decoder_layers": 2,

@@ -43,6 +43,7 @@ def test_an_install_names_its_package_and_no_url(tmp_path):
     assert requirements._pip_status(log) == "collecting timm"
 
 
+@pytest.mark.slow
 def test_invoke_says_that_it_compiles_and_only_the_first_time(tmp_path):
     models.tiny("BertForSequenceClassification", tmp_path / "model")
     first, second = (run_cli("invoke", tmp_path / "model", "Hi", SAGEMAKER_HF_CACHE=str(tmp_path)) for _ in range(2))

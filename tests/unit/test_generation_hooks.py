@@ -25,6 +25,8 @@ from tests.support.generation import (
 )
 from tests.support.services import request
 
+pytestmark = pytest.mark.slow
+
 LOADING = """
 import threading, torch, transformers
 def load_fn(model_dir):

@@ -169,6 +169,7 @@ def test_more_new_tokens_than_fit_may_be_asked_for_if_the_answer_ends_sooner(loa
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.slow
 def test_a_long_text_is_clipped_before_it_is_tokenized(load, tmp_path, monkeypatch, side):
     service = load_case(load, "text-classification", tmp_path)
     stock = transformers.pipeline("text-classification", str(tmp_path))

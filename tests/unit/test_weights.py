@@ -57,6 +57,7 @@ def test_that_setting_also_transcribes_without_a_language_model(load, tmp_path, 
     assert (list(service.ask(in_base64(tone(1)))), "has a language model" in caplog.text) == (["text"], True)
 
 
+@pytest.mark.slow
 def test_with_trust_a_models_own_generate_writes_the_answer(load, tmp_path):
     FAULTS["a generate of its own"][0](tmp_path)
     answer = load(tmp_path, HF_TRUST_REMOTE_CODE="true").ask("a day", return_full_text=False)

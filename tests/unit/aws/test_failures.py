@@ -60,6 +60,7 @@ def outcome(aws):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_a_failure_at_each_call_leaves_the_account_as_it_was(new_account, model, request_file, scenario, caplog):
     prepare, options = SCENARIOS[scenario]
     options = options | {"test_request": request_file}
@@ -158,6 +159,7 @@ def test_reads_that_lag_behind_are_waited_out(aws, model, request_file):
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_during_an_update_takes_it_back(aws, model, number, raised):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     theirs(aws, model)
     before = aws.state()
     aws.after = lambda _: (
