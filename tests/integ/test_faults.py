@@ -15,6 +15,8 @@ from tests.support.media import file_of, picture
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import os, sys, time, types
     from pathlib import Path

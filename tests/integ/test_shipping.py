@@ -13,6 +13,8 @@ import pytest
 from tests.support.models import with_script
 from tests.support.servers import run_cli
 
+pytestmark = pytest.mark.slow
+
 ENTRY_POINT = Path(__file__).parents[2] / "docker/entrypoint.sh"
 SCRIPT = """
     def load_fn(model_dir): pass

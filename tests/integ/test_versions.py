@@ -9,9 +9,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually, free_port
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import os, time

@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.every_task import CASES, SOUND, load_case
 from tests.support.faulty_folders import edit_json
 
+pytestmark = pytest.mark.slow
+
 LONG = "Rain fell on the valley for most of that week. " * 180
 SHORT = {"max_new_tokens": 2}
 ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}
