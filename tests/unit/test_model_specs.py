@@ -92,7 +92,14 @@ def test_a_caller_cannot_run_what_an_earlier_call_has_downloaded(tmp_path, monke
     assert requested_spec("a", str(snapshot), {}, Settings(trust_remote_code=True)).source == str(snapshot)
 
 
-@pytest.mark.parametrize("source", ["absent", "s3://bucket/model.tar.gz", "org/model.tar.gz"])
+@pytest.mark.parametrize("source", ["absent", "s3://bucket/model.tar.gz", "org/model.tar.gz", "org/model.tgz"])
 def test_a_caller_names_only_a_local_model_or_a_hub_id(source):
     with pytest.raises(InferenceError, match="no folder or archive"):
         requested_spec("a", source, {}, Settings())
+
+
+@pytest.mark.parametrize("field", ["workers", "threads"])
+def test_a_caller_cannot_ask_for_any_number_of_processes_or_threads(field):
+    assert getattr(requested_spec("a", "org/b", {field: 1}, Settings()).settings, field) == 1
+    with pytest.raises(InferenceError, match=f'"{field}" must be at most'):
+        requested_spec("a", "org/b", {field: 100_000}, Settings())

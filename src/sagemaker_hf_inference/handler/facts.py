@@ -6,7 +6,6 @@ from typing import Any
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import models_within
 from sagemaker_hf_inference.engines.patching.generators import generators_within
-from sagemaker_hf_inference.handler.tokenizing import tokenizer_of
 from sagemaker_hf_inference.messages import ModelFacts
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
@@ -20,7 +19,7 @@ _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16
 
 def facts_of(task: Task) -> ModelFacts:
     facts = ModelFacts(*_engine_of(task), max_tokens=_max_tokens(task))
-    if (tokenizer := tokenizer_of(task)) is not None:
+    if (tokenizer := task.sole_tokenizer) is not None:
         facts.has_tokenizer, facts.has_chat_template = True, bool(getattr(tokenizer, "chat_template", None))
         facts.mask_token = str(tokenizer.mask_token) if task.name == "fill-mask" else None
     if task.name and (config := _config_of(task)) is not None:
@@ -38,7 +37,7 @@ def facts_of(task: Task) -> ModelFacts:
 def _engine_of(task: Task) -> tuple[str | None, str | None]:
     """The name and precision of what runs the model, or the first of several."""
     engines: list[Any] = [task.engine] if isinstance(task, BatchedTask) and task.batches else engines_within(task.model)
-    engines += [one.ready[0] if one.ready else one.stepwise for one in generators_within(task.model)]
+    engines += [one.preferred for one in generators_within(task.model)]
     if engine := next(filter(None, engines), None):
         return engine.name, engine.precision
     if models := models_within(task.model):

@@ -1,11 +1,9 @@
 """Answer a request for a text's tokens, with the loaded model's own tokenizer."""
 
 import json
-import sys
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.engines.patching.discovery import find_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.limits import Limit
@@ -16,20 +14,10 @@ from sagemaker_hf_inference.waiting import Pausable
 _TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
 
 
-def tokenizer_of(task: Task) -> Any:
-    """The model's tokenizer, if it has exactly one."""
-    if not (module := sys.modules.get("transformers.tokenization_utils_base")):
-        return None
-    found = find_within(task.model, module.PreTrainedTokenizerBase)
-    return found[0] if len(found) == 1 else None
-
-
 def tokenize(task: Task, exchange: Exchange) -> Pausable[bytes]:
-    """The JSON of each text's tokens. The front has checked the body."""
-    call, tokenizer, budget = json.loads(exchange.request.body), tokenizer_of(task), exchange.budget
+    """The JSON of each text's tokens. The front has checked the body, and that there is a tokenizer."""
+    call, tokenizer, budget = json.loads(exchange.request.body), task.sole_tokenizer, exchange.budget
     budget.answer_limit = exchange.estimate.answer_limit = Limit.ANSWER_BYTES
-    if tokenizer is None:
-        raise InferenceError("What the script loads has no tokenizer from transformers, or has several.", 424)
     texts = [task.as_read(text, call["prompt_name"]) for text in call["inputs"]]
     for text in texts:
         require_encodable(text)

@@ -54,8 +54,12 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     return _from_hub(require_hub_id(source), settings)
 
 
+def is_hub_id(source: str) -> bool:
+    return bool(_HUB_ID.fullmatch(source)) and not source.endswith(_ARCHIVE_ENDINGS)
+
+
 def require_hub_id(source: str) -> str:
-    if not _HUB_ID.fullmatch(source) or source.endswith(_ARCHIVE_ENDINGS):
+    if not is_hub_id(source):
         raise StartupError(
             f"There is no folder or archive at {source}. Give a model folder, a model.tar.gz or a Hub id.", 404
         )

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
-from sagemaker_hf_inference.engines.patching.discovery import encoders_within
+from sagemaker_hf_inference.engines.patching.discovery import encoders_within, tokenizers_within
 from sagemaker_hf_inference.engines.patching.generators import generators_within
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
@@ -90,6 +90,12 @@ class Task:
     def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         """The models that an engine could run, each with rows to check it on."""
         return list(encoders_within(self.model, options))
+
+    @cached_property
+    def sole_tokenizer(self) -> Any:
+        """The model's tokenizer, if it has exactly one. It is sought once, as a script's object may be large."""
+        found = tokenizers_within(self.model)
+        return found[0] if len(found) == 1 else None
 
     @cached_property
     def known_parameters(self) -> Mapping[str, Check] | None:

@@ -57,6 +57,11 @@ def models_within(holder: Any) -> list[Any]:
     return find_within(holder, modeling.PreTrainedModel) if modeling else []
 
 
+def tokenizers_within(holder: Any) -> list[Any]:
+    tokenization = sys.modules.get("transformers.tokenization_utils_base")
+    return find_within(holder, tokenization.PreTrainedTokenizerBase) if tokenization else []
+
+
 def find_within(holder: Any, kind: Any) -> list[Any]:
     return list(_find(holder, kind, set(), _MAX_DEPTH))
 

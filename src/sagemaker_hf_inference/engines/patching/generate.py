@@ -60,6 +60,10 @@ class Generators(Substitute):
         self.ready, self.stepwise = ready, stepwise
         self.open_fallback: Callable[[], Generator | None] | None = None  # at the first call that the others refuse
 
+    @property
+    def preferred(self) -> Generator | None:
+        return self.ready[0] if self.ready else self.stepwise
+
     def candidates(self) -> Iterator[Generator]:
         """The generators to offer this thread's call to, in order."""
         if self.stepwise is None or not can_give_way():
@@ -79,7 +83,7 @@ class Generators(Substitute):
         return type(None), ()
 
     def __str__(self) -> str:
-        return str(self.ready[0] if self.ready else self.stepwise)
+        return str(self.preferred)
 
 
 def generators_of(model: Any) -> Generators | None:

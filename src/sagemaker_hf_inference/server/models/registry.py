@@ -51,7 +51,8 @@ class Registry:
 
     def main_model(self) -> ServedModel:
         if self.has_started and not self.models:
-            raise InferenceError("No model is loaded. Load one with POST /models.", 404)
+            port = "" if self.settings.multi_model else " on the management port"
+            raise InferenceError(f"No model is loaded. Load one with POST /models{port}.", 404)
         if self.has_started and self.main_name is None:
             ways = 'in the path, as in POST /models/NAME/invoke, by "model" on OpenAI\'s routes, or by TargetModel'
             raise InferenceError(f"Name the model: {ways}. Loaded: {self.listed()}.", 404)

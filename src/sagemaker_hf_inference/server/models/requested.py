@@ -9,10 +9,11 @@ from typing import Any
 
 from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.models.source import is_hub_id
 from sagemaker_hf_inference.server.models.specs import ModelSpec, among_others, own_settings
 from sagemaker_hf_inference.settings import Settings
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # with its owner, so that a mistyped folder is not sought on the Hub
+MAX_WORKERS = 256  # that a call may ask for
 _SNAPSHOT = re.compile(r"models--([\w.-]+)/snapshots/(\w+)")
 
 
@@ -26,9 +27,12 @@ def requested_spec(name: str, source: str, given: Mapping[str, Any], shared: Set
         raise InferenceError('"program" must be the name of a file in the folder "code".')
     if given.get("threads") and (settings.threads or 0) > hardware.cpu_count():
         raise InferenceError(f'"threads" must be at most {hardware.cpu_count()}, the number of CPUs.')
+    if given.get("workers") and (settings.workers or 0) > MAX_WORKERS:
+        raise InferenceError(f'"workers" must be at most {MAX_WORKERS}.')
     path = (store / source).absolute()
     if not os.path.exists(path):
-        if _HUB_ID.fullmatch(source) and not os.path.exists(source) and not source.endswith((".tar.gz", ".mar")):
+        has_owner = "/" in source  # so that a mistyped folder is not sought on the Hub
+        if has_owner and is_hub_id(source) and not os.path.exists(source):
             return ModelSpec(name, source, settings)
         raise InferenceError(f"There is no folder or archive at {str(path)[:300]}.", 404)
     if snapshot := _SNAPSHOT.fullmatch(_untrusted_place(path, settings) or ""):

@@ -18,7 +18,7 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Description, value_in
 from sagemaker_hf_inference.server.protocols import tei, tgi
 from sagemaker_hf_inference.server.protocols.invocations import Written
-from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS
+from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS, general_name
 from sagemaker_hf_inference.settings import Settings
 
 Fields = dict[str, Any]
@@ -59,7 +59,7 @@ def read_call(body: bytes, query: str, description: Description, settings: Setti
         return body, Form(None)
     if "inputs" not in call or not isinstance(call.get("parameters"), dict | None):
         return body, Form(None)
-    task = "translation" if str(description.task).startswith("translation") else description.task
+    task = general_name(description.task)
     form = Form(task, is_list=isinstance(call["inputs"], list))
     if query and not call.get("parameters"):
         call["parameters"] = read_query(query)

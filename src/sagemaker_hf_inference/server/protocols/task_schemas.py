@@ -153,6 +153,11 @@ FILE_ANSWERS = {"text-to-image": "image/png", "image-to-image": "image/png", "te
 _UNKNOWN = TaskSchema({}, {}, "Some text.")
 
 
+def general_name(task: str | None) -> str | None:
+    """A task's name in these tables, which for translation_en_to_de and its like has no languages."""
+    return "translation" if task and task.startswith("translation") else task
+
+
 def schema_of(task: str | None) -> TaskSchema:
     """A script's own task, or one that is newer than this table, may take and give anything."""
-    return TASKS.get("translation" if str(task).startswith("translation") else str(task), _UNKNOWN)
+    return TASKS.get(general_name(task) or "", _UNKNOWN)

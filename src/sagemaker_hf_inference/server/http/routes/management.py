@@ -19,6 +19,7 @@ from sagemaker_hf_inference.server.http.model_choice import is_same_version, mod
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
+from sagemaker_hf_inference.server.models.requested import MAX_WORKERS
 from sagemaker_hf_inference.server.protocols.fields import whole_number
 from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
@@ -31,7 +32,6 @@ _TO_REGISTER = (
     "response_timeout",
     "synchronous",
 )
-_MAX_WORKERS = 256
 _DEFAULT_DELAY = 100
 
 
@@ -51,7 +51,7 @@ async def register(http: Request) -> Response:
         raise InferenceError(f"Version {version[:20]} of {name[:100]!r} is there already. {advice}", 409)
     registry.require_settled(name)
     settings = old.settings if old else replace(settings, batch_size=1)
-    workers = whole_number(asked, "initial_workers", 0, highest=_MAX_WORKERS)
+    workers = whole_number(asked, "initial_workers", 0, highest=MAX_WORKERS)
     workers = workers or (old.current.pool.sizing.workers if old else 0)  # with none, the switch would end all answers
     settings = replace(
         settings,
@@ -69,7 +69,7 @@ async def register(http: Request) -> Response:
 
 async def scale(http: Request) -> Response:
     model, asked = model_in_path(http), dict(http.query_params)
-    workers = whole_number(asked, "min_worker", 1, highest=_MAX_WORKERS)
+    workers = whole_number(asked, "min_worker", 1, highest=MAX_WORKERS)
     whole_number(asked, "max_worker", workers, lowest=workers)
     version = f", version: {http.path_params['version']}" if "version" in http.path_params else ""
     done = f"Workers scaled to {workers} for model: {model.name}{version}"
