@@ -64,6 +64,7 @@ class Usage(msgspec.Struct):
     spans: dict[str, tuple[float, float]] = {}  # when each step first began and last ended, on the monotonic clock
     exceptions: list[tuple[str, str]] = []  # that the script has raised: the hook, and the exception's type
     truncated: int = 0  # texts truncated to the model's limit
+    truncated_inputs: list[int] = []  # which, by their place in the request
     tokens: int = 0  # read by an encoder
     spent: dict[str, float] = {}  # of the request's budget
     generation: GenerationUsage = msgspec.field(default_factory=GenerationUsage)
