@@ -93,6 +93,13 @@ def origins(text: str) -> tuple[str, ...]:
     return given
 
 
+def host_names(text: str) -> tuple[str, ...]:
+    given = tuple(part.strip().lower().removesuffix(".") for part in text.split(","))
+    if not all(re.fullmatch(r"\*|(\*\.)?[\w.-]+", name) for name in given):
+        raise ValueError("names with no scheme or port, such as models.example.com or *.example.com, with commas, or *")
+    return given
+
+
 def ports(text: str) -> tuple[int, ...]:
     return tuple(port(part.strip()) for part in text.split(","))
 

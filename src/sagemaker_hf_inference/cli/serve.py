@@ -35,6 +35,14 @@ def serve(
         Option(metavar="SECONDS", help="The longest that compiling may take.", show_default="60 under auto"),
     ] = None,
     batch_hooks: common.BatchHooks = None,
+    prefix_cache: Annotated[
+        bool | None,
+        Option(
+            "--prefix-cache/--no-prefix-cache",
+            help="Reuse what prompts have in common. Only for callers who trust each other.",
+            show_default="off",
+        ),
+    ] = None,
     models: Annotated[str | None, Option(metavar="FILE", help="Serve the models that this YAML file lists.")] = None,
     multi_model: Annotated[
         bool | None, Option("--multi-model", help="Start empty, and load models by POST /models.")
@@ -45,6 +53,10 @@ def serve(
     metrics_port: Annotated[int | None, Option(help="A port with only /metrics.")] = None,
     allow_origins: Annotated[
         str | None, Option(metavar="ORIGIN,...", help="Web pages that may call the server.", show_default="none")
+    ] = None,
+    allow_hosts: Annotated[
+        str | None,
+        Option(metavar="NAME,...", help="The server's public names, which a proxy passes on.", show_default="none"),
     ] = None,
 ) -> None:
     """Serve one model or several until stopped. Each flag is also a variable: --precision is SAGEMAKER_HF_PRECISION."""

@@ -43,6 +43,7 @@ class EngineOptions:
     overlaps: bool = False  # several requests may be in a model's `generate` at once
     batch_size: int = 32
     kv_cache_tokens: int | None = None  # as the user set it
+    prefix_cache: bool = False
     cache_bytes: int = Settings.cache_bytes
 
     @property

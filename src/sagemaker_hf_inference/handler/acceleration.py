@@ -40,6 +40,7 @@ def options_for(
         batch_tokens=settings.batch_tokens,
         batch_size=settings.batch_size,
         kv_cache_tokens=settings.kv_cache_tokens,
+        prefix_cache=settings.prefix_cache,
     )
 
 

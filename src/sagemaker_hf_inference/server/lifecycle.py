@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
 import signal
@@ -15,7 +16,8 @@ from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.server import reloading
-from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, allowing_origins, create_app, serving_routes
+from sagemaker_hf_inference.server.http.access import Access
+from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.routes import management
 from sagemaker_hf_inference.server.http.uploads import Uploads
@@ -64,10 +66,10 @@ async def serve(models: Sequence[ModelSpec], settings: Settings, host: str) -> N
         ]
         others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
         async with open_registry(settings) as registry:
-            app_for = partial(create_app, registry, Uploads(settings), spans=(spans := open_exporter(settings)))
-            apps = [(main, allowing_origins(app_for(serving_routes(registry)), settings.allow_origins))]
-            apps += [(listeners, app_for(routes)) for listeners, routes in others]
-            servers = {_HttpServer(app, settings): listeners for listeners, app in apps}
+            uploads, spans, servers = Uploads(settings), open_exporter(settings), {}
+            for listeners, routes in [(main, serving_routes(registry)), *others]:
+                access = Access(settings, on_loopback=_is_loopback(listeners[0]), is_serving_port=listeners is main)
+                servers[_HttpServer(create_app(registry, uploads, routes, access, spans), settings)] = listeners
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
                 _load_and_hold(registry, models, _url(host, settings.port[0]), reload_is_asked)
@@ -145,6 +147,10 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise StartupError(f"Cannot listen on {_url(host, port)}: {reason}. Choose another --port or --host.") from None
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _url(host: str, port: int) -> str:

@@ -207,6 +207,7 @@ class Resources:
     threads: int
     cache_tokens: int
     batch_size: int
+    prefix_cache: bool = False  # with it, an answer's speed shows whether another prompt began in the same way
 
 
 class ConvertedGenerator(Generator):

@@ -1,9 +1,9 @@
-"""What holds for every route: the key, the request's id, and the reports of its status and its time."""
+"""What holds for every route: who may call, the request's id, and the reports of its status and its time."""
 
-import hmac
 import logging
 import re
 import uuid
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.server.http.access import PROBES, Access
 from sagemaker_hf_inference.server.http.errors import CALLER_LEFT, error_reply
-from sagemaker_hf_inference.server.http.routes import open_inference
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.spans import SpanExporter
 from sagemaker_hf_inference.server.trace import Trace, current_trace
@@ -20,12 +20,11 @@ from sagemaker_hf_inference.server.trace import Trace, current_trace
 logger = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_PROBES = ("/ping", "/health", *open_inference.PROBES)  # load balancers have no key
 
 
 class Middleware:
-    def __init__(self, app: ASGIApp, registry: Registry, spans: SpanExporter | None) -> None:
-        self._app, self._registry, self._spans = app, registry, spans
+    def __init__(self, app: ASGIApp, registry: Registry, access: Access, spans: SpanExporter | None) -> None:
+        self._app, self._registry, self._access, self._spans = app, registry, access, spans
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, trace, status = Headers(scope=scope), Trace(), CALLER_LEFT
@@ -44,7 +43,8 @@ class Middleware:
 
         id_token, trace_token = logs.request_id.set(request_id), current_trace.set(trace)
         try:
-            app = self._app if self._admits(scope, headers) else _ask_for_key
+            refusal = self._access.refusal(scope, headers)
+            app = partial(_refuse, refusal) if refusal else self._app
             await app(scope, receive, send_with_ours)
         finally:
             if trace.model:
@@ -54,16 +54,8 @@ class Middleware:
             current_trace.reset(trace_token)
             logs.request_id.reset(id_token)
 
-    def _admits(self, scope: Scope, headers: Headers) -> bool:
-        key = self._registry.settings.api_key
-        is_page = (scope["method"], scope["path"]) == ("GET", "/")  # which holds no data, and asks for the key itself
-        if not key or is_page or scope["path"] in _PROBES:
-            return True
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-
     def _report_status(self, scope: Scope, status: int, trace: Trace) -> None:
-        is_work = scope["method"] in ("POST", "PUT") and scope["path"] not in _PROBES
+        is_work = scope["method"] in ("POST", "PUT") and scope["path"] not in PROBES
         if is_work:
             self._registry.metrics.requests.labels(status).inc()
         level = logging.INFO if status >= 400 and is_work else logging.DEBUG
@@ -87,8 +79,8 @@ def _route_of(scope: Scope) -> str:
     return f"{scope['method']} {path}"
 
 
-async def _ask_for_key(scope: Scope, receive: Receive, send: Send) -> None:
-    refusal = InferenceError("This server needs its key, in the header Authorization: Bearer KEY.", 401)
+async def _refuse(refusal: InferenceError, scope: Scope, receive: Receive, send: Send) -> None:
     reply = await error_reply(Request(scope), refusal)
-    reply.headers["www-authenticate"] = "Bearer"
+    if refusal.status == 401:
+        reply.headers["www-authenticate"] = "Bearer"
     await reply(scope, receive, send)

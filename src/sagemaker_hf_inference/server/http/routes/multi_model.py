@@ -15,7 +15,6 @@ from sagemaker_hf_inference.server.models.requested import requested_spec
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.protocols.fields import whole_number
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 _PAGE = 100
@@ -23,7 +22,6 @@ _PAGE = 100
 
 async def load(http: Request) -> Response:
     registry, asked = registry_of(http), await read_options(http)
-    _require_allowed_origin(http.headers.get("origin"), registry.settings)
     name, source = asked.get("model_name"), asked.get("url") or asked.get("source")
     if not all(isinstance(text, str) and text and text.isprintable() for text in (name, source)):
         raise InferenceError('Send {"model_name": "a name", "url": "the folder of the model, or its Hub id"}.')
@@ -32,12 +30,6 @@ async def load(http: Request) -> Response:
     spec = await in_thread(partial(requested_spec, str(name), str(source), asked, registry.settings))
     await registry.load(spec.name, spec.source, spec.settings)
     return json_reply({"status": "Workers scaled"})
-
-
-def _require_allowed_origin(origin: str | None, settings: Settings) -> None:
-    """Refuse a web page's call. A browser would send it unasked, and only keep the answer from the page."""
-    if origin and not {origin, "*"} & set(settings.allow_origins or ()):
-        raise InferenceError("A web page may load models only if SAGEMAKER_HF_ALLOW_ORIGINS names it.", 403)
 
 
 async def list_models(http: Request) -> Response:
