@@ -206,7 +206,11 @@ class Pool(ABC):
     def _count_bad_load(self, report: link.Failed | None) -> None:
         if self._is_stopping:
             return
-        failure = StartupError("A worker ended while it loaded the model, perhaps for lack of memory.", 507)
+        failure = StartupError(
+            "A worker's process ended while it loaded the model, with no exception. "
+            "Unless the log shows a crash, it was probably killed for lack of memory.",
+            507,
+        )
         if report:
             failure = StartupError(report.message, report.status)
         self._bad_loads += 1

@@ -5,11 +5,12 @@ import gc
 import io
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sagemaker_hf_inference import libraries, logs
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
 from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
@@ -34,14 +35,19 @@ def join_front(link: WorkerLink, server: dict[str, str]) -> tuple["HandlerServic
     try:
         with deadline(assignment.settings.load_timeout), reporting_slow_load(assignment.settings.timeout):
             service = load_service(assignment, server)
-    except StartupError as error:
-        link.send(Failed(assignment.settings.without_secrets(str(error)), error.status))
-        os._exit(1)
-    from sagemaker_hf_inference.handler.scheduler import Scheduler
+        from sagemaker_hf_inference.handler.scheduler import Scheduler
 
-    scheduler = Scheduler(service)
-    link.send(Ready(service.description, scheduler.batch_size))
-    return service, WorkerLoop(link, scheduler, assignment.settings.timeout)
+        scheduler = Scheduler(service)
+        link.send(Ready(service.description, scheduler.batch_size))
+    except StartupError as error:
+        message, status = str(error), error.status
+    except BaseException as error:  # of a worker that just ends, the front can only guess that memory ran out
+        message = f"Loading the model failed:\n{traceback.format_exc().rstrip()}"
+        status = 507 if is_out_of_memory(error) else 500
+    else:
+        return service, WorkerLoop(link, scheduler, assignment.settings.timeout)
+    link.send(Failed(assignment.settings.without_secrets(message), status))
+    os._exit(1)
 
 
 def load_service(assignment: Assignment, server: dict[str, str], manifest: Any = None) -> "HandlerService":

@@ -5,7 +5,6 @@ import logging
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,14 +15,16 @@ _SLOW_LOAD_SECONDS = 60
 
 @contextmanager
 def reporting_slow_load(timeout: float) -> Iterator[None]:
-    """Log where a load is after a minute, or a request's `timeout` if that is less, and at doubling intervals."""
-    loader, is_done, started = threading.get_ident(), threading.Event(), time.monotonic()
+    """Say that a load goes on after a minute, or a request's `timeout` if that is less, and at doubling intervals.
+
+    A slow load is usually healthy, so this is one line. `deadline` prints the stack of one that never ends.
+    """
+    is_done, started = threading.Event(), time.monotonic()
 
     def report() -> None:
         interval = min(timeout, _SLOW_LOAD_SECONDS)
         while not is_done.wait(interval):
-            stack = "".join(traceback.format_stack(sys._current_frames()[loader])).rstrip()
-            logger.warning("The model is still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
+            logger.info("The model is still loading after %.0f s", time.monotonic() - started)
             interval *= 2
 
     threading.Thread(target=report, daemon=True).start()
