@@ -17,6 +17,11 @@ def switch_off_telemetry() -> None:
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 
+def is_transformers_before(major: int, minor: int = 0) -> bool:
+    """Whether the transformers that this process has imported, which a script may have pinned, is an older release."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < (major, minor)
+
+
 def configure_worker(threads: int) -> None:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
         os.environ[name] = str(threads)

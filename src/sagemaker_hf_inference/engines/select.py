@@ -7,7 +7,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference import hardware, libraries
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
@@ -139,7 +139,9 @@ def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True) -> Entry:
 def generator_entries(model: Any, choice: Choice) -> list[Entry]:
     """The entries that know a generating model's architecture."""
     entries = (entry for entry in ENGINES if entry.kind == Kind.WRITER)
-    return [one for one in entries if not one.generator or (choice.may_compile and one.generator.supports(model))]
+    # An older `generate` cannot be stopped before its loop, which is how a generator learns what a call asks for.
+    may_compile = choice.may_compile and not libraries.is_transformers_before(4, 56)
+    return [one for one in entries if not one.generator or (may_compile and one.generator.supports(model))]
 
 
 def generator_entry(model: Any, choice: Choice) -> Entry:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.sentence_layout import Layout
@@ -40,6 +41,8 @@ _BATCHED: dict[str, type[Task]] = {
     "ZeroShotAudioClassification": batched_media.ZeroShotSounds,
     "AudioClassification": batched_media.AudioClassification,
 }
+# The others call parts of their pipeline that were different in the first releases of transformers 4.
+_ON_ANY_RELEASE = ("TextClassification", "ZeroShotClassification", "FillMask", "FeatureExtraction")
 _ON_IMAGES = (
     "ImageClassification ImageFeatureExtraction ZeroShotImageClassification ObjectDetection ZeroShotObjectDetection "
     "ImageSegmentation MaskGeneration DepthEstimation KeypointMatching ImageToImage ImageToText ImageTextToText "
@@ -110,6 +113,8 @@ def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, pre
 def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
     names = kinds_of(pipeline)
     may_batch = may_batch and not holds_foreign_model(pipeline)
+    if names[0] and names[0] not in _ON_ANY_RELEASE and is_transformers_before(4, 28):
+        may_batch = False
     if may_batch and names[0] in _BATCHED:
         return _BATCHED[names[0]]
     if may_batch and names[0] == "AutomaticSpeechRecognition" and pipeline.type.startswith("ctc"):

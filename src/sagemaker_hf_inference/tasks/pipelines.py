@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models.files import read_json, torch_weights
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
 from sagemaker_hf_inference.settings import Settings
@@ -25,7 +26,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
 
     only_tensorflow = any(folder.glob("tf_model*")) and not torch_weights(folder)
     if "model" not in keywords and (only_tensorflow or on_tensorflow):
-        if not (find_spec("tensorflow") and transformers.__version__.startswith("4.")):
+        if not (find_spec("tensorflow") and is_transformers_before(5)):
             raise MissingExtraError("Running on TensorFlow, which transformers 5 no longer does,", "tensorflow")
         only_pickles = not any(folder.glob("tf_model*")) and not any(folder.glob("*.safetensors"))
         keywords |= {"framework": "tf", "dtype": None, "model_kwargs": {"from_pt": True} if only_pickles else {}}
@@ -45,8 +46,10 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
         keywords["tokenizer"] = str(folder)
     if task == "automatic-speech-recognition" and (decoder := ngrams.decoder_in(folder, settings)):
         keywords["decoder"] = decoder
+    if not is_transformers_before(4, 21):
+        keywords["trust_remote_code"] = settings.trust_remote_code
     with needing_trust(folder, settings):
-        pipeline = pipelines.pipeline(task, model, trust_remote_code=settings.trust_remote_code, **keywords)
+        pipeline = pipelines.pipeline(task, model, **keywords)
     _require_own_code(pipeline.model, config, folder, settings)
     weights.require_trained(pipeline, settings)
     return pipeline

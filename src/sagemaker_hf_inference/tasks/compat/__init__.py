@@ -1,14 +1,14 @@
 """Make the installed transformers do what scripts and requests written for the 4 series expect of it."""
 
-import sys
 from typing import Any
 
+from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.tasks.after_import import after_import
-from sagemaker_hf_inference.tasks.compat import lengths, sounds, videos, vision, vocabularies, without_torch
+from sagemaker_hf_inference.tasks.compat import lengths, older, sounds, videos, vision, vocabularies, without_torch
 
 
 def _patch_pipelines(pipelines: Any) -> None:
-    if sys.modules["transformers"].__version__.startswith("4."):
+    if is_transformers_before(5):
         without_torch.allow_pipelines(pipelines)
     else:
         from sagemaker_hf_inference.tasks.compat import dropped, spellings
@@ -21,6 +21,10 @@ def _patch_pipelines(pipelines: Any) -> None:
 
 
 def install() -> None:
+    after_import("transformers.configuration_utils", older.supply_config)
+    after_import("transformers.generation.configuration_utils", older.supply_generation_config)
+    after_import("transformers.modeling_utils", older.supply_model)
+    after_import("transformers.tokenization_utils_base", older.supply_tokenizer)
     after_import("torchvision.extension", vision.allow_import)
     after_import("torchvision.ops.boxes", vision.supply_nms)
     after_import("transformers.models.auto.image_processing_auto", vision.prefer_pillow)

@@ -1,10 +1,11 @@
 """Tokenizers that transformers 5 loads otherwise than 4 did, with other answers and no word of it."""
 
 import functools
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from sagemaker_hf_inference.libraries import is_transformers_before
 
 _TYPES = "token_type_ids"
 _PLACEHOLDERS = 10  # tokens beside the special ones, of which a tokenizer with no vocabulary may have a few
@@ -17,7 +18,7 @@ _LOST_TYPES = (
 
 def restore(module: Any) -> None:
     load = module.PreTrainedTokenizerBase.from_pretrained.__func__
-    is_five = not sys.modules["transformers"].__version__.startswith("4.")
+    is_five = not is_transformers_before(5)
 
     @functools.wraps(load)
     def from_pretrained(cls: Any, *arguments: Any, **keywords: Any) -> Any:

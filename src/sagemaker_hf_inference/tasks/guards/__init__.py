@@ -15,6 +15,7 @@ def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
     after_import("transformers.generation.utils", adapter.patch)  # first, so that a call meets its guard before it
     after_import("transformers.generation.utils", generate.guard_torch)
     after_import("transformers.generation.tf_utils", generate.guard_tensorflow)
+    after_import("transformers.generation_utils", generate.guard_torch_before_4_25)
     after_import("transformers.modeling_utils", weights.watch_loading)
     after_import("transformers.pipelines.base", pipelines.guard)
     after_import("transformers.tokenization_utils_base", templates.guard_tokenizers)

@@ -12,6 +12,8 @@ from sagemaker_hf_inference.engines.generators.stepwise import option_of
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.patching import generate as adapter
 from sagemaker_hf_inference.engines.patching.discovery import writes_text
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import GenerationUsage
 from sagemaker_hf_inference.tasks.generation import context_length
@@ -26,6 +28,12 @@ _FLOAT_BYTES = 4
 
 def guard_torch(module: Any) -> None:
     _guard(module.GenerationMixin)
+
+
+def guard_torch_before_4_25(module: Any) -> None:
+    """Later releases keep this module for a while, with a subclass that has the guard already."""
+    if "generate" in vars(module.GenerationMixin):
+        guard_torch(module)
 
 
 def guard_tensorflow(module: Any) -> None:
@@ -74,6 +82,8 @@ class _Call:
         budget = self._caller.budget
         Limit.BEAMS.check(self._beams, self._settings)
         Limit.GENERATED_TOKENS.check(sequences * asked, self._settings)
+        if (extras := adapter.extras.get()) and extras.on_token and is_transformers_before(4, 28):
+            raise InferenceError("transformers before 4.28 can neither stream tokens nor list them. Pin a later one.")
         self._check_prompt()
         self._check_token_ids()
         context = context_length.of_decoder(self._model, self._settings)
@@ -88,7 +98,7 @@ class _Call:
         output, written = self._metered(generate, {"max_new_tokens": allowed} if allowed < asked else {}, allowed)
         ids = getattr(output, "sequences", output)
         budget.spend(Limit.GENERATED_TOKENS, sequences * (written - allowed))
-        may_fill_context = (extras := adapter.extras.get()) and extras.fills_context
+        may_fill_context = extras and extras.fills_context
         if written == allowed < asked and not may_fill_context and self._is_unfinished(ids):
             raise context.too_long(
                 f"The text has {self._input_tokens} tokens, and its answer did not end within {allowed} more",

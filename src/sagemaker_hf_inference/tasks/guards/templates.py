@@ -17,7 +17,8 @@ def guard_processors(module: Any) -> None:
 
 
 def _guard(owner_class: Any, *, opens_files: bool) -> None:
-    apply = owner_class.apply_chat_template
+    if not (apply := getattr(owner_class, "apply_chat_template", None)):  # an old release, which runs no templates
+        return
 
     @functools.wraps(apply)
     def apply_chat_template(owner: Any, *arguments: Any, **keywords: Any) -> Any:
