@@ -313,6 +313,6 @@ class Scheduler:
     def _timeout_error(self) -> InferenceError:
         return InferenceError(
             f"The request took more than {self._settings.timeout:g} s, and was stopped. "
-            "Send less at a time, or raise SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS.",
+            "Send less at a time, or raise MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS.",
             504,
         )

@@ -13,6 +13,7 @@ from typing import Any
 from sagemaker_hf_inference.engines.checking.samples import Samples, image_rows, made_up_rows, text_rows
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.libraries import is_transformers_before
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,9 @@ def writes_text(model: Any) -> bool:
     """Whether a model generates from text alone, or is Whisper."""
     generation = sys.modules.get("transformers.generation.utils")  # which TensorFlow's models do not need
     if not (generation and isinstance(model, generation.GenerationMixin)) or hasattr(model, "stored_engine"):
+        return False
+    # Before 4.50 every model inherits `generate`, and before 4.28 that has no streamer to report its tokens.
+    if not model.can_generate() or is_transformers_before(4, 28):
         return False
     if model.config.model_type == "whisper":
         return model.main_input_name == "input_features"

@@ -69,7 +69,8 @@ def original_of(model: Any, holder: Any, options: EngineOptions) -> Original:
 
 
 def resources_for(model: Any, options: EngineOptions) -> Resources:
-    return Resources(options.threads, options.kv_cache_tokens or _cache_tokens(model), options.batch_size)
+    cache_tokens = options.kv_cache_tokens or _cache_tokens(model)
+    return Resources(options.threads, cache_tokens, options.batch_size, options.prefix_cache)
 
 
 def _cache_tokens(model: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from sagemaker_hf_inference.engines.generators.base import Job, Options
 from sagemaker_hf_inference.engines.generators.rules import rules_of
 from sagemaker_hf_inference.engines.generators.stepwise import option_of
+from sagemaker_hf_inference.libraries import is_transformers_before
 
 _INPUTS = ("inputs", "input_ids", "input_features")
 _ARGUMENTS = {*_INPUTS, "attention_mask", "decoder_input_ids", "generation_config", "logits_processor"}
@@ -31,6 +32,8 @@ class Plan:
 
 def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) -> Plan | None:
     """The plan for a call, or None if only `generate` itself can answer it."""
+    if is_transformers_before(4, 56):  # whose `generate` takes no function in place of its loop
+        return None
     given = {name: value for name, value in keywords.items() if value is not None}
     inputs = [given[name] for name in _INPUTS if name in given]
     if len(inputs) != 1 or not _asks_only_for_tokens(model, given):

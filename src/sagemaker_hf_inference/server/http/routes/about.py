@@ -1,13 +1,7 @@
-"""The routes on which a server says what it serves, and the page to try that."""
-
-import base64
-import functools
-import hashlib
-import re
-from importlib import resources
+"""The routes on which a server says what it serves."""
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, target_of
@@ -42,24 +36,7 @@ async def openapi(http: Request) -> Response:
     return json_reply(document(described, needs_key=bool(registry.settings.api_key)))
 
 
-async def page(http: Request) -> Response:
-    text, policy = _page()
-    return HTMLResponse(text, headers={"content-security-policy": policy, "x-content-type-options": "nosniff"})
-
-
-@functools.cache
-def _page() -> tuple[str, str]:
-    """The page, and the policy by which a browser runs only its own script, and reaches only this server."""
-    text = resources.files("sagemaker_hf_inference.server.http").joinpath("page.html").read_text("utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src blob: data:", "media-src blob:"]
-    rules += ["base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"]
-    for kind, source in re.findall(r"<(script|style)[^>]*>(.*?)</\1>", text, re.DOTALL):
-        rules.append(f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
-    return text, "; ".join(rules)
-
-
 ROUTES = [
-    Route("/", page),
     Route("/ping", health, methods=["GET", "POST"]),
     *for_each_model("/health", health, "GET"),
     *for_each_model("/info", info, "GET"),
