@@ -1,5 +1,6 @@
 """`sagemaker-hf optimize`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -28,7 +29,7 @@ def optimize(
     flags = {"task": task, "code": code, "engine": engine, "precision": precision}
     settings = common.start(sys.stderr, quiet=True, revision=revision, samples=samples, **flags)
     best = tool.optimize(model, output, settings, lambda trials: print(_table(trials)))
-    print(f"\nWrote {best.engine} at {best.precision}. Next: sagemaker-hf serve {output}")
+    print(f"\nWrote {best.engine} at {best.precision}. Next: sagemaker-hf serve {shlex.quote(str(output))}")
 
 
 def _table(trials: list["Trial"]) -> str:

@@ -1,5 +1,6 @@
 """`sagemaker-hf package`."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ from sagemaker_hf_inference.cli import common
 
 def package(
     model: Annotated[str, Argument(metavar="DIR", help="The model's folder, or a Hub id.", show_default=False)],
-    output: Annotated[Path, Option(dir_okay=False)] = Path("model.tar.gz"),
+    output: Annotated[Path | None, Option(dir_okay=False, show_default="model.tar.gz")] = None,
     revision: common.Revision = None,
     task: common.Task = None,
     code: common.Code = None,
@@ -28,7 +29,8 @@ def package(
     from sagemaker_hf_inference.tools import packaging
 
     settings = common.start(sys.stderr, quiet=True, revision=revision, task=task, code=code)
-    packaging.package(model, output, settings, Selection(exclude or (), include or ()), checks=check)
+    output = packaging.package(model, output, settings, Selection(exclude or (), include or ()), checks=check)
     flags = f"--task {settings.task} " if settings.task else ""
     flags += "--name NAME --role ROLE --image IMAGE --instance-type ml.c7i.xlarge --dry-run"
-    print(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB. Next:\n  sagemaker-hf deploy {output} {flags}")
+    print(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB. Next:")
+    print(f"  sagemaker-hf deploy {shlex.quote(str(output))} {flags}")

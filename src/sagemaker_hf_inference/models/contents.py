@@ -56,22 +56,36 @@ def files_to_ship(
 ) -> dict[str, Path]:
     """The model's files by their names in an archive, with a warning for what is left out.
 
-    A script from outside `folder` brings its own folder, in the place of code/. An adapter brings its
+    A script from elsewhere brings its own folder, in the place of code/. An adapter brings its
     base, if that is a folder elsewhere on this machine.
     """
+
+    def is_taken(path: Path) -> bool:
+        return is_output(path) or path.resolve() == folder.resolve()
+
     left_out: list[Path] = []
     files = dict(_files_in(folder, "", (), is_output, left_out))
-    if script and not Path(script).is_relative_to(folder):
-        files = {name: path for name, path in files.items() if not name.startswith("code/")}
-        files |= _files_in(Path(script).parent, "code/", (), is_output, left_out)
+    if script and Path(script).parent.resolve() == folder.resolve():
+        files.pop(f"code/{Path(script).name}", None)  # which would be served in its place
+    elif script and not _is_found_in(folder, Path(script)):
+        if not Path(script).is_relative_to(folder / "code"):
+            files = {name: path for name, path in files.items() if not name.startswith("code/")}
+        # The model may lie inside the script's folder, and goes in once.
+        files |= _files_in(Path(script).parent, "code/", (), is_taken, left_out)
     files = (selection or Selection()).apply(files)
     if (adapter := Adapter.of(folder)) and (base := adapter.local_base()) and not base.is_relative_to(folder.resolve()):
         logger.warning("The adapter's base, %s, goes in too, as %s/", base, BASE)
         # The adapter may lie inside its base's folder.
-        own = dict(_files_in(base, "", (), lambda path: is_output(path) or path == folder.resolve(), left_out))
+        own = dict(_files_in(base, "", (), is_taken, left_out))
         files |= {f"{BASE}/{name}": path for name, path in Selection().apply(own).items()}
     report_left_out(left_out, folder)
     return files
+
+
+def _is_found_in(folder: Path, script: Path) -> bool:
+    """Whether a container finds the script where it lies: in code/, or by the path in SAGEMAKER_PROGRAM."""
+    is_in_code = script.parent.resolve() == (folder / "code").resolve()
+    return is_in_code or (script.is_relative_to(folder) and script.name != "inference.py")
 
 
 def report_left_out(paths: list[Path], folder: Path) -> None:

@@ -11,11 +11,12 @@ from sagemaker_hf_inference.atomic import atomic_folder
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.files import read_json
+from sagemaker_hf_inference.models.products import OPTIMIZED_NOTE
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 
 FORMAT = 1
-NOTE = "sagemaker-hf.json"
+NOTE = OPTIMIZED_NOTE
 ENGINES = "sagemaker-hf-engines"
 FIRST_VERSION = "1"  # the folder of a SavedModel, where TensorFlow Serving looks for it too
 
@@ -36,10 +37,13 @@ def with_stored_task(settings: Settings, folder: Path) -> Settings:
     return replace(settings, task=settings.task or read_note(folder).get("task"))
 
 
-def write(model: LocalModel, output: Path, engines: Iterable[Path], **choice: str | None) -> None:
+def write(
+    model: LocalModel, output: Path, engines: Iterable[Path], without: Iterable[Path] = (), **choice: str | None
+) -> None:
     """Write the folder. The original weights stay, so that another runtime or processor can compile from them."""
     folder = Path(model.folder)
-    files = files_to_ship(folder, model.script, lambda path: path in (output, folder / NOTE, folder / ENGINES))
+    left_out = {path.resolve() for path in (output, folder / NOTE, folder / ENGINES, *without)}
+    files = files_to_ship(folder, model.script, lambda path: path.resolve() in left_out)
     with atomic_folder(output) as draft:
         for name, path in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
-"""Which of a folder's files are the model: not what training left beside it, and as --exclude and --include say."""
+"""Which of a folder's files are the model: not what training or we left in it, and as --exclude and --include say."""
 
 import logging
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.logs import listed
+from sagemaker_hf_inference.models.adapter import BASE
+from sagemaker_hf_inference.models.products import is_packaged, optimized_copies
 
 logger = logging.getLogger(__name__)
 
@@ -36,16 +39,16 @@ class Selection:
                 logger.warning("--exclude %s matches no file", pattern)
         optional = [name for name in files if not any(_matches(name, pattern) for pattern in self.include)]
         excluded = {name for name in optional if any(_matches(name, pattern) for pattern in self.exclude)}
-        leftovers = _leftovers([name for name in optional if name not in excluded], files)
-        if leftovers:
-            groups = sorted(set(leftovers.values()))
-            size = sum(files[name].stat().st_size for name in leftovers)
-            logger.warning(
-                "Left out, as only training needs them (%.1f MB): %s. `package --include NAME` keeps one",
-                size / 1e6,
-                listed(groups, _NAMES_SHOWN),
-            )
-        return {name: path for name, path in files.items() if name not in excluded and name not in leftovers}
+        for find, reason in [(_earlier_outputs, "an earlier run wrote them"), (_leftovers, "only training needs them")]:
+            if found := find([name for name in optional if name not in excluded], files):
+                logger.warning(
+                    "Left out, as %s (%.1f MB): %s. `package --include NAME` keeps one",
+                    reason,
+                    sum(files[name].stat().st_size for name in found) / 1e6,
+                    listed(sorted(set(found.values())), _NAMES_SHOWN),
+                )
+                excluded |= found.keys()
+        return {name: path for name, path in files.items() if name not in excluded}
 
 
 def is_checkpoint(folder_name: str) -> bool:
@@ -57,12 +60,30 @@ def is_training_state(name: str) -> bool:
     return bool(_TRAINING_STATE.fullmatch(name))
 
 
+def _earlier_outputs(names: list[str], files: dict[str, Path]) -> dict[str, str]:
+    """Those that `package` or `optimize` wrote into the folder, each with the name to report it by."""
+    found = {name: name for name in names if is_packaged(files[name])}
+    for folder in optimized_copies(set(files)):
+        found |= {name: folder for name in names if name.startswith(folder) and folder != f"{BASE}/"}
+    code = _code_in({name: path for name, path in files.items() if name not in found}) if found else b""
+
+    def is_loaded(output: str) -> bool:
+        last = PurePosixPath(output).name  # any script may speak of a model.tar.gz
+        return last != "model.tar.gz" and bool(re.search(rb"""["'/]%s["'/]""" % re.escape(os.fsencode(last)), code))
+
+    kept = set(filter(is_loaded, set(found.values())))
+    return {name: output for name, output in found.items() if output not in kept}
+
+
+def _code_in(files: dict[str, Path]) -> bytes:
+    return b"".join(path.read_bytes() for name, path in files.items() if name.endswith(".py") and path.is_file())
+
+
 def _leftovers(names: list[str], files: dict[str, Path]) -> dict[str, str]:
     """Those that training left beside a final model, each with the name to report it by."""
     if not any("/" not in name and _matches(name, pattern) for name in files for pattern in _FINAL_WEIGHTS):
         return {}
-    code = b"".join(path.read_bytes() for name, path in files.items() if name.endswith(".py") and path.is_file())
-    found = {}
+    code, found = _code_in(files), {}
     for name in names:
         first, _, below = name.partition("/")
         if below and is_checkpoint(first):

@@ -10,6 +10,7 @@ from pathlib import Path
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import archive, mar, s3, saved_model
 from sagemaker_hf_inference.models.contents import is_left_out
+from sagemaker_hf_inference.models.products import is_packaged
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def _with_script(folder: Path, script: Path | None) -> LocalModel:
 
 def unwrap(folder: Path, settings: Settings) -> Path:
     """Step into the one folder that `tar czf model.tar.gz my-model/` wraps around a model."""
-    entries = [entry for entry in folder.iterdir() if not is_left_out(entry)]
+    entries = [entry for entry in folder.iterdir() if not is_left_out(entry) and not is_packaged(entry)]
     if len(entries) != 1 or not entries[0].is_dir() or entries[0].name == "code":
         return folder
     # A lone folder with no sign of a model, such as `weights/`, is a layout that some load_fn expects.

@@ -1,5 +1,6 @@
 """Compare engines and precisions in a process of their own, and write a folder with the fastest."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -15,7 +16,7 @@ from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import trials
 from sagemaker_hf_inference.tools.trial import Trial
@@ -44,8 +45,15 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         report(results)
         best = _best(results, choice)
         note = {"engine": best.engine, "precision": best.precision, "task": settings.task}
-        optimized.write(local, output.resolve(), map(Path, best.folders), **note)
+        without = [scratch, Path(source).expanduser(), *_samples_in(local, settings)]
+        optimized.write(local, output.resolve(), map(Path, best.folders), without, **note)
     return best
+
+
+def _samples_in(model: LocalModel, settings: Settings) -> list[Path]:
+    """The samples, which are not to be copied if they lie beside the model, unless the script reads them too."""
+    code = Path(model.script).read_bytes() if model.script else b""
+    return [path for path in map(Path, filter(None, [settings.samples])) if os.fsencode(path.name) not in code]
 
 
 def _best(results: list[Trial], choice: Choice) -> Trial:
@@ -56,5 +64,6 @@ def _best(results: list[Trial], choice: Choice) -> Trial:
             return fitting[-1]
         return max(fitting, key=lambda one: one.per_second / (_OPENVINO_MARGIN if one.engine == "openvino" else 1))
     raise StartupError(
-        f"Nothing was written, as no engine that was asked for works at {precision}. Choose a usable row."
+        f"Nothing was written, as no engine that was asked for works at {precision}. "
+        "Give the --engine and --precision of a usable row."
     )

@@ -6,21 +6,37 @@ from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models.products import is_packaged
 from sagemaker_hf_inference.models.selection import Selection
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tools import outputs
 from sagemaker_hf_inference.tools.check import describe
 
+DEFAULT_OUTPUT = Path("model.tar.gz")
 
-def package(source: str, output: Path, settings: Settings, selection: Selection, *, checks: bool) -> None:
-    if checks and not selection.exclude:
-        _check(source, settings)
+
+def package(source: str, named: Path | None, settings: Settings, selection: Selection, *, checks: bool) -> Path:
+    """Write the archive, and say where. An earlier one of ours is replaced, unless it is the source."""
+    output = named or DEFAULT_OUTPUT
+    outputs.require_apart(output, {"the model": source, "the samples": settings.samples})
+    if not named and output.exists() and not is_packaged(output):
+        raise StartupError(f"{output} is here already, and `package` did not write it. Name another in --output.")
     with tempfile.TemporaryDirectory() as scratch:
         model = fetch(source, settings, Path(scratch))
+        if not is_packaged(output):
+            outputs.require_outside(output, source, model)
+        if checks and not selection.exclude:
+            _check(source, settings)
         files = archive.files_to_pack(Path(model.folder), output, model.script, selection)
+        given = Path(source).expanduser().resolve()  # an archive may lie in the folder of --code
+        files = {name: path for name, path in files.items() if path.resolve() != given}
         if checks and selection.exclude:  # which may have taken what the model needs
             if model.script and Path(model.script) not in files.values():
-                raise StartupError("--exclude takes the script out, and the model would be served without it.")
+                raise StartupError(
+                    f"--exclude takes the script out, and the model would be served without it. Keep it with --include "
+                    f"{Path(model.script).name}."
+                )
             view = Path(scratch, "packed")
             view.mkdir()
             for name, path in files.items():
@@ -28,6 +44,7 @@ def package(source: str, output: Path, settings: Settings, selection: Selection,
                 (view / name).symlink_to(path.absolute())
             _check(str(view), replace(settings, code=None, revision=None))
         archive.write(files, output, Path(model.folder).name)
+    return output
 
 
 def _check(source: str, settings: Settings) -> None:
