@@ -46,13 +46,10 @@ def write_table(path):
 
 
 @pytest.mark.parametrize("ending", ["csv", "jsonl", "xlsx", "parquet"])
-def test_hooks_get_the_other_columns_or_the_command_says_that_they_do_not(transform, tmp_path, ending):
+def test_hooks_get_the_other_columns(transform, tmp_path, ending):
     write_table(tmp_path / f"in.{ending}")
-    without = transform(f"in.{ending}", "--column", "text")
-    assert "not given the columns id, tier, day. If it reads one, add --with-columns" in without.stderr
-    assert without.stdout.count("nobody") == 2
-    result = transform(f"in.{ending}", "--column", "text", "--with-columns", "--output", "out.parquet")
-    assert (result.returncode, "not given" in result.stderr, "2 of 2 rows (100%)" in result.stderr) == (0, False, True)
+    result = transform(f"in.{ending}", "--column", "text", "--output", "out.parquet")
+    assert (result.returncode, "2 of 2 rows (100%)" in result.stderr) == (0, True)
     scored = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()
     assert (scored["label"], scored["for"]) == ([row[1].upper() for row in ROWS], ["gold", "tin"])
     assert [[str(cell) for cell in scored[name]] for name in HEADER] == [
@@ -60,19 +57,12 @@ def test_hooks_get_the_other_columns_or_the_command_says_that_they_do_not(transf
     ]
 
 
-def test_columns_keep_their_case_and_the_command_says_so(transform, tmp_path):
-    (tmp_path / "in.csv").write_text("ID,TEXT,TIER\n1,a,gold\n")
-    result = transform("in.csv", "--column", "text", "--with-columns")
-    assert result.stdout.splitlines()[1] == "1,a,gold,A,nobody"
-    assert "spelled exactly so: ID, TIER\n" in result.stderr
-
-
 def test_a_workbook_keeps_its_types_and_gets_no_formula(transform, tmp_path):
     write_table(tmp_path / "in.xlsx")
     assert transform("in.xlsx", "--output", "out.xlsx").returncode == 0
     sheet = openpyxl.load_workbook(tmp_path / "out.xlsx").active
     assert [cell.value for cell in sheet[1]] == [*HEADER, "label", "for"]
-    assert [cell.value for cell in sheet[3]] == [8, "=1+1", "tin", datetime.datetime(2025, 1, 1), "=1+1", "nobody"]
+    assert [cell.value for cell in sheet[3]] == [8, "=1+1", "tin", datetime.datetime(2025, 1, 1), "=1+1", "tin"]
     assert {cell.data_type for cell in sheet[3]} == {"n", "s", "d"}
 
 

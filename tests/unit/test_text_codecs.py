@@ -40,7 +40,7 @@ def read(body, content_type, **settings):
 def test_a_written_csv_is_read_back(rows, delimiter, name, title, quoting, line_end, encoding, has_notes):
     file = io.StringIO()
     table = [["note", name], *rows] if has_notes else [[name], *([text] for _, text in rows)]
-    above = [[title], []] if title and (has_notes or name == "inputs") else []
+    above = [[title], []] if title and has_notes else []
     csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator=line_end).writerows([*above, *table, []])
     assert read(file.getvalue().encode(encoding), "text/csv") == [{"inputs": [text for _, text in rows]}]
 

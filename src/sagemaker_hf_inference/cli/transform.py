@@ -19,7 +19,9 @@ def transform(
     column: Annotated[str | None, Option(help="The column to read.", show_default="inputs, text or sentence")] = None,
     encoding: Annotated[str | None, Option(help="Of the input.", show_default="UTF-8")] = None,
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
-    with_columns: Annotated[bool, Option("--with-columns", help='Give hooks the whole row, beside "inputs".')] = False,
+    with_columns: Annotated[
+        bool, Option("--with-columns/--no-columns", help='Give a script the whole row, beside "inputs".')
+    ] = True,
     resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
     revision: common.Revision = None,
     task: common.Task = None,
@@ -68,16 +70,19 @@ def transform(
         for flag in [flag for flag, value in given.items() if value]:
             print(f"{flag} is only for a SageMaker job, and is ignored.", file=sys.stderr)
         if any(for_a_job) or (output or "").startswith("s3://"):
-            raise StartupError("A local file is scored here. For a SageMaker job, upload it and give its s3:// URI.")
+            raise StartupError(
+                "A local file is scored here. Leave out SageMaker's flags, set any variables in the shell and give "
+                "a local --output. For a SageMaker job, upload the file and give its s3:// URI."
+            )
         from sagemaker_hf_inference.codecs.tables import Reading
         from sagemaker_hf_inference.tools.scoring import score_file
 
         reading = Reading(encoding, sheet, with_columns)
         score_file(model, Path(source), Path(output) if output else None, settings, reading, resumes=resume)
         return
-    if sheet or with_columns or resume:
+    if sheet or not with_columns or resume:
         raise StartupError(
-            "--sheet, --with-columns and --resume are for a local file. In a job, a preprocess_fn gets whole rows."
+            "--sheet, --no-columns and --resume are for a local file. Leave them out of a SageMaker job."
         )
     if not (role and image and instance_type and output and output.startswith("s3://")):
         raise StartupError("A SageMaker job needs --role, --image, --instance-type, and an s3:// prefix in --output.")

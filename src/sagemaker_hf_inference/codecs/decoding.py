@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.arrays import read_npy
+from sagemaker_hf_inference.codecs.columns import without_columns
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, read_csv
 from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.codecs.json_format import check_total_values, is_json_lines, read_json
@@ -34,10 +35,17 @@ class Decoded:
     line_numbers: Sequence[int] = ()  # of each record, where each line is one
     csv_rows: int | None = None
     csv_has_header: bool = True
+    csv_columns: Sequence[str] = ()
 
     @property
     def is_lines(self) -> bool:
         return bool(self.line_numbers)
+
+    def for_script(self) -> "Decoded":
+        """The same for a script's own prediction, which must not take a default beside a column that it asks for."""
+        if not self.csv_columns:
+            return self
+        return replace(self, readers=[lambda: without_columns(self.readers[0](), self.csv_columns)])
 
 
 def read_blank_line() -> Any:
@@ -91,7 +99,9 @@ def decode(
         def read_rows() -> Any:
             return {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]}
 
-        return Decoded([read_rows], csv_rows=len(table.inputs), csv_has_header=table.has_header)
+        rows, header = len(table.inputs), table.header
+        others = [name for index, name in enumerate(header.names) if name and index not in header.columns.values()]
+        return Decoded([read_rows], csv_rows=rows, csv_has_header=header.is_in_text, csv_columns=others)
     if kind == media_types.TEXT and settings.text_lines:
         check_line_count(text, settings)
         return _lines(text, settings, lambda line: {"inputs": line})

@@ -58,8 +58,12 @@ def _in_own_format(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
 
 def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
     is_embeddings = isinstance(predictions[0], dict) and predictions[0].keys() == {"embeddings"}
-    if (settings.batch_job or is_embeddings) and (request.is_lines or request.csv_rows is not None):
-        dicts = [as_one_dict(answer) for answer in _by_line(predictions, request)]
+    answers = _by_line(predictions, request)
+    # Each row of a CSV keeps its place, whether its answer has no dict or several.
+    if len(answers) == request.csv_rows or (
+        (settings.batch_job or is_embeddings) and (request.is_lines or request.csv_rows is not None)
+    ):
+        dicts = [as_one_dict(answer) for answer in answers]
     else:
         dicts = [row for prediction in predictions for row in dicts_in(prediction)]
     header = request.csv_has_header or not settings.batch_job

@@ -3,12 +3,13 @@
 import mimetypes
 from collections.abc import Callable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
-from sagemaker_hf_inference.codecs.text import decode_text, split_lines
+from sagemaker_hf_inference.codecs.text import CHARSET_ADVICE, decode_text, split_lines
 from sagemaker_hf_inference.errors import InferenceError, StartupError
 from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
@@ -24,6 +25,7 @@ _BY_ENDING = {
     ".m4a": "audio/mp4",
 }
 _MAX_SAMPLES = 1000
+_FORMAT_ADVICE = "Save them as .txt, .csv or .jsonl, in UTF-8."
 
 
 def content_type_of_file(file: Path | None, data: bytes) -> str:
@@ -61,17 +63,20 @@ def _read_each(path: Path, read: Callable[[Path], list[Any]]) -> list[Any]:
         files = list(images)[:_MAX_SAMPLES] if path.is_dir() else [path]
         samples = [sample for file in files for sample in read(file)]
     except (OSError, InferenceError) as error:
-        raise StartupError(f"The samples in {path} cannot be read: {error}") from None
+        reason = str(error).replace(CHARSET_ADVICE, _FORMAT_ADVICE)
+        raise StartupError(f"The samples in {path} cannot be read: {reason}") from None
     if len(samples) < 2:
         raise StartupError(f"{path} has too few samples. Give a few hundred texts, a line each, or a folder of images.")
     return samples[:_MAX_SAMPLES]
 
 
 def _requests_in(file: Path, settings: Settings) -> list[Any]:
-    from sagemaker_hf_inference.codecs.decoding import decode  # it brings NumPy, which `--help` need not wait for
+    from sagemaker_hf_inference.codecs.decoding import READABLE, decode  # it brings NumPy, which `--help` does not need
 
     data = file.read_bytes()
     kind = content_type_of_file(file, data)
+    if not any(fnmatchcase(media_types.MediaType(kind).kind, readable) for readable in READABLE):
+        raise InferenceError(f"{kind} is no format for samples. {_FORMAT_ADVICE}")
     if kind == media_types.TEXT or (file.suffix == ".tsv" and not _has_header(data, settings)):
         return [{"inputs": max(line.split("\t"), key=len)} for line in split_lines(decode_text(data)) if line.strip()]
     requests = [read() for read in decode(data, media_types.MediaType(kind), settings).readers]
@@ -81,6 +86,6 @@ def _requests_in(file: Path, settings: Settings) -> list[Any]:
 
 def _has_header(data: bytes, settings: Settings) -> bool:
     try:
-        return bool(read_csv(decode_text(data), settings).names)
+        return bool(read_csv(decode_text(data), settings).header.names)
     except InferenceError:
         return False

@@ -17,10 +17,16 @@ _MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
 _MAX_EXACT_NUMBER = 10**15  # Excel keeps 15 digits
 
 
+class TooLargeError(InferenceError):
+    """A cell is too long for a workbook, or there are too many rows."""
+
+
 def format_of(start: bytes) -> str | None:
     """What a file is, by its first bytes. None is text."""
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InferenceError("It is an .xls workbook, or has a password. Save it as .xlsx without one.")
+    if start.startswith(b"\x1f\x8b"):
+        raise InferenceError("It is compressed with gzip. Unpack it first.")
     return _BY_START.get(start[:4])
 
 
@@ -96,7 +102,7 @@ def write_workbook(path: Path, rows: Iterable[list[Any]], as_text: Callable[[Any
         row = [value if _fits_a_cell(value) else as_text(value) for value in values]
         if number > _MAX_SHEET_ROWS or any(isinstance(one, str) and len(one) > _MAX_CELL_LENGTH for one in row):
             sheet.close()
-            raise InferenceError(f"Row {number} does not fit in a workbook. Add --resume, with a .csv as --output.")
+            raise TooLargeError(f"Row {number} does not fit in a workbook.")
         sheet.append(list(map(cell_for, row)))
     book.save(path)
 

@@ -18,7 +18,7 @@ _BYTE_ORDER_MARKS = (
 # Python knows these as codecs, but they are no charsets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 _LINES_PER_ROW = 8
-_ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=windows-1252'."
+CHARSET_ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=windows-1252'."
 
 # str.splitlines would also split at characters that may stand inside a JSON string or a cell.
 LINE_END = re.compile(r"\r\r\n|\r\n|\n|\r")
@@ -37,12 +37,12 @@ def decode_text(body: bytes, charset: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = body.count(b"\n", 0, error.start) + 1
         raise InferenceError(
-            f"The body is not {encoding} text: byte 0x{body[error.start]:02x} on line {line}. {_ADVICE}"
+            f"The body is not {encoding} text: byte 0x{body[error.start]:02x} on line {line}. {CHARSET_ADVICE}"
         ) from None
     except (LookupError, ValueError):
-        raise InferenceError(f"The charset {encoding[:50]!r} is unknown. {_ADVICE}", 415) from None
+        raise InferenceError(f"The charset {encoding[:50]!r} is unknown. {CHARSET_ADVICE}", 415) from None
     if "\0" in text:
-        raise InferenceError(f"The body has NUL bytes, as binary files and UTF-16 text do. {_ADVICE}")
+        raise InferenceError(f"The body has NUL bytes, as binary files and UTF-16 text do. {CHARSET_ADVICE}")
     return text
 
 

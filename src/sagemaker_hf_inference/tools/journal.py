@@ -16,6 +16,7 @@ from sagemaker_hf_inference.errors import StartupError
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+_START = b'{"format": '
 Outcome = tuple[int, Any, bool]  # the status, the prediction or the error's message, and whether it was truncated
 
 
@@ -25,6 +26,7 @@ class Journal:
     def __init__(self, file: IO[bytes], *, resumes: bool) -> None:
         self._file, self._resumes = file, resumes
         self.count = 0
+        self.has_begun = False
 
     def begin(self, about: dict[str, str]) -> None:
         """Start or resume. `about` has a digest of each thing that the predictions depend on, by its name in errors."""
@@ -32,10 +34,12 @@ class Journal:
         if first := self._file.readline():
             if self._resumes:
                 self._resume(first, about)
+                self.has_begun = True
                 return
-            logger.warning("Starting again from the first row. --resume would have gone on from an earlier run")
+            logger.warning("Starting again from the first row, in place of an earlier run that was not finished")
         self._file.truncate(0)
         self._append({"format": FORMAT, **about})
+        self.has_begun = True
 
     def _resume(self, first: bytes, about: dict[str, str]) -> None:
         earlier = _read(first)
@@ -81,6 +85,8 @@ def opened(path: Path | None, *, resumes: bool) -> Iterator[Journal]:
         with tempfile.TemporaryFile() as temporary:
             yield Journal(temporary, resumes=False)
         return
+    if _is_foreign(path):
+        raise StartupError(f"{path} is in the way of the rows that are kept for --resume. Name another --output.")
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -91,12 +97,20 @@ def opened(path: Path | None, *, resumes: bool) -> Iterator[Journal]:
             yield journal
         except BaseException:
             file.seek(0)
-            if file.readline() and file.readline():
-                logger.warning("The rows so far are kept in %s. Add --resume to go on from there", path)
-            else:
+            if not (file.readline() and file.readline()):
                 path.unlink()
+            elif journal.has_begun:
+                logger.warning("The rows so far are kept in %s. Add --resume to go on from there", path)
             raise
         path.unlink()
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether something other than a journal has a journal's name."""
+    if path.is_symlink() or not path.is_file():
+        return os.path.lexists(path)
+    with path.open("rb") as file:
+        return not _START.startswith(file.read(len(_START)))
 
 
 def digest_of(*parts: Any) -> str:

@@ -42,6 +42,7 @@ def transform(account: Account, job: Job, container: Container, controls: Contro
     """Run a job over the files under its source. Only its answers are left behind."""
     name = versions.new_name(job.name)
     override = read_override(job.override, ("Model", "TransformJob"))
+    _require_outside(job.source, {"--output": job.output, "--capture": controls.capture})
     files = inputs.inspect(account, job.source, job.content_type, job.encoding, dict(container.environment))
     environment = files.variables | dict(container.environment)
     # A job's own variables may be ten times as long as a model's, but it can have only a few.
@@ -53,6 +54,11 @@ def transform(account: Account, job: Job, container: Container, controls: Contro
         model = containers.plan(version, container, controls, override["Model"], containers.Baseline())
         if "ModelDataSource" in model.container:
             raise AwsError("SageMaker cannot run a batch job on a model in an S3 prefix. Give a .tar.gz or a folder.")
+        if model.container.get("ModelDataUrl", "").startswith(job.source):
+            raise AwsError(
+                f"The model would lie at {model.container['ModelDataUrl']}, and be taken for an input. "
+                "Give the files a prefix of their own."
+            )
         fields = _fields(job, files, controls, container.image) | given(Environment=long)
         fields = merged(fields, override["TransformJob"])
         ours = {"TransformJobName": name, "ModelName": name, "Tags": {versions.OWNER_TAG: job.name}}
@@ -65,6 +71,16 @@ def transform(account: Account, job: Job, container: Container, controls: Contro
         containers.remove_model(account, job.name, name)
     except AwsError as error:
         logger.warning("The job is done, but its model %s was not removed. %s", name, error)
+
+
+def _require_outside(source: str, outputs: dict[str, str | None]) -> None:
+    """Refuse to write where the input is. A prefix is any start of a key, so s3://b/in takes in s3://b/in-scored/."""
+    for flag, output in outputs.items():
+        if output and (output.rstrip("/") + "/").startswith(source):
+            raise AwsError(
+                f"{flag} {output} starts with the input's prefix, {source}, so the next job would take in what this "
+                f"one writes. Give {flag} a prefix that starts otherwise."
+            )
 
 
 def _fields(job: Job, files: inputs.Inputs, controls: Controls, image: str) -> Fields:
@@ -118,5 +134,9 @@ def _run(account: Account, undo: Undo, request: Fields) -> None:
         log = container_logs.last_lines(account, container_logs.JOBS, f"{name}/")
         message = f"The job {name} did not complete: {reason}\n{log}"
         if "payload" in (reason + log).lower():
-            message += f"\nIf a line is longer than {request.get('MaxPayloadInMB')} MB, raise --max-payload."
+            limit = request.get("MaxPayloadInMB", 0)
+            advice = "raise --max-payload" if limit < inputs.MAX_PAYLOAD_MB else "split it"
+            message += f"\nIf a line is longer than {limit} MB, {advice}."
+        if "SAGEMAKER_HF_" in reason + log:
+            message += "\nA job gets its variables from --env NAME=VALUE."
         raise AwsError(message)
