@@ -39,6 +39,27 @@ def test_every_mode_becomes_rgb(mode, kind):
     assert image.getpixel((3, 3)) == pytest.approx((153,) * 3, abs=3)
 
 
+def drawing_on_a_clear_ground():
+    """Files of two pixels, one black and one clear, in each way that a format has for it."""
+    drawing = Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8))
+    greys = Image.fromarray(np.array([[0, 9]], np.uint8))
+    yield from (file_of(drawing, kind, lossless=True) for kind in ("PNG", "WEBP", "TIFF", "GIF"))
+    yield file_of(drawing.convert("LA"))
+    yield from (file_of(greys.convert(mode), transparency=9) for mode in ("L", "P"))
+    yield file_of(greys.convert("RGB"), transparency=(9, 9, 9))
+    yield file_of(Image.fromarray(np.array([[0, 9]], np.uint16)), transparency=9)
+
+
+@pytest.mark.parametrize("data", list(drawing_on_a_clear_ground()), ids=range(9))
+def test_what_is_clear_is_white(data):
+    assert np.asarray(read_image(data, Settings())).tolist() == [[[0, 0, 0], [255, 255, 255]]]
+
+
+def test_what_is_half_clear_is_mixed_with_white():
+    image = read_image(file_of(Image.new("RGBA", (1, 1), (255, 0, 0, 51))), Settings())
+    assert image.getpixel((0, 0)) == (255, 204, 204)
+
+
 def test_sixteen_bit_grey_keeps_its_shades():
     assert (
         read_image(file_of(Image.fromarray(np.full((2, 2), 2**15, np.uint16))), Settings()).getpixel((0, 0))

@@ -22,7 +22,7 @@ def read_image(data: bytes, settings: Settings) -> Image.Image:
     """The picture upright and in RGB, whatever its bytes are: the type that a client names is often wrong."""
     with _opened(data, settings) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
+        return in_rgb(image)
 
 
 def size_of(data: bytes, settings: Settings) -> tuple[int, int]:
@@ -48,11 +48,13 @@ def _opened(data: bytes, settings: Settings) -> Iterator[Image.Image]:
         raise InferenceError(f"The image cannot be read: {reason}. Send a whole JPEG, PNG or WebP file.") from None
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
+def in_rgb(image: Image.Image) -> Image.Image:
+    """The picture as a page shows it. Under clear pixels most files hold black, which would hide a black drawing."""
     if image.mode.startswith("I;16"):  # convert() would clip all but the darkest greys to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")
+        greys = np.asarray(image)
+        image = Image.fromarray(np.where(greys == image.info.get("transparency"), 255, greys >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
@@ -68,5 +70,5 @@ def as_image(value: Any) -> Image.Image | None:
 def write_image(image: Image.Image, kind: str) -> bytes:
     buffer = io.BytesIO()
     needs_rgb = kind == "image/jpeg" and image.mode not in ("RGB", "L")
-    (image.convert("RGB") if needs_rgb else image).save(buffer, kind.removeprefix("image/"))
+    (in_rgb(image) if needs_rgb else image).save(buffer, kind.removeprefix("image/"))
     return buffer.getvalue()
