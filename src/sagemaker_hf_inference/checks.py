@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -141,7 +141,7 @@ def check_parameters(
             if all_names and is_plain(value) and is_callers(name):
                 if value is None:
                     continue
-                raise InferenceError(f"There is no parameter {name[:30]!r} here. {_advice(name, known)}")
+                raise unknown_name("parameter", name, known)
         elif value is None and check.drops_null:
             continue
         elif check.accepts is FLAG.accepts and FLAG.accepts(value):
@@ -163,9 +163,11 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, str | int | float | None)
 
 
-def _advice(name: str, known: Mapping[str, Check]) -> str:
+def unknown_name(kind: str, name: str, known: Collection[str]) -> InferenceError:
+    """The refusal of a parameter or a field, with the name that may have been meant."""
     import difflib
 
+    advice = f"Leave it out. These are known: {', '.join(known)}."
     if close := difflib.get_close_matches(name[:100], known, 1, 0.8):
-        return f"Correct it to {close[0]!r}, or leave it out."
-    return f"Leave it out. These are known: {', '.join(known)}."
+        advice = f"Correct it to {close[0]!r}, or leave it out."
+    return InferenceError(f"There is no {kind} {name[:30]!r} here. {advice}")

@@ -38,9 +38,10 @@ def test_concurrent_callers_each_get_their_own_answer(server):
 
 
 def test_csv_answer_and_truncation_header(server):
-    reply = server.invoke({"inputs": BAD * 100}, headers={"Accept": "text/csv"})
+    reply = server.invoke({"inputs": BAD * 100, "parameters": {"truncation": True}}, headers={"Accept": "text/csv"})
     assert reply.text.startswith("label,score\r\nNEGATIVE,")
     assert reply.headers["x-input-truncated"] == "true"
+    assert reply.headers["x-amzn-sagemaker-custom-attributes"] == "truncated_inputs=0"
 
 
 def test_a_compressed_body(server):

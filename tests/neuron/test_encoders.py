@@ -42,11 +42,12 @@ def test_a_task_is_compiled_at_start_up(load, on_cpu, tmp_path, task):
     assert service.ask(case.inputs, **case.parameters) == close_to(expected)
 
 
-def test_batches_are_padded_and_long_texts_truncated(load, on_cpu, tmp_path, compiled):
+def test_batches_are_padded_and_long_texts_fitted(load, on_cpu, tmp_path, compiled):
     models.tiny("BertForSequenceClassification", tmp_path)
     service = load(tmp_path, **SHAPE)
-    assert service.ask(TEXTS) == close_to(on_cpu(tmp_path).ask(TEXTS, truncation=True, max_length=24))
-    assert service.send({"inputs": TEXTS[-1]}).headers["x-input-truncated"] == "true"
+    for way in ({"truncation": True}, {"long_text": "mean"}):
+        assert service.ask(TEXTS, **way) == close_to(on_cpu(tmp_path).ask(TEXTS, max_length=24, **way))
+    assert "the model reads 24" in service.refusal(TEXTS[-1])
     assert load(tmp_path, SAGEMAKER_HF_PRECISION="half", **SHAPE).description.engine.startswith("neuron, half")
     assert ["--auto-cast none" in compiled[0], "--auto-cast-type bf16" in compiled[1]] == [True, True]
     with pytest.raises(StartupError, match="HF_OPTIMUM_SEQUENCE_LENGTH, in tokens"):

@@ -115,7 +115,7 @@ def calls(data):
         [chat.read_call, True],
         [chat.read_call, False],
         [chat._chat_call_in],
-        [tgi.read_call, False, "text-generation"],
+        [tgi.read_call, False, described("text-generation")],
         *([operation.read, described("text-classification")] for operation in tei.OPERATIONS.values()),
         *([inference_endpoints.read_call, "a=1", described(task)] for task in TASKS_AT_THE_ROOT),
     ):

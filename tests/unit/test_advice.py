@@ -6,8 +6,11 @@ import re
 import pytest
 import transformers
 
+from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.settings import Settings
 from tests.support import models
-from tests.support.every_task import CASES, SOUND, load_case
+from tests.support.clients import client_for
+from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.faulty_folders import edit_json
 
 pytestmark = pytest.mark.slow
@@ -63,7 +66,18 @@ def test_an_article_is_truncated_though_its_tokenizer_was_saved_with_no_limit(lo
         ("text-generation", "a " * 290, {"max_new_tokens": 40}),
         ("text-generation", "Once", SHORT | {"no_such": 1}),
         ("summarization", LONG * 5, SHORT),
+        ("text-classification", LONG, {}),
         ("text-classification", LONG, {"truncation": False}),
+        ("text-classification", LONG, {"truncation": True, "long_text": "max"}),
+        ("feature-extraction", LONG, {}),
+        ("fill-mask", f"[MASK] {LONG}", {}),
+        ("visual-question-answering", {"image": IMAGE, "question": LONG}, {}),
+        ("summarization", "語 " * 990, SHORT),
+        ("text-generation", [{"role": "user", "content": "a"}], SHORT | {"truncate": 5}),
+        ("text-generation", "Once", SHORT | {"details": True, "num_beams": 2}),
+        ("text-generation", "Once", SHORT | {"custom_generate": "a/b"}),
+        ("automatic-speech-recognition", SOUND, {"chunk_length_s": 2, "stride_length_s": 1}),
+        ("automatic-speech-recognition", SOUND, {"task": "translate"}),
         ("text-classification", "Once", {"stream": True}),
         ("question-answering", {"question": "Who? " * 45, "context": LONG[:900]}, {}),
         ("automatic-speech-recognition", SOUND, {"prompt": "Oslo"}),
@@ -72,8 +86,154 @@ def test_an_article_is_truncated_though_its_tokenizer_was_saved_with_no_limit(lo
     ids=lambda value: str(value)[:40],
 )
 def test_advice_that_is_followed_gets_an_answer(load, tmp_path, case, inputs, parameters):
-    limit = {"SAGEMAKER_HF_MAX_SEQUENCE_LENGTH": "999"} if case == "summarization" else {}  # as T5 has none
-    assert follow(load_case(load, case, tmp_path, **limit), inputs, **parameters)
+    limit = {"SAGEMAKER_HF_MAX_SEQUENCE_LENGTH": "990"} if case == "summarization" else {}  # as T5 has none
+    CASES[case].save(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", model_max_length=40 if case.startswith("visual") else 512)
+    assert follow(load(tmp_path, HF_TASK=case.partition(",")[0], **ON_TORCH | limit), inputs, **parameters)
+
+
+def on_each_route(text):
+    """For a task, each route with a call for that text, and the field that holds its options, if one does."""
+    tensors = [{"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": [text]}]
+    yield "text-classification", "/", {"inputs": text}, "parameters"
+    yield "text-classification", "/invocations", {"inputs": text, "truncate": False}, None
+    yield "text-classification", "/predict", {"inputs": text, "truncate": False}, None
+    yield "text-classification", "/predictions/model", {"inputs": text}, "parameters"
+    yield "text-classification", "/v1/models/model:predict", {"instances": [text]}, "parameters"
+    yield "text-classification", "/v2/models/model/infer", {"inputs": tensors}, "parameters"
+    yield "text-ranking", "/rerank", {"query": "a", "texts": [text], "truncate": False}, None
+    yield "sentence-embeddings", "/embed", {"inputs": text, "truncate": False}, None
+    yield "sentence-embeddings", "/v1/embeddings", {"input": text, "truncate": False}, None
+    compared = {"source_sentence": "a", "sentences": [text]}
+    yield "sentence-embeddings", "/similarity", {"inputs": compared, "parameters": {"truncate": False}}, "parameters"
+    yield "text-generation", "/generate", {"inputs": text}, "parameters"
+    yield "text-generation", "/v1/completions", {"prompt": text, "max_tokens": 20}, None
+    yield "text-generation", "/v1/completions", {"prompt": "a " * 290, "max_tokens": 400}, None
+    yield "summarization", "/v1/completions", {"prompt": text * 5, "max_tokens": 2}, None
+
+
+@pytest.mark.parametrize(("case", "path", "call", "place"), list(on_each_route(LONG)), ids=lambda one: str(one)[:25])
+def test_each_way_on_for_a_long_text_works_on_the_route_that_names_it(tmp_path, case, path, call, place):
+    with client_for(case, CASES[case], tmp_path) as client:
+        refusal = client.request("POST", path, call)
+        ways = re.findall(r'set ((?:"\w+": (?:\w+|"\w+")(?:, (?="))?)+)', refusal.text.replace('\\"', '"'))
+        assert (refusal.status_code, len(ways)) == (400, 1 if case in ("text-generation", "summarization") else 2)
+        for way in (json.loads(f"{{{way}}}") for way in ways):
+            followed = call | ({place: call.get(place, {}) | way} if place else way)
+            assert (response := client.request("POST", path, followed)).status_code == 200, response
+
+
+CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+TOOL = {"tools": [{"type": "function", "function": {"name": "ring", "parameters": {"type": "object"}}}]}
+PROMPT, PAIR = {"prompt": "a", "max_tokens": 2}, {"text": "a", "text_pair": "b"}
+ZERO_SHOT = {"inputs": "a", "candidate_labels": ["b"]}
+# For a task: a route and a call that is refused, the advice, and what changes in the call. A path changes the route.
+ADVICE = {
+    "text-generation": [
+        ("/v1/chat/completions", CHAT | {"top_logprobs": 2}, 'needs "logprobs": true', {"logprobs": True}),
+        ("/v1/chat/completions", CHAT | {"min_tokens": 1}, "Leave it out", {"min_tokens": None}),
+        ("/v1/chat/completions", CHAT | {"top_pp": 1}, "Correct it to 'top_p'", {"top_pp": None, "top_p": 1}),
+        ("/v1/chat/completions", CHAT | TOOL | {"tool_choice": "any"}, "must be none, auto", {"tool_choice": "none"}),
+        (
+            "/v1/chat/completions",
+            CHAT | {"response_format": "json"},
+            "json_object",
+            {"response_format": {"type": "json_object"}},
+        ),
+        ("/v1/completions", PROMPT | {"top_logprobs": 2}, '"logprobs" is that', {"top_logprobs": None, "logprobs": 2}),
+        (
+            "/v1/completions",
+            PROMPT | TOOL,
+            "to /v1/chat/completions",
+            {"prompt": None, **CHAT, "": "/v1/chat/completions"},
+        ),
+        ("/generate", {"inputs": "a", "stream": True, **SHORT}, "use /generate_stream", {"": "/generate_stream"}),
+        (
+            "/invocations",
+            {"inputs": "a", "stop_sequence": " ", **SHORT},
+            'Use "stop"',
+            {"stop_sequence": None, "stop": " "},
+        ),
+        (
+            "/invocations",
+            {"inputs": "a", "forced_eos_token_id": 10**6, **SHORT},
+            "to 30521",
+            {"forced_eos_token_id": 30521},
+        ),
+    ],
+    "text-classification": [
+        ("/invocations", {"inputs": "a", "truncation": True, "max_length": 2}, "Raise it", {"max_length": 3}),
+        (
+            "/invocations",
+            {"inputs": [PAIR | {"top_k": 1}]},
+            "Move it to",
+            {"inputs": [PAIR], "parameters": {"top_k": 1}},
+        ),
+        (
+            "/invocations",
+            {"inputs": "a", "params": {"top_k": 1}},
+            "to 'parameters'",
+            {"params": None, "parameters": {"top_k": 1}},
+        ),
+        ("/tokenize", {"inputs": "a", "prompt_name": "b"}, 'Leave out "prompt_name"', {"prompt_name": None}),
+        ("/generate", {"inputs": "a"}, "Use /invocations", {"": "/invocations"}),
+    ],
+    "zero-shot-classification": [
+        (
+            "/invocations",
+            {"inputs": "a"},
+            '"parameters": {"candidate_labels"',
+            {"parameters": {"candidate_labels": ["b"]}},
+        ),
+        ("/invocations", ZERO_SHOT | {"hypothesis_template": "It is"}, "with {}", {"hypothesis_template": "It is {}"}),
+        (
+            "/invocations",
+            {"inputs": LONG, "candidate_labels": ["b " * 110], "long_text": "max"},
+            'set "truncation": true in place of "long_text"',
+            {"long_text": None, "truncation": True},
+        ),
+    ],
+    "text-ranking": [
+        ("/invocations", {"inputs": PAIR, "return_text": True}, '"query"', {"inputs": {"query": "a", "texts": ["b"]}}),
+    ],
+    "sentence-embeddings": [
+        (path, {field: "a", name: value}, words, changes)
+        for path, field in [("/invocations", "inputs"), ("/embed", "inputs"), ("/v1/embeddings", "input")]
+        for name, value, words, changes in [
+            ("prompt_name", "b", 'give a "prompt"', {"prompt": "b: "}),
+            ("dimensions", 33, "at most 32", {"dimensions": 32}),
+        ]
+    ],
+}
+
+
+@pytest.mark.parametrize("case", ADVICE)
+def test_a_call_that_is_changed_as_advised_gets_an_answer(tmp_path, case):
+    with client_for(case, CASES[case], tmp_path) as client:
+        for path, call, advice, changes in ADVICE[case]:
+            refusal = client.request("POST", path, call)
+            assert (refusal.status_code, json.dumps(advice)[1:-1] in refusal.text) == (400, True), refusal
+            changed = {name: value for name, value in (call | changes).items() if value is not None}
+            response = client.request("POST", changed.pop("", path), changed)
+            assert response.status_code == 200, (advice, response)
+
+
+@pytest.mark.parametrize(
+    ("case", "limits"),
+    [
+        ("token-classification", "VALUES INPUTS TEXT_LENGTH TOKENS ANSWER_BYTES"),
+        ("text-generation", "BEAMS BEAM_TOKENS SEQUENCES GENERATED_TOKENS"),
+        ("image-classification", "PIXELS"),
+        ("audio-classification", "AUDIO_SECONDS"),
+    ],
+)
+def test_raising_the_variable_that_a_limit_names_lets_the_request_in(load, tmp_path, case, limits):
+    call = {"inputs": [CASES[case].inputs] * 2, "parameters": SHORT | {"num_beams": 2} if "BEAMS" in limits else {}}
+    for limit in limits.split():
+        variable = next(iter(Settings.__dataclass_fields__[Limit[limit].value[0]].metadata["variables"]))
+        refusal = load_case(load, case, tmp_path, **{variable: "1"}).send(call)
+        (named,) = re.findall(r"raise (\w+)", refusal.body.decode())
+        assert load_case(load, case, tmp_path, **{variable: "1"} | {named: "100000"}).send(call).status == 200
 
 
 @pytest.mark.parametrize(

@@ -42,12 +42,13 @@ def test_bad_requests_cost_their_batch_mates_nothing(service, original):
     assert json.loads(responses[4].body) == close_to(original(TEXTS[2]))
 
 
-def test_long_text_is_cut_and_flagged(service, original):
-    cut, whole = service.handle([request({"inputs": LONG}), request({"inputs": "x" * 3000})])
+def test_a_long_text_is_truncated_only_if_that_is_asked_for(service, original):
+    bodies = [{"inputs": LONG, "parameters": {"truncation": True}}, {"inputs": "x" * 3000}]
+    cut, whole = service.handle(list(map(request, bodies)))
     assert json.loads(cut.body) == close_to(original(LONG, truncation=True))
     assert cut.headers["x-input-truncated"] == "true"
-    assert "x-input-truncated" not in whole.headers
-    assert "1602 tokens, and the model reads 512" in service.refusal(LONG, truncation=False)
+    assert (whole.status, "x-input-truncated" in whole.headers) == (200, False)
+    assert "1602 tokens, and the model reads 512" in service.refusal(LONG)
     assert service.ask(LONG, truncation=True, max_length=9) == close_to(original(LONG, truncation=True, max_length=9))
 
 

@@ -46,7 +46,7 @@ def test_fill_mask_needs_a_mask(load, tmp_path):
     models.tiny("BertForMaskedLM", tmp_path)
     service = load(tmp_path)
     assert "no [MASK]" in service.refusal("Nothing is missing.")
-    assert "first 130 tokens" in service.refusal(FILLER + "[MASK]")
+    assert "first 130 tokens" in service.refusal(FILLER + "[MASK]", truncation=True)
 
 
 @pytest.fixture(scope="module")

@@ -178,13 +178,13 @@ def test_a_long_text_is_clipped_before_it_is_tokenized(load, tmp_path, monkeypat
     words = np.random.default_rng(0).choice([*PROSE.split(), "  ", "x" * 150, "語", "unbelievably"], 12_000)
     long, longer, sparse = " ".join(words[:5000]), " ".join(words[5000:]), (" " * 300).join(words[:700])
     inputs = [long, sparse, *({"text": a, "text_pair": b} for a, b in [(long, longer), (longer, long), ("a", long)])]
-    assert service.ask(inputs) == close_to(stock(inputs, truncation=True, max_length=130), 1e-5)
+    assert service.ask(inputs, truncation=True) == close_to(stock(inputs, truncation=True, max_length=130), 1e-5)
 
     lengths, tokenize = [], type(tokenizer).__call__
     monkeypatch.setattr(type(tokenizer), "__call__", lambda *a, **k: lengths.append(len(a[1])) or tokenize(*a, **k))
-    response = service.send({"inputs": PROSE * 80_000})
+    response = service.send({"inputs": PROSE * 80_000, "parameters": {"truncation": True}})
     assert (response.headers["x-input-truncated"], max(lengths) < 10_000) == ("true", True)
-    assert "4960000 characters" in service.refusal(PROSE * 80_000, truncation=False)
+    assert "4960000 characters" in service.refusal(PROSE * 80_000)
 
 
 def test_a_scripts_own_tokenizer_is_bounded_too(load, tmp_path):

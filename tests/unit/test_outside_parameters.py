@@ -55,10 +55,13 @@ def test_a_deeply_nested_value_is_only_a_text(client):
         ] * 2
 
 
-def test_json_takes_the_query_only_at_the_root(client):
-    call = {"inputs": IMAGE}
-    assert len(client.request("POST", "/?candidate_labels=a&candidate_labels=b", call).json()) == 2
-    assert client.request("POST", "/invocations?candidate_labels=a&candidate_labels=b", call).status_code == 400
+@pytest.mark.parametrize("path", ["/", "/invocations"])
+def test_json_takes_from_the_query_what_it_lacks(client, path):
+    def count(call, query):
+        return len(client.request("POST", f"{path}?{query}", {"inputs": IMAGE} | call).json())
+
+    assert count({}, "candidate_labels=a&candidate_labels=b") == 2
+    assert count({"parameters": {"candidate_labels": ["a", "b", "c"]}}, "candidate_labels=a&candidate_labels=b") == 3
 
 
 def test_a_script_with_its_own_model_gets_no_attributes_but_those_marked_as_parameters(tmp_path):

@@ -27,9 +27,9 @@ def test_fields_of_a_request_and_of_an_input(load, tmp_path, caplog):
     expected = service.send({"inputs": inputs, "parameters": {}}).body
     assert "ignored" not in caplog.text
     for _ in range(2):
-        assert service.send({"inputs": inputs | {"top_k": 2}, "paramters": {"top_k": 2}}).body == expected
-    assert caplog.text.count("'paramters' is unknown, and is ignored. Did you mean 'parameters'?") == 1
-    assert caplog.text.count("In an input, the field 'top_k'") == 1
+        assert service.send({"inputs": inputs | {"page": 2}, "id": 7}).body == expected
+    assert caplog.text.count("In a request, the field 'id' is unknown, and is ignored") == 1
+    assert caplog.text.count("In an input, the field 'page'") == 1
     service.send({"inputs": inputs, **{f"field {number}": 1 for number in range(999)}})
     assert caplog.text.count("is unknown") == 100
 

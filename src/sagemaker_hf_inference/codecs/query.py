@@ -1,4 +1,4 @@
-"""Read parameters that are written as text: in a URL's query, or in SageMaker's custom attributes."""
+"""Values that are written as text: in a URL's query, or in SageMaker's custom attributes."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from urllib.parse import parse_qsl, unquote
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 
 _NEXT_ATTRIBUTE = re.compile(r"[&;]|,(?=\s*\w+=)")
+_TRUNCATED = "truncated_inputs"
+_MAX_ATTRIBUTES = 1024  # characters, as SageMaker allows
 _MAX_BRACKETS = 100  # which bounds the depth of all that walks the value later
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the requests library writes them
 
@@ -26,6 +28,25 @@ def read_attributes(headers: Mapping[str, str], accepts: Accepts = lambda name, 
         return value
     pairs = (part.partition("=") for part in _NEXT_ATTRIBUTE.split(text))
     return _typed([(unquote(name.strip()), unquote(value.strip())) for name, equals, value in pairs if equals], accepts)
+
+
+def truncation_headers(headers: Mapping[str, str], places: Iterable[int]) -> dict[str, str]:
+    """The headers that say which inputs were truncated. Of the two, SageMaker passes on only the attributes.
+
+    Any attributes in `headers` stay, in their own form. A list that does not fit beside them ends in dots.
+    """
+    own = re.sub(rf"(^|;){_TRUNCATED}=[\d,.]*$", "", headers.get(CUSTOM_ATTRIBUTES, ""))
+    members = _value_of(own)
+
+    def written(listed: str) -> str:
+        if isinstance(members, dict):
+            return json.dumps(members | {_TRUNCATED: listed}, separators=(",", ":"))
+        return f"{own};{_TRUNCATED}={listed}" if own else f"{_TRUNCATED}={listed}"
+
+    listed, room = ",".join(map(str, sorted(set(places)))), _MAX_ATTRIBUTES - len(written(""))
+    if len(listed) > room:
+        listed = listed[: listed.rfind(",", 0, max(room - 3, 0)) + 1] + "..."
+    return {"x-input-truncated": "true", CUSTOM_ATTRIBUTES: written(listed) if len(listed) <= room else own}
 
 
 def _typed(pairs: Iterable[tuple[str, str]], accepts: Accepts) -> dict[str, Any]:

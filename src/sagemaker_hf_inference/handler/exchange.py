@@ -1,7 +1,7 @@
 """One request on its way through the steps, and the records that it was split into."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
+from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.context import RequestProcessor
 from sagemaker_hf_inference.handler.replies import Body
@@ -50,7 +51,15 @@ class Exchange:
     def split(self, decoded: Decoded) -> None:
         """Make a record for each of the body's readers."""
         lines = zip_longest(decoded.readers, decoded.line_numbers)
-        self.decoded, self.records = decoded, [Record(self, read, line) for read, line in lines]
+        self.decoded, self.records = (
+            decoded,
+            [Record(self, read, line, place) for place, (read, line) in enumerate(lines)],
+        )
+
+    def note_truncated(self, record: "Record", places: Sequence[int]) -> None:
+        """Note which of a record's inputs were truncated. In JSON Lines, the whole line counts as the input."""
+        self.usage.truncated += len(places)
+        self.usage.truncated_inputs += [record.place] if places and self.decoded.is_lines else places
 
     def fail(self, record: "Record", error: InferenceError) -> None:
         """A bad record fails the request, or only its own line where that was asked for.
@@ -69,7 +78,7 @@ class Exchange:
         spent = self.estimate.spent
         self.usage.spent = spent | {name: max(amount, spent.get(name, 0)) for name, amount in self.budget.spent.items()}
         if self.usage.truncated:
-            headers["x-input-truncated"] = "true"
+            headers |= truncation_headers(headers, self.usage.truncated_inputs)
         # Hooks copy callers' text into headers, where a line break would start another header.
         safe = {
             _NOT_IN_NAME.sub("-", name): quote(value.strip(), _PRINTABLE, errors="replace")
@@ -90,6 +99,7 @@ class Record:
     exchange: Exchange = field(repr=False)
     read: Reader
     line: int | None = None
+    place: int = 0  # among the request's records
     value: Any = None  # first the input of the prediction, and then the prediction
     error: InferenceError | None = None
     reply: tuple[Body, str] | None = None  # what postprocess_fn has made of it, with the content type

@@ -28,6 +28,7 @@ from sagemaker_hf_inference.messages import Request, Response, error_response
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import Call, Prediction
 from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
 from sagemaker_hf_inference.waiting import Pausable, Wait, without_pause
 
 # Gives each request with its answer, None wherever it may be paused, and a `Wait` where it must be.
@@ -67,7 +68,8 @@ class HandlerService:
                     decoded = decode(
                         request.body, exchange.content_type, self.settings, fields, takes_files=takes_files
                     )
-                    exchange.split(with_outside_parameters(decoded, exchange, self.task))
+                    is_default = not self._has_own_prediction
+                    exchange.split(with_outside_parameters(decoded, exchange, self.task, is_default=is_default))
             except InferenceError as error:
                 exchange.error = error
         # Reading many is work that must be pausable, and overlapped hooks start in their own threads.
@@ -162,11 +164,11 @@ class HandlerService:
     def _admitted(self, data: Any, exchange: Exchange) -> Call:
         """Check a record for the default prediction, and spend its estimate, before any record is worked on."""
         is_callers = exchange.caller.names if self.hooks.preprocess else lambda name: True
+        if not self.hooks.preprocess:  # which may have read any field in its own way
+            data = with_options_gathered(data, self.task)
         call = self.task.read(data, exchange.budget, is_callers)
         call.is_wanted, call.fills_context = lambda: not exchange.is_dropped, exchange.request.fills_context
         self.task.estimate(call, exchange.estimate)
-        if not self.hooks.preprocess:  # which may have read them
-            self.task.warn_of_ignored(data, call)
         return call
 
     def _predict(self, records: list[Record]) -> Pausable[None]:
@@ -220,7 +222,7 @@ class HandlerService:
     def _settle(self, record: Record, outcome: Prediction | BaseException) -> None:
         if isinstance(outcome, Prediction):
             record.value = outcome.value
-            record.exchange.usage.truncated += outcome.truncated
+            record.exchange.note_truncated(record, outcome.truncated)
             record.exchange.usage.tokens += outcome.tokens
         elif not record.exchange.is_dropped:  # whose rows never ran
             try:

@@ -23,7 +23,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
+from sagemaker_hf_inference.tasks.text.windows import merge_defaults
 from sagemaker_hf_inference.waiting import Pausable
 
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
@@ -33,7 +33,7 @@ _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keywo
 @dataclass
 class Prediction:
     value: Any
-    truncated: int = 0  # texts truncated to the model's limit
+    truncated: Sequence[int] = ()  # the places of the inputs of which the model read only a part
     tokens: int = 0
 
 
@@ -64,6 +64,8 @@ class Task:
     generates = False  # its requests each wait for a generator, which does the batching
     csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
     input_fields: Sequence[str] = ()  # that it reads of an input which is an object; if none, the model is the judge
+    request_fields: Sequence[str] = ()  # that it reads beside "inputs"
+    scaling: str | None = None  # the "function_to_apply" that makes a classifier's logits scores from 0 to 1
     example = '"some text"'  # of `inputs`, for error messages
 
     def __init__(self, name: str | None, model: Any, settings: Settings, *, is_ours: bool = True) -> None:
@@ -119,18 +121,7 @@ class Task:
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "U":
             Limit.INPUTS.check(inputs.size, self.settings)
             inputs = inputs.tolist()
-        return Call(inputs, defaults | given, budget, stream)
-
-    def warn_of_ignored(self, data: Any, call: Call) -> None:
-        """Name the fields of a request that nothing reads."""
-        if self.known_parameters is None or not isinstance(data, dict):
-            return
-        advice = 'Options go inside "parameters".'
-        if "inputs" in data:
-            warn_of_unknown(data, ("inputs", "parameters", "stream"), "In a request, the field", advice)
-        for one in each_input(call.inputs) if self.input_fields else ():
-            if isinstance(one, dict) and not set(one).isdisjoint(self.input_fields):
-                warn_of_unknown(one, (*self.input_fields, "stream"), "In an input, the field", advice)
+        return Call(inputs, merge_defaults(given, defaults), budget, stream)
 
     def estimate(self, call: Call, budget: Budget) -> None:
         """Spend what a call will cost, as far as that shows without doing the work."""

@@ -23,6 +23,7 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 from sagemaker_hf_inference.tasks.rows import Row, RowRunner
+from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError
 from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
@@ -110,13 +111,16 @@ class BatchedTask(Task, ABC):
     def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         return [(self.model.model, self._samples(options))] if self.batches else []
 
+    def original_engine(self, samples: Sequence[Arrays]) -> Engine:
+        """The model as it was loaded, before any engine is chosen."""
+        return getattr(self.model.model, "stored_engine", None) or eager_engine(self.model.model, samples)
+
     def _samples(self, options: EngineOptions) -> Samples:
         built_in = self.built_in_samples()
         if not options.samples:
             return Samples(built_in)
         # Planning asks the engine for its limits, so the model itself stands in until one is chosen.
-        model = self.model.model
-        self.engine = getattr(model, "stored_engine", None) or eager_engine(model, built_in)
+        self.engine = self.original_engine(built_in)
         try:
             self.measure_outputs(built_in)
             plans = (self.plan(self.read(data, Budget(self.settings))) for data in options.samples)
@@ -152,14 +156,17 @@ class BatchedTask(Task, ABC):
             if not self.suits_engine(call):
                 report(self.answer(call))
                 return
+            items: list[Item] = []
             try:
-                plan, items = self.plan_any(replace(call, parameters=dict(call.parameters))), []
+                plan = self.plan_any(replace(call, parameters=dict(call.parameters)))
                 for item in plan.items:
                     for row in item.rows:
                         check_ids(row, self.table_sizes)
                     items.append(item)
                     yield item
                 report(Plan(items, plan.assemble))
+            except TextTooLongError as error:
+                report(InferenceError(f"Input {len(items)}: {error}") if isinstance(call.inputs, list) else error)
             except WrongInputError:
                 if self.is_ours:
                     raise
@@ -196,6 +203,6 @@ def _outcome(plan: Plan) -> Prediction | Exception:
     try:
         tokens = sum(length_of(row) for item in plan.items for row in item.rows)
         value = plan.assemble([item.answer for item in plan.items])
-        return Prediction(value, sum(item.truncated for item in plan.items), tokens)
+        return Prediction(value, [place for place, item in enumerate(plan.items) if item.truncated], tokens)
     except Exception as error:
         return error

@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.messages import Request, Response
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
@@ -50,6 +51,8 @@ async def reply_from(responses: Sequence[Response], write: Callable[..., Written
     bodies = [response.body for response in responses]
     body, own = await offload(sum(map(len, bodies)), write, bodies, *arguments)
     headers = {name: text for response in responses for name, text in response.headers.items()}
+    if len(responses) > 1 and (truncated := [place for place, one in enumerate(responses) if one.usage.truncated]):
+        headers |= truncation_headers(headers, truncated)
     return HttpResponse(body, headers=headers | {"content-type": media_types.JSON} | own)
 
 

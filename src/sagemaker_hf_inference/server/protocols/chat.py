@@ -41,7 +41,7 @@ def _chat_call_in(body: bytes, settings: Settings) -> CompletionCall | None:
         return None
     if "messages" not in given or "inputs" in given:
         return None
-    if not isinstance(parameters := given.get("parameters") or {}, dict):
+    if not isinstance(parameters := given.pop("parameters", None) or {}, dict):
         raise InferenceError('"parameters" must be an object such as {"max_new_tokens": 10}.')
     call = _call_in({name: parameters.get(name) for name in ("stop", "seed")} | given, True, settings)
     call.options = {name: value for name, value in parameters.items() if name not in ("stop", "seed")} | call.options

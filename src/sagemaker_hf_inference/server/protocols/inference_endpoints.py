@@ -9,14 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
-
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.codecs.query import read_query
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Description, value_in
-from sagemaker_hf_inference.server.protocols import tei, tgi
+from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.invocations import Written
 from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS, general_name
 from sagemaker_hf_inference.settings import Settings
@@ -68,29 +66,15 @@ def read_call(body: bytes, query: str, description: Description, settings: Setti
         _flatten_generation(call, call.get("parameters") or {})
         form.is_for_tgi, form.stream = True, call.get("stream") is True
         form.may_be_any_task = task == "text2text-generation" and not description.facts.needs_prefix
-        return tgi.translated(call, form.stream, task, settings), form
+        return tgi.translated(call, form.stream, description, settings), form
     if task not in _CALLS | _DEFAULTS or not description.uses_defaults("preprocess", "predict"):
         return body, form
     parameters = call["parameters"] = call.get("parameters") or {}
     if task in _CALLS:
         _CALLS[task](call, parameters)
-    elif _DEFAULTS[task].unless.isdisjoint([*parameters, *(settings.parameters or ())]):
+    elif _DEFAULTS[task].unless.isdisjoint([*call, *parameters, *read_query(query), *(settings.parameters or ())]):
         parameters |= _DEFAULTS[task].parameters
     return json.dumps(call).encode(), form
-
-
-def _gather_embedding_options(call: Fields, parameters: Fields) -> None:
-    """Take in the options that stand beside "inputs", as Text Embeddings Inference has them."""
-    if call.pop("encoding_format", None) not in (None, "float"):
-        raise InferenceError('"encoding_format" must be float here. /v1/embeddings has base64.')
-    options = {name: call.pop(name) for name in tei.Prompting.__struct_fields__ if name in call}
-    try:
-        parameters |= msgspec.convert(options, tei.Prompting).as_parameters()
-    except msgspec.ValidationError:
-        raise InferenceError(
-            '"truncate" is true or false, "truncation_direction" left or right, and "prompt_name" a text.'
-        ) from None
-    parameters |= {name: call.pop(name) for name in ("normalize", "dimensions") if name in call}
 
 
 def _flatten_generation(call: Fields, parameters: Fields) -> None:
@@ -129,7 +113,6 @@ def _drop_model(call: Fields, parameters: Fields) -> None:
 
 # Each changes a call, and its parameters, in place.
 _CALLS: dict[str | None, Callable[[Fields, Fields], None]] = {
-    **dict.fromkeys(["sentence-embeddings", "sentence-similarity", "feature-extraction"], _gather_embedding_options),
     **dict.fromkeys(["summarization", "translation"], _flatten_generation),
     **dict.fromkeys(["automatic-speech-recognition", "image-to-text"], _rename_generation),
     "text-to-audio": _nest_generation,
@@ -147,7 +130,7 @@ class _Default(NamedTuple):
 
 
 _DEFAULTS: dict[str | None, _Default] = {
-    "text-classification": _Default({"top_k": None}, {"top_k", "return_all_scores"}),
+    "text-classification": _Default({"top_k": None}, {"top_k", "top_n", "return_all_scores"}),
     "token-classification": _Default({"aggregation_strategy": "simple"}, {"aggregation_strategy", "grouped_entities"}),
 }
 

@@ -10,6 +10,7 @@ from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_te
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
 from sagemaker_hf_inference.settings import Settings
 
@@ -80,6 +81,8 @@ def _wanted(call: dict[str, Any], offered: list[str]) -> dict[str, bool]:
         isinstance(one, dict) and one.get("name") in offered for one in outputs
     ):
         raise InferenceError(f'Each of "outputs" must name one of: {", ".join(offered)}.')
+    for output in outputs:
+        refuse_unknown({name: value or None for name, value in parameters_of(output).items()}, ["binary_data"])
     usually = parameters_of(call).get("binary_data_output", False)
     return {output["name"]: bool(parameters_of(output).get("binary_data", usually)) for output in outputs}
 

@@ -10,6 +10,7 @@ from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.server.protocols import tei
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, dense_vectors, members_of
 from sagemaker_hf_inference.settings import Settings
 
@@ -27,6 +28,7 @@ class _EmbeddingCall:
     model: str
     count: int
     in_base64: bool
+    options: tei.Embedding
 
 
 def read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _EmbeddingCall]:
@@ -34,9 +36,9 @@ def read_embedding_call(body: bytes, settings: Settings) -> tuple[bytes, _Embedd
     texts, form = texts_in(call, "input", settings), call.get("encoding_format") or "float"
     if form not in ("float", "base64"):
         raise InferenceError('"encoding_format" must be float or base64.')
-    shortened = {"dimensions": call["dimensions"], "normalize": True} if call.get("dimensions") is not None else {}
-    asked = _EmbeddingCall(str(call.get("model") or ""), len(texts), form == "base64")
-    return body_with(json.dumps(texts), members_of(shortened)), asked
+    options = tei.converted(call, tei.Embedding, "input", "encoding_format", "user")
+    asked = _EmbeddingCall(str(call.get("model") or ""), len(texts), form == "base64", options)
+    return body_with(json.dumps(texts), members_of(options.as_parameters() | options.shaping())), asked
 
 
 def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> Written:
@@ -46,6 +48,7 @@ def write_embeddings(bodies: list[bytes], call: _EmbeddingCall, tokens: int) -> 
             f"{call.model} does not give one dense vector for each text. "
             "Use /invocations, or serve an embedding model with --task sentence-embeddings."
         )
+    vectors = call.options.shaped(vectors)
     if call.in_base64:
         vectors = [base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() for vector in vectors]
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
@@ -58,4 +61,5 @@ def error_body(path: str, error: InferenceError) -> Any:
         return None
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     code = {401: "invalid_api_key", 404: "model_not_found"}.get(error.status)
-    return {"error": {"message": error.message, "type": kind, "param": None, "code": code}}
+    message = tei.reworded(error.message) if path == "/v1/embeddings" else error.message
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

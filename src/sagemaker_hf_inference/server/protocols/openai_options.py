@@ -6,11 +6,28 @@ from typing import Any
 
 from sagemaker_hf_inference.checks import STOP_TEXTS, number
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.server.protocols.fields import whole_number
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown, whole_number
 
-# Ignoring one of these would give another answer than the caller asked for.
-_UNSUPPORTED = ("functions", "echo", "suffix", "audio", "web_search_options")
-_OF_OTHER_SERVERS = ("top_k", "min_p", "repetition_penalty")  # which OpenAI's client sends as `extra_body`
+_LENGTHS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
+# These and the first length are not OpenAI's, and its client sends them as `extra_body`.
+_OF_OTHER_SERVERS = ("top_k", "min_p", "repetition_penalty", "do_sample", "truncate", "truncation", "max_length")
+_FIELDS = (
+    *("model", "n", "stream", "stream_options", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("logprobs", "top_logprobs", *_LENGTHS, *_OF_OTHER_SERVERS),
+    # For billing, storing and speed, so they change no answer.
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
+# Options that are not supported, with the values that ask for what happens anyway.
+_USUAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["best_of", "length_penalty"], (1,)),
+    **dict.fromkeys(["skip_special_tokens", "add_generation_prompt", "include_reasoning"], (True,)),
+    **dict.fromkeys(["echo", "ignore_eos", "include_stop_str_in_output", "use_beam_search", "min_tokens"], (0,)),
+    **dict.fromkeys(["functions", "suffix", "stop_token_ids", "bad_words", "chat_template_kwargs"], ("", [], {})),
+    "continue_final_message": (False,),
+    "modalities": (["text"],),
+}
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MAX_ALTERNATIVES, _MAX_BIASES = 20, 1000
 
@@ -56,14 +73,13 @@ def _function(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
-    refused = [name for name in _UNSUPPORTED if call.get(name)]
-    if call.get("best_of") not in (None, 1):
-        refused.append("best_of")
-    if refused:
-        raise InferenceError(f'"{refused[0]}" is not supported. Leave it out.')
+    if unsupported := [name for name, usual in _USUAL.items() if call.get(name) not in (None, *usual)]:
+        raise InferenceError(f'"{unsupported[0]}" is not supported. Leave it out.')
+    others = {name: value for name, value in call.items() if name not in _USUAL}
+    refuse_unknown(others, ["messages" if is_chat else "prompt", *_FIELDS])
     options = _sampling_in(call) | _penalties_in(call)
     options |= {name: call[name] for name in _OF_OTHER_SERVERS if call.get(name) not in (None, -1)}
-    length = next((name for name in ("max_completion_tokens", "max_tokens") if call.get(name) is not None), None)
+    length = next((name for name in _LENGTHS if call.get(name) is not None), None)
     if length or not is_chat:
         options["max_new_tokens"] = whole_number(call, length or "max_tokens", _COMPLETION_TOKENS, lowest=1)
     stops = [call["stop"]] if isinstance(call.get("stop"), str) else call.get("stop") or []
@@ -77,6 +93,8 @@ def options_in(call: dict[str, Any], *, is_chat: bool) -> dict[str, Any]:
 
 def logprobs_in(call: dict[str, Any], *, is_chat: bool) -> int | None:
     """For how many alternatives to each token, if log probabilities are wanted at all."""
+    if not is_chat and call.get("top_logprobs"):
+        raise InferenceError('Leave out "top_logprobs". For a completion, "logprobs" is that number.')
     if call.get("logprobs") is None or call["logprobs"] is False:
         if call.get("top_logprobs"):
             raise InferenceError('"top_logprobs" needs "logprobs": true.')

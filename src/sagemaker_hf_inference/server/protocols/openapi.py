@@ -57,7 +57,7 @@ def document(models: Mapping[str, Description], *, needs_key: bool) -> dict[str,
     paths = {"/health": {"get": health}, "/info": {"get": _get("What is served, and how", record(version=TEXT))}}
     for prefix, description in models.items():
         paths |= {prefix + path: {"post": one} for path, one in _operations(description).items()}
-    calls = [operation.call for operation in tei.OPERATIONS.values()]
+    calls = [tei.Embedding, *(operation.call for operation in tei.OPERATIONS.values())]
     _, schemas = msgspec.json.schema_components(calls, ref_template="#/components/schemas/{name}")
     return {
         "openapi": "3.1.0",
@@ -77,7 +77,7 @@ def _operations(description: Description) -> dict[str, Operation]:
             call = {"$ref": f"#/components/schemas/{operation.call.__name__}"}
             operations[path] = _post(summary, _json(call), _json(answer), _HUGGING_FACE_ERROR)
     if "/embed" in operations:
-        call = record({"model": TEXT, "dimensions": INTEGER}, input=one_or_many(TEXT))
+        call = record({"model": TEXT}, input=one_or_many(TEXT)) | {"$ref": "#/components/schemas/Embedding"}
         answer = record(data=array(record(index=INTEGER, embedding=either(VECTOR, TEXT))))
         operations["/v1/embeddings"] = _post("Embed texts, as OpenAI does", _json(call), _json(answer), _OPENAI_ERROR)
     if tgi.generates(description):

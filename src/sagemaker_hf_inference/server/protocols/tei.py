@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,9 +13,9 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import Description, value_in
 from sagemaker_hf_inference.server.protocols import tgi
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, dense_vectors, members_of
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 WRONG_MODEL = 424
 
@@ -27,31 +27,49 @@ _SCORING_TASKS = ("text-classification", "text-ranking")
 class Truncation(msgspec.Struct, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+    long_text: Literal["mean", "max"] | None = None
 
     def as_parameters(self) -> dict[str, Any]:
-        parameters: dict[str, Any] = {} if self.truncate is None else {"truncation": self.truncate}
-        is_left = self.truncation_direction in ("Left", "left")
-        return parameters | ({"truncation_side": "left"} if is_left else {})
+        side = "left" if self.truncation_direction in ("Left", "left") else None
+        return _without_nulls(truncation=self.truncate, truncation_side=side, long_text=self.long_text)
 
 
 class Prompting(Truncation, kw_only=True):
     prompt_name: str | None = None
+    prompt: str | None = None
 
     def as_parameters(self) -> dict[str, Any]:
-        return super().as_parameters() | ({"prompt_name": self.prompt_name} if self.prompt_name else {})
+        return super().as_parameters() | _without_nulls(prompt_name=self.prompt_name, prompt=self.prompt)
 
 
-class EmbedCall(Prompting, kw_only=True):
-    inputs: str | _Texts
+class Embedding(Prompting, kw_only=True):
+    """The options for embeddings, which OpenAI's route takes too."""
+
     normalize: bool = True
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
+    def shaping(self) -> dict[str, Any]:
+        """What only the model can do: leave its own normalization out, or be wider than it was saved."""
+        return _without_nulls(dimensions=self.dimensions, normalize=None if self.normalize else False)
 
-class RerankCall(Truncation, kw_only=True):
+    def shaped(self, vectors: list[list[float]]) -> list[list[float]]:
+        """Shorten and normalize in the front, so that it holds for a script's vectors too."""
+        if self.dimensions and self.dimensions > len(vectors[0]):
+            raise InferenceError(f'"dimensions" must be at most {len(vectors[0])}, which the model gives.')
+        vectors = [vector[: self.dimensions] for vector in vectors]
+        return list(map(_normalized, vectors)) if self.normalize else vectors
+
+
+class EmbedCall(Embedding, kw_only=True):
+    inputs: str | _Texts
+
+
+class RerankCall(Prompting, kw_only=True):
     query: str
     texts: _Texts
     raw_scores: bool = False
     return_text: bool = False
+    top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class PredictCall(Truncation, kw_only=True):
@@ -59,14 +77,13 @@ class PredictCall(Truncation, kw_only=True):
     raw_scores: bool = False
 
 
-class Comparison(msgspec.Struct):
+class Comparison(msgspec.Struct, forbid_unknown_fields=True):
     source_sentence: str
     sentences: _Texts
 
 
-class SimilarityCall(msgspec.Struct):
+class SimilarityCall(Prompting, kw_only=True):
     inputs: Comparison
-    parameters: Prompting | None = None
 
 
 class TokenizeCall(msgspec.Struct):
@@ -84,20 +101,38 @@ class _Form:
 
     count: int
     is_single: bool = False
-    normalizes: bool = False
-    dimensions: int | None = None
+    embedding: Embedding = field(default_factory=Embedding)
+    top_n: int | None = None
     texts: str | None = None  # to send back, as JSON
 
 
 def _read(body: bytes, kind: type[Call], settings: Settings) -> Call:
-    given = read_object(body, settings)
-    warn_of_unknown(given, kind.__struct_fields__, "In a call for Text Embeddings Inference, the field")
+    return converted(read_object(body, settings), kind)
+
+
+def converted(given: dict[str, Any], kind: type[Call], *also_known: str) -> Call:
+    """A call's fields, checked. Options may stand in "parameters" too, and "model" names no option."""
+    if isinstance(given.get("parameters"), dict):
+        given = {name: value for name, value in given.items() if name != "parameters"} | given["parameters"]
+    refuse_unknown(given, [*kind.__struct_fields__, *also_known, "model"])
     try:
-        return msgspec.convert(given, kind)
+        return msgspec.convert(_without_nulls(**given), kind)
     except msgspec.ValidationError as error:
         # For a value that is none of those listed, msgspec's message would repeat it.
-        finding = "Invalid `truncation_direction`" if "enum" in str(error) else error
+        finding = f"Invalid value - at {str(error).rpartition(' - at ')[2]}" if "enum" in str(error) else error
         raise InferenceError(f"{finding}. GET /openapi.json shows this route's fields.") from None
+
+
+def _without_nulls(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _truncating(call: Truncation, description: Description, settings: Settings) -> dict[str, Any]:
+    """A call's parameters. A classifier truncates by default on these routes, unless the settings say otherwise."""
+    parameters = call.as_parameters()
+    is_open = {"truncation", "long_text"}.isdisjoint([*parameters, *(settings.parameters or ())])
+    is_ours = _scores(description) and description.uses_defaults("predict")
+    return parameters | ({"truncation": True} if is_open and is_ours else {})
 
 
 def _listed(inputs: str | list[str], settings: Settings) -> list[str]:
@@ -109,18 +144,15 @@ def _listed(inputs: str | list[str], settings: Settings) -> list[str]:
 def read_embed(body: bytes, description: Description, settings: Settings) -> tuple[bytes, _Form]:
     call = _read(body, EmbedCall, settings)
     texts = _listed(call.inputs, settings)
-    form = _Form(len(texts), normalizes=call.normalize, dimensions=call.dimensions)
-    return body_with(json.dumps(texts), members_of(call.as_parameters())), form
+    form = _Form(len(texts), embedding=Embedding(normalize=call.normalize, dimensions=call.dimensions))
+    shaping = call.shaping() if _embeds(description) and description.uses_defaults("predict") else {}
+    return body_with(json.dumps(texts), members_of(call.as_parameters() | shaping)), form
 
 
 def write_embed(bodies: list[bytes], form: _Form) -> Written:
-    """Shorten and normalize here, so that it holds for a script's vectors too."""
     if (vectors := dense_vectors(value_in(bodies[0]), form.count)) is None:
         raise _wrong_answer("one dense vector for each text")
-    if form.dimensions and form.dimensions > len(vectors[0]):
-        raise InferenceError(f'"dimensions" must be at most {len(vectors[0])}, which the model gives.')
-    vectors = [vector[: form.dimensions] for vector in vectors]
-    return write_json(list(map(_normalized, vectors)) if form.normalizes else vectors), {}
+    return write_json(form.embedding.shaped(vectors)), {}
 
 
 def _normalized(vector: list[float]) -> list[float]:
@@ -130,7 +162,7 @@ def _normalized(vector: list[float]) -> list[float]:
 
 def read_similarity(body: bytes, description: Description, settings: Settings) -> tuple[bytes, _Form]:
     call = _read(body, SimilarityCall, settings)
-    parameters, count = (call.parameters or Prompting()).as_parameters(), len(call.inputs.sentences)
+    parameters, count = call.as_parameters(), len(call.inputs.sentences)
     return body_with(json.dumps(msgspec.structs.asdict(call.inputs)), members_of(parameters)), _Form(count)
 
 
@@ -149,10 +181,12 @@ def read_rerank(body: bytes, description: Description, settings: Settings) -> tu
     if description.task == "text-classification":  # which is what a cross-encoder's architecture implies
         Limit.BODY_BYTES.check(len(texts) * len(call.query), settings)
         inputs = [{"text": call.query, "text_pair": text} for text in texts]
-    parameters = call.as_parameters() | {"function_to_apply": "none" if call.raw_scores else "sigmoid"}
+    parameters = _truncating(call, description, settings) | {
+        "function_to_apply": "none" if call.raw_scores else "sigmoid"
+    }
     if "top_k" in (settings.parameters or {}):
         parameters["top_k"] = None
-    form = _Form(len(texts), texts=json.dumps(texts) if call.return_text else None)
+    form = _Form(len(texts), top_n=call.top_n, texts=json.dumps(texts) if call.return_text else None)
     return body_with(json.dumps(inputs), members_of(parameters)), form
 
 
@@ -170,7 +204,7 @@ def write_rerank(bodies: list[bytes], form: _Form) -> Written:
     if form.texts:
         texts = json.loads(form.texts)
         ranks = [rank | {"text": texts[rank["index"]]} for rank in ranks]
-    return write_json(sorted(ranks, key=lambda rank: -rank["score"])), {}
+    return write_json(sorted(ranks, key=lambda rank: -rank["score"])[: form.top_n]), {}
 
 
 def read_predict(body: bytes, description: Description, settings: Settings) -> tuple[bytes, _Form]:
@@ -180,7 +214,7 @@ def read_predict(body: bytes, description: Description, settings: Settings) -> t
     if not all(isinstance(row, list) and len(row) in (1, 2) for row in rows):
         raise InferenceError('"inputs" is a text, a pair ["a", "b"], or a batch such as [["a"], ["b", "c"]].')
     inputs = [row[0] if len(row) == 1 else {"text": row[0], "text_pair": row[1]} for row in rows]
-    parameters = call.as_parameters() | {"top_k": None}
+    parameters = _truncating(call, description, settings) | {"top_k": None}
     if call.raw_scores:
         parameters["function_to_apply"] = "none"
     elif facts.labels:
@@ -263,10 +297,14 @@ OPERATIONS = {
 
 
 def error_body(path: str, error: InferenceError) -> Any:
-    """An error in this protocol's shape, and with its names in the place of those of /invocations."""
+    """An error in this protocol's shape."""
     if path not in OPERATIONS:
         return None
     is_callers = error.status < 500 and error.status != WRONG_MODEL
     kind = "Validation" if is_callers else "Overloaded" if error.status == 503 else "Backend"
-    message = error.message.replace('"truncation": false', '"truncate": false').replace(' Or give a "prompt".', "")
-    return {"error": message, "error_type": kind}
+    return {"error": reworded(error.message), "error_type": kind}
+
+
+def reworded(message: str) -> str:
+    """A message with this protocol's names in the place of those of /invocations."""
+    return message.replace('"truncation"', '"truncate"')

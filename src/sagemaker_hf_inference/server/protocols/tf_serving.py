@@ -7,9 +7,9 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import value_in
-from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
+from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
 from sagemaker_hf_inference.settings import Settings
 
 SIGNATURE = "serving_default"
@@ -23,6 +23,9 @@ class _Layout:
 
 def read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
     call = read_object(body, settings)
+    refuse_unknown(call, ("instances", "inputs", "signature_name", "parameters"))
+    if not isinstance(call.get("parameters"), dict | None):
+        raise InferenceError('"parameters" must be an object such as {"top_k": 2}.')
     if call.get("signature_name") not in (None, "", SIGNATURE):
         raise InferenceError(f'The only "signature_name" is {SIGNATURE}.')
     if ("instances" in call) == ("inputs" in call):
@@ -30,10 +33,10 @@ def read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
     rows = call["instances"] if "instances" in call else _rows_of(call["inputs"], settings)
     if not isinstance(rows, list) or not rows:
         raise InferenceError('"instances" must be a list of texts, or of objects with "input_ids".')
-    Limit.INPUTS.check(len(rows), settings)
+    check_fan_out(len(rows), shared := members_of(call.get("parameters") or {}), settings)
     inputs = [_input_of(row) for row in rows]
     are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)
-    return [body_with(json.dumps(one)) for one in inputs], _Layout("instances" in call, are_tensors)
+    return [body_with(json.dumps(one), shared) for one in inputs], _Layout("instances" in call, are_tensors)
 
 
 def write_reply(bodies: list[bytes], layout: _Layout) -> Written:

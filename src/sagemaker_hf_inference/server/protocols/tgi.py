@@ -6,6 +6,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.messages import Description, Response, value_in
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of, require_answer, task_of
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
@@ -19,19 +20,28 @@ def generates(description: Description | None) -> bool:
     return task_of(description) in _TASKS
 
 
-def read_call(body: bytes, stream: bool, task: str | None, settings: Settings) -> bytes:
-    return translated(read_object(body, settings), stream, task, settings)
+def read_call(body: bytes, stream: bool, description: Description | None, settings: Settings) -> bytes:
+    call = read_object(body, settings)
+    refuse_unknown(call, ["inputs", "parameters", "stream", "model", *_options_of(description)])
+    if call.get("stream") and not stream:
+        raise InferenceError('This route answers all at once. Leave out "stream", or use /generate_stream.')
+    return translated(call, stream, description, settings)
 
 
-def translated(call: dict[str, Any], stream: bool, task: str | None, settings: Settings) -> bytes:
+def _options_of(description: Description | None) -> dict[str, Any]:
+    return (description and description.facts.parameters) or {}
+
+
+def translated(call: dict[str, Any], stream: bool, description: Description | None, settings: Settings) -> bytes:
     """The body for /invocations."""
     if not isinstance(call.get("inputs"), str) or not isinstance(call.get("parameters"), dict | None):
         raise InferenceError('Send {"inputs": "a text", "parameters": {...}}.')
-    given = {name: value for name, value in (call.get("parameters") or {}).items() if value is not None}
+    loose = {name: value for name, value in call.items() if name in _options_of(description)}
+    given = {name: value for name, value in (loose | (call.get("parameters") or {})).items() if value is not None}
     samples = any(given[name] not in neutral for name, neutral in _NEUTRAL_SAMPLING.items() if name in given)
     parameters = given | {"do_sample": True} if samples else given
     defaults: dict[str, Any] = {"do_sample": False, "num_beams": 1}
-    if task == "text-generation":
+    if task_of(description) == "text-generation":
         defaults["return_full_text"] = False
     elif parameters.get("return_full_text") is False:  # which is all that an encoder-decoder gives
         del parameters["return_full_text"]

@@ -28,14 +28,15 @@ class Generation(CheckedGeneration):
 
     def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
         """Generate for each of a list's prompts on its own, so that none waits for another's longer answer."""
+        truncated = self.truncated_prompts(call)
         if call.stream:
-            return Prediction(self._stream(call))
+            return Prediction(self._stream(call), truncated)
         prompts = each_input(call.inputs)
         if prompts is not call.inputs or not prompts or not self.reads_parameters:
-            return Prediction((yield from self.beside_others(partial(self._answer, call))))
+            return Prediction((yield from self.beside_others(partial(self._answer, call))), truncated)
         works = (self.beside_others(partial(self._answer, one)) for one in _one_for_each_prompt(call))
         answers = yield from together(works, self.has_room)
-        return Prediction([answer for (answer,) in answers])
+        return Prediction([answer for (answer,) in answers], truncated)
 
     def _answer(self, call: Call) -> Any:
         arguments = self._arguments(call)

@@ -18,7 +18,9 @@ from sagemaker_hf_inference.tasks.generation import context_length, languages
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.generation.parameters import require_one_sequence
 from sagemaker_hf_inference.tasks.parameters import tables
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, require_encodable
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens, exceeds, require_encodable
+
+_MOST_TOKENS_PER_CHARACTER = 4  # one for each of its bytes
 
 
 class CheckedGeneration(GeneratingTask):
@@ -58,11 +60,20 @@ class CheckedGeneration(GeneratingTask):
         context = context_length.of_prompt(self.model.model, self.settings)
         lengths = [count_characters(prompt) for prompt in prompts]
         budget.spend(Limit.TOKENS, sum(min(length / CHARACTERS_PER_TOKEN, context.tokens) for length in lengths))
-        if not self._is_truncated(call.parameters):
-            # Counted now, so that the last prompt is refused before the first is answered.
-            for prompt in prompts:
-                if isinstance(prompt, str) and len(prompt) > context.tokens:
-                    self._check_length(prompt, context, call.parameters)
+        # Counted now, so that the last prompt is refused before the first is answered.
+        for prompt in prompts:
+            if isinstance(prompt, str) and not self._kept_tokens(prompt, call.parameters):
+                self._check_length(self._as_read(prompt, call.parameters), context, call.parameters)
+
+    def truncated_prompts(self, call: Call) -> list[int]:
+        """The places of the prompts that the call's parameters shorten."""
+        return [
+            place
+            for place, prompt in enumerate(each_input(call.inputs) if self.is_stock else ())
+            if (isinstance(prompt, str) or is_chat(prompt))
+            and (kept := self._kept_tokens(prompt, call.parameters))
+            and exceeds(self._as_read(prompt, call.parameters), kept, self.model.tokenizer, self.settings)
+        ]
 
     def count_passes(self, estimate: Budget) -> float:
         return estimate.spent.get(Limit.INPUTS.name, 0)
@@ -97,23 +108,37 @@ class CheckedGeneration(GeneratingTask):
 
     def _check_length(self, prompt: str, context: context_length.Context, parameters: dict[str, Any]) -> None:
         """Refuse a prompt that does not fit, and name the parameters that would truncate it."""
+        tokenizer = self.model.tokenizer
+        if len(prompt) * _MOST_TOKENS_PER_CHARACTER < context.tokens:
+            return
         option = '"truncation": true'
         if self.kind == "TextGeneration":  # whose answer needs room in the same context
             new = min(parameters.get("max_new_tokens") or context_length.DEFAULT_NEW_TOKENS, context.tokens // 2)
             truncation = '"truncate"' if self.reads_parameters else '"truncation": true, "max_length"'
             option = f'{truncation}: {context.tokens - new}, "max_new_tokens": {new}'
-        if len(clip(prompt, context.tokens, self.model.tokenizer, self.settings)) < len(prompt):
+        if len(clip(prompt, context.tokens, tokenizer, self.settings)) < len(prompt):
             raise context.too_long(f"The text has {len(prompt)} characters", option)
-        context.check(count_tokens(prompt, self.model.tokenizer), option)
+        context.check(count_tokens(prompt, tokenizer) + tokenizer.num_special_tokens_to_add(), option)
 
-    def _is_truncated(self, parameters: dict[str, Any]) -> bool:
+    def _kept_tokens(self, prompt: Any, parameters: dict[str, Any]) -> int | None:
+        """The most tokens that the parameters leave of a prompt, if they truncate it at all."""
         options = self.model._preprocess_params | parameters | (parameters.get("tokenizer_encode_kwargs") or {})
-        if options.get("truncate"):
-            return True
-        if options.get("truncation") is None:  # a tokenizer that is given a length truncates unless told not to
-            is_tokenizers_length = self.kind == "TextGeneration" and options.get("max_length")
-            return bool(is_tokenizers_length or options.get("handle_long_generation"))
-        return options["truncation"] not in NO_TRUNCATION or bool(options.get("handle_long_generation"))
+        most, limits = self.model.tokenizer.model_max_length, [options.get("truncate")]
+        length = options.get("max_length") if self.kind == "TextGeneration" else None
+        if options.get("truncation") is None:  # a tokenizer that is given a length truncates a text unless told not to
+            limits.append(length if isinstance(prompt, str) else None)
+        elif options["truncation"] not in NO_TRUNCATION:
+            limits.append(length or most)
+        if options.get("handle_long_generation"):
+            limits.append(max(most - (options.get("max_new_tokens") or context_length.DEFAULT_NEW_TOKENS), 1))
+        return min(filter(None, limits), default=None)
+
+    def _as_read(self, prompt: Any, parameters: dict[str, Any]) -> str:
+        """A prompt as the pipeline gives it to the tokenizer."""
+        if is_chat(prompt):
+            return self.model.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        prefix = (self.model._preprocess_params | parameters).get("prefix") or getattr(self.model, "prefix", None)
+        return (prefix or "") + prompt
 
 
 def spend_generation(pipeline: Any, parameters: dict[str, Any], count: int, budget: Budget) -> None:

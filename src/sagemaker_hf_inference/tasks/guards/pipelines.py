@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from sagemaker_hf_inference.checks import check_parameters
+from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.guards.paths import refuse_callers_paths
@@ -25,6 +26,8 @@ def guard(module: Any) -> None:
 
 def _checked(pipeline: Any, inputs: Any, keywords: dict[str, Any], current: caller.Caller) -> dict[str, Any]:
     current.refuse_code(keywords)
+    if keywords.get("long_text") and lookup.kinds_of(pipeline)[0]:  # which would pass over it
+        raise InferenceError('This model\'s script calls a pipeline, which has no "long_text". Leave it out.')
     # An unknown name is the script's to judge: on its way to anything that runs code, it meets another guard.
     known = lookup.of_pipeline(pipeline)
     keywords = check_parameters(keywords, known, current.names, all_values=False, all_names=False)

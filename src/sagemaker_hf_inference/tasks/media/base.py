@@ -17,13 +17,14 @@ from sagemaker_hf_inference.codecs import audio, images
 from sagemaker_hf_inference.engines.checking.samples import token_limit
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input, is_chat
 from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.media.attachments import Attachment, attach, attachments_in, replace_attachments
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels
 from sagemaker_hf_inference.tasks.parameters.tables import MEDIA_LABELS, WORD_BOXES
-from sagemaker_hf_inference.tasks.text.clipping import clip, count_tokens
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, TextTooLongError, exceeds, over
 
 _DEFAULT_RATE = 16000
 _DEFAULT_SIDE = 224
@@ -80,6 +81,10 @@ class MediaTask(Task):
     csv_fields = (("image", "question"), ("image",), ("audio",))
     medium: str | None = None  # of `inputs` itself, unless that is text
 
+    def __init__(self, name: str | None, model: Any, settings: Settings, *, is_ours: bool = True) -> None:
+        super().__init__(name, model, settings, is_ours=is_ours)
+        self.input_fields = _FIELDS.get(self.kind, ())
+
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
         call = super().read(data, budget, is_callers)
         is_file = isinstance(call.inputs, str | bytes | Image.Image | np.ndarray)
@@ -94,10 +99,6 @@ class MediaTask(Task):
             self._check(inputs, parameters)
         return replace(call, inputs=inputs, parameters=attach(parameters, None, budget))
 
-    def warn_of_ignored(self, data: Any, call: Call) -> None:
-        self.input_fields = _FIELDS.get(self.kind, ())
-        super().warn_of_ignored(data, call)
-
     def _check(self, inputs: Any, parameters: dict[str, Any]) -> None:
         form, stand_ins = _FORMS.get(self.kind, (_FILE, ()))
         if any(name in parameters for name in stand_ins):
@@ -110,16 +111,19 @@ class MediaTask(Task):
             if is_chat(one):
                 check_chat(one)
                 _check_parts(one)
-            elif self.kind == "VisualQuestionAnswering" and not parameters.get("truncation"):
-                self._check_question(parameters["question"] if "question" in parameters else one["question"])
+            elif parameters.get("truncation") in (None, *NO_TRUNCATION) and (long := self._too_long(one, parameters)):
+                raise long
 
-    def _check_question(self, questions: Any) -> None:
+    def _too_long(self, asked: Any, parameters: dict[str, Any]) -> TextTooLongError | None:
+        """The refusal for a question about a picture that does not fit the model."""
+        if self.kind != "VisualQuestionAnswering":
+            return None
         tokenizer = self.model.tokenizer
         limit = token_limit(tokenizer, self.model.model.config) or WITHOUT_OWN_LIMIT
-        for question in each_input(questions):
-            tokens = count_tokens(clip(question, limit, tokenizer, self.settings), tokenizer)
-            if tokens + tokenizer.num_special_tokens_to_add() > limit:
-                raise InferenceError(f"A question is longer than the {limit} tokens that the model reads. Shorten it.")
+        for question in each_input(parameters["question"] if "question" in parameters else asked["question"]):
+            if exceeds(question, limit, tokenizer, self.settings):
+                return TextTooLongError(over(len(question), limit), limit, has_windows=False)
+        return None
 
     def estimate(self, call: Call, budget: Budget) -> None:
         inputs = each_input(call.inputs)
@@ -150,7 +154,11 @@ class MediaTask(Task):
 
     def answer(self, call: Call) -> Prediction:
         with ExitStack() as self._temporary_files:
-            return self.answer_decoded(self.decoded(call))
+            prediction = self.answer_decoded(self.decoded(call))
+        if self.is_ours and call.parameters.get("truncation"):
+            inputs = enumerate(each_input(call.inputs))
+            prediction.truncated = [place for place, one in inputs if self._too_long(one, call.parameters)]
+        return prediction
 
     def answer_decoded(self, call: Call) -> Prediction:
         return super().answer(call)
@@ -168,11 +176,11 @@ class MediaTask(Task):
     def _decode(self, attachment: Attachment, budget: Budget) -> Any:
         content = attachment.content
         if isinstance(content, Image.Image):
-            return content
+            return images.in_rgb(content) if content.has_transparency_data else content
         if attachment.kind == "audio":
             return self._sound(content, attachment.rate, budget)
         if isinstance(content, np.ndarray):
-            return Image.fromarray(content).convert("RGB")
+            return images.in_rgb(Image.fromarray(content))
         if attachment.kind == "image":
             return images.read_image(content, self.settings)
         file = self._temporary_files.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115

@@ -31,6 +31,7 @@ from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters.tables import SEED
+from sagemaker_hf_inference.tasks.text.clipping import exceeds
 
 _DEFAULT_SIDE = 512  # of an image whose size is left to the model
 _SIDES = pair_of(whole(0, 2**14), whole(0, 2**14))
@@ -108,9 +109,19 @@ class TextToImage(Task):
 
     def answer(self, call: Call) -> Prediction:
         parameters = {name: value for name, value in call.parameters.items() if value is not None}
-        if isinstance(call.inputs, list):
-            return Prediction([self.call_model(prompt, parameters) for prompt in call.inputs])
-        return Prediction(self.call_model(call.inputs, parameters))
+        prompts = each_input(call.inputs)
+        images = [self.call_model(prompt, parameters) for prompt in prompts]
+        truncated = [place for place, prompt in enumerate(prompts) if self._is_long(prompt, parameters)]
+        return Prediction(images if isinstance(call.inputs, list) else images[0], truncated)
+
+    def _is_long(self, prompt: str, parameters: dict[str, Any]) -> bool:
+        """Whether diffusers truncates a prompt. A pipeline with several text encoders names the longest's limit."""
+        pipeline = self.model.pipeline
+        if (tokenizer := getattr(pipeline, "tokenizer", None)) is None:
+            return False
+        named = inspect.signature(pipeline.__call__).parameters.get("max_sequence_length")
+        limit = parameters.get("max_sequence_length") or (named and named.default) or tokenizer.model_max_length
+        return exceeds(prompt, limit, tokenizer, self.settings)
 
 
 def _spend(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:

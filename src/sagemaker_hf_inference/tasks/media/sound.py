@@ -27,10 +27,12 @@ from sagemaker_hf_inference.waiting import Pausable
 _CTC_WINDOW_SECONDS = 30
 _MAX_OVERLAP = 0.9
 _RATE = "sampling_rate"
+_ENGLISH = ("en", "english", "<|en|>")
+_CANNOT_TRANSLATE = 'This model only transcribes. Leave out "task", or use /v1/audio/transcriptions.'
 
 
 class AudioTask(MediaTask):
-    medium = "audio"
+    medium, request_fields = "audio", (_RATE,)
     example = '"the audio file in base64"'
 
     def prepare(self, options: EngineOptions) -> None:
@@ -43,18 +45,10 @@ class AudioTask(MediaTask):
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
         """A rate beside "inputs" counts for the samples there. Passed over, it would change their pitch."""
         call = super().read(data, budget, is_callers)
-        if self._has_rate(data):
+        if isinstance(data, dict) and "inputs" in data and data.get(_RATE) is not None:
             for recording in attachments_in(call.inputs):
                 recording.rate = recording.rate or audio.checked_rate(data[_RATE])
         return call
-
-    def warn_of_ignored(self, data: Any, call: Call) -> None:
-        if self._has_rate(data):
-            data = {key: value for key, value in data.items() if key != _RATE}
-        super().warn_of_ignored(data, call)
-
-    def _has_rate(self, data: Any) -> bool:
-        return isinstance(data, dict) and "inputs" in data and data.get(_RATE) is not None
 
     def _read_file(self, data: bytes, rate: int) -> Any:
         return audio.read_audio(data, rate, caller.current.budget if caller.current else Budget(self.settings))
@@ -67,6 +61,8 @@ class SpeechRecognition(GeneratingTask, AudioTask):
             self._check_for_whisper(flattened(call.parameters))
         elif self.is_stock and call.parameters.get("prompt"):
             raise InferenceError('Only Whisper takes a "prompt". Leave it out.')
+        elif self.model.type.startswith("ctc") and flattened(call.parameters).get("task") == "translate":
+            raise InferenceError(_CANNOT_TRANSLATE)
         if chunk := call.parameters.get("chunk_length_s"):
             stride = call.parameters.get("stride_length_s")
             stride = chunk / 6 if stride is None else stride
@@ -82,11 +78,19 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         model = self.model.model
         for name in TOKEN_IDS_LOOKED_UP:
             check_token_ids(name, options.get(name), model.config)
+        if self._is_english_only and str(options.get("language") or "en").lower() not in _ENGLISH:
+            raise InferenceError('This model knows only English. Leave out "language", or serve a multilingual one.')
+        if self._is_english_only and options.get("task") == "translate":
+            raise InferenceError(_CANNOT_TRANSLATE)
         is_set = {name for name, value in (vars(model.generation_config) | options).items() if value is not None}
         if "no_speech_threshold" in is_set and "logprob_threshold" not in is_set:
             raise InferenceError('"no_speech_threshold" needs a "logprob_threshold", such as -1.0.')
         if options.get("logprob_threshold") is not None and options.get("temperature") is None:
             raise InferenceError('"logprob_threshold" needs a "temperature", such as [0.0, 0.2, 0.4].')
+
+    @property
+    def _is_english_only(self) -> bool:
+        return getattr(self.model.model.generation_config, "is_multilingual", None) is False
 
     def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
         return self.beside_others(partial(self.answer, call))
@@ -103,6 +107,8 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         if self.model.type != "seq2seq_whisper":
             return self.call_model(recording, self.windowed(samples, parameters))
         parameters = self._with_prompt(parameters) if self.is_stock else parameters
+        if self._is_english_only:  # for which transformers refuses them, even where they ask for what it does
+            parameters = _without(parameters, ("language", "task"))
         if not self._is_long(samples) or parameters.get("chunk_length_s") or parameters.get("return_timestamps"):
             return self.call_model(recording, parameters)
         # Whisper finds where its next window starts by timestamps, so it must make them, asked for or not.
@@ -142,3 +148,8 @@ class SpeechRecognition(GeneratingTask, AudioTask):
             return _CTC_WINDOW_SECONDS
         frame = getattr(self.model.model.config, "inputs_to_logits_ratio", 1)  # to which a chunk's length is rounded
         return samples // frame * frame / self.rate
+
+
+def _without(parameters: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    kept = {name: value for name, value in parameters.items() if name not in names}
+    return kept | ({"generate_kwargs": _without(kept["generate_kwargs"], names)} if "generate_kwargs" in kept else {})

@@ -1,11 +1,12 @@
 """Batched tasks on text, and the rule for texts longer than the model reads."""
 
 from abc import ABC
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from sagemaker_hf_inference.checks import Check
 from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
@@ -16,8 +17,9 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip, count_tokens
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, TextTooLongError, clip, count_tokens, over
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_ids, tensors_of
+from sagemaker_hf_inference.tasks.text.windows import Windows
 
 # Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
 _PASSED_ON = ("add_special_tokens", "return_token_type_ids", "return_attention_mask", "split_special_tokens")
@@ -26,6 +28,14 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 
 
 class TextTask(BatchedTask, ABC):
+    truncates = False  # without being asked, which a task does only where the model's own library does
+    own_parameters: Mapping[str, Check] = {}  # that `plan` knows, and the pipeline does not
+
+    @cached_property
+    def known_parameters(self) -> Mapping[str, Check] | None:
+        known = super().known_parameters
+        return {**known, **self.own_parameters} if known and self.batches else known
+
     def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
 
@@ -61,28 +71,59 @@ class TextTask(BatchedTask, ABC):
             self.estimate_texts(call, budget)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        self.estimate_rows(each_input(call.inputs), budget)
+        self.estimate_rows(call, each_input(call.inputs), budget)
 
-    def estimate_rows(self, inputs: Sequence[Any], budget: Budget, *, shared: int = 0, times: int = 1) -> None:
+    def estimate_rows(
+        self, call: Call, inputs: Sequence[Any], budget: Budget, *, shared: int = 0, times: int = 1
+    ) -> None:
         """Spend the tokens of `inputs`, each read so many `times` and beside so many `shared` characters."""
         budget.spend(Limit.INPUTS, len(inputs) * times)
-        characters = (count_characters(one) + shared for one in inputs)
-        tokens = times * sum(min(count / CHARACTERS_PER_TOKEN, self.limit) for count in characters)
-        budget.spend(Limit.TOKENS, tokens)
+        characters = [count_characters(one) + shared for one in inputs]
+        if call.parameters.get("long_text"):
+            Limit.TEXT_LENGTH.check(max(characters, default=0) - shared, self.settings)
+            budget.spend(Limit.TOKENS, times * sum(characters) / CHARACTERS_PER_TOKEN)
+        else:
+            budget.spend(Limit.TOKENS, times * sum(min(one / CHARACTERS_PER_TOKEN, self.limit) for one in characters))
+
+    def rows_for(
+        self, call: Call, texts: Sequence[Any], options: dict[str, Any], prompt: str = ""
+    ) -> tuple[list[Arrays], bool]:
+        """The row for a text or a pair, or with "long_text" one for each window; and whether it was truncated."""
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise self.wrong_input(wrong[0])
+        windows = [texts]
+        if call.parameters.get("long_text"):
+            windows = self.windows(call, options, prompt).of_row(list(map(self.cased, texts)))
+            options = options | {"truncation": False}
+        rows = [
+            self.tokenize(call.budget, *map(self.cased, [prompt + first, *rest]), **options) for first, *rest in windows
+        ]
+        return [row for row, _ in rows], any(is_truncated for _, is_truncated in rows)
+
+    def windows(self, call: Call, options: dict[str, Any], prompt: str = "") -> Windows:
+        limit = min(options.get("max_length") or self.limit, self.limit)
+        return Windows(self.model.tokenizer, limit, call.budget, self.cased(prompt))
+
+    def cased(self, text: str) -> str:
+        """A text in the case that the model was trained on."""
+        return text
 
     def tokenize(self, budget: Budget, text: Any, pair: Any = None, /, **options: Any) -> tuple[Arrays, bool]:
         """The row for a text, and whether it was truncated. `options` are the tokenizer's, from the request."""
-        if side := options.pop("truncation_side", None):
-            with _truncating(self.model.tokenizer, side):
-                return self.tokenize(budget, text, pair, **options)
-        given = [text] if pair is None else [text, pair]
         strategy, asked = options.pop("truncation", None), options.pop("max_length", None)
         if strategy in NO_TRUNCATION or (strategy is None and options.get("padding")):
             asked = None  # the tokenizer reads max_length as a limit only otherwise
-        limit, texts = min(asked or self.limit, self.limit), self._clipped(given)
+        side, limit = options.pop("truncation_side", None), min(asked or self.limit, self.limit)
+        if strategy is None:  # to name a side, or a length that the model can read, is to ask for it too
+            strategy = self.truncates or bool(side) or asked == limit
+        if side:
+            with _truncating(self.model.tokenizer, side):
+                return self.tokenize(budget, text, pair, truncation=strategy, max_length=limit, **options)
+        given = [text] if pair is None else [text, pair]
+        texts = self._clipped(given)
         options = {name: value for name, value in options.items() if name in _PASSED_ON and value is not None}
         if strategy in NO_TRUNCATION and list(map(len, texts)) != list(map(len, given)):
-            raise _too_long(f"{sum(map(len, given))} characters, which make over {limit} tokens", limit)
+            raise self._too_long(over(sum(map(len, given)), limit), limit)
         encoding, is_truncated = self._encode(texts, limit, strategy, options)
         if not encoding[TOKENS]:
             raise InferenceError("A text is empty, and this model needs at least one token.")
@@ -110,7 +151,7 @@ class TextTask(BatchedTask, ABC):
             if len(encoding[TOKENS]) <= limit:
                 return encoding, False
             if strategy in NO_TRUNCATION:
-                raise _too_long(f"{len(encoding[TOKENS])} tokens", limit)
+                raise self._too_long(f"{len(encoding[TOKENS])} tokens", limit)
         if limit <= tokenizer.num_special_tokens_to_add(pair=len(texts) == 2):
             raise InferenceError(f'A "max_length" of {limit} leaves no room beside the special tokens. Raise it.')
         # With room for one token more, a text that was truncated shows by its length.
@@ -125,6 +166,9 @@ class TextTask(BatchedTask, ABC):
                 raise
             raise InferenceError(f"The text cannot be truncated to {limit} tokens: {error}") from None
 
+    def _too_long(self, size: str, limit: int) -> TextTooLongError:
+        return TextTooLongError(size, limit, has_windows="long_text" in (self.known_parameters or ()))
+
 
 @contextmanager
 def _truncating(tokenizer: Any, side: str) -> Iterator[None]:
@@ -134,9 +178,3 @@ def _truncating(tokenizer: Any, side: str) -> Iterator[None]:
         yield
     finally:
         tokenizer.truncation_side = usual
-
-
-def _too_long(size: str, limit: int) -> InferenceError:
-    return InferenceError(
-        f'A text has {size}, and the model reads {limit}. Shorten it, or leave out "truncation": false.'
-    )

@@ -1,7 +1,6 @@
 """Rank texts and score pairs, with the numbers that sentence-transformers' CrossEncoder gives."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,9 @@ EXAMPLE = '{"query": "a question", "texts": ["one", "another"]}}, or {"inputs": 
 
 
 class CrossEncoder(TextClassification):
-    needs_engine = True
+    needs_engine = truncates = True
     example, input_fields = EXAMPLE, FIELDS
-
-    @cached_property
-    def known_parameters(self) -> Mapping[str, Check]:
-        return {**(super().known_parameters or {}), **RANKING}
+    own_parameters: Mapping[str, Check] = {**TextClassification.own_parameters, **RANKING}
 
     def prepare(self, options: EngineOptions) -> None:
         self._layout, labels = Layout(options.folder or Path(), CROSS_ENCODER), self.model.model.config.num_labels
@@ -49,9 +45,9 @@ class CrossEncoder(TextClassification):
         shared = len(prompt_for(call.parameters, self._layout))
         if is_ranking(call.inputs):
             shared += count_characters(call.inputs["query"])
-            self.estimate_rows(each_input(call.inputs.get("texts")), budget, shared=shared)
+            self.estimate_rows(call, each_input(call.inputs.get("texts")), budget, shared=shared)
         else:
-            self.estimate_rows(each_input(call.inputs), budget, shared=shared)
+            self.estimate_rows(call, each_input(call.inputs), budget, shared=shared)
 
     def plan(self, call: Call) -> Plan:
         inputs, parameters = call.inputs, dict(call.parameters)
@@ -59,27 +55,26 @@ class CrossEncoder(TextClassification):
         if not is_ranking(inputs):
             if self.name == "text-ranking" and isinstance(inputs, str) and not self._layout.modules:
                 raise self.wrong_input(inputs)
-            return self.plan_texts(call, lambda texts: self._prompted(prompt, texts))
+            require_no_documents(parameters)
+            return self.plan_texts(call, prompt)
         if not isinstance(inputs.get("texts"), list):
             raise self.wrong_input(inputs)
         require_rankable(self.model.model.config.num_labels)
         tokenizing, scoring = self.split_parameters(call.parameters)
 
+        best = {"function_to_apply": scoring["function_to_apply"]}
+
         def score(outputs: list[Arrays]) -> float:
-            logits = self.as_tensors({"logits": outputs[0]["logits"]})
-            return self.model.postprocess(logits, function_to_apply=scoring["function_to_apply"])["score"]
+            return self.labelled(best, parameters.get("long_text", ""), outputs)["score"]
 
         def item_for(text: Any) -> Item:
-            pair = self._prompted(prompt, [inputs["query"], self.text(text)])
-            row, truncated = self.tokenize(call.budget, *pair, **tokenizing)
-            return Item([row], score, truncated)
+            rows, truncated = self.rows_for(call, [inputs["query"], text], tokenizing, prompt)
+            return Item(rows, score, truncated)
 
         return Plan(map(item_for, inputs["texts"]), lambda scores: ranked(inputs["texts"], scores, parameters))
 
-    def _prompted(self, prompt: str, texts: Sequence[Any]) -> Sequence[Any]:
-        whole = [prompt + self.text(texts[0]), *texts[1:]]
-        is_lowered = self._layout.encoder.get("do_lower_case")
-        return [text.lower() if is_lowered and isinstance(text, str) else text for text in whole]
+    def cased(self, text: str) -> str:
+        return text.lower() if self._layout.encoder.get("do_lower_case") else text
 
 
 def is_ranking(inputs: Any) -> bool:
@@ -92,6 +87,11 @@ def require_one_score(task: str | None, labels: int) -> None:
             f"Ranking needs a cross-encoder with one score, and this model has {labels} labels. "
             "Use --task text-classification, and send pairs."
         )
+
+
+def require_no_documents(parameters: dict[str, Any]) -> None:
+    if parameters.get("return_documents"):
+        raise InferenceError('Only a ranking can return its texts. Send {"inputs": {"query": ..., "texts": [...]}}.')
 
 
 def require_rankable(labels: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, length_of
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.sentence_layout import Layout, Module
 
@@ -27,16 +28,16 @@ _ACTIVATIONS: dict[str, Step] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU
 
 
 class PoolingConfig:
-    """How token vectors become an embedding. Without modules.json it is their mean, as in sentence-transformers."""
+    """How token vectors become an embedding."""
 
-    def __init__(self, layout: Layout) -> None:
-        """`layout` must have no obstacle."""
+    def __init__(self, layout: Layout, mode: str) -> None:
+        """`layout` must have no obstacle. `mode` is the pooling for a folder that names none."""
         self.max_tokens: int | None = layout.encoder.get("max_seq_length")
         self.lower_case = bool(layout.encoder.get("do_lower_case"))
         self.similarity: str = layout.settings.get("similarity_fn_name") or "cosine"
         self.dimensions: int | None = layout.settings.get("truncate_dim")
         self.pools_prompt = True
-        self._modes = ["mean"]
+        self._modes = [mode]
         self._steps: list[Step] = []
         for module in layout.modules[1:]:
             self._add(module)
@@ -55,11 +56,12 @@ class PoolingConfig:
         elif module.kind == "Dense":
             self._steps += [partial(_linear, _weights(module.folder)), _ACTIVATIONS[module.activation]]
 
-    def embed(self, tokens: Vectors, skipped: int = 0) -> Vectors:
+    def embed(self, tokens: Vectors, skipped: int = 0, *, is_raw: bool = False) -> Vectors:
+        """`is_raw` leaves out a Normalize module at the end."""
         skipped = min(skipped, len(tokens) - 1)
         positions = np.arange(skipped + 1, len(tokens) + 1, dtype=np.float32)
         vector = np.concatenate([_MODES[mode][1](tokens[skipped:], positions) for mode in self._modes])
-        for step in self._steps:
+        for step in self._steps[:-1] if is_raw and self._steps[-1:] == [normalized] else self._steps:
             vector = step(vector)
         return vector
 
@@ -67,6 +69,17 @@ class PoolingConfig:
         if self.similarity in ("euclidean", "manhattan"):
             return -np.linalg.norm(others - source, ord=2 if self.similarity == "euclidean" else 1, axis=-1)
         return normalized(others) @ normalized(source) if self.similarity == "cosine" else others @ source
+
+
+def is_causal(engine: Engine, row: Arrays) -> bool:
+    """Whether no token sees those after it, so that only the last has read the whole text.
+
+    It is tried, as no field of a configuration says so for every architecture.
+    """
+    half = length_of(row) // 2
+    other = row | {TOKENS: np.concatenate([row[TOKENS][:half], np.full_like(row[TOKENS][half:], row[TOKENS][1])])}
+    one, another = (engine.run_rows([given])[0][engine.signature.outputs[0]][:half] for given in (row, other))
+    return bool(np.allclose(one, another, rtol=1e-6, atol=1e-6))
 
 
 def normalized(vectors: Vectors) -> Vectors:

@@ -5,7 +5,9 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
+from itertools import chain, islice
 from typing import Any
 
 from PIL import Image
@@ -16,16 +18,17 @@ from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, KINDS, Layout
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, MULTI_VECTOR, Layout
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import spreading, weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON, SCORE_FUNCTION
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, trust_refusal
 from sagemaker_hf_inference.tasks.text import cross_encoders, sentences
-from sagemaker_hf_inference.tasks.text.clipping import clip, count_tokens
+from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
 from sagemaker_hf_inference.tasks.text.labels import best_first, classified, ranked
 from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
+from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, Windows, combined, combined_vector
 from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
@@ -93,30 +96,59 @@ class _InLibrary(Task):
     def count_passes(self, estimate: Budget) -> float:
         return estimate.spent.get(Limit.INPUTS.name, 0) / _ROWS
 
-    def _in_parts(self, rows: list[Any], run: Callable[[list[Any]], Any]) -> Pausable[list[Any]]:
-        results: list[Any] = []
-        for start in range(0, len(rows), _ROWS):
+    def _run(
+        self, rows: list[Any], call: Call, run: Callable[[list[Any]], Any], combine: Callable[[list[Any], str], Any]
+    ) -> Pausable[Prediction]:
+        """A prediction with `run`'s result for each row, which is a list of one or two texts, or else an image."""
+        prediction, windows = Prediction(None), [[row] for row in rows]
+        tokenizer, limit = getattr(self.model, "tokenizer", None), getattr(self.model, "max_seq_length", None)
+        if hasattr(tokenizer, "num_special_tokens_to_add") and isinstance(limit, int):
+            limit = min(limit - self._template_tokens, self.settings.max_text_length)
+            reader = Windows(tokenizer, limit, call.budget, self._prompt(call))
+            if call.parameters.get("long_text"):
+                windows = [reader.of_row(row) if isinstance(row, list) else [row] for row in rows]
+            prediction = self._measure(windows, reader, call)
+        flat, results = list(chain.from_iterable(windows)), list[Any]()
+        for start in range(0, len(flat), _ROWS):
             if start:
                 yield None
-            results += list(run(rows[start : start + _ROWS]))
-        return results
+            results += run(flat[start : start + _ROWS])
+        rest = iter(results)
+        groups = (list(islice(rest, len(own))) for own in windows)
+        values = [combine(group, call.parameters["long_text"]) if len(group) > 1 else group[0] for group in groups]
+        return replace(prediction, value=values)
 
-    def _measure(self, rows: Sequence[Sequence[str]], call: Call) -> Prediction:
-        """An answer still without its value, that counts the tokens and the rows which the library will truncate."""
-        measured, tokenizer = Prediction(None), getattr(self.model, "tokenizer", None)
-        limit = getattr(self.model, "max_seq_length", None)
-        if not (hasattr(tokenizer, "num_special_tokens_to_add") and isinstance(limit, int)):
-            return measured
-        limit, prompt = min(limit, self.settings.max_text_length), call.parameters.get("prompt") or ""
-        for texts in rows:
-            parts = (clip(text, limit, tokenizer, self.settings) for text in (prompt, *texts) if text)
+    @cached_property
+    def _template_tokens(self) -> int:
+        """How many tokens a chat template adds to each row, if the library puts texts in one."""
+        if "message" not in getattr(self.model, "modalities", ()):
+            return 0
+        texts = ("a", "a") if self._layout.kind == CROSS_ENCODER else ("a",)
+        written = self.model.preprocess([texts if len(texts) == 2 else texts[0]])["input_ids"]
+        return max(written.shape[-1] - len(self.model.tokenizer(*texts)["input_ids"]), 0)
+
+    def _prompt(self, call: Call) -> str:
+        """The longest prompt that the library may put first, as it can choose one by the input's role."""
+        if call.parameters.get("prompt") is not None:
+            return call.parameters["prompt"]
+        saved = {name: text or "" for name, text in (self._layout.settings.get("prompts") or {}).items()}
+        name = call.parameters.get("prompt_name") or self._layout.settings.get("default_prompt_name")
+        return saved[name] if name in saved else max(saved.values(), key=len, default="") * _is_comparison(call.inputs)
+
+    def _measure(self, windows: list[list[Any]], reader: Windows, call: Call) -> Prediction:
+        """An answer still without its value, that counts the tokens and names the rows which the library truncates."""
+        tokenizer, limit, tokens, truncated = reader.tokenizer, reader.limit, 0, []
+        for place, texts in [(place, one) for place, own in enumerate(windows) for one in own if isinstance(one, list)]:
+            parts = [clip(text, limit, tokenizer, self.settings) for text in (reader.prompt + texts[0], *texts[1:])]
             count = sum(count_tokens(part, tokenizer) for part in parts)
-            count += tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)  # type: ignore[union-attr]
-            measured.tokens += min(count, limit)
-            measured.truncated += count > limit
-        if measured.truncated and call.parameters.get("truncation") is False:
-            raise InferenceError(f'A text has over {limit} tokens. Shorten it, or leave out "truncation": false.')
-        return measured
+            count += tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
+            if count > limit and call.parameters.get("truncation") is False:
+                size = over(sum(map(len, texts)), limit)
+                raise TextTooLongError(size, limit, has_windows="long_text" in (self.known_parameters or ()))
+            tokens += min(count, limit)
+            truncated += [place] * (count > limit)
+        call.budget.spend(Limit.TOKENS, tokens)
+        return Prediction(None, truncated, tokens)
 
 
 class LibraryEmbeddings(_InLibrary):
@@ -127,6 +159,7 @@ class LibraryEmbeddings(_InLibrary):
     def prepare(self, options: EngineOptions) -> None:
         super().prepare(options)
         own = sentences.SHAPING if self._layout.kind == EMBEDDER else {}
+        own = own | (LONG_TEXT if self._layout.kind != MULTI_VECTOR else {})  # whose windows differ in shape
         self.known_parameters = PROMPTS | own | _TRUNCATION | COMMON
         # Those that read a query otherwise than a document, beyond its prompt.
         self._is_asymmetric = self._layout.kind != EMBEDDER or any(one.kind == "Router" for one in self._layout.modules)
@@ -147,7 +180,8 @@ class LibraryEmbeddings(_InLibrary):
         source = yield from self.embed([inputs["source_sentence"]], call, "query")
         others = yield from self.embed(inputs["sentences"], call, "document")
         scores = [float(self.model.similarity(source.value[0], one)) for one in others.value]
-        return Prediction({"similarities": scores}, source.truncated + others.truncated, source.tokens + others.tokens)
+        truncated = [*source.truncated, *(place + 1 for place in others.truncated)]
+        return Prediction({"similarities": scores}, truncated, source.tokens + others.tokens)
 
     def embed(self, given: list[Any], call: Call, role: str | None = None) -> Pausable[Prediction]:
         """A prediction whose value is the library's tensor for each input."""
@@ -155,6 +189,9 @@ class LibraryEmbeddings(_InLibrary):
         asked = parameters.get("prompt_name")
         role = asked if asked in _ROLES else role if self._is_asymmetric else None
         encode = getattr(self.model, f"encode_{role}", self.model.encode)
+        width = sentences.dimensions_in(parameters)
+        if parameters.get("normalize") is False and self._layout.modules[-1].kind == "Normalize":
+            raise sentences.always_normalized()
         options: dict[str, Any] = {"show_progress_bar": False, "batch_size": _ROWS}
         if parameters.get("prompt") is not None or (
             asked and not (asked in _ROLES and hasattr(self.model, "encode_query"))
@@ -162,7 +199,7 @@ class LibraryEmbeddings(_InLibrary):
             options["prompt"] = self.text(prompt_for(parameters, self._layout))
         if self._layout.kind == EMBEDDER:
             options["normalize_embeddings"] = sentences.is_normalized(parameters)
-            options |= {"truncate_dim": width} if (width := sentences.dimensions_in(parameters)) else {}
+            options |= {"truncate_dim": width} if width else {}
 
         def run(part: list[Any]) -> Any:
             import torch
@@ -171,15 +208,16 @@ class LibraryEmbeddings(_InLibrary):
             # One by one where texts and images mix, which not every model takes in a batch.
             batches = [rows] if len(set(map(type, rows))) == 1 else [[row] for row in rows]
             vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
+            sentences.require_width(width, vectors[0].shape[-1])
             call.budget.spend_answer(numbers=sum(one._nnz() if one.is_sparse else one.numel() for one in vectors))
             return vectors
 
-        prediction = self._measure([[self.text(one)] for one in given if _image_in(one) is None], call)
-        return replace(prediction, value=(yield from self._in_parts(given, run)))
+        rows = [[self.text(one)] if _image_in(one) is None else one for one in given]
+        return (yield from self._run(rows, call, run, _combined_tensor))
 
     def _row(self, given: Any, budget: Budget) -> Any:
         if (image := _image_in(given)) is None:
-            return given
+            return given[0]
         if "image" not in getattr(self.model, "modalities", ()) or not isinstance(image, str | Image.Image):
             raise self.wrong_input(given)
         if isinstance(image, str):
@@ -194,10 +232,13 @@ class LibraryEmbeddings(_InLibrary):
 class LibraryCrossEncoder(_InLibrary):
     csv_fields: Sequence[Fields] = (("text", "text_pair"),)
     example, input_fields = cross_encoders.EXAMPLE, cross_encoders.FIELDS
-    known_parameters = cross_encoders.RANKING | {"top_k": checks.whole()} | SCORE_FUNCTION | _TRUNCATION | COMMON
+    known_parameters = (
+        cross_encoders.RANKING | {"top_k": checks.whole()} | SCORE_FUNCTION | _TRUNCATION | LONG_TEXT | COMMON
+    )
 
     def prepare(self, options: EngineOptions) -> None:
         cross_encoders.require_one_score(self.name if self.settings.task else None, self.model.num_labels)
+        self.scaling = "sigmoid" if self.model.num_labels == 1 else "softmax"
         super().prepare(options)
 
     def estimate(self, call: Call, budget: Budget) -> None:
@@ -211,12 +252,13 @@ class LibraryCrossEncoder(_InLibrary):
             options["prompt"] = prompt
         if function := call.parameters.get("function_to_apply"):
             options["activation_fn"] = _activation(function.lower())
-        prediction = self._measure(pairs, call)
-        scores = yield from self._in_parts(
-            pairs, lambda part: self.model.predict(part, **options).reshape(-1, labels).tolist()
+        prediction = yield from self._run(
+            pairs, call, lambda part: self.model.predict(part, **options).reshape(-1, labels).tolist(), combined
         )
+        scores = prediction.value
         if cross_encoders.is_ranking(inputs):
             return replace(prediction, value=ranked(inputs["texts"], [row[0] for row in scores], call.parameters))
+        cross_encoders.require_no_documents(call.parameters)
         known = self._layout.model_config.get("id2label") or {}
         names = [known[str(index)] if len(known) == labels else f"LABEL_{index}" for index in range(labels)]
         return replace(
@@ -232,6 +274,13 @@ class LibraryCrossEncoder(_InLibrary):
             if not isinstance(one, dict) or not {"text", "text_pair"} <= one.keys():
                 raise self.wrong_input(one)
         return [[self.text(one["text"]), self.text(one["text_pair"])] for one in each_input(inputs)]
+
+
+def _combined_tensor(vectors: list[Any], how: str) -> Any:
+    import torch
+
+    whole = torch.from_numpy(combined_vector([one.to_dense().numpy() for one in vectors], how))
+    return whole.to_sparse() if vectors[0].is_sparse else whole
 
 
 def _activation(name: str) -> Any:

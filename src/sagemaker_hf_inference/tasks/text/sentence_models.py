@@ -1,6 +1,5 @@
 """Which of our tasks serves a sentence-transformers or SetFit folder, and whether the library must run it."""
 
-import logging
 from pathlib import Path
 
 from sagemaker_hf_inference.errors import StartupError
@@ -11,8 +10,6 @@ from sagemaker_hf_inference.tasks.text.cross_encoders import CrossEncoder
 from sagemaker_hf_inference.tasks.text.sentence_library import LibraryCrossEncoder, LibraryEmbeddings
 from sagemaker_hf_inference.tasks.text.sentences import SentenceEmbeddings
 from sagemaker_hf_inference.tasks.text.setfit import LibrarySetFit, SetFit
-
-logger = logging.getLogger(__name__)
 
 PIPELINES = {EMBEDDER: "feature-extraction", CROSS_ENCODER: "text-classification"}  # that our own tasks build on
 
@@ -31,14 +28,14 @@ def sentence_task(name: str, folder: Path, *, may_unpickle: bool) -> tuple[type[
         kind, ours, library = EMBEDDER, SetFit, LibrarySetFit
     elif name in ("sentence-embeddings", "sentence-similarity"):
         kind, ours, library = EMBEDDER, SentenceEmbeddings, LibraryEmbeddings
-    elif name == "text-ranking" or (name == "text-classification" and saved.kind == CROSS_ENCODER):
+    elif name == "text-ranking" or (name == "text-classification" and _is_cross_encoder(saved)):
         kind, ours, library = CROSS_ENCODER, CrossEncoder, LibraryCrossEncoder
     else:
-        if name == "text-classification" and saved.score_function == "Identity":
-            logger.warning(
-                "This cross-encoder's own library gives raw scores, and text-classification scales them to 0 to 1. "
-                'For the raw ones, serve it with --task text-ranking, or send "function_to_apply": "none"'
-            )
         return None
     layout = Layout(folder, kind)
     return library if layout.obstacle() else ours, layout
+
+
+def _is_cross_encoder(saved: Layout) -> bool:
+    """Older releases of the library saved no modules, and left only the function for the scores in config.json."""
+    return saved.kind == CROSS_ENCODER or (saved.score_function is not None and not saved.modules)

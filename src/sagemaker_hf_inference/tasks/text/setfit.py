@@ -19,9 +19,10 @@ from sagemaker_hf_inference.tasks.text.labels import Scored, best_first, classif
 from sagemaker_hf_inference.tasks.text.pooling import normalized
 from sagemaker_hf_inference.tasks.text.sentence_library import LibraryEmbeddings
 from sagemaker_hf_inference.tasks.text.sentences import SentenceEmbeddings
+from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT
 from sagemaker_hf_inference.waiting import Pausable, without_pause
 
-_PARAMETERS = {"top_k": checks.whole(), "truncation": checks.FLAG} | COMMON
+_PARAMETERS = {"top_k": checks.whole(), "truncation": checks.FLAG} | LONG_TEXT | COMMON
 _EXAMPLE = '"some text"}, or a list of texts: {"inputs": ["one", "another"]'
 _PACKAGES = {"sklearn": "scikit-learn", "joblib": "scikit-learn"}
 
@@ -88,7 +89,7 @@ class SetFit(SentenceEmbeddings):
         self._head = Head(options.folder or Path(), np.ones(self.width, np.float32))
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        self.estimate_rows(each_input(call.inputs), budget)
+        self.estimate_rows(call, each_input(call.inputs), budget)
 
     def plan(self, call: Call) -> Plan:
         items = self.items_for(each_input(call.inputs), call)

@@ -1,9 +1,13 @@
 """Questions about a table."""
 
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, count_characters, each_input
+from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
+
+_SPECIAL_TOKENS = 2  # before and after the query
 
 
 class TableQuestions(Task):
@@ -11,8 +15,7 @@ class TableQuestions(Task):
     example = '{"query": "Who?", "table": {"name": ["Ada"]}}, with texts in all cells'
 
     def estimate(self, call: Call, budget: Budget) -> None:
-        query = call.parameters.get("query")
-        questions = [{"query": query, "table": call.inputs}] if query else each_input(call.inputs)
+        questions = _questions_in(call)
         budget.spend(Limit.INPUTS, len(questions))
         for asked in questions or [None]:
             if self.is_ours:
@@ -21,6 +24,18 @@ class TableQuestions(Task):
             queries = each_input(asked.get("query") if isinstance(asked, dict) else None)
             Limit.BEAMS.check(len(queries), self.settings)  # they go through the model as one batch
             budget.spend(Limit.TOKENS, len(queries) * characters / CHARACTERS_PER_TOKEN)
+
+    def answer(self, call: Call) -> Prediction:
+        """Tapas's pipeline drops what does not fit. That is measured first, as it makes a DataFrame of each table."""
+        questions = _questions_in(call) if self.is_ours and self.model.type == "tapas" else []
+        truncated = [place for place, one in enumerate(questions) if self._is_long(one)]
+        return Prediction(super().answer(call).value, truncated)
+
+    def _is_long(self, asked: dict[str, Any]) -> bool:
+        tokenizer, table = self.model.tokenizer, asked["table"]
+        query, header = max(each_input(asked["query"]), key=len), table if isinstance(table, dict) else table[0]
+        counts = (len(tokenizer.tokenize(text)) for text in (query, *header, *_cells_of(table)))
+        return any(total > tokenizer.model_max_length for total in accumulate(counts, initial=_SPECIAL_TOKENS))
 
     def _check(self, asked: Any) -> None:
         table = asked.get("table") if isinstance(asked, dict) else None
@@ -32,6 +47,15 @@ class TableQuestions(Task):
             raise self.wrong_input(table)
         for text in each_input(asked.get("query")) or [None]:
             self.text(text)
-        for line in lines:
-            for cell in line.values() if isinstance(line, dict) else line:
-                self.text(cell)
+        for cell in _cells_of(table):
+            self.text(cell)
+
+
+def _cells_of(table: Any) -> Iterator[Any]:
+    for line in table.values() if isinstance(table, dict) else table:
+        yield from line.values() if isinstance(line, dict) else line
+
+
+def _questions_in(call: Call) -> list[Any]:
+    query = call.parameters.get("query")
+    return [{"query": query, "table": call.inputs}] if query else each_input(call.inputs)

@@ -16,9 +16,11 @@ from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
+from sagemaker_hf_inference.tasks.parameters.tables import LENGTH, TRUNCATION_SIDE
 from sagemaker_hf_inference.tasks.text.base import TextTask
 from sagemaker_hf_inference.tasks.text.clipping import count_tokens
 
+_TRUNCATION = {"truncation": LENGTH["truncation"]}
 _QUESTION_WINDOW = 384  # the pipeline's default
 _DEFAULT_READINGS = 4  # of each token, by windows that overlap
 _FILLED_CHARACTERS = len('{"score":0.5,"token":1,"token_str":"","sequence":""}')
@@ -52,6 +54,7 @@ class WindowedTask(TextTask, ABC):
 
 class TokenClassification(WindowedTask):
     csv_fields: Sequence[Fields] = ()
+    own_parameters = _TRUNCATION  # which it never needs
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_whole(each_input(call.inputs), budget)
@@ -59,6 +62,7 @@ class TokenClassification(WindowedTask):
     def plan(self, call: Call) -> Plan:
         if (stride := call.parameters.pop("stride", None)) is not None:
             checks.whole(0, self.limit - 8).check("stride", stride)
+        call.parameters.pop("truncation", None)
         before, after = self.split_parameters(call.parameters)
         in_words, tokenizer, windows = before.get("is_split_into_words"), self.model.tokenizer, {}
         if stride is None:
@@ -150,18 +154,20 @@ def _paired(inputs: Any, settings: Settings) -> Any:
 
 class FillMask(TextTask):
     csv_fields: Sequence[Fields] = ()
+    own_parameters = _TRUNCATION | TRUNCATION_SIDE
 
     def plan(self, call: Call) -> Plan:
         if call.parameters.get("top_k") is not None:
             checks.whole(1, self.model.model.config.vocab_size).check("top_k", call.parameters["top_k"])
+        tokenizing = _pop_truncation(call.parameters)
         before, after = self.split_parameters(call.parameters)
-        tokenizer = self.model.tokenizer
+        tokenizer, tokenizing = self.model.tokenizer, before.get("tokenizer_kwargs", {}) | tokenizing
 
         def finish(row: Arrays, outputs: list[Arrays]) -> Any:
             return self.model.postprocess(self.as_tensors({TOKENS: row[TOKENS].copy(), **outputs[0]}), **after)
 
         def item_for(text: Any) -> Item:
-            row, truncated = self.tokenize(call.budget, text, **before.get("tokenizer_kwargs", {}))
+            row, truncated = self.tokenize(call.budget, text, **tokenizing)
             if not (masks := int((row[TOKENS] == tokenizer.mask_token_id).sum())):
                 where = f" in its first {len(row[TOKENS])} tokens, which is all that the model reads" * truncated
                 raise InferenceError(f"A text has no {tokenizer.mask_token}{where}. Put one where a word is missing.")
@@ -176,15 +182,21 @@ class FillMask(TextTask):
 
 class FeatureExtraction(TextTask):
     csv_fields: Sequence[Fields] = ()
+    own_parameters = TRUNCATION_SIDE
 
     def plan(self, call: Call) -> Plan:
-        if call.parameters.get("tokenize_kwargs"):  # which the pipeline would add to
-            call.parameters["tokenize_kwargs"] = dict(call.parameters["tokenize_kwargs"])
+        tokenizing = _pop_truncation(call.parameters)
         (before, _), name = self.split_parameters(call.parameters), self.engine.signature.outputs[0]
 
         def item_for(text: Any) -> Item:
-            row, truncated = self.tokenize(call.budget, text, **before)
+            row, truncated = self.tokenize(call.budget, text, **before | tokenizing)
             call.budget.spend_answer(numbers=self.count_outputs(name, length_of(row)))
             return Item([row], lambda outputs: [outputs[0][name].tolist()], truncated)
 
         return Plan.of(call.inputs, item_for)
+
+
+def _pop_truncation(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Take out the options for truncation, which these two pipelines read only in part."""
+    given = {name: parameters.pop(name, None) for name in (*LENGTH, *TRUNCATION_SIDE)}
+    return {name: value for name, value in given.items() if value is not None}

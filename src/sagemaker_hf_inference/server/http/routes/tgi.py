@@ -12,7 +12,7 @@ from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols import tgi
-from sagemaker_hf_inference.server.protocols.invocations import require_writer, task_of
+from sagemaker_hf_inference.server.protocols.invocations import require_writer
 
 
 async def generate(http: Request) -> Response:
@@ -20,8 +20,7 @@ async def generate(http: Request) -> Response:
     async with body_of(http) as body:
         with model.pinned() as deployment:
             require_writer(deployment.description)
-            task = task_of(deployment.description)
-            body = await offload(len(body), tgi.read_call, body, stream, task, deployment.settings)
+            body = await offload(len(body), tgi.read_call, body, stream, deployment.description, deployment.settings)
             if stream:
                 return await stream_tokens(http, model, deployment.version, body)
             responses = await invoke_all(http, model, deployment.version, [body])

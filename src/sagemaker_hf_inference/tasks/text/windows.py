@@ -1,0 +1,94 @@
+"""`long_text`: split a text into windows that the model can read, and combine what it makes of them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sagemaker_hf_inference import checks
+from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, count_tokens, require_encodable
+
+LONG_TEXT = {"long_text": checks.one_of("mean", "max")}
+
+_OVERLAP = 0.25  # of a window, at least, so that a sentence on one's edge is whole in the next
+_SPARE_TOKENS = 2  # a window that begins inside a word may take more tokens than it did in the whole text
+_MIN_ROOM = 8
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Splits texts for a model that reads `limit` tokens, and spends the windows from a request's budget."""
+
+    tokenizer: Any
+    limit: int
+    budget: Budget
+    prompt: str = ""  # which goes before every window
+
+    def of_row(self, texts: Sequence[str]) -> list[Sequence[str]]:
+        """The rows to read for a text or a pair. Of a pair, the longer is split and the other repeated."""
+        if len(texts) == 1:
+            return [[window] for window in self.of_text(texts[0])]
+        first, second = texts
+        if len(first) > len(second):
+            return [[window, second] for window in self.of_text(first, [second])]
+        return [[first, window] for window in self.of_text(second, [first])]
+
+    def of_text(self, text: str, others: Sequence[str] = ()) -> list[str]:
+        """The windows of a text, each of which will be read once beside each of `others`."""
+        Limit.TEXT_LENGTH.check(max(map(len, [text, *others])), self.budget.settings)
+        taken = max((count_tokens(other, self.tokenizer) for other in others), default=0)
+        taken += count_tokens(self.prompt, self.tokenizer) + self.tokenizer.num_special_tokens_to_add(pair=bool(others))
+        room = self.limit - taken
+        # Narrow windows multiply the work, and show the model little.
+        if room < max(self.limit // 4, _MIN_ROOM) and count_tokens(text, self.tokenizer) > room:
+            raise InferenceError(
+                f"A window has {self.limit} tokens, and {taken} go to what every window repeats: the query, label or "
+                'prompt, and special tokens. Shorten that, or set "truncation": true in place of "long_text".'
+            )
+        windows = self._split(text, room)
+        self.budget.spend(Limit.INPUTS, len(windows) * max(len(others), 1))
+        return windows
+
+    def _split(self, text: str, room: int) -> list[str]:
+        """Windows of one length, evenly spaced, so that no short last one weighs as much as a full one."""
+        require_encodable(text)
+        has_offsets = self.tokenizer.is_fast
+        encoded = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets)
+        if len(ids := encoded["input_ids"]) <= room:
+            return [text]
+        size = room - _SPARE_TOKENS
+        count = 1 + math.ceil((len(ids) - size) / (size * (1 - _OVERLAP)))
+        starts = np.linspace(0, len(ids) - size, count).round().astype(int)
+        if not has_offsets:
+            return [self.tokenizer.decode(ids[start : start + size]) for start in starts]
+        spans = encoded["offset_mapping"]
+        windows = (text[spans[start][0] : spans[start + size - 1][1]] for start in starts)
+        return [part for window in windows for part in (self._split(window, room) if window != text else [window])]
+
+
+def combined(values: Sequence[Any], how: str) -> Any:
+    """Each number's mean or maximum over the windows."""
+    return np.max(values, axis=0) if how == "max" else np.mean(values, axis=0)
+
+
+def combined_vector(vectors: Sequence[Any], how: str) -> Any:
+    """The windows' embeddings as one, which has unit length if theirs do."""
+    vector = combined(vectors, how)
+    are_unit = np.allclose(np.linalg.norm(vectors, axis=-1), 1, atol=0.01)
+    return vector / np.linalg.norm(vector) if are_unit else vector
+
+
+def merge_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A request's parameters over the defaults. Its "truncation" replaces their "long_text", and the reverse."""
+    if any(level.get("long_text") and _asks_truncation(level) for level in (given, defaults)):
+        raise InferenceError('"long_text" reads all of a text, and "truncation" a part. Leave out "truncation".')
+    replaced = "long_text" if _asks_truncation(given) else "truncation" if given.get("long_text") else None
+    return {name: value for name, value in defaults.items() if name != replaced} | given
+
+
+def _asks_truncation(parameters: dict[str, Any]) -> bool:
+    return parameters.get("truncation") not in (None, *NO_TRUNCATION)
