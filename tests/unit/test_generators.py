@@ -179,17 +179,40 @@ def test_requests_join_and_leave_between_steps(writer, original):
 
 
 @pytest.mark.skipif(not HAS_CONTINUOUS_BATCHING, reason="needs a later transformers")
-def test_another_architecture_shares_steps_and_prefixes_on_torch(load):
+def test_another_architecture_shares_steps_on_torch(load):
     service, prefix = load(models.from_hub(models.GENERATION)), "You are a patient guide to the harbour. " * 12
     prompts = [prefix + prompt for prompt in PROMPTS]
     expected = transformers.pipeline("text-generation", models.GENERATION)(prompts, **GREEDY)
     with counting_passes(service.pipeline.model) as passes:
         assert service.ask(prompts, **GREEDY) == expected
     assert len(passes) < 20
-    read = []
-    service.pipeline.model.transformer.wte.register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
-    service.ask(prefix + "Well?", **GREEDY)
-    assert 0 < max(read) < 40
+
+
+@pytest.mark.parametrize("prefix_cache", ["", "true"])
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+def test_another_callers_prompt_saves_work_only_if_the_operator_allows_it(load, tmp_path, engine, prefix_cache):
+    if engine == "torch" and not HAS_CONTINUOUS_BATCHING:
+        pytest.skip("needs a later transformers")
+    models.tiny("LlamaForCausalLM", tmp_path, hidden_size=64, num_hidden_layers=1, max_position_embeddings=4096)
+    service = load(tmp_path, SAGEMAKER_HF_ENGINE=engine, SAGEMAKER_HF_PREFIX_CACHE=prefix_cache)
+    generator = generators_of(service.pipeline.model).ready[0]
+    assert generator.name == {"auto": "openvino"}.get(engine, engine)
+
+    def steps_to_answer(*prompts):
+        """A step reads up to 256 tokens."""
+        steps, jobs = 0, [Job(Options(1), prompt) for prompt in prompts]
+        for job in jobs:
+            generator.add(job)
+        while not all(job.is_done for job in jobs):
+            generator.step()
+            steps += 1
+        assert all(job.written for job in jobs)
+        return steps
+
+    assert steps_to_answer([5] * 700 + [1]) == 3
+    assert steps_to_answer([5] * 700 + [2]) == (1 if prefix_cache else 3)
+    assert steps_to_answer([6] * 700 + [1], [6] * 700 + [2]) == (4 if prefix_cache else 6)
+    assert steps_to_answer([7] * 100 + [1], [7] * 100 + [2]) == (2 if prefix_cache else 1)  # waiting would tell too
 
 
 @pytest.mark.parametrize("engine", ["auto", "torch"])
@@ -199,10 +222,23 @@ def test_a_full_cache_makes_requests_wait(load, llama, original, engine):
     assert bodies(service.handle([asking(prompt, **long) for prompt in prompts])) == original(prompts, **long)
 
 
-@pytest.mark.parametrize(("cache", "longest", "new_tokens"), [(256, 70, 30), (1500, 700, 8), (3000, 2200, 140)])
-def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(load, tmp_path, cache, longest, new_tokens):
+@pytest.mark.parametrize(
+    ("cache", "longest", "new_tokens", "prefix_cache"),
+    [
+        (256, 70, 30, "on"),
+        (1500, 700, 8, "on"),
+        (3000, 2200, 140, "on"),
+        (1500, 700, 8, ""),
+        (400, 70, 60, ""),
+        (700, 70, 300, ""),
+    ],
+)
+def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(
+    load, tmp_path, cache, longest, new_tokens, prefix_cache
+):
     models.tiny("LlamaForCausalLM", tmp_path, hidden_size=64, num_hidden_layers=1, max_position_embeddings=4096)
-    generator = generators_of(load(tmp_path, SAGEMAKER_HF_KV_CACHE_TOKENS=str(cache)).pipeline.model).ready[0]
+    service = load(tmp_path, SAGEMAKER_HF_KV_CACHE_TOKENS=str(cache), SAGEMAKER_HF_PREFIX_CACHE=prefix_cache)
+    generator = generators_of(service.pipeline.model).ready[0]
     chance = random.Random(0)
     shared = [[chance.randrange(9) for _ in range(longest)] for _ in range(3)]
     prompts = [[*chance.choice(shared)[: chance.randrange(1, longest)], chance.randrange(9)] for _ in range(12)]
@@ -226,6 +262,16 @@ def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(load, tmp_path,
         generator.step()
     assert sum(isinstance(job.events[-1], Finished) for job in jobs if job.events) > 3
     assert all(job.written == expected[prompts.index(job.prompt)][: len(job.written)] for job in jobs)
+
+
+def test_sequences_that_outgrow_the_cache_together_keep_their_texts(load, tmp_path):
+    folder = models.tiny_writer("LlamaForCausalLM", tmp_path, max_position_embeddings=1024)
+    service = load(folder, SAGEMAKER_HF_KV_CACHE_TOKENS="1024")
+    long, seeded = {"max_new_tokens": 530, "min_new_tokens": 530}, {"do_sample": True, "seed": 1}
+    asked = [asking(prompt, **long | more) for prompt, more in zip(PROMPTS, [{}, seeded, {}], strict=False)]
+    with counting_passes(service.pipeline.model) as passes:
+        assert bodies(service.handle(asked)) == [bodies(service.handle([one]))[0] for one in asked]
+    assert passes == []
 
 
 def test_a_failed_step_costs_no_answer(load, llama, original, monkeypatch):

@@ -1,4 +1,4 @@
-"""Any other decoder, and any on a GPU, through transformers' own continuous batching and its cache of prefixes.
+"""Any other decoder, and any on a GPU, through transformers' own continuous batching.
 
 Its manager has a thread, and one way of sampling for all. So we take its steps ourselves, and pick each token with
 the processors that `generate` would use. This follows its inner workings; the check at start-up shows if they change.
@@ -41,6 +41,7 @@ class ContinuousGenerator(Generator):
         super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
         self._model = model
         self._batch_size = 2 * resources.batch_size
+        self._prefix_cache = resources.prefix_cache
         self.precision = precision_of(model)
         self._numbers = count()
         self._sequences: dict[str, _Sequence] = {}
@@ -71,6 +72,7 @@ class ContinuousGenerator(Generator):
             num_blocks=self.cache_tokens // _PAGE_TOKENS + 1,
             max_batch_tokens=_STEP_TOKENS["cpu" if self._model.device.type == "cpu" else "accelerator"],
             max_requests_per_batch=self._batch_size,
+            allow_block_sharing=self._prefix_cache,
             use_async_batching=False,
             use_cuda_graph=False,  # a graph cannot hold our choice of tokens
             auto_switch_to_flash=False,  # it would fetch a kernel from the Hub
@@ -102,7 +104,7 @@ class ContinuousGenerator(Generator):
             self._manager, self._batches = self._open()
         started = {sequence.job for sequence in self._sequences.values()}
         for job in self._jobs:
-            if job not in started and not waits_for_prefix(job, started):
+            if job not in started and not (self._prefix_cache and waits_for_prefix(job, started)):
                 self._start(job)
                 started.add(job)
         with torch.no_grad():

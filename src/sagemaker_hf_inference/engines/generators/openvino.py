@@ -1,8 +1,9 @@
-"""Decoders of the Llama family on a CPU, through OpenVINO GenAI's continuous batching and its cache of prefixes.
+"""Decoders of the Llama family on a CPU, through OpenVINO GenAI's continuous batching.
 
 It gives wrong tokens in two cases, and we avoid both. When its cache runs out it takes blocks back from running
-sequences: so a sequence is given to it in segments, each only once there is room for all of it. And a request that
-is cancelled while its prompt is read leaves a half-written block among the prefixes: so that segment is let finish.
+sequences: so a sequence is given to it in segments, each only once there is room, and we pause any that outgrow
+theirs. And with the prefix cache, a request that is cancelled while its prompt is read leaves a half-written block
+there: so that segment is let finish.
 """
 
 import math
@@ -29,8 +30,9 @@ _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change
 # Its presence and frequency penalties depend on a logit's sign, unlike OpenAI's, so they are not among these.
 _RULES = ("repetition_penalty", "min_new_tokens", "temperature", "top_k", "top_p", "min_p")
 _BLOCK_TOKENS = 32  # on a CPU
-# A segment reads so much of a long prompt, or writes so many tokens. The next finds those in the cache.
+# With the prefix cache, a segment reads so much of a long prompt, or writes so many tokens. The next finds those there.
 _READ_TOKENS, _WRITE_TOKENS = 1024, 128
+_SEEDED_TOKENS = 512  # the least that a seeded segment may write without that cache, as the next reads it all again
 _MAX_SEGMENTS = 128  # which leaves half of a step for prompts
 _STEP_TOKENS = 256  # a long prompt is read in parts, so that other requests' tokens keep coming
 _SEED_STRIDE = 2_654_435_761  # keeps a later segment's seed far from those of a call's other choices
@@ -39,17 +41,24 @@ _INT8_GROUP = 32  # activations that share a scale
 
 @dataclass
 class _Segment:
-    """A part of a job, which is one request to OpenVINO GenAI."""
+    """A job or a part of one, which is one request to OpenVINO GenAI."""
 
     handle: Any
     length: int  # of its prompt
     new_tokens: int
+    may_pause: bool = False  # else room is kept for all its new tokens
     written: int = 0
 
     @property
     def blocks_to_come(self) -> int:
-        """The most cache blocks that it may still take. Until its prompt has been read, that is all of them."""
-        return _blocks_for(self.new_tokens - self.written if self.written else self.length + self.new_tokens)
+        """The cache blocks to keep free for its new tokens, and for its prompt until that has been read."""
+        coming = self.new_tokens - self.written
+        coming = min(coming, _WRITE_TOKENS) if self.may_pause else coming
+        return _blocks_for(coming if self.written else self.length + coming)
+
+    @property
+    def blocks_promised(self) -> int:
+        return _blocks_for(self.length + (self.written if self.may_pause else self.new_tokens))
 
 
 class OpenVinoGenerator(ConvertedGenerator):
@@ -57,7 +66,7 @@ class OpenVinoGenerator(ConvertedGenerator):
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         super().__init__(folder, model, precision, resources)
-        self._folder, self._threads = folder, resources.threads
+        self._folder, self._threads, self._prefix_cache = folder, resources.threads, resources.prefix_cache
         self.cache_tokens -= self.cache_tokens % _BLOCK_TOKENS
         self._blocks = _blocks_for(self.cache_tokens)
         self._vocabulary = model.config.vocab_size
@@ -102,7 +111,7 @@ class OpenVinoGenerator(ConvertedGenerator):
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.num_kv_blocks = self._blocks
         scheduler.max_num_batched_tokens = _STEP_TOKENS
-        scheduler.enable_prefix_caching = True
+        scheduler.enable_prefix_caching = self._prefix_cache
         properties = {
             "INFERENCE_NUM_THREADS": self._threads,
             "ENABLE_CPU_PINNING": False,  # every worker would pick the same cores
@@ -118,6 +127,8 @@ class OpenVinoGenerator(ConvertedGenerator):
 
         self._pipeline = self._pipeline or self._open()
         self._admit()
+        if not self._prefix_cache:
+            self._pause_latest()
         self._pipeline.step()
         for job, segment in list(self._segments.items()):
             while segment.handle.can_read():
@@ -134,26 +145,38 @@ class OpenVinoGenerator(ConvertedGenerator):
                 self._release(job)
 
     def _admit(self) -> None:
-        """Start the next segments, oldest first, for as long as the cache is sure to hold them."""
+        """Start the next segments, oldest first, for as long as the cache has room for them."""
         if not (waiting := [job for job in self._jobs if job not in self._segments]):
             return
         is_busy = self._pipeline.has_non_finished_requests()
         taken = math.ceil(self._pipeline.get_metrics().cache_usage / 100 * self._blocks) if is_busy else 0
         taken += sum(segment.blocks_to_come for segment in self._segments.values())
         for job in waiting:
-            if not waits_for_prefix(job, self._segments):
+            if not (self._prefix_cache and waits_for_prefix(job, self._segments)):
                 segment = self._next_segment(job)
                 taken += segment.blocks_to_come
                 if taken > self._blocks or len(self._segments) >= _MAX_SEGMENTS:
                     return
                 self._start(job, segment)
 
+    def _pause_latest(self) -> None:
+        """End the latest jobs' segments a block before the cache would run out. `_admit` starts their next ones."""
+        excess = sum(segment.blocks_promised for segment in self._segments.values()) - self._blocks
+        for job in reversed(self._jobs):
+            if excess > 0 and (segment := self._segments.get(job)) and segment.may_pause:
+                self._segments.pop(job).handle.cancel()
+                excess -= segment.blocks_promised
+
     def _next_segment(self, job: Job) -> _Segment:
         assert job.options
-        if not job.written and (length := self._read.get(job, 0) + _READ_TOKENS) < len(job.prompt):
-            return _Segment(None, length, 1)
-        new_tokens = min(_WRITE_TOKENS, job.options.max_new_tokens - len(job.written))
-        return _Segment(None, len(job.prompt) + len(job.written), new_tokens)
+        length, left = len(job.prompt) + len(job.written), job.options.max_new_tokens - len(job.written)
+        if self._prefix_cache:
+            if not job.written and (part := self._read.get(job, 0) + _READ_TOKENS) < length:
+                return _Segment(None, part, 1)
+            return _Segment(None, length, min(left, _WRITE_TOKENS))
+        if job.options.samples and job.seed is not None:  # each segment is seeded anew, so load must not move its end
+            return _Segment(None, length, min(left, max(length, _SEEDED_TOKENS)))
+        return _Segment(None, length, left, may_pause=True)
 
     def _start(self, job: Job, segment: _Segment) -> None:
         import openvino
@@ -169,7 +192,7 @@ class OpenVinoGenerator(ConvertedGenerator):
 
     def _release(self, job: Job) -> None:
         self._read.pop(job, None)
-        if (segment := self._segments.get(job)) and segment.written:
+        if (segment := self._segments.get(job)) and (segment.written or not self._prefix_cache):
             self._segments.pop(job).handle.cancel()
             if not self._segments and self._pipeline.has_non_finished_requests():
                 self._pipeline.step()  # which frees the blocks, and computes nothing
@@ -179,7 +202,7 @@ class OpenVinoGenerator(ConvertedGenerator):
 
 
 def _blocks_for(tokens: int) -> int:
-    return math.ceil(tokens / _BLOCK_TOKENS) + 1  # it copies a shared block before it writes to that
+    return math.ceil(tokens / _BLOCK_TOKENS) + 1  # a spare, as it copies a shared block before it writes to that
 
 
 def _config_for(job: Job, new_tokens: int) -> Any:

@@ -17,7 +17,7 @@ from sagemaker_hf_inference.settings import Settings
 # The settings that a model may have of its own.
 FIELDS = (
     *("revision", "task", "code", "program", "parameters"),
-    *("engine", "precision", "batch_hooks", "batch_size", "workers", "threads"),
+    *("engine", "precision", "batch_hooks", "prefix_cache", "batch_size", "workers", "threads"),
 )
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _NEXT_FIELD = re.compile(r",(?=\s*[\w-]+=)")  # a comma inside a path or JSON is not followed so
