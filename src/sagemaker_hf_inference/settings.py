@@ -25,6 +25,10 @@ PRECISIONS = ("fp32", "half", "int8")
 UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
     ["max_values", "max_inputs", "max_tokens", "max_sequences", "max_generated_tokens", "max_generated_pixels"], 10**12
 )
+LONGER_TIMEOUT = (
+    "raise SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS "
+    "(or MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS or the model's response_timeout, which outrank it)"
+)
 
 
 def _setting(default: Any, *, secret: bool = False, **variables: Parser) -> Any:

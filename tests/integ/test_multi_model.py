@@ -46,9 +46,11 @@ def test_scripts_that_share_a_module_name_run_side_by_side(server, load, store):
     assert (first["models"][0]["modelName"], second) == ("one", {"models": [server.client.get("/models/two").json()]})
 
 
-def test_an_unknown_field_is_logged_and_the_model_is_loaded(server, load, store):
+def test_an_unknown_field_or_a_folder_outside_the_store_is_refused(server, load, store, tmp_path):
     reply = server.client.post("/models", json={"model_name": "one", "url": str(store / "one"), "colour": "red"})
-    assert (reply.status_code, "the field 'colour' is unknown" in server.log) == (200, True)
+    assert (reply.status_code, "no field 'colour'" in reply.text) == (400, True)
+    assert load("outside", with_script(tmp_path, "def load_fn(model_dir): return str")).status_code == 400
+    assert server.client.get("/models").json() == {"models": []}
 
 
 @pytest.mark.slow

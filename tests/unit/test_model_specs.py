@@ -1,5 +1,7 @@
 """How several models are named: in arguments, in a file, and by a caller."""
 
+from dataclasses import replace
+
 import pytest
 from huggingface_hub import constants
 
@@ -82,14 +84,15 @@ def test_a_caller_cannot_run_what_an_earlier_call_has_downloaded(tmp_path, monke
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     (snapshot := tmp_path / "hub/models--org--a/snapshots/abc1").joinpath("code").mkdir(parents=True)
     (tmp_path / "link").symlink_to(snapshot / "code")
-    spec = requested_spec("a", str(snapshot), {}, Settings())
+    shared = Settings(base_dir=str(tmp_path))
+    spec = requested_spec("a", str(snapshot), {}, shared)
     assert (spec.source, spec.settings.revision) == ("org/a", "abc1")  # and so under the rules for a Hub model
     for source, fields in [(snapshot / "code", {}), ("org/b", {"code": str(tmp_path / "link")})]:
         with pytest.raises(InferenceError, match="HF_TRUST_REMOTE_CODE"):
-            requested_spec("a", str(source), fields, Settings())
+            requested_spec("a", str(source), fields, shared)
     with pytest.raises(InferenceError, match="name of a file"):
         requested_spec("a", "org/b", {"program": str(snapshot / "code/inference.py")}, Settings())
-    assert requested_spec("a", str(snapshot), {}, Settings(trust_remote_code=True)).source == str(snapshot)
+    assert requested_spec("a", str(snapshot), {}, replace(shared, trust_remote_code=True)).source == str(snapshot)
 
 
 @pytest.mark.parametrize("source", ["absent", "s3://bucket/model.tar.gz", "org/model.tar.gz", "org/model.tgz"])

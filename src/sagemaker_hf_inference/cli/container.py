@@ -1,5 +1,6 @@
 """`serve`, which SageMaker runs in the container."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -21,7 +22,9 @@ def serve() -> None:
         settings.management_port and not settings.model_id and not any(Path(source).glob("*"))
     )
     specs = specs_for([] if starts_empty or settings.models else [source], settings)
-    uvloop.run(lifecycle.serve(specs, settings, settings.host or "0.0.0.0"))
+    # SageMaker sets this one for a multi-model endpoint. It sends no key, and lets no caller reach /models.
+    on_sagemaker = os.environ.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
+    uvloop.run(lifecycle.serve(specs, settings, settings.host or "0.0.0.0", on_sagemaker=on_sagemaker))
 
 
 def main() -> None:

@@ -47,7 +47,9 @@ def serve(
     multi_model: Annotated[
         bool | None, Option("--multi-model", help="Start empty, and load models by POST /models.")
     ] = None,
-    model_store: Annotated[str | None, Option(metavar="DIR", help="The archives that may be registered.")] = None,
+    model_store: Annotated[
+        str | None, Option(metavar="DIR", help="The only folder that callers may load from.")
+    ] = None,
     management_port: Annotated[int | None, Option(help="For TorchServe's management API.", show_default="off")] = None,
     management_host: Annotated[str | None, Option(show_default="127.0.0.1")] = None,
     metrics_port: Annotated[int | None, Option(help="A port with only /metrics.")] = None,
@@ -70,7 +72,7 @@ def serve(
 
     settings, sources = common.start(sys.stdout, **flags), sources or []
     if settings.multi_model and sources:
-        if len(sources) > 1:
+        if len(sources) > 1 or not Path(sources[0]).expanduser().is_dir():
             raise StartupError(
                 "--multi-model takes one folder, to load models from. List those to start with in --models."
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import ipaddress
 import logging
 import os
@@ -49,7 +50,7 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-async def serve(models: Sequence[ModelSpec], settings: Settings, host: str) -> None:
+async def serve(models: Sequence[ModelSpec], settings: Settings, host: str, *, on_sagemaker: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartupError if a model cannot be served, at first or later."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -59,16 +60,19 @@ async def serve(models: Sequence[ModelSpec], settings: Settings, host: str) -> N
 
     with contextlib.ExitStack() as sockets:
         # Before the model, so that a port which is taken shows at once.
-        main = [sockets.enter_context(_listen(host, port)) for port in settings.port]
-        extras = [
-            (settings.management_host, settings.management_port, management.ROUTES),
-            (host, settings.metrics_port, METRICS_ROUTES),
-        ]
-        others = [([sockets.enter_context(_listen(address, port))], routes) for address, port, routes in extras if port]
+        needs_key = settings.multi_model and not (settings.api_key or on_sagemaker)
+        main = [sockets.enter_context(_listen(host, port, "port", needs_key=needs_key)) for port in settings.port]
+        others = []
+        if port := settings.management_port:
+            listener = _listen(settings.management_host, port, "management-port", needs_key=not settings.api_key)
+            others.append(([sockets.enter_context(listener)], management.ROUTES))
+        if port := settings.metrics_port:
+            others.append(([sockets.enter_context(_listen(host, port, "metrics-port"))], METRICS_ROUTES))
         async with open_registry(settings) as registry:
             uploads, spans, servers = Uploads(settings), open_exporter(settings), {}
             for listeners, routes in [(main, serving_routes(registry)), *others]:
-                access = Access(settings, on_loopback=_is_loopback(listeners[0]), is_serving_port=listeners is main)
+                on_loopback = _is_loopback(listeners[0].getsockname())
+                access = Access(settings, on_loopback=on_loopback, is_serving_port=listeners is main)
                 servers[_HttpServer(create_app(registry, uploads, routes, access, spans), settings)] = listeners
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
@@ -140,17 +144,31 @@ def _on_hang_up(reload: Callable[[], None], stop: Callable[[], None]) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, handle)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, flag: str, *, needs_key: bool = False) -> socket.socket:
+    """`flag` gave the port. With `needs_key`, it loads models for any caller, and so must stay on loopback."""
+    host_setting = _both_names("management-host" if flag == "management-port" else "host")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        if needs_key and not _is_loopback(address):
+            raise StartupError(
+                f"Whoever reaches {_url(host, port)} could load models and run their scripts. "
+                f"Set a key in SAGEMAKER_HF_API_KEY, or set {host_setting} to 127.0.0.1."
+            )
+        return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
-        raise StartupError(f"Cannot listen on {_url(host, port)}: {reason}. Choose another --port or --host.") from None
+        setting = _both_names(flag) if error.errno in (errno.EADDRINUSE, errno.EACCES) else host_setting
+        raise StartupError(f"Cannot listen on {_url(host, port)}: {reason}. Choose another {setting}.") from None
 
 
-def _is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+def _both_names(flag: str) -> str:
+    """A flag with its variable, as the container's `serve` takes no flags."""
+    return f"--{flag} (SAGEMAKER_HF_{flag.upper().replace('-', '_')})"
+
+
+def _is_loopback(address: tuple[Any, ...]) -> bool:
+    return ipaddress.ip_address(address[0]).is_loopback
 
 
 def _url(host: str, port: int) -> str:

@@ -63,7 +63,7 @@ def open_exporter(settings: Settings) -> SpanExporter | None:
     if not settings.otlp_endpoint or "otlp" not in settings.traces_exporter:
         return None
     if (kind := _EXPORTERS.get(settings.otlp_protocol)) is None:
-        logger.warning("No spans are sent: OTEL_EXPORTER_OTLP_PROTOCOL must be one of %s", ", ".join(_EXPORTERS))
+        logger.warning("No spans are sent. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to %s", " or ".join(_EXPORTERS))
         return None
     with suppress(ImportError):
         return SpanExporter(

@@ -90,9 +90,11 @@ def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) ->
     each = each or (max(1, cores // (settings.workers or 1)) if is_decoder else 1)
     workers = max(1, cores // each) if settings.workers is None else settings.workers
     if workers * each > cores:
+        fewer = f"Set --workers (SAGEMAKER_HF_WORKERS), or the model's own workers, to {cores // each}"
+        advice = fewer if each <= cores else "Give each fewer, in NEURON_RT_NUM_CORES and when you compile the model"
         raise StartupError(
             f"{workers} workers need {workers * each} NeuronCores, and there are {cores}. "
-            "Lower SAGEMAKER_MODEL_SERVER_WORKERS, or use a larger instance."
+            f"{advice}, or use a larger instance."
         )
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), neuron_cores=each)
 

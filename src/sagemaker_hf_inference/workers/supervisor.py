@@ -25,7 +25,8 @@ class Supervisor:
             base = tempfile.gettempdir()
             self.scratch = Path(tempfile.mkdtemp(prefix="smhf-", dir=base if len(base) < _MAX_SCRATCH_PATH else "/tmp"))
         except OSError as error:
-            raise StartupError(f"There is no folder for temporary files ({error}). Name one in TMPDIR.") from None
+            advice = f"Name one in TMPDIR, with a path of fewer than {_MAX_SCRATCH_PATH} characters."
+            raise StartupError(f"There is no folder for temporary files ({error}). {advice}") from None
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 

@@ -40,7 +40,11 @@ class Access:
         if origin and not ({origin, "*"} & set(self.origins) or _is_same_origin(origin, headers)):
             return InferenceError(_about_origin(origin[:280]), 403)
         if self._key and not (_is_open(scope) or _has_key(headers, self._key)):
-            return InferenceError("This server needs its key, in the header Authorization: Bearer KEY.", 401)
+            return InferenceError(
+                "This server needs its key, in the header Authorization: Bearer KEY. "
+                "`sagemaker-hf invoke` and `bench` take it from SAGEMAKER_HF_API_KEY.",
+                401,
+            )
         return None
 
     def _is_our_name(self, name: str) -> bool:

@@ -44,5 +44,9 @@ async def error_reply(http: Request, error: Exception) -> Response:
 
 def _where_to_send(http: Request) -> str:
     if http.scope["path"] == "/models":
-        return "GET /info lists the models. To load others while it runs, start the server with --multi-model."
-    return f"Send predictions to POST {'/invocations' if registry_of(http).main_name else '/models/NAME/invoke'}."
+        return (
+            "GET /info on the serving port lists the models. To load others while it runs, start the server with "
+            "--multi-model (SAGEMAKER_HF_MULTI_MODEL=true), and list those to start with in --models."
+        )
+    route = "/invocations" if registry_of(http).main_name else "/models/NAME/invoke"
+    return f"Send predictions to POST {route}, on the serving port."

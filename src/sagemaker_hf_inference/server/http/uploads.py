@@ -63,10 +63,9 @@ class Uploads:
                     upload.reading.deadline = upload.progressed_at + timeout
         was_dropped, upload.reading = upload.reading.cancelled_caught, None
         if was_dropped:
-            raise InferenceError(
-                "The body stopped arriving. Send it again; if the network is slow, raise SAGEMAKER_HF_STALL_SECONDS.",
-                408,
-            )
+            room = "" if upload in self._uploads else " and SAGEMAKER_HF_QUEUE_BYTES, as another needed its room"
+            advice = f"Send it again; if the network is slow, raise SAGEMAKER_HF_STALL_SECONDS{room}."
+            raise InferenceError(f"The body stopped arriving. {advice}", 408)
         return b"".join(parts)
 
     async def _expand(self, data: bytes) -> bytes:

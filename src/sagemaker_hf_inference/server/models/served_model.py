@@ -17,7 +17,7 @@ from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
 from sagemaker_hf_inference.server.trace import current_trace
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.settings import LONGER_TIMEOUT, Settings
 from sagemaker_hf_inference.workers.pool import Listener
 from sagemaker_hf_inference.workers.streams import Answer
 from sagemaker_hf_inference.workers.ticket import Loss, Ticket
@@ -148,7 +148,7 @@ class ServedModel(Listener):
             elif loss.timed_out:
                 ticket.refuse(
                     f"The request took more than {self.settings.timeout:g} s, so its worker was ended. The server's "
-                    "log shows where it was; SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS raises the limit.",
+                    f"log shows where it was. If it needs longer, {LONGER_TIMEOUT}.",
                     504,
                 )
             else:

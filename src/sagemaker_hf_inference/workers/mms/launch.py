@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 INFERENCE_SOCKET, MANAGEMENT_SOCKET = "inference.sock", "management.sock"
 
+_INSTALL = "on Debian: apt-get install default-jre-headless"
 _JAVA_INT = 2**31 - 1
 # MMS only passes bytes along, so it is set up for a quick start and a small heap. No files are left in /tmp.
 _VMARGS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Xms32m"
@@ -39,10 +40,10 @@ def require_mms(environ: Mapping[str, str]) -> None:
         raise MissingExtraError("--server mms", "mms")
     home = environ.get("JAVA_HOME")
     if not shutil.which(f"{home}/bin/java" if home else "java", path=environ.get("PATH")):
-        where = f"in JAVA_HOME ({home})" if home else "on the PATH"
+        where = f"in JAVA_HOME ({home}). Correct or unset that" if home else f"on the PATH. Install one ({_INSTALL})"
         raise StartupError(
-            f"--server mms needs a Java runtime, and there is none {where}. Install one "
-            "(on Debian: apt-get install default-jre-headless), or use --server native, which needs none."
+            f"--server mms needs a Java runtime, and there is none {where}, "
+            "or use --server native (SAGEMAKER_HF_SERVER=native), which needs none."
         )
 
 
@@ -72,7 +73,10 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
 
     ours = {f"MMS_{key.upper()}" for key in (*properties, *_TAKEN_BY_THE_FRONT)}
     if os.environ.get("MMS_CONFIG_FILE"):
-        logger.warning("MMS_CONFIG_FILE is not read. Give each of its keys as a variable, such as MMS_JOB_QUEUE_SIZE")
+        logger.warning(
+            "MMS_CONFIG_FILE is not read. Use the variables in docs/operations.md and "
+            "docs/limits.md, such as MMS_JOB_QUEUE_SIZE"
+        )
     environ = {
         name: value for name, value in os.environ.items() if name not in ours and (value or not name.startswith("MMS_"))
     }

@@ -4,6 +4,7 @@ import os
 from collections.abc import Coroutine
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from sagemaker_hf_inference.server.http.model_choice import is_same_version, mod
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.http.routes import multi_model
-from sagemaker_hf_inference.server.models.requested import MAX_WORKERS
+from sagemaker_hf_inference.server.models.requested import MAX_WORKERS, require_known
+from sagemaker_hf_inference.server.models.store import Store
+from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.protocols.fields import whole_number
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
+from sagemaker_hf_inference.settings import Settings
 
 _TO_REGISTER = (
     "url",
@@ -30,6 +33,8 @@ _TO_REGISTER = (
     "batch_size",
     "max_batch_delay",
     "response_timeout",
+    "startup_timeout",
+    "runtime",
     "synchronous",
 )
 _DEFAULT_DELAY = 100
@@ -38,10 +43,12 @@ _DEFAULT_DELAY = 100
 async def register(http: Request) -> Response:
     """Load a model, or switch a loaded one to another version, which keeps what the call leaves out."""
     registry, asked = registry_of(http), {**await read_options(http), **http.query_params}
-    path, settings = _in_store(registry.settings.model_store, asked.get("url")), registry.settings
-    if asked.get("handler"):
+    if asked.pop("handler", None):
         raise InferenceError("The handler is the one in the archive's manifest. Leave the parameter out.")
-    warn_of_unknown(asked, _TO_REGISTER, "In POST /models, the option", f"These are read: {', '.join(_TO_REGISTER)}.")
+    require_known(asked, _TO_REGISTER)
+    if str(asked.get("runtime") or "python").lower() not in ("python", "python3"):
+        raise InferenceError("The only runtime is python. Leave the parameter out.")
+    path = await in_thread(partial(_in_store, asked.get("url"), settings := registry.settings))
     about = mar.model_facts(path)
     name = str(asked.get("model_name") or about.get("modelName") or path.stem)
     version = about.get("modelVersion", "1.0")
@@ -59,6 +66,7 @@ async def register(http: Request) -> Response:
         workers=workers,
         batch_size=whole_number(asked, "batch_size", settings.batch_size, lowest=1),
         timeout=whole_number(asked, "response_timeout", 0) or settings.timeout,
+        load_timeout=whole_number(asked, "startup_timeout", 0) or settings.load_timeout,
     )
     _delays(http)[name] = whole_number(asked, "max_batch_delay", _delays(http).get(name, _DEFAULT_DELAY))
     done = f'Model "{name}" Version: {version} registered with {workers} initial workers'
@@ -127,13 +135,18 @@ def _delays(http: Request) -> dict[str, int]:
     return http.app.state.batch_delays
 
 
-def _in_store(store: str | None, url: Any) -> Path:
-    if not store:
-        raise InferenceError("Models are registered from the model store. Start the server with --model-store DIR.")
+def _in_store(url: Any, settings: Settings) -> Path:
+    if not settings.model_store:
+        raise InferenceError(
+            "Models are registered from the model store. "
+            "Start the server with --model-store DIR (SAGEMAKER_HF_MODEL_STORE)."
+        )
     if not isinstance(url, str) or not url.isprintable() or "://" in url or not url or leads_outside(url):
         raise InferenceError("url must be the name of an archive in the model store, such as url=reviews.mar.")
-    if not Path(url).parts or not os.path.exists(path := Path(store, url).absolute()):
+    store = Store.of(settings)
+    if not Path(url).parts or not os.path.exists(path := store.locate(url, "url")):
         raise InferenceError(f"The model store has no {url[:100]}.", 404)
+    store.require_model_inside(path, replace(settings, model_id=None))
     return path
 
 

@@ -11,22 +11,22 @@ from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import read_options, registry_of
 from sagemaker_hf_inference.server.models import specs
-from sagemaker_hf_inference.server.models.requested import requested_spec
+from sagemaker_hf_inference.server.models.requested import requested_spec, require_known
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.protocols.fields import whole_number
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 _PAGE = 100
 
 
 async def load(http: Request) -> Response:
-    registry, asked = registry_of(http), await read_options(http)
+    registry, asked = registry_of(http), {**await read_options(http), **http.query_params}
+    require_known(asked, ("model_name", "url", "source", *specs.FIELDS))
     name, source = asked.get("model_name"), asked.get("url") or asked.get("source")
     if not all(isinstance(text, str) and text and text.isprintable() for text in (name, source)):
-        raise InferenceError('Send {"model_name": "a name", "url": "the folder of the model, or its Hub id"}.')
-    known = ("model_name", "url", "source", *specs.FIELDS)
-    warn_of_unknown(asked, known, "In POST /models, the field", f"These are read: {', '.join(known)}.")
+        raise InferenceError('Send {"model_name": "a name", "url": "the model\'s folder or archive"}.')
+    if (asked.get("source") or source) != source:
+        raise InferenceError('"source" is another name for "url". Leave one of them out.')
     spec = await in_thread(partial(requested_spec, str(name), str(source), asked, registry.settings))
     await registry.load(spec.name, spec.source, spec.settings)
     return json_reply({"status": "Workers scaled"})
