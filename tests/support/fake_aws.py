@@ -7,6 +7,7 @@ import copy
 import io
 import itertools
 import json
+import tarfile
 import time
 from datetime import datetime, timezone
 from email.utils import format_datetime
@@ -100,12 +101,19 @@ class SageMaker:
         return {}
 
     def create_model(self, **request):
+        assert not {"ModelDataUrl", "ModelDataSource"} <= request.get("PrimaryContainer", {}).keys()
         arn = self._store("model", self.models, request["ModelName"], {"EnableNetworkIsolation": False} | request)
         self.models[request["ModelName"]]["ModelArn"] = arn
         return {"ModelArn": arn}
 
     def describe_model(self, ModelName):
-        return self._get("model", self.models, ModelName)
+        model = self._get("model", self.models, ModelName)
+        container = model.get("PrimaryContainer", {})
+        if "ModelDataUrl" not in container or container.get("Mode") == "MultiModel":
+            return model
+        # The description of an archive may have its place in the newer form too.
+        source = {"S3Uri": container["ModelDataUrl"], "S3DataType": "S3Object", "CompressionType": "Gzip"}
+        return model | {"PrimaryContainer": container | {"ModelDataSource": {"S3DataSource": source}}}
 
     def delete_model(self, ModelName):
         assert ModelName not in [one.get("ModelName") for name in self.endpoints for one in self._variants(name)]
@@ -360,6 +368,8 @@ class Aws:
             "sagemaker-runtime": self.sagemaker,
             "application-autoscaling": self.autoscaling,
         }
+        if client.meta.region_name != "us-east-1":  # where nothing was ever made
+            ours["sagemaker"] = SageMaker(Autoscaling())
         if service in ours:
             accepted = now()  # before its instances write their logs, which here they do within the call
             reply = copy.deepcopy(getattr(ours[service], xform_name(operation))(**copy.deepcopy(request)))
@@ -391,6 +401,14 @@ class Aws:
         config = self.sagemaker.configs[self.sagemaker.endpoints[name]["EndpointConfigName"]]
         (variant,) = config["ProductionVariants"]
         return config, variant, self.sagemaker.models[variant["ModelName"]]
+
+    def files(self, name=""):
+        """The contents of the archive that the endpoint serves, or of the one `name` of its many."""
+        if not (uri := self.live()[2]["PrimaryContainer"].get("ModelDataUrl")):
+            return {}
+        with tarfile.open(fileobj=io.BytesIO(boto3.client("s3").get_object(**place(uri + name))["Body"].read())) as tar:
+            files = {one.name: tar.extractfile(one).read().decode() for one in tar if one.isfile()}
+        return {name.removeprefix("./"): text for name, text in files.items() if name != "sagemaker-hf-archive.json"}
 
     def state(self):
         """All that the account holds, less times and generated ids. An alarm's action must name a live policy."""

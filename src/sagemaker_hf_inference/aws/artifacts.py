@@ -1,89 +1,169 @@
 """Decide where a container finds its weights and script, and what must be uploaded for that."""
 
+import logging
 import tempfile
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from sagemaker_hf_inference.aws import scripts
+from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.options import Container
-from sagemaker_hf_inference.aws.uploads import Bucket
+from sagemaker_hf_inference.aws.repacking import Repacked
+from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.models import contents
-from sagemaker_hf_inference.models.source import LocalModel, fetch, find_script, require_hub_id
+from sagemaker_hf_inference.models import contents, s3
+from sagemaker_hf_inference.models.source import DEFAULT_SCRIPT, LocalModel, fetch, require_hub_id
 from sagemaker_hf_inference.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 DATA_FIELDS = ("ModelDataUrl", "ModelDataSource", "Mode")
+
+_MARKS_OF_ONE_MODEL = ("config.json", "adapter_config.json", "model_index.json", "modules.json")
+
+Upload = Path | LocalModel | Repacked
 
 
 @dataclass
 class Artifacts:
     uri: str | None = None  # what SageMaker puts in /opt/ml
-    uploads: dict[str, Path | LocalModel] = field(default_factory=dict)  # by their URIs
+    uploads: dict[str, Upload] = field(default_factory=dict)  # by their URIs
 
 
 def hub_id(container: Container) -> str | None:
-    is_stored = container.multi_model or container.model.startswith("s3://") or _path(container).exists()
-    return None if is_stored else require_hub_id(container.model)
+    """The Hub id that was given as the model, if one was."""
+    is_stored = container.multi_model or container.model.startswith("s3://") or _path(container.model).exists()
+    return None if is_stored or not container.model else require_hub_id(container.model)
 
 
-def plan(container: Container, settings: Settings, bucket: Bucket, prefix: str, scratch: Path) -> Artifacts:
-    path, is_remote = _path(container), container.model.startswith("s3://")
-    if container.code and (is_remote or path.is_file()):
-        raise AwsError("--code cannot be added to an archive. Give the model's folder, or use `sagemaker-hf package`.")
-    if is_remote:
-        return Artifacts(container.model)
-    if container.multi_model:
-        folder = bucket.uri(f"{prefix}/")
-        models = _models_in(path)
-        if container.code and (packed := next((one for one in models.values() if one.is_file()), None)):
-            raise AwsError(
-                f"--code cannot be added to the archive {packed}. Put the model's folder in its place, "
-                "or add the script to each model with `sagemaker-hf package`."
-            )
-        return Artifacts(folder, {folder + name: _source(one, settings, scratch) for name, one in models.items()})
-    if not path.exists():
-        if not container.code:
-            return Artifacts()
-        path, settings = _script_alone(settings, scratch), Settings(program=settings.program)
-    uri = bucket.uri(f"{prefix}/model.tar.gz")
-    return Artifacts(uri, {uri: _source(path, settings, scratch)})
+def uri_in(fields: Fields) -> str | None:
+    """Where the files of a container of SageMaker's are."""
+    return fields.get("ModelDataUrl") or fields.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri")
+
+
+def is_multi_model(fields: Fields) -> bool:
+    return fields.get("Mode") == "MultiModel"
 
 
 def data_fields(uri: str | None, *, multi_model: bool) -> Fields:
     if not uri:
         return {}
     if multi_model:
-        return {"Mode": "MultiModel", "ModelDataUrl": uri.rstrip("/") + "/"}
+        return {"Mode": "MultiModel", "ModelDataUrl": uri}
     if uri.endswith("/"):
         source = {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
         return {"ModelDataSource": {"S3DataSource": source}}
     return {"ModelDataUrl": uri}
 
 
-def _path(container: Container) -> Path:
-    return Path(container.model).expanduser()
+def source_of(container: Container, earlier: Fields) -> str | None:
+    """The files to start from: those given, or the `earlier` container's if the model stays."""
+    if container.model and not hub_id(container):
+        is_prefix = container.multi_model and container.model.startswith("s3://")
+        return container.model.rstrip("/") + "/" if is_prefix else container.model
+    earlier_id = earlier.get("Environment", {}).get("HF_MODEL_ID")
+    if container.model and (container.model != earlier_id or container.code):
+        return None
+    return None if earlier_id and container.drops_code else uri_in(earlier)  # beside a Hub model, they are its script
 
 
-def _source(path: Path, settings: Settings, scratch: Path) -> Path | LocalModel:
-    return fetch(str(path), settings, scratch) if path.is_dir() else path
+def plan(
+    version: Version, container: Container, settings: Settings, earlier: Fields, *, has_new_key: bool
+) -> Artifacts:
+    """`has_new_key` says that the `earlier` container's files are an upload of ours, made with another KMS key."""
+    source = source_of(container, earlier)
+    is_uploaded_again = has_new_key and source == uri_in(earlier) and source != container.model
+    script = _script_alone(container.code, settings, version.scratch) if container.code else None
+    upload_of = partial(_upload, code=container.code, script=script, settings=settings, scratch=version.scratch)
+    prefix = f"sagemaker-hf/{version.owner}/{version.name}/"
+    if source and container.multi_model:
+        _check_many(version.account, container, source, is_uploaded_again=is_uploaded_again)
+        if source.startswith("s3://"):
+            return Artifacts(source)
+        models, folder = models_in(_path(source)), version.bucket.uri(prefix)
+        contents.report_left_out([one for one in _entries(_path(source)) if one not in models.values()], _path(source))
+        return Artifacts(folder, {folder + name: upload_of(str(one)) for name, one in models.items()})
+
+    upload: Upload | None = script
+    if source and container.drops_code and _has_script(version.account, container, source, settings):
+        upload = Repacked(source, scripts.paths(settings))
+    elif source and (script or not source.startswith("s3://")):
+        upload = upload_of(source)
+    elif source and is_uploaded_again:
+        upload = Repacked(source)
+    if not upload:
+        return Artifacts(source)
+    uri = version.bucket.uri(f"{prefix}model.tar.gz")
+    return Artifacts(uri, {uri: upload})
 
 
-def _script_alone(settings: Settings, scratch: Path) -> Path:
-    """A folder with only code/, to go with a Hub model."""
+def _path(source: str) -> Path:
+    return Path(source).expanduser()
+
+
+def _has_script(account: Account, container: Container, source: str, settings: Settings) -> bool:
+    try:
+        return scripts.is_in(account, source, settings)
+    except CallError as error:  # only the role must be able to read it
+        if source != container.model:
+            raise AwsError(f"The script cannot be taken out of {source}. Give a MODEL without one. {error}") from None
+        logger.warning("%s is deployed as it is, with any script that it has. %s", source, error)
+        return False
+
+
+def _upload(source: str, code: str | None, script: LocalModel | None, settings: Settings, scratch: Path) -> Upload:
+    if source.startswith("s3://") or _path(source).is_file():
+        return Repacked(source, scripts.paths(settings), script) if script else _path(source)
+    # The folders that the variables name are the container's, and cannot be searched here.
+    program = settings.program if script or scripts.is_in_a_usual_folder(settings) else DEFAULT_SCRIPT
+    return fetch(source, replace(settings, program=program, code=code, submit_directory=None), scratch)
+
+
+def _script_alone(code: str, settings: Settings, scratch: Path) -> LocalModel:
+    """A folder whose code/ is the folder `code`."""
+    name = scripts.file_name(settings)
+    if not (_path(code) / name).is_file():
+        raise AwsError(f"--code is {code!r}, but must be the folder that holds {name}.")
     folder = Path(tempfile.mkdtemp(prefix="script-", dir=scratch))
-    script = find_script(folder, settings)
-    assert script
-    (folder / "code").symlink_to(script.parent)
-    return folder
+    (folder / "code").symlink_to(_path(code).absolute())
+    return fetch(str(folder), Settings(program=settings.program, code=code), scratch)
 
 
-def _models_in(folder: Path) -> dict[str, Path]:
+def _check_many(account: Account, container: Container, source: str, *, is_uploaded_again: bool) -> None:
+    if not source.startswith("s3://"):
+        return
+    bucket, prefix = s3.split(source)
+    with suppress(CallError):  # only the role must be able to read it
+        if prefix.endswith(".tar.gz/") or account.find("s3", "head_object", Bucket=bucket, Key=f"{prefix}config.json"):
+            raise _not_many(container.model or source)
+    changes = {
+        "--code": container.code,
+        "--unset code": container.drops_code and not container.model,
+        "Another KMS key": is_uploaded_again,
+    }
+    if flag := next((flag for flag, is_given in changes.items() if is_given), None):
+        raise AwsError(f"{flag} cannot change the models under {source}. Give a local folder of models as MODEL.")
+
+
+def _not_many(source: object) -> AwsError:
+    return AwsError(
+        f"For a multi-model endpoint, {source} must hold a folder or a .tar.gz for each model. To serve one model, "
+        "leave out --multi-model and, in an update, add --unset multi-model."
+    )
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [entry for entry in sorted(folder.glob("*")) if entry.is_dir() or entry.name.endswith(".tar.gz")]
+
+
+def models_in(folder: Path) -> dict[str, Path]:
     """The folders and archives of a multi-model endpoint, by their names in S3."""
-    entries = [entry for entry in sorted(folder.glob("*")) if entry.is_dir() or entry.name.endswith(".tar.gz")]
-    models = [entry for entry in entries if not contents.is_left_out(entry)]
-    contents.report_left_out([entry for entry in entries if entry not in models], folder)
-    if not models or (folder / "config.json").exists():
-        raise AwsError(f"With --multi-model, {folder} must hold a folder or a .tar.gz for each model.")
+    models = [entry for entry in _entries(folder) if not contents.is_left_out(entry)]
+    if all(model.name == "code" for model in models) or any((folder / mark).exists() for mark in _MARKS_OF_ONE_MODEL):
+        raise _not_many(folder)
     named: dict[str, Path] = {}
     for model in models:
         name = model.name.removesuffix(".tar.gz") + ".tar.gz"

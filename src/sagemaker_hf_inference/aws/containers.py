@@ -1,30 +1,20 @@
 """SageMaker's "model": an image, its variables, its network, and where the weights are."""
 
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.aws import api, artifacts, isolation, uploads, variables, versions
+from sagemaker_hf_inference.aws import api, artifacts, isolation, scripts, uploads, variables, versions
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.fields import Fields, as_request, given, merged
 from sagemaker_hf_inference.aws.options import Container, Controls
+from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.aws.undo import Undo
+from sagemaker_hf_inference.aws.versions import Version as Version
 from sagemaker_hf_inference.errors import AwsError
 from sagemaker_hf_inference.settings import Settings
-
-_UPLOAD_TAG = "sagemaker-hf:upload"
-
-
-@dataclass(frozen=True)
-class Version:
-    """One deployment or job: where it goes, and what its resources are called."""
-
-    account: Account
-    bucket: uploads.Bucket
-    owner: str  # the endpoint's name, or the start of the job's
-    name: str
-    scratch: Path
 
 
 @dataclass(frozen=True)
@@ -32,8 +22,13 @@ class Baseline:
     """What a new model starts from."""
 
     earlier: Fields = field(default_factory=dict)  # the model that it replaces
-    our_variables: Collection[str] = ()  # of that model
+    upload: str | None = None  # that model's files, if we uploaded them
+    has_new_key: bool = False  # which they are not encrypted with
     default_variables: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def container(self) -> Fields:
+        return self.earlier.get("PrimaryContainer", {})
 
 
 @dataclass
@@ -41,7 +36,7 @@ class Model:
     version: Version
     fields: Fields
     artifacts: artifacts.Artifacts
-    our_variables: Collection[str]
+    own_tags: dict[str, str]
 
     @property
     def container(self) -> Fields:
@@ -49,49 +44,72 @@ class Model:
 
     @property
     def request(self) -> Fields:
-        upload = {_UPLOAD_TAG: self.artifacts.uri} if self.artifacts.uploads else {}
-        tags = {versions.OWNER_TAG: self.version.owner, **upload, **variables.record(self.our_variables)}
+        tags = {versions.OWNER_TAG: self.version.owner, **self.own_tags}
         return as_request(merged(self.fields, {"ModelName": self.version.name, "Tags": tags}))
 
     def create(self, undo: Undo, kms_key: str | None) -> None:
         account, bucket = self.version.account, self.version.bucket
         bucket.create_if_needed(undo)
         for uri, source in self.artifacts.uploads.items():
-            bucket.upload(undo, source, uri, kms_key)
+            with tempfile.TemporaryDirectory() as scratch:
+                if isinstance(source, Repacked):
+                    source = (
+                        Path(f"{source.source.removeprefix('s3://')}, packed again")
+                        if account.dry_run
+                        else source.write(Path(scratch))
+                    )
+                bucket.upload(undo, source, uri, kms_key)
         delete = partial(account.remove, "sagemaker", "delete_model", ModelName=self.version.name)
         undo.add_removal(f"the model {self.version.name}", delete)
         account.call("sagemaker", "create_model", **self.request)
 
 
+def environment_for(container: Container, baseline: Baseline) -> dict[str, str]:
+    """The variables of the new container, before any override."""
+    earlier, chosen = baseline.container.get("Environment", {}), _given_variables(container)
+    earlier = merged(earlier, dict.fromkeys(scripts.outdated_variables(container.code, earlier)))
+    has_model = container.model not in ("", artifacts.uri_in(baseline.container))
+    carried = variables.carried_over(earlier, chosen, has_model=has_model)
+    return variables.with_defaults(carried | chosen, baseline.default_variables)
+
+
+def _given_variables(container: Container) -> dict[str, str]:
+    return {**container.environment, **given(HF_MODEL_ID=artifacts.hub_id(container))}
+
+
 def plan(version: Version, container: Container, controls: Controls, override: Fields, baseline: Baseline) -> Model:
     """Work out the model and check it. This changes nothing."""
-    account = version.account
-    ours = {**container.environment, **given(HF_MODEL_ID=artifacts.hub_id(container))}
-    account.given_variables = ours
-    earlier = baseline.earlier.get("PrimaryContainer", {})
-    carried = variables.carried_over(earlier.get("Environment", {}), ours, baseline.our_variables)
-    environment = {**baseline.default_variables, **carried, **ours}
-
-    replaced = ["Environment", *artifacts.DATA_FIELDS, *([] if container.multi_model else ["MultiModelConfig"])]
-    fields = merged(baseline.earlier, {"PrimaryContainer": dict.fromkeys(replaced)})
-    own = {"Image": container.image, "Environment": environment}
-    fields = merged(fields, {"PrimaryContainer": own, "ExecutionRoleArn": account.role_arn(container.role)})
-    fields = merged(merged(fields, controls.model_fields), override)
-    environment = _environment_of(fields)
-    settings = Settings.read(environment, code=container.code)  # a bad value would otherwise show only minutes later
+    account, earlier = version.account, baseline.container
+    account.given_variables = _given_variables(container)
+    own = given(Image=container.image) | {"Environment": environment_for(container, baseline)}
+    role = container.role and account.role_arn(container.role)
+    fields = merged(baseline.earlier, {"PrimaryContainer": {"Environment": None}})
+    fields = merged(fields, {"PrimaryContainer": own} | given(ExecutionRoleArn=role) | controls.model_fields)
+    environment = _environment_of(merged(fields, override))
+    settings = Settings.read(environment)  # a bad value would otherwise show only minutes later
     variables.check(environment, settings)
+
+    files = artifacts.plan(version, container, settings, earlier, has_new_key=baseline.has_new_key)
+    if files.uri != artifacts.uri_in(earlier) or container.multi_model != artifacts.is_multi_model(earlier):
+        replaced = [*artifacts.DATA_FIELDS, *([] if container.multi_model else ["MultiModelConfig"])]
+        fields = merged(fields, {"PrimaryContainer": dict.fromkeys(replaced)})
+        fields["PrimaryContainer"] |= artifacts.data_fields(files.uri, multi_model=container.multi_model)
+    fields = merged(fields, override)
     if "VpcConfig" in fields and len(fields["VpcConfig"]) < 2:
         raise AwsError("A VPC takes both --subnet and --security-group.")
 
-    prefix = f"sagemaker-hf/{version.owner}/{version.name}"
-    files = artifacts.plan(container, settings, version.bucket, prefix, version.scratch)
-    data = artifacts.data_fields(files.uri, multi_model=container.multi_model)
-    fields = merged(merged(fields, {"PrimaryContainer": data}), override)
-    model = Model(version, fields, files, {*ours, *baseline.default_variables.keys() - carried.keys()})
+    # An upload passes from version to version, and goes with the last one that uses it.
+    upload = files.uri if files.uploads else baseline.upload if _uses(fields, baseline.upload) else None
+    model = Model(version, fields, files, given(**{versions.UPLOAD_TAG: upload}))
     api.check("CreateModel", model.request)
     if fields.get("EnableNetworkIsolation"):
         isolation.check(account, files, environment)
     return model
+
+
+def _uses(model: Fields, upload: str | None) -> bool:
+    """Whether a model names any file of an upload, in whichever field."""
+    return upload is not None and upload.rstrip("/") in str(model["PrimaryContainer"])
 
 
 def _environment_of(fields: Fields) -> dict[str, str]:
@@ -101,10 +119,10 @@ def _environment_of(fields: Fields) -> dict[str, str]:
     return environment
 
 
-def remove_model(account: Account, owner: str, name: str, still_used: str = "") -> None:
-    """Delete a model of ours and its upload, unless that is where the model `still_used` lies."""
+def remove_model(account: Account, owner: str, name: str, successor: Model | None = None) -> None:
+    """Delete a model of ours, and its upload unless its `successor` still uses that."""
     model = account.find("sagemaker", "describe_model", ModelName=name)
     if model and versions.is_ours(owner, name, tags := versions.tags_of(account, model["ModelArn"])):
-        if _UPLOAD_TAG in tags and not still_used.startswith(tags[_UPLOAD_TAG].rstrip("/")):
-            uploads.remove(account, tags[_UPLOAD_TAG])
+        if (upload := tags.get(versions.UPLOAD_TAG)) and not (successor and _uses(successor.fields, upload)):
+            uploads.remove(account, upload)
         account.call("sagemaker", "delete_model", ModelName=name)

@@ -10,6 +10,7 @@ from typing import IO
 
 from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.aws.artifacts import Artifacts
+from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.errors import AwsError
 from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.models.adapter import BASE, Adapter
@@ -55,11 +56,12 @@ def _check_weights(artifacts: Artifacts, environment: Mapping[str, str]) -> None
 
 
 def _requirements(account: Account, artifacts: Artifacts) -> Iterator[tuple[object, bytes]]:
-    for source in artifacts.uploads.values():
+    for upload in artifacts.uploads.values():
+        source = upload.new_script if isinstance(upload, Repacked) else upload
         if isinstance(source, Path):
             with source.open("rb") as file:
                 yield source, _in_archive(file)
-        elif source.requirements:
+        elif source and source.requirements:
             yield Path(source.requirements).parent, Path(source.requirements).read_bytes()
     if artifacts.uri and not artifacts.uploads:
         try:

@@ -19,12 +19,15 @@ _OUR_NAMES = {"ModelName", "EndpointConfigName", "EndpointName", "TransformJobNa
 
 @dataclass(frozen=True)
 class Container:
+    """In an update, a model, image or role that is "" stays as it is."""
+
     model: str
     image: str
     role: str
     environment: Mapping[str, str] = field(default_factory=dict)
     code: str | None = None
     multi_model: bool = False
+    drops_code: bool = False
 
 
 @dataclass(frozen=True)

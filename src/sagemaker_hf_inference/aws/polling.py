@@ -29,7 +29,8 @@ def with_retries(read: Callable[[], _Result], name: str) -> _Result:
                 print(f"Trying again: {reason}", file=sys.stderr)
         pause()
     raise LostContactError(
-        f"Gave up watching {name}: {reason}\nIt was left as it is, and may be well. See `sagemaker-hf status {name}`."
+        f"Gave up watching {name}: {reason}\nIt was left as it is, and may be well. "
+        f"See `sagemaker-hf status {name}`, with the same --region."
     )
 
 

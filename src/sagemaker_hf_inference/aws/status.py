@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from sagemaker_hf_inference.aws import artifacts
 from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.endpoints import alarms, existing, guardrails
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
@@ -83,9 +84,8 @@ def _of_scaling(target: Target) -> Iterator[Fact]:
 
 def _of_model(model: Fields) -> Iterator[Fact]:
     for container in model.get("Containers") or [model.get("PrimaryContainer", {})]:
-        prefix = container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri")
         yield "Image", container.get("Image")
-        yield "Model", container.get("Environment", {}).get("HF_MODEL_ID") or container.get("ModelDataUrl") or prefix
+        yield "Model", container.get("Environment", {}).get("HF_MODEL_ID") or artifacts.uri_in(container)
     yield "VPC", ", ".join(name for names in model.get("VpcConfig", {}).values() for name in names)
     yield "Network isolation", model.get("EnableNetworkIsolation") and "on"
 

@@ -10,7 +10,7 @@ from sagemaker_hf_inference.settings import Settings, other_names
 MAX_VALUE_BYTES = 1024
 
 _MAX_TOTAL_BYTES = 32 * 1024
-_RECORD_TAG, _TAG_LENGTH = "sagemaker-hf:variables-", 256
+_DEFAULTS_TAG = "sagemaker-hf:default-variables"
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL", re.IGNORECASE)
 _SETTING_PREFIXES = ("SAGEMAKER_", "HF_", "MMS_")
 
@@ -21,28 +21,31 @@ def from_flags(env: Mapping[str, object] | None, **flags: str | None) -> dict[st
     return {name: str(value) for name, value in (env or {}).items()} | chosen
 
 
-def record(names: Collection[str]) -> dict[str, str]:
-    """Tags that list the variables which we set, so that the next update can tell them from those to carry over."""
-    text = ":".join(sorted(names))
-    starts = range(0, len(text) or 1, _TAG_LENGTH)
-    return {f"{_RECORD_TAG}{number:02}": text[start : start + _TAG_LENGTH] for number, start in enumerate(starts, 1)}
+def record(defaults: Collection[str]) -> dict[str, str]:
+    """A tag that lists the variables which came with the endpoint's kind, and so go with it."""
+    return {_DEFAULTS_TAG: ":".join(sorted(defaults))}
 
 
-def set_by_us(environment: Mapping[str, str], tags: Mapping[str, str], *, is_our_model: bool) -> set[str]:
-    """The names that `record` put in a model's tags.
-
-    A model of ours with no record is from a release that carried nothing over, so all its variables count.
-    """
-    parts = [value for key, value in sorted(tags.items()) if key.startswith(_RECORD_TAG)]
-    return set("".join(parts).split(":") if parts else environment if is_our_model else ())
+def recorded(tags: Mapping[str, str]) -> list[str] | None:
+    """The names that `record` put in a model's tags, if it did."""
+    return tags[_DEFAULTS_TAG].split(":") if _DEFAULTS_TAG in tags else None
 
 
-def carried_over(earlier: Mapping[str, str], given: Mapping[str, str], ours: Collection[str]) -> dict[str, str]:
-    """Others' variables, but for those that would override `given` or keep the earlier model in service."""
-    dropped = {*ours, "HF_MODEL_ID", *(other for name in given for other in other_names(name))}
-    if earlier.get("HF_MODEL_ID") != given.get("HF_MODEL_ID"):
-        dropped.add("HF_MODEL_REVISION")
+def carried_over(earlier: Mapping[str, str], given: Mapping[str, str], *, has_model: bool) -> dict[str, str]:
+    """The earlier variables, less those that would override `given` or that belong to a model which is replaced."""
+    dropped = {other for name in given for other in other_names(name)}
+    model_id = given.get("HF_MODEL_ID")
+    if (has_model or model_id) and model_id != earlier.get("HF_MODEL_ID"):
+        dropped |= {"HF_MODEL_ID", "HF_MODEL_REVISION"}
+        if model_id:  # trust in one repository's code is none in another's
+            dropped.add("HF_TRUST_REMOTE_CODE")
     return {name: value for name, value in earlier.items() if name not in dropped}
+
+
+def with_defaults(environment: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
+    """Add the defaults for settings that no variable gives."""
+    missing = {name: value for name, value in defaults.items() if environment.keys().isdisjoint(other_names(name))}
+    return {**missing, **environment}
 
 
 def check(environment: Mapping[str, str], settings: Settings) -> None:
@@ -54,7 +57,7 @@ def check(environment: Mapping[str, str], settings: Settings) -> None:
     if settings.api_key:
         raise AwsError(
             "With SAGEMAKER_HF_API_KEY every request would be refused, as SageMaker passes no Authorization header on. "
-            "IAM guards it there. Leave the variable out, or remove it with --unset env:SAGEMAKER_HF_API_KEY."
+            "IAM guards it there. Leave the variable out and, in an update, add --unset env:SAGEMAKER_HF_API_KEY."
         )
 
 

@@ -4,15 +4,32 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 from sagemaker_hf_inference.aws.account import Account
+from sagemaker_hf_inference.aws.uploads import Bucket
 from sagemaker_hf_inference.errors import AwsError
 
 OWNER_TAG = "sagemaker-hf:made-for"
+UPLOAD_TAG = "sagemaker-hf:upload"  # on a model: the files that go when no version uses them
+BUCKET_TAG = "sagemaker-hf:bucket"  # on a model: --bucket
+UNGUARDED_TAG = "sagemaker-hf:unguarded"  # on a configuration: the endpoint's last canary and alarms were unset
 
 _RESERVED_TAGS = ("sagemaker-hf:", "aws:")
 _NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 _VERSION = re.compile(r".+-\d{8}-\d{6}-[0-9a-f]{4}")
+
+
+@dataclass(frozen=True)
+class Version:
+    """One deployment or job: where it goes, and what its resources are called."""
+
+    account: Account
+    bucket: Bucket
+    owner: str  # the endpoint's name, or the start of the job's
+    name: str
+    scratch: Path
 
 
 def new_name(owner: str) -> str:

@@ -11,18 +11,20 @@ _KIND, _UPDATE = "Kind of endpoint", "Updates and roll-outs"
 
 
 def deploy(
-    model: common.Model,
     name: Annotated[str, Option(help="Of the endpoint. One that exists is updated in place.")],
-    role: Annotated[str, aws_flags.ROLE],
-    image: Annotated[str, aws_flags.IMAGE],
+    model: Annotated[
+        str | None, Argument(help=f"{common.MODEL_HELP} An update without it keeps the model.", show_default=False)
+    ] = None,
+    role: Annotated[str | None, aws_flags.ROLE] = None,
+    image: Annotated[str | None, aws_flags.IMAGE] = None,
     instance_type: aws_flags.InstanceType = None,
     min_instances: Annotated[
-        int | None, Option(help="0 needs --async.", show_default="1, or as it is", rich_help_panel=_KIND)
+        int | None, Option(help="0 needs --async.", show_default="1", rich_help_panel=_KIND)
     ] = None,
     max_instances: Annotated[int | None, Option(help="Scale with the load up to this.", rich_help_panel=_KIND)] = None,
     scaling_target: Annotated[
         float | None,
-        Option(help="Requests in progress on each instance.", show_default="8, or as it is", rich_help_panel=_KIND),
+        Option(help="Requests in progress on each instance.", show_default="8", rich_help_panel=_KIND),
     ] = None,
     volume_size: Annotated[
         int | None, Option(metavar="GB", help="Of each instance's disk.", rich_help_panel=_KIND)
@@ -32,7 +34,7 @@ def deploy(
         Option(
             metavar="SECONDS",
             help="For the container to load.",
-            show_default="1200, or as it is",
+            show_default="1200",
             rich_help_panel=_KIND,
         ),
     ] = None,
@@ -40,22 +42,25 @@ def deploy(
         int | None, Option(metavar="SECONDS", help="For the model to come from S3.", rich_help_panel=_KIND)
     ] = None,
     ami_version: aws_flags.AmiVersion = None,
-    serverless: Annotated[bool, Option("--serverless", rich_help_panel=_KIND)] = False,
-    memory: Annotated[int, Option(help="MB, if serverless.", rich_help_panel=_KIND)] = 4096,
-    max_concurrency: Annotated[int, Option(min=1, max=200, help="If serverless.", rich_help_panel=_KIND)] = 10,
+    serverless: Annotated[bool | None, Option("--serverless", rich_help_panel=_KIND)] = None,
+    memory: Annotated[int | None, Option(help="MB, if serverless.", show_default="4096", rich_help_panel=_KIND)] = None,
+    max_concurrency: Annotated[
+        int | None, Option(min=1, max=200, help="If serverless.", show_default="10", rich_help_panel=_KIND)
+    ] = None,
     asynchronous: Annotated[
-        bool, Option("--async", help="Queue requests; answer to S3.", rich_help_panel=_KIND)
-    ] = False,
+        bool | None, Option("--async", help="Queue requests; answer to S3.", rich_help_panel=_KIND)
+    ] = None,
     async_output: Annotated[
         str | None, Option(help="The s3:// prefix for those answers.", rich_help_panel=_KIND)
     ] = None,
     multi_model: Annotated[
-        bool, Option("--multi-model", help="MODEL holds many models.", rich_help_panel=_KIND)
-    ] = False,
+        bool | None, Option("--multi-model", help="MODEL holds many models.", rich_help_panel=_KIND)
+    ] = None,
     code: common.Code = None,
     revision: common.Revision = None,
     task: common.Task = None,
     server: aws_flags.Server = None,
+    engine: common.Engine = None,
     precision: common.Precision = None,
     env: aws_flags.Env = None,
     subnets: aws_flags.Subnets = None,
@@ -69,7 +74,7 @@ def deploy(
         list[str] | None,
         Option(
             metavar="SETTING",
-            help="Do not carry this over: vpc, kms-key, env:NAME, tag:KEY and so on. May be repeated.",
+            help="Remove this: code, task, async, vpc, env:NAME, tag:KEY and so on. May be repeated.",
             rich_help_panel=_UPDATE,
         ),
     ] = None,
@@ -113,7 +118,9 @@ def deploy(
 ) -> None:
     """Upload a model, create or update its SageMaker endpoint, and wait for it. A failure is taken back.
 
-    An update keeps the endpoint's network, encryption, capture, tags and autoscaling, and prints what it changes.
+    A new endpoint needs MODEL, --role, --image, and --instance-type or --serverless, and gets the defaults shown.
+
+    An update needs only --name. It keeps all that you leave out, and prints what it changes; --unset removes.
     """
     arguments: dict[str, Any] = dict(locals())
     from sagemaker_hf_inference.aws.endpoints.deploy import deploy as deploy_endpoint
@@ -123,13 +130,6 @@ def deploy(
     deploy_endpoint(**arguments)
     if dry_run:
         print("Nothing was done. To deploy, leave out --dry-run.", file=sys.stderr)
-        return
-    call = (
-        "boto3's invoke_endpoint_async"
-        if asynchronous or async_output
-        else f"`sagemaker-hf invoke --endpoint {name} TEXT`"
-    )
-    print(f"{name} is in service. Call it with {call}. It bills until `sagemaker-hf delete {name}`.")
 
 
 def delete(name: Annotated[str, Argument(help="Of the endpoint.")], region: aws_flags.Region = None) -> None:

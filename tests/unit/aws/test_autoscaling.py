@@ -54,7 +54,8 @@ def test_an_action_whose_time_has_passed_is_not_put_back_to_run_again(aws, model
     [
         ({"max_instances": 9}, (1, 9), ["busy"], 4),
         ({"max_instances": 2}, (1, 2), ["busy"], 2),
-        ({"min_instances": 5}, (5, 5), ["busy"], 5),
+        ({"min_instances": 5}, (5, 6), ["busy"], 5),
+        ({"min_instances": 7}, (7, 7), ["busy"], 7),
         ({"scaling_target": 3}, (1, 6), ["busy", "sagemaker-hf"], 4),
     ],
 )
@@ -65,6 +66,16 @@ def test_flags_leave_others_policies_and_schedules(aws, model, flags, bounds, po
     deploy(model, **USUAL, **flags)
     assert (scaling(aws)[0], list(scaling(aws)[1]), aws.sagemaker.count("reviews")) == (bounds, policies, count)
     assert list(aws.autoscaling.targets[resource]["schedules"]) == ["mornings"]
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "bounds"),
+    [({"max_instances": 4}, {"min_instances": 2}, (2, 4)), ({"min_instances": 3}, {"max_instances": 5}, (3, 5))],
+)
+def test_one_bound_leaves_the_other(aws, first, then, bounds):
+    deploy("an/id", **USUAL, **first)
+    deploy(name="reviews", **then)
+    assert (scaling(aws)[0], list(scaling(aws)[1])) == (bounds, ["sagemaker-hf"])
 
 
 def test_the_target_stays_until_it_is_unset(aws):
@@ -87,7 +98,14 @@ def test_the_target_goes_to_the_policy_that_has_our_metric(aws):
     assert {name: one[TRACKING]["TargetValue"] for name, one in scaling(aws)[1].items()} == {"renamed": 4}
 
 
-@pytest.mark.parametrize(("flags", "count"), [({"min_instances": 2}, 2), ({"unset": ["autoscaling"]}, 3)])
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ({"min_instances": 2, "max_instances": 2}, 2),
+        ({"min_instances": 2, "unset": ["autoscaling"]}, 2),
+        ({"unset": ["autoscaling"]}, 3),
+    ],
+)
 def test_a_fixed_number_of_instances_ends_it(aws, capsys, flags, count):
     deploy("an/id", **USUAL, max_instances=4)
     aws.sagemaker.resize("reviews", 3)
@@ -126,8 +144,8 @@ def test_zero_alone_means_up_to_one(aws):
 def test_going_back_to_real_time_changes_the_metric_and_needs_an_instance(aws):
     deploy("an/id", **USUAL, asynchronous=True, min_instances=0, max_instances=2, scaling_target=3)
     with pytest.raises(AwsError, match="scales to zero"):
-        deploy("an/id", **USUAL)
-    deploy("an/id", **USUAL, min_instances=1, max_instances=2)
+        deploy(name="reviews", unset=["async"])
+    deploy(name="reviews", unset=["async"], min_instances=1)
     (policy,) = scaling(aws)[1].values()
     assert policy[TRACKING].keys() & {"CustomizedMetricSpecification", "PredefinedMetricSpecification"} == {
         "PredefinedMetricSpecification"

@@ -31,7 +31,11 @@ def ours(aws, model):
 SCENARIOS = {
     "creation": (lambda *_: None, EVERYTHING | {"asynchronous": True, "min_instances": 0}),
     "another instance type": (theirs, EVERYTHING | {"instance_type": "ml.c5.large", "unset": ["tag:team"]}),
-    "the same instance type": (ours, EVERYTHING | {"min_instances": 1, "alarm_latency": 3, "scaling_target": 2}),
+    "the same instance type": (
+        ours,
+        EVERYTHING | {"min_instances": 1, "alarm_latency": 3, "scaling_target": 2, "unset": ["async"]},
+    ),
+    "the model kept": (ours, {"model": None, "name": "reviews", "image": "image:2"}),
 }
 
 
@@ -63,10 +67,10 @@ def outcome(aws):
 @pytest.mark.slow
 def test_a_failure_at_each_call_leaves_the_account_as_it_was(new_account, model, request_file, scenario, caplog):
     prepare, options = SCENARIOS[scenario]
-    options = options | {"test_request": request_file}
+    options = {"model": model} | options | {"test_request": request_file}
     prepare(aws := new_account(), model)
     aws.calls.clear()
-    deploy(model, **options)
+    deploy(**options)
     operations, changes, whole = aws.operations, aws.changes, outcome(aws)
     # From the old version's removal on, and for the test request's files, a failure is only a warning.
     is_cleanup = [
@@ -83,7 +87,7 @@ def test_a_failure_at_each_call_leaves_the_account_as_it_was(new_account, model,
         caplog.clear()
         fail_once(aws, number, when)
         try:
-            deploy(model, **options)
+            deploy(**options)
         except AwsError:
             assert aws.state() == before, (number, operation, when)
             assert "ERROR" not in caplog.text

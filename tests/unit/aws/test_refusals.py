@@ -96,13 +96,6 @@ def test_two_models_of_one_name(aws, model, tmp_path):
     assert aws.changes == []
 
 
-def test_code_for_many_models_of_which_one_is_an_archive(aws, model, tmp_path):
-    archive.pack(Path(model), tmp_path / "packed.tar.gz")
-    with pytest.raises(AwsError, match=r"--code cannot be added to the archive .*packed\.tar\.gz"):
-        deploy(str(tmp_path), **USUAL, multi_model=True, code=f"{model}/code")
-    assert aws.changes == []
-
-
 def test_a_test_request_that_could_not_be_rolled_back(aws, request_file):
     deploy("an/id", **SERVERLESS)
     aws.calls.clear()

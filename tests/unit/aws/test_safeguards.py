@@ -25,8 +25,17 @@ def test_a_canary_and_its_alarms_hold_for_later_updates_until_unset(aws):
     for flags in ({"canary": 25, "alarms": ["theirs"], "create_alarms": True}, {}):
         deploy("an/id", **TWO, **flags)
         assert guardrails(aws) == (canary, ["theirs", ERRORS, LATENCY])
-    deploy("an/id", **TWO, unset=["canary", "alarm"])
-    assert guardrails(aws) == (None, [])
+    for flags in ({"unset": ["canary", "alarm"]}, {}, {}):
+        deploy("an/id", **TWO, **flags)
+        assert guardrails(aws) == (None, [])
+
+
+def test_another_alarm_replaces_the_last_one_but_not_those_that_we_created(aws):
+    for name in ("first", "second"):
+        boto3.client("cloudwatch").put_metric_alarm(AlarmName=name, **ALARM)
+    deploy("an/id", **TWO, alarms=["first"], create_alarms=True)
+    deploy(name="reviews", alarms=["second"])
+    assert guardrails(aws)[1] == ["second", ERRORS, LATENCY]
 
 
 @pytest.mark.parametrize("flags", [{"alarms": ["theirs"]}, {"unset": ["canary"]}])

@@ -54,22 +54,6 @@ def test_all_that_we_were_not_told_to_change_carries_over_and_goes_on_doing_so(a
         assert boto3.client("s3").head_object(**place(made["PrimaryContainer"]["ModelDataUrl"]))["SSEKMSKeyId"] == KEY
 
 
-def test_variables_that_we_set_last_only_while_they_are_given(aws, model):
-    their_endpoint()
-    theirs, many = dict(environment(aws)), {f"A_LONG_NAME_OF_A_VARIABLE_{number}": "1" for number in range(40)}
-    deploy(model, **USUAL, precision="int8", env=many)
-    assert environment(aws) == theirs | many | {"SAGEMAKER_HF_PRECISION": "int8"}
-    deploy(model, **USUAL)
-    assert environment(aws) == theirs
-
-
-def test_a_model_from_the_last_release_has_only_our_variables(aws, model):
-    deploy(model, **USUAL, env={"A": "b"})
-    del aws.sagemaker.tags[aws.live()[2]["ModelArn"]]["sagemaker-hf:variables-01"]
-    deploy(model, **USUAL)
-    assert (environment(aws), len(aws.sagemaker.models)) == ({}, 1)
-
-
 def test_someones_copy_of_our_model_is_theirs(aws, model):
     their_endpoint(model={"Tags": [{"Key": "sagemaker-hf:made-for", "Value": "reviews"}]})
     deploy(model, **USUAL)
@@ -89,7 +73,10 @@ def test_no_carried_variable_keeps_the_old_model_or_beats_a_flag(aws, source, op
     their_endpoint(model=OPEN, container={"Environment": variables})
     deploy(source, **USUAL, **options)
     assert environment(aws) == expected
-    assert aws.live()[2]["PrimaryContainer"].get("ModelDataUrl") == (source if "s3:" in source else None)
+    assert aws.live()[2]["PrimaryContainer"].get("ModelDataUrl") == {
+        "new/id": None,
+        "old/id": "s3://theirs/m.tar.gz",
+    }.get(source, source)
 
 
 def test_flags_change_only_their_own_part(aws, model):
@@ -153,7 +140,7 @@ def test_an_asynchronous_endpoint_keeps_its_places_and_notifications(aws, model)
     }
     deploy(model, **USUAL, async_output="s3://new/")
     assert aws.live()[0]["AsyncInferenceConfig"]["OutputConfig"]["S3FailurePath"] == "s3://new/failures/"
-    deploy(model, **USUAL)
+    deploy(model, **USUAL, unset=["async"])
     assert "AsyncInferenceConfig" not in aws.live()[0] and "MMS_MAX_REQUEST_SIZE" not in environment(aws)
 
 

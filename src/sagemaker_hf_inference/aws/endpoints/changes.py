@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sagemaker_hf_inference.aws import variables
+from sagemaker_hf_inference.aws import artifacts, variables
+from sagemaker_hf_inference.aws.endpoints import unset
+from sagemaker_hf_inference.aws.endpoints.options import Options
 from sagemaker_hf_inference.aws.endpoints.plan import Plan
 from sagemaker_hf_inference.aws.endpoints.scaling import Scaling
 from sagemaker_hf_inference.aws.fields import Fields, given
@@ -12,7 +14,7 @@ from sagemaker_hf_inference.aws.fields import Fields, given
 _VARIABLES = "Model.PrimaryContainer.Environment"
 
 
-def lines(plan: Plan) -> Iterator[str]:
+def lines(plan: Plan, options: Options) -> Iterator[str]:
     """A line for each field that is added (+), removed (-) or changed (~), named as `--unset` takes it."""
     name, shown = plan.version.owner, plan.version.account.given_variables
     before = plan.before.resources | {"Autoscaling": _scaling_fields(plan.scaling_before)}
@@ -20,7 +22,14 @@ def lines(plan: Plan) -> Iterator[str]:
     found = list(_differences(before, after | {"Autoscaling": _scaling_fields(plan.scaling)}, "", shown))
     yield f"Changes to {name}:" if found else f"The settings of {name} stay the same; its instances are replaced."
     yield from (f"  {line}" for line in found)
-    if carried := sorted(plan.model.container.get("Environment", {}).keys() - {*plan.model.our_variables}):
+    if options.container.code:
+        yield f"Script: from {options.container.code}"
+    elif unset.CODE in options.unset:
+        yield "Script: not carried over"
+    elif options.container.model and plan.model.artifacts.uri not in (None, artifacts.uri_in(plan.before.container)):
+        yield "Script: the new model's own, if it has one"
+    earlier = plan.before.container.get("Environment", {}).items()
+    if carried := sorted(dict(earlier & plan.model.container.get("Environment", {}).items()).keys() - shown.keys()):
         yield f"Variables carried over: {', '.join(carried)}"
     if plan.alarms:
         yield f"Alarms: {', '.join(plan.alarms)}"

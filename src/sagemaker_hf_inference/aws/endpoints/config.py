@@ -2,8 +2,9 @@
 
 import re
 
+from sagemaker_hf_inference.aws import artifacts
 from sagemaker_hf_inference.aws.containers import Model
-from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS
+from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS, Existing
 from sagemaker_hf_inference.aws.endpoints.options import Hosting
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
@@ -13,6 +14,7 @@ from sagemaker_hf_inference.errors import AwsError
 
 DEFAULT_VARIANT = "AllTraffic"
 
+_SERVERLESS_SIZE = {"MemorySizeInMB": 4096, "MaxConcurrency": 10}
 _START_SECONDS = 1200  # room to download, install requirements and compile
 _ROUTING = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}  # the default, at random, queues behind long requests
 _CAPTURE = {
@@ -23,14 +25,24 @@ _CAPTURE = {
 }
 
 
-def plan(earlier: Fields, hosting: Hosting, controls: Controls, model: Model, instances: int) -> Fields:
-    config = merged(earlier, given(KmsKeyId=controls.kms_key, Tags=dict(controls.tags)))
+def plan(
+    before: Existing, kept: Fields, hosting: Hosting, controls: Controls, model: Model, count: int, *, is_new_kind: bool
+) -> Fields:
+    """`kept` is the earlier configuration, less what is unset.
+
+    Our defaults are for a new kind of endpoint and for what is unset. Else what the endpoint did without stays away.
+    """
+    config = merged(kept, given(KmsKeyId=controls.kms_key, Tags=dict(controls.tags)))
     variant = {"VariantName": DEFAULT_VARIANT} | config.get(VARIANT, {})
     if hosting.serverless:
-        size = {"MemorySizeInMB": hosting.memory, "MaxConcurrency": hosting.max_concurrency}
-        variant = merged(variant, given(ServerlessConfig=size, InferenceAmiVersion=controls.ami_version))
+        size = given(MemorySizeInMB=hosting.memory, MaxConcurrency=hosting.max_concurrency)
+        size = _SERVERLESS_SIZE | variant.get("ServerlessConfig", {}) | size
+        variant |= given(ServerlessConfig=size, InferenceAmiVersion=controls.ami_version)
     else:
-        variant = _on_instances(variant, hosting, controls, model.container["Image"], instances)
+        defaults = _defaults(before, hosting, model.container["Image"], is_new_kind=is_new_kind)
+        variant = defaults | _on_instances(variant, hosting, controls, count)
+        if is_new_kind and hosting.asynchronous and variant.get("RoutingConfig") == _ROUTING:
+            del variant["RoutingConfig"]
     config[VARIANT] = variant
 
     # What is new gets the endpoint's key. What was there keeps its own, unless --kms-key is given.
@@ -43,23 +55,35 @@ def plan(earlier: Fields, hosting: Hosting, controls: Controls, model: Model, in
     queue = config.pop("AsyncInferenceConfig", {})
     if hosting.asynchronous:
         output = queue.get("OutputConfig", inherited_key) | given_key
-        config["AsyncInferenceConfig"] = queue | {"OutputConfig": _with_places(output, hosting.async_output, model)}
+        if is_new_kind or "S3OutputPath" not in output:
+            output = _with_places(output, hosting.async_output, model)
+        config["AsyncInferenceConfig"] = queue | {"OutputConfig": output}
     return config
 
 
-def _on_instances(variant: Fields, hosting: Hosting, controls: Controls, image: str, count: int) -> Fields:
+def _defaults(before: Existing, hosting: Hosting, image: str, *, is_new_kind: bool) -> Fields:
     instance = Instance(str(hosting.instance_type))
-    variant = merged(variant, {"ServerlessConfig": None})
-    if Instance(variant.get("InstanceType", "")).family != instance.family:
-        variant.pop("InferenceAmiVersion", None)
-    defaults = given(
-        ContainerStartupHealthCheckTimeoutInSeconds=_START_SECONDS, InferenceAmiVersion=instance.endpoint_ami(image)
-    )
+    defaults: Fields = {"ContainerStartupHealthCheckTimeoutInSeconds": _START_SECONDS}
     # An asynchronous instance takes its own work from a queue, and SageMaker routes by the model where there are many.
     if not (hosting.asynchronous or hosting.multi_model):
         defaults["RoutingConfig"] = _ROUTING
-    elif hosting.asynchronous and variant.get("RoutingConfig") == _ROUTING:
-        del variant["RoutingConfig"]
+    defaults = {name: value for name, value in defaults.items() if is_new_kind or name in before.variant}
+    # The host's driver is the exception, as another image or GPU may not start without it.
+    is_same = (image, instance.family) == (before.container.get("Image"), _family(before.variant))
+    if not is_same or "InferenceAmiVersion" in before.variant:
+        defaults |= given(InferenceAmiVersion=instance.endpoint_ami(image))
+    return defaults
+
+
+def _family(variant: Fields) -> str:
+    return Instance(variant.get("InstanceType", "")).family
+
+
+def _on_instances(variant: Fields, hosting: Hosting, controls: Controls, count: int) -> Fields:
+    instance = Instance(str(hosting.instance_type))
+    variant = merged(variant, {"ServerlessConfig": None})
+    if _family(variant) != instance.family:
+        variant.pop("InferenceAmiVersion", None)
     chosen = given(
         InstanceType=instance.type,
         InitialInstanceCount=count,
@@ -68,7 +92,7 @@ def _on_instances(variant: Fields, hosting: Hosting, controls: Controls, image: 
         ContainerStartupHealthCheckTimeoutInSeconds=hosting.startup_timeout,
         ModelDataDownloadTimeoutInSeconds=hosting.download_timeout,
     )
-    return defaults | variant | chosen
+    return variant | chosen
 
 
 def _with_places(output: Fields, given_answers: str | None, model: Model) -> Fields:
@@ -93,13 +117,14 @@ def check(config: Fields, model: Model) -> None:
         _check_serverless(config, model)
         return
     instance = Instance(variant.get("InstanceType", ""))
-    if instance.has_gpu and model.container.get("Mode") == "MultiModel":
+    if instance.has_gpu and artifacts.is_multi_model(model.container):
         raise AwsError(
             "On a GPU, SageMaker runs a multi-model endpoint only with Triton's image. Choose a CPU instance type."
         )
     if instance.has_local_storage and "VolumeSizeInGB" in variant:
         raise AwsError(
-            f"The disk of {instance.type} has a fixed size. Leave out --volume-size, or add --unset volume-size."
+            f"The disk of {instance.type} has a fixed size. "
+            "Leave out --volume-size and, in an update, add --unset volume-size."
         )
 
 
@@ -112,9 +137,9 @@ def _check_serverless(config: Fields, model: Model) -> None:
     if "DataCaptureConfig" in config:
         raise AwsError("A serverless endpoint cannot have data capture. Give --instance-type instead.")
     if "InferenceAmiVersion" in variant:
-        raise AwsError("A serverless endpoint cannot have --ami-version.")
+        raise AwsError("A serverless endpoint cannot have --ami-version. Leave it out.")
     if "ModelDataSource" in model.container:
         raise AwsError("A serverless endpoint cannot have its model in an S3 prefix. Give a .tar.gz or a folder.")
     size = variant["ServerlessConfig"]
     if size.get("ProvisionedConcurrency", 0) > size["MaxConcurrency"]:
-        raise AwsError("--max-concurrency must not be below the endpoint's provisioned concurrency.")
+        raise AwsError(f"--max-concurrency must be {size['ProvisionedConcurrency']} or more, which is provisioned.")

@@ -30,10 +30,12 @@ def delete(name: str, *, region: str | None = None) -> None:
     remove_version(account, name, endpoint["EndpointConfigName"])
 
 
-def remove_version(account: Account, endpoint: str, config_name: str, still_used: str = "") -> None:
-    """Delete a configuration of ours, with its model."""
+def remove_version(
+    account: Account, endpoint: str, config_name: str, successor: containers.Model | None = None
+) -> None:
+    """Delete a configuration of ours, with its model, but nothing that the model's `successor` uses."""
     config = account.find("sagemaker", "describe_endpoint_config", EndpointConfigName=config_name)
     if config and versions.is_ours(endpoint, config_name, versions.tags_of(account, config["EndpointConfigArn"])):
         for variant in config["ProductionVariants"]:
-            containers.remove_model(account, endpoint, variant["ModelName"], still_used)
+            containers.remove_model(account, endpoint, variant["ModelName"], successor)
         account.call("sagemaker", "delete_endpoint_config", EndpointConfigName=config_name)

@@ -1,11 +1,11 @@
 """Read an endpoint as the requests that would create it, which is what an update starts from."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from sagemaker_hf_inference.aws import api, polling, variables, versions
+from sagemaker_hf_inference.aws import api, polling, versions
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.errors import AwsError
@@ -24,7 +24,8 @@ class Existing:
 
     description: Fields = field(default_factory=dict)
     resources: dict[str, Fields] = field(default_factory=lambda: {name: {} for name in RESOURCES})
-    our_variables: Collection[str] = ()
+    own_tags: dict[str, str] = field(default_factory=dict)  # all those of its model, if we made that
+    is_ours: bool = False  # whether we created the endpoint itself
 
     def __bool__(self) -> bool:
         return bool(self.description)
@@ -32,6 +33,10 @@ class Existing:
     @property
     def variant(self) -> Fields:
         return self.resources["EndpointConfig"].get(VARIANT, {})
+
+    @property
+    def container(self) -> Fields:
+        return self.resources["Model"].get("PrimaryContainer", {})
 
     @property
     def instances(self) -> int:
@@ -80,15 +85,16 @@ def read(account: Account, name: str) -> Existing:
 
     config[VARIANT] = merged(config[VARIANT][0], {"ModelName": None})
     config = merged(config, _live_capture(endpoint, config))
-    guardrails = given(DeploymentConfig=endpoint.get("LastDeploymentConfig"))
+    # An update that names no canary or alarm may leave those of the one before it in the description.
+    is_unguarded = versions.UNGUARDED_TAG in config_tags
+    guardrails = given(DeploymentConfig=None if is_unguarded else endpoint.get("LastDeploymentConfig"))
     resources = {
-        "Model": _as_created("Model", merged(model, {"Containers": None, "PrimaryContainer": container}), model_tags),
+        "Model": _as_created("Model", model | {"Containers": None, "PrimaryContainer": container}, model_tags),
         "EndpointConfig": _as_created("EndpointConfig", config, config_tags),
         "Endpoint": _as_created("Endpoint", guardrails, endpoint_tags),
     }
-    is_ours = versions.is_ours(name, model["ModelName"], model_tags)
-    ours = variables.set_by_us(container.get("Environment", {}), model_tags, is_our_model=is_ours)
-    return Existing(endpoint, resources, ours)
+    own_tags = model_tags if versions.is_ours(name, model["ModelName"], model_tags) else {}
+    return Existing(endpoint, resources, own_tags, endpoint_tags.get(versions.OWNER_TAG) == name)
 
 
 def _as_created(resource: str, description: Fields, tags: dict[str, str]) -> Fields:
@@ -132,7 +138,8 @@ def _only_container(name: str, model: Fields) -> Fields:
         raise _unsupported(name, "several containers")
     if containers[0].get("ModelPackageName"):
         raise _unsupported(name, "a model package")
-    return containers[0]
+    # A description may give an archive's place in both forms, where a request takes one.
+    return merged(containers[0], {"ModelDataSource": None} if containers[0].get("ModelDataUrl") else {})
 
 
 def _unsupported(name: str, what: str) -> AwsError:

@@ -13,9 +13,15 @@ from sagemaker_hf_inference.errors import AwsError
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 300  # after each shift; our alarms take three minutes to fire
+_WITHOUT = (
+    "To deploy without automatic rollback, leave out --alarm, --canary and --create-alarms, "
+    "and add --unset alarm --unset canary."
+)
 
 
-def plan(earlier: Fields, safeguards: Safeguards, created_alarms: Collection[str], *, ends_canary: bool) -> Fields:
+def plan(
+    endpoint: str, earlier: Fields, safeguards: Safeguards, created_alarms: Collection[str], *, ends_canary: bool
+) -> Fields:
     """SageMaker's DeploymentConfig. The last one carries over, as a team's rule for this endpoint."""
     config = dict(earlier)
     needs_wait = safeguards.alarms or (ends_canary and alarm_names(config))
@@ -26,7 +32,9 @@ def plan(earlier: Fields, safeguards: Safeguards, created_alarms: Collection[str
         config = _blue_green(config, {"Type": "ALL_AT_ONCE"})
     if not config:
         return {}
-    watched = dict.fromkeys([*(safeguards.alarms or alarm_names(config)), *created_alarms])
+    # --alarm replaces the alarms that it gave before, and not those of --create-alarms.
+    kept = [name for name in alarm_names(config) if not safeguards.alarms or name in alarms.all_names(endpoint)]
+    watched = dict.fromkeys([*safeguards.alarms, *kept, *created_alarms])
     rollback = given(Alarms=[{"AlarmName": name} for name in watched])
     return merged(config, {"AutoRollbackConfiguration": rollback or None})
 
@@ -47,13 +55,14 @@ def alarm_names(config: Fields) -> list[str]:
 
 
 def check(config: Fields, safeguards: Safeguards, variant: Fields, *, is_update: bool) -> None:
-    if safeguards.canary and not alarm_names(config):
-        raise AwsError("--canary needs an alarm to roll back on. Add --alarm NAME or --create-alarms.")
     is_unsupported = "ServerlessConfig" in variant or Instance(variant.get("InstanceType", "")).family == "inf1"
     if is_unsupported and (safeguards.canary or safeguards.alarms):
         raise AwsError(
-            "SageMaker has no canaries or automatic rollback for serverless and inf1 endpoints. Use --test-request."
+            "SageMaker has no canaries or automatic rollback for serverless and inf1 endpoints. "
+            "Use --test-request in place of --canary and --alarm."
         )
+    if safeguards.canary and not alarm_names(config):
+        raise AwsError("--canary needs an alarm to roll back on. Add --alarm NAME or --create-alarms.")
     shift = config.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {})
     if is_update and shift.get("Type") == "CANARY" and variant.get("InitialInstanceCount") == 1:
         logger.warning("A canary may be half of the instances at most, so with one SageMaker may refuse it")
@@ -65,9 +74,9 @@ def check_alarms(account: Account, config: Fields, to_be_created: Collection[str
     found = alarms.describe_either_kind(account, names, to_be_created)
     for name in [] if account.is_offline else names:
         if name not in found and name not in to_be_created:
-            raise AwsError(f"There is no alarm {name!r} in {account.region}. Name another, or add --unset alarm.")
-        if is_update and found.get(name, {}).get("StateValue") == "ALARM":
             raise AwsError(
-                f"The alarm {name!r} is firing, so SageMaker would roll the update back. "
-                "To deploy without automatic rollback, give --unset alarm --unset canary in place of the alarms."
+                f"There is no alarm {name!r} in {account.region}. Name one that exists with --alarm and, in an update, "
+                f"add --unset alarm. {_WITHOUT}"
             )
+        if is_update and found.get(name, {}).get("StateValue") == "ALARM":
+            raise AwsError(f"The alarm {name!r} is firing, so SageMaker would roll the update back. {_WITHOUT}")

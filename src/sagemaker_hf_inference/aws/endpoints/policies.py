@@ -26,15 +26,21 @@ _WAKE_POLICY = {
 }
 
 
+def with_both_bounds(hosting: Hosting, earlier: Scaling | None, running: int) -> Hosting:
+    """Where one bound is given, add the other: the endpoint's own, moved as far as it must be."""
+    low, high = hosting.min_instances, hosting.max_instances
+    if low is None and high is not None:
+        low = min(earlier.min_instances if earlier else max(running, 1), high)
+    elif low is not None and high is None:
+        high = max(earlier.max_instances if earlier else 0, low) or max(running, 1)
+    return replace(hosting, min_instances=low, max_instances=high)
+
+
 def bounds(hosting: Hosting, earlier: Scaling | None) -> tuple[int, int] | None:
     """The fewest and the most instances, if anything sets them."""
-    if not hosting.has_bounds:
-        return (earlier.min_instances, earlier.max_instances) if earlier else None
-    low, high = hosting.min_instances, hosting.max_instances
-    if low is None:
-        assert high
-        return min(earlier.min_instances if earlier else 1, high), high
-    return low, high or low or (earlier.max_instances if earlier else 0) or 1
+    if hosting.min_instances is not None and hosting.max_instances is not None:
+        return hosting.min_instances, hosting.max_instances
+    return (earlier.min_instances, earlier.max_instances) if earlier else None
 
 
 def instance_count(hosting: Hosting, earlier: Scaling | None, running: int) -> int:
@@ -43,9 +49,9 @@ def instance_count(hosting: Hosting, earlier: Scaling | None, running: int) -> i
     return max(1, low, min(running, high))
 
 
-def is_fixed(hosting: Hosting, earlier: Scaling | None) -> bool:
+def is_fixed(hosting: Hosting) -> bool:
     """Whether the options ask for one number of instances."""
-    return hosting.has_bounds and len(set(bounds(hosting, earlier) or ())) == 1
+    return hosting.has_bounds and hosting.min_instances == hosting.max_instances
 
 
 def has_wake_policy(scaling: Scaling | None) -> bool:
@@ -58,21 +64,21 @@ def plan(
     """The autoscaling that the endpoint is to have, or None for a fixed number of instances."""
     limits = bounds(hosting, earlier)
     has_others = earlier is not None and bool(earlier.schedules or earlier.policies.keys() - {TRACKING, WAKE})
-    if not limits or (is_fixed(hosting, earlier) and not has_others):
+    if not limits or (is_fixed(hosting) and not has_others):
         if hosting.scaling_target:
-            raise AwsError("--scaling-target needs autoscaling. Add --max-instances.")
+            raise AwsError("--scaling-target needs autoscaling. Give a --max-instances above the number of instances.")
         return None
     low, high = limits
     if Instance(str(hosting.instance_type)).is_burstable:
         raise AwsError(
             f"{hosting.instance_type} is burstable, and SageMaker cannot scale those. Choose another instance type, "
-            "or a fixed number of instances with --unset autoscaling."
+            "or leave out the flags for scaling and, in an update, add --unset autoscaling."
         )
     if low == 0 and was_asynchronous and not hosting.asynchronous:
-        raise AwsError(f"{endpoint} scales to zero, which needs --async. Add that, or --min-instances 1.")
+        raise AwsError(f"{endpoint} scales to zero, which only an asynchronous endpoint can. Add --min-instances 1.")
     scaling = replace(earlier or Scaling(low, high), min_instances=low, max_instances=high)
     policies = dict(scaling.policies)
-    metric = _metric(endpoint, asynchronous=hosting.asynchronous)
+    metric = _metric(endpoint, asynchronous=bool(hosting.asynchronous))
     if TRACKING in policies and hosting.asynchronous != was_asynchronous:
         without_metric = dict.fromkeys([_PREDEFINED_METRIC, _CUSTOM_METRIC])
         policies[TRACKING] = merged(policies[TRACKING], {_CONFIGURATION: without_metric | metric})

@@ -130,7 +130,7 @@ class Rollout:
         try:
             if policies.has_wake_policy(plan.scaling_before) and not policies.has_wake_policy(plan.scaling):
                 alarms.remove(self._account, [alarms.name_of(self._name, "wake")])
-            remove_version(self._account, self._name, old, still_used=plan.model.artifacts.uri or "")
+            remove_version(self._account, self._name, old, plan.model)
         except AwsError as error:
             logger.warning("The update is done, but the version before it was not removed. %s", error)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from sagemaker_hf_inference.aws import invocation, polling, uploads
 from sagemaker_hf_inference.aws.account import Account, CallError, pause, translated_errors
 from sagemaker_hf_inference.aws.container_logs import printable
-from sagemaker_hf_inference.aws.containers import Version
 from sagemaker_hf_inference.aws.endpoints.options import Hosting, Safeguards
 from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.undo import Undo
+from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.errors import AwsError, InferenceError
@@ -46,10 +46,10 @@ class SmokeTest:
             raise AwsError(f"--test-request must be a file with a request's body: {error}.") from None
         if not body:
             raise AwsError(f"{file} is empty. Put a request's body in it.")
-        if hosting.multi_model != bool(safeguards.target_model):
-            raise AwsError(
-                "With --multi-model, and only then, --test-request needs a --target-model, such as one.tar.gz."
-            )
+        if hosting.multi_model and not safeguards.target_model:
+            raise AwsError("On a multi-model endpoint, --test-request needs a --target-model, such as one.tar.gz.")
+        if safeguards.target_model and not hosting.multi_model:
+            raise AwsError("--target-model is only for a multi-model endpoint. Leave it out.")
         key = f"sagemaker-hf/{version.owner}/test-requests/{version.name}"
         uri = version.bucket.uri(key) if hosting.asynchronous else None
         return cls(version, file, body, safeguards.target_model, uri)
