@@ -8,6 +8,7 @@ import transformers
 
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.testing import Client
 from tests.support import models
 from tests.support.clients import client_for
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
@@ -134,12 +135,6 @@ ADVICE = {
         ("/v1/chat/completions", CHAT | {"min_tokens": 1}, "Leave it out", {"min_tokens": None}),
         ("/v1/chat/completions", CHAT | {"top_pp": 1}, "Correct it to 'top_p'", {"top_pp": None, "top_p": 1}),
         ("/v1/chat/completions", CHAT | TOOL | {"tool_choice": "any"}, "must be none, auto", {"tool_choice": "none"}),
-        (
-            "/v1/chat/completions",
-            CHAT | {"response_format": "json"},
-            "json_object",
-            {"response_format": {"type": "json_object"}},
-        ),
         ("/v1/completions", PROMPT | {"top_logprobs": 2}, '"logprobs" is that', {"top_logprobs": None, "logprobs": 2}),
         (
             "/v1/completions",
@@ -262,3 +257,10 @@ def test_a_summary_of_twelve_tokens_is_that_of_generate(load):
 def test_languages_that_a_model_would_pass_over_are_refused(load):
     service = load(models.from_hub(models.SEQ2SEQ), HF_TASK="translation", **ON_TORCH)
     assert follow(service, "The house is small.", tgt_lang="fr") == [{"translation_text": "Das Haus ist kleine."}]
+
+
+def test_the_response_format_that_is_advised_gets_an_answer(tmp_path):
+    with Client(models.tiny_writer("LlamaForCausalLM", tmp_path), engine="torch") as client:
+        refusal = client.request("POST", "/v1/chat/completions", CHAT | {"response_format": "json"}).json()
+        advised = json.loads(re.search(r"must be (\{.*?\})", refusal["error"]["message"])[1])
+        assert client.request("POST", "/v1/chat/completions", CHAT | {"response_format": advised}).status_code == 200

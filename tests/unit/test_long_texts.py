@@ -242,6 +242,13 @@ def test_windows_count_against_the_limits(load, tmp_path, variable, value):
     assert (response.status, f"SAGEMAKER_HF_MAX_{variable}".encode() in response.body) == (413, True)
 
 
+@pytest.mark.parametrize("case", ["text-classification", "token-classification", "fill-mask"])
+def test_a_long_sample_still_checks_an_engine(load, tmp_path, case):
+    (tmp_path / "samples.txt").write_text(f"[MASK] {LONG}\n" + "".join(f"[MASK] {n}\n" for n in range(99)))
+    service = load_case(load, case, tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "samples.txt"))
+    assert service.ask("[MASK]")
+
+
 def test_windows_are_refused_where_they_would_be_passed_over(load, tmp_path):
     script = "def predict_fn(data, model): return model(data['inputs'], **data['parameters'])"
     service = load_case(load, "zero-shot-classification", models.with_script(tmp_path, script))

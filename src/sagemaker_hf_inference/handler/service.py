@@ -69,7 +69,8 @@ class HandlerService:
                         request.body, exchange.content_type, self.settings, fields, takes_files=takes_files
                     )
                     is_default = not self._has_own_prediction
-                    exchange.split(with_outside_parameters(decoded, exchange, self.task, is_default=is_default))
+                    decoded = with_outside_parameters(decoded, exchange, self.task, is_default=is_default)
+                    exchange.split(decoded if is_default else decoded.for_script())
             except InferenceError as error:
                 exchange.error = error
         # Reading many is work that must be pausable, and overlapped hooks start in their own threads.

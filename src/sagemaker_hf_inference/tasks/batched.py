@@ -82,6 +82,10 @@ class BatchedTask(Task, ABC):
         """Like `plan`, but also for the inputs that a family of tasks has in common."""
         return self.plan(call)
 
+    def plan_sample(self, call: Call) -> Plan:
+        """Like `plan`, for rows that only check an engine."""
+        return self.plan(call)
+
     def suits_engine(self, call: Call) -> bool:
         """Whether a call is planned. The pipeline answers any other by itself."""
         return True
@@ -123,7 +127,7 @@ class BatchedTask(Task, ABC):
         self.engine = self.original_engine(built_in)
         try:
             self.measure_outputs(built_in)
-            plans = (self.plan(self.read(data, Budget(self.settings))) for data in options.samples)
+            plans = (self.plan_sample(self.read(data, Budget(self.settings))) for data in options.samples)
             return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
         except InferenceError as error:
             return without_own_samples(built_in, options, StartupError(f"A sample does not fit the task. {error}"))

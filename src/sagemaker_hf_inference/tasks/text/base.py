@@ -3,6 +3,7 @@
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +50,10 @@ class TextTask(BatchedTask, ABC):
         if has_token_ids(call.inputs):
             return plan_for_ids(call, self, self.limit, self.model.model.config)
         return self.plan(call)
+
+    def plan_sample(self, call: Call) -> Plan:
+        """A part of a long text checks an engine as well as all of it."""
+        return self.plan(replace(call, parameters={"truncation": True} | call.parameters))
 
     def tensors(self) -> dict[str, dict[str, int]]:
         return tensors_of(self.engine) if self.batches else {}
