@@ -84,6 +84,7 @@ def test_a_row_with_a_columns_name_in_it_is_no_header(readers, place):
         "kind,part\nquestion,context\nanswer,title\n",
         "good\nbad\ninputs\nfine\n",
         "March\n\ntext\ngood\n",
+        "# Exported: today\ntext\ngood\n",
     ],
 )
 def test_what_could_be_a_row_is_never_dropped_as_a_title(readers, place, text):
@@ -97,6 +98,7 @@ def test_what_could_be_a_row_is_never_dropped_as_a_title(readers, place, text):
     [
         "March\nid,text\n1,a\n2,b\n",
         "March,\n,\nid,text\n1,a\n2,b\n",
+        "Shop\nReviews\nMarch\nDraft\nid,text\n1,a\n2,b\n",
         "March,\ntext,label\na,x\nb,y\n",
         "March,\n,\ntext,note\na,\nb,\n",
         "Reviews, March\n\nid,text,lang\n1,a,en\n2,b,de\n",

@@ -19,10 +19,10 @@ def loose_name(name: str) -> str:
 class WithoutColumns(dict[Any, Any]):
     """What was read of a CSV. Asking it for another of the CSV's columns is an error, and never gives a default."""
 
-    def __init__(self, value: dict[Any, Any], withheld: dict[str, str]) -> None:
-        """`withheld` has each column by its loose name."""
+    def __init__(self, value: dict[Any, Any], withheld: dict[str, str] | None = None) -> None:
+        """`withheld` has each column by its loose name. Libraries leave it out, as they copy a dict by its type."""
         super().__init__(value)
-        self._withheld = withheld
+        self._withheld = withheld or {}
 
     def _check(self, key: object) -> None:
         if isinstance(key, str) and not super().__contains__(key) and (name := self._withheld.get(loose_name(key))):

@@ -7,7 +7,7 @@ from itertools import islice
 from statistics import median_low
 
 from sagemaker_hf_inference.codecs.columns import normal_name
-from sagemaker_hf_inference.codecs.csv_rows import is_blank, lines_of, split_rows, whole_lines, width_of
+from sagemaker_hf_inference.codecs.csv_rows import lines_of, split_rows, whole_lines, width_of
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.settings import Settings
 
@@ -36,6 +36,8 @@ class _Row:
     line: int
     cells: list[str]
     follows_blank: bool
+    width: int  # up to its last filled cell
+    filled: int
 
 
 def find_header(text: str, wanted: Wanted, settings: Settings, delimiters: Sequence[str] = DELIMITERS) -> Header:
@@ -67,9 +69,9 @@ def find_header(text: str, wanted: Wanted, settings: Settings, delimiters: Seque
 def _filled_rows(text: str, delimiter: str) -> Iterator[_Row]:
     follows_blank = False
     for line, cells in split_rows(lines_of(text), delimiter, strict=False):
-        if not (blank := is_blank(cells)):
-            yield _Row(line, cells, follows_blank)
-        follows_blank = blank
+        if filled := sum(bool(cell.strip()) for cell in cells):
+            yield _Row(line, cells, follows_blank, width_of(cells), filled)
+        follows_blank = not filled
 
 
 def _chosen(
@@ -82,7 +84,9 @@ def _chosen(
         if _starts_with_number(header):
             if not position:
                 doubts.append(f"If line {header.line} is the header, give its first column a name that is no number.")
-        elif not position or (_are_titles(rows, position) and not _has_other_delimiter(heads, header.delimiter)):
+        elif not position or (
+            _are_titles(rows, position, header) and not _has_other_delimiter(heads, header.delimiter)
+        ):
             return header
         elif _may_be_header(rows, position, is_named=bool(settings.csv_column) or "inputs" in header.columns):
             doubts.append(f"If line {header.line} is the header, remove the lines above it, which could be rows.")
@@ -99,7 +103,7 @@ def _chosen(
     return Header(0, ",", [], {"inputs": 0})
 
 
-def _are_titles(rows: list[_Row], position: int) -> bool:
+def _are_titles(rows: list[_Row], position: int, found: Header) -> bool:
     """Whether no row above this one can be a row of its table, or the header of that table.
 
     Each must be narrower than it, and have two of three signs: a single cell, fewer cells than the usual row below,
@@ -107,16 +111,21 @@ def _are_titles(rows: list[_Row], position: int) -> bool:
     """
     above, header, below = rows[:position], rows[position], rows[position + 1 :]
     length = median_low([len(row.cells) for row in below] or [0])
-    width = median_low([width_of(row.cells) for row in below] or [0])
+    width = median_low([row.width for row in below] or [0])
 
-    def is_title(cells: list[str]) -> bool:
-        is_lone = sum(bool(cell.strip()) for cell in cells) == 1
-        is_short = len(cells) < length or width_of(cells) < width
-        if header.follows_blank or cells[0].startswith("#"):
-            return is_lone or is_short
-        return is_lone and is_short and position <= _MAX_ADJOINING_TITLES
+    def is_title(row: _Row) -> bool:
+        is_short = len(row.cells) < length or row.width < width
+        if header.follows_blank or _is_comment(row):
+            return row.filled == 1 or is_short
+        # Many lone cells in the input's column are rather texts whose other columns are empty.
+        is_among_texts = row.width - 1 in found.columns.values() and position > _MAX_ADJOINING_TITLES
+        return row.filled == 1 and is_short and not is_among_texts
 
-    return length > 1 and all(width_of(row.cells) < width_of(header.cells) and is_title(row.cells) for row in above)
+    return length > 1 and all(row.width < header.width and is_title(row) for row in above)
+
+
+def _is_comment(row: _Row) -> bool:
+    return row.cells[0].startswith("#")
 
 
 def _has_other_delimiter(heads: dict[str, list[_Row]], delimiter: str) -> bool:
@@ -127,8 +136,8 @@ def _has_other_delimiter(heads: dict[str, list[_Row]], delimiter: str) -> bool:
 
 def _may_be_header(rows: list[_Row], position: int, *, is_named: bool) -> bool:
     """Whether a row with a column's name in it is in doubt. "text" on a line among other texts is just a text."""
-    if width_of(rows[position].cells) == 1:
-        return is_named or rows[position].follows_blank
+    if rows[position].width == 1:
+        return is_named or rows[position].follows_blank or all(map(_is_comment, rows[:position]))
     return median_low([len(row.cells) for row in rows[position + 1 :]] or [0]) > 1
 
 
@@ -165,7 +174,7 @@ def _why_not_one_column(text: str, delimiters: Sequence[str], settings: Settings
         # Writers quote a comma in a text but not a semicolon or a tab, so those must part most rows to count.
         prose = delimiter == ";" and len(rows) == 1 and "; " in text
         if wide and (delimiter == "," or (2 * len(wide) > len(rows) and not prose)):
-            row = next((row for row in wide if width_of(row.cells) > 1), wide[0])
+            row = next((row for row in wide if row.width > 1), wide[0])
             found = f": {_quoted(row.cells)}" if all(map(_could_be_name, row.cells)) else ""
             return f"The CSV has no known header, and line {row.line} has {len(row.cells)} columns{found}."
     return None

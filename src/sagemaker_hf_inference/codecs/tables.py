@@ -94,7 +94,10 @@ class TableFile:
         except LookupError:
             raise StartupError(f"The encoding {self.encoding!r} is unknown. Give one such as cp1252.") from None
         except InferenceError as error:
-            raise StartupError(f"{self.path}: {error}".replace("SAGEMAKER_HF_CSV_COLUMN", "--column")) from None
+            reason = str(error).replace("SAGEMAKER_HF_CSV_COLUMN", "--column")
+            if self.path.suffix.lower() == ".xlsx":
+                reason = reason.replace("he CSV", "he sheet")
+            raise StartupError(f"{self.path}: {reason}") from None
 
     def _lines(self) -> Generator[str, None, None]:
         with self.path.open("rb") as raw, io.TextIOWrapper(raw, self.encoding, newline="") as file:
