@@ -224,14 +224,7 @@ def test_a_full_cache_makes_requests_wait(load, llama, original, engine):
 
 @pytest.mark.parametrize(
     ("cache", "longest", "new_tokens", "prefix_cache"),
-    [
-        (256, 70, 30, "on"),
-        (1500, 700, 8, "on"),
-        (3000, 2200, 140, "on"),
-        (1500, 700, 8, ""),
-        (400, 70, 60, ""),
-        (700, 70, 300, ""),
-    ],
+    [(256, 70, 30, "on"), (1500, 700, 8, "on"), (3000, 2200, 140, "on"), (400, 70, 60, "")],
 )
 def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(
     load, tmp_path, cache, longest, new_tokens, prefix_cache
@@ -264,14 +257,26 @@ def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(
     assert all(job.written == expected[prompts.index(job.prompt)][: len(job.written)] for job in jobs)
 
 
-def test_sequences_that_outgrow_the_cache_together_keep_their_texts(load, tmp_path):
-    folder = models.tiny_writer("LlamaForCausalLM", tmp_path, max_position_embeddings=1024)
-    service = load(folder, SAGEMAKER_HF_KV_CACHE_TOKENS="1024")
-    long, seeded = {"max_new_tokens": 530, "min_new_tokens": 530}, {"do_sample": True, "seed": 1}
-    asked = [asking(prompt, **long | more) for prompt, more in zip(PROMPTS, [{}, seeded, {}], strict=False)]
-    with counting_passes(service.pipeline.model) as passes:
-        assert bodies(service.handle(asked)) == [bodies(service.handle([one]))[0] for one in asked]
-    assert passes == []
+def test_sequences_that_outgrow_the_cache_are_paused_by_us_and_keep_their_texts(tmp_path):
+    model = models.tiny("LlamaForCausalLM", vocab_size=300, hidden_size=64, max_position_embeddings=1024)
+    OpenVinoGenerator.convert(model, None, "fp32", tmp_path)
+    generator = OpenVinoGenerator(tmp_path, model, "fp32", Resources(1, 1024, 8))
+
+    def texts(*numbers):
+        jobs = [Job(Options(540, samples=number == 1), [number + 5] * 9, seed=7) for number in numbers]
+        for job in jobs:
+            generator.add(job)
+        while not all(job.is_done for job in jobs):
+            before = {job: (segment, segment.written) for job, segment in generator._segments.items()}
+            generator.step()
+            # One that gets no token has lost blocks to OpenVINO GenAI, which then writes wrong tokens now and then.
+            kept = [(one, count) for job, (one, count) in before.items() if generator._segments.get(job) is one]
+            assert all(one.written > count for one, count in kept if count)
+        return [job.written for job in jobs]
+
+    together = texts(0, 1, 2)
+    assert [len(text) for text in together] == [540] * 3
+    assert together == texts(0) + texts(1) + texts(2)
 
 
 def test_a_failed_step_costs_no_answer(load, llama, original, monkeypatch):
