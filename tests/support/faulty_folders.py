@@ -48,6 +48,26 @@ def _own_class(folder):
     edit_json(folder / "config.json", architectures=["MyClassifier"], auto_map=own)
 
 
+def _own_namesake(folder):
+    """Its class has the name of one of transformers', and gives the opposite scores."""
+    models.tiny("BertForSequenceClassification", folder)
+    (folder / "mine.py").write_text(
+        "import transformers\n"
+        "class BertForSequenceClassification(transformers.BertForSequenceClassification):\n"
+        "    def forward(self, input_ids, attention_mask=None, **others):\n"
+        "        outputs = super().forward(input_ids, attention_mask, **others)\n"
+        "        outputs.logits = -outputs.logits\n"
+        "        return outputs\n"
+    )
+    own = {"AutoModelForSequenceClassification": "mine.BertForSequenceClassification"}
+    edit_json(folder / "config.json", auto_map=own)
+
+
+def _own_tokenizer(folder):
+    models.tiny("BertForSequenceClassification", folder)
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "mine.BertTokenizerFast"]})
+
+
 def _own_generate(folder):
     writer()(folder)
     (folder / "custom_generate").mkdir()
@@ -68,6 +88,7 @@ def _no_setfit_head(folder):
 def _no_base(folder):
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "./runs/gone"}')
+    (folder / "adapter_model.safetensors").touch()
 
 
 def _with_ngrams(folder):
@@ -90,6 +111,8 @@ FAULTS = {
     "another task's head": (_saved("BertForSequenceClassification"), "token-classification", "Correct the task"),
     "weights with no place": (_with_distances, "", r"has no place for: .*distance_embedding"),
     "a class of its own": (_own_class, "text-classification", "HF_TRUST_REMOTE_CODE=true"),
+    "a class of its own with a stock name": (_own_namesake, "", "HF_TRUST_REMOTE_CODE=true"),
+    "a tokenizer of its own with a stock name": (_own_tokenizer, "", "HF_TRUST_REMOTE_CODE=true"),
     "a generate of its own": (_own_generate, "", "HF_TRUST_REMOTE_CODE=true"),
     "no pooling folder": (_no_pooling_folder, "", r"1_Pooling/config\.json is missing"),
     "no SetFit head": (_no_setfit_head, "", r"model_head\.pkl is missing"),

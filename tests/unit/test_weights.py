@@ -9,7 +9,7 @@ import transformers
 
 from sagemaker_hf_inference.errors import StartupError
 from tests.support import models
-from tests.support.faulty_folders import FAULTS, edit_weights
+from tests.support.faulty_folders import FAULTS, edit_json, edit_weights
 from tests.support.media import in_base64, picture, tone
 from tests.support.services import close_to
 
@@ -62,6 +62,23 @@ def test_with_trust_a_models_own_generate_writes_the_answer(load, tmp_path):
     FAULTS["a generate of its own"][0](tmp_path)
     answer = load(tmp_path, HF_TRUST_REMOTE_CODE="true").ask("a day", return_full_text=False)
     assert answer[0]["generated_text"].strip() == "a day"
+
+
+def test_a_models_own_class_with_a_stock_name_runs_with_trust_and_the_stock_one_without_auto_map(load, tmp_path):
+    FAULTS["a class of its own with a stock name"][0](tmp_path)
+    logits = models.tiny("BertForSequenceClassification")(**models.tokenizer()("A day.", return_tensors="pt")).logits
+    (own,) = load(tmp_path, HF_TRUST_REMOTE_CODE="true", **ON_TORCH).ask("A day.")
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["auto_map"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (stock,) = load(tmp_path, **ON_TORCH).ask("A day.")
+    assert (own["label"], stock["label"]) == (f"LABEL_{logits.argmin()}", f"LABEL_{logits.argmax()}")
+
+
+def test_an_own_class_for_another_task_needs_no_trust(load, tmp_path):
+    models.tiny("BertForSequenceClassification", tmp_path)
+    edit_json(tmp_path / "config.json", auto_map={"AutoModelForMaskedLM": "mine.Filler"})
+    assert load(tmp_path, **ON_TORCH).ask("A day.")
 
 
 def test_an_onnx_models_own_tokenizer_runs_only_with_trust(load, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.patching.generators import generators_within
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_out_of_memory
-from sagemaker_hf_inference.handler import acceleration, script
+from sagemaker_hf_inference.handler import acceleration, script, training_mode
 from sagemaker_hf_inference.handler.compat import aliases, torchserve, transformers4
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import facts_of
@@ -25,7 +25,7 @@ from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import catalogue, compat, guards
+from sagemaker_hf_inference.tasks import catalogue, compat, guards, weights
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.compat.vocabularies import NoVocabularyError
 from sagemaker_hf_inference.tasks.generation.base import Generation
@@ -56,10 +56,11 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     guards.install(model, settings, has_gpu=options.has_gpu)
     script.enter(model)
     hooks, asks_overlap, knows_chat = Hooks(), False, False
+    incomplete = weights.Incomplete()
     if model.script:
         aliases.install()
         transformers4.install()
-        with _blaming(f"Importing {model.script}"):
+        with _blaming(f"Importing {model.script}"), incomplete.collecting():
             module = script.import_script(model.script, model.sources)
             hooks = _hooks_in(module, Path(model.folder), context, settings)
         asks_overlap = asks_batched_hooks(module, settings) and not hooks.predict_batch
@@ -72,10 +73,17 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     )
     # Only now, as a script may set what CUDA reads as it starts.
     options = acceleration.current = _with_usable_gpu(options, settings, context)
+    own_model = None
     if hooks.load:
-        with _blaming(hooks.load.name):
+        with _blaming(hooks.load.name), incomplete.collecting():
             own_model = hooks.load(model.folder, context=context)
         _require_prediction(own_model, hooks)
+    modules = list(dict.fromkeys([module, *script.own_modules()])) if model.script else []
+    namespaces = list(map(vars, modules))
+    with _blaming("Checking the script's models"):
+        weights.require_trained([*incomplete.models(), own_model, *namespaces], settings, from_script=True)
+        training_mode.require_eval(own_model, modules, hooks.load.name if hooks.load else None)
+    if hooks.load:
         with _blaming(f"Preparing what {hooks.load.name} returned"):
             transformers4.finish_loading(own_model)
             task = catalogue.for_own_model(own_model, settings, options, predicts=not _own_prediction(hooks))
@@ -86,7 +94,6 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
-    namespaces = [vars(one) for one in dict.fromkeys([module, *script.own_modules()])] if model.script else []
     description = _describe(model, hooks, task, knows_chat=knows_chat)
     if model.script and not description.batches:
         _settle_overlap(description, hooks, task, namespaces, is_asked=options.batches_hooks)

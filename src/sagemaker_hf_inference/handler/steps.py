@@ -18,7 +18,7 @@ from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.messages import Description, Usage
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import UserModelError
-from sagemaker_hf_inference.tasks.guards import caller
+from sagemaker_hf_inference.tasks.guards import caller, layers
 from sagemaker_hf_inference.threads import Interrupted
 from sagemaker_hf_inference.waiting import Pausable, Result
 
@@ -42,11 +42,13 @@ class Step:
     def __enter__(self) -> None:
         self._steps.context.request_processor, caller.current = self._processors, self._caller
         self._caller.thread = threading.current_thread()
+        layers.steps += self._steps.has_script
         self._token, self._started = logs.request_id.set(self._log_id), time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Add up the time, and give any failure its status. sys.exit() in a hook must not end the worker either."""
         self._add_time(self._started)
+        layers.steps -= self._steps.has_script
         try:
             raise_if_interrupted()
             if isinstance(error, Interrupted):
@@ -85,6 +87,7 @@ class Steps:
 
     def __init__(self, description: Description, settings: Settings, context: Context) -> None:
         self._description, self.settings, self.context = description, settings, context
+        self.has_script = description.script is not None
 
     def __call__(self, name: str, *exchanges: Exchange) -> Step:
         return Step(self, name, exchanges)

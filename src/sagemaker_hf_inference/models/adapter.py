@@ -1,7 +1,9 @@
 """A folder as peft saves it: an adapter, and the name of the model that it goes on."""
 
+import os
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sagemaker_hf_inference.errors import StartupError
@@ -10,6 +12,7 @@ from sagemaker_hf_inference.settings import Settings
 
 CONFIG = "adapter_config.json"
 BASE = "base"  # the folder in which an adapter may bring its base along
+_IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 
 
 @dataclass(frozen=True)
@@ -25,30 +28,35 @@ class Adapter:
     def base_name(self) -> str:
         return str(self.config.get("base_model_name_or_path") or "")
 
+    @property
+    def has_whole_weights(self) -> bool:
+        return _has_model(self.folder)
+
     def local_base(self) -> Path | None:
-        """The base's folder, if it is on this machine. A relative name is from wherever the training ran."""
-        named = Path(self.base_name).expanduser()
+        """The base's folder, if it is on this machine. Its name is from wherever the training ran."""
         places = [self.folder / BASE]
         if self.base_name:
-            places += [start / named for start in (self.folder, *self.folder.parents[:2])]
-        return next(filter(_is_whole_model, map(Path.resolve, places)), None)
+            places += [start / os.path.expanduser(self.base_name) for start in (self.folder, *self.folder.parents[:2])]
+            places.append(self.folder / PureWindowsPath(self.base_name).name)  # which splits at either slash
+        return next((one.resolve() for one in places if _has_model(one) and not (one / CONFIG).exists()), None)
 
     def fetch_base(self, settings: Settings) -> Path:
         from sagemaker_hf_inference.models import hub
         from sagemaker_hf_inference.models.source import require_hub_id
 
+        name, revision = self.base_name, self.config.get("revision")
+        if cached := _IN_HUB_CACHE.search(name):
+            name, revision = cached[1].replace("--", "/"), cached[2]
         try:
-            own = replace(settings, revision=self.config.get("revision"))
-            return self.local_base() or hub.download(require_hub_id(self.base_name), own)
+            return self.local_base() or hub.download(require_hub_id(name), replace(settings, revision=revision))
         except StartupError as error:
             raise StartupError(
                 f"{self.folder} holds an adapter for {self.base_name or 'a model that it does not name'}. {error}\n"
-                f"Save that model in {self.folder / BASE}, or correct base_model_name_or_path in {CONFIG}. "
-                f"If the folder's own weights have the adapter merged in, remove {CONFIG}.",
+                f"Save that model in {self.folder / BASE}, or correct base_model_name_or_path in {CONFIG}.",
                 error.status,
             ) from None
 
 
-def _is_whole_model(folder: Path) -> bool:
-    """Whether a folder holds a base model. A config.json is not enough, as other programs have those too."""
-    return (folder / "config.json").is_file() and bool(torch_weights(folder)) and not (folder / CONFIG).exists()
+def _has_model(folder: Path) -> bool:
+    """Whether a folder has a whole model. A config.json is not enough, as other programs have those too."""
+    return os.path.isfile(folder / "config.json") and bool(torch_weights(folder))

@@ -6,22 +6,24 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.patching.discovery import models_within
+from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import on_neuron, spreading, weights
+from sagemaker_hf_inference.tasks import on_neuron, spreading
 from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model, runs_on_neuron
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media import base as media
 from sagemaker_hf_inference.tasks.media import batched as batched_media
 from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, video, vision
-from sagemaker_hf_inference.tasks.merging import merged_folder
+from sagemaker_hf_inference.tasks.merging import open_adapter
 from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
-from sagemaker_hf_inference.tasks.pipelines import load_pipeline
+from sagemaker_hf_inference.tasks.pipelines import load_pipeline, preprocessors_for, require_own_code
 from sagemaker_hf_inference.tasks.text import classification, tables, tokens
 from sagemaker_hf_inference.tasks.text.sentence_library import load_in_library
 from sagemaker_hf_inference.tasks.text.sentence_models import PIPELINES, sentence_task
@@ -62,9 +64,12 @@ _CALLED: dict[str, type[Task]] = {
 
 
 def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is_from_hub: bool) -> Task:
+    unmerged = None
     if adapter := Adapter.of(folder):
-        folder = merged_folder(adapter, settings, options)
+        folder, unmerged = open_adapter(adapter, settings, options)
         options = replace(options, folder=folder)
+        if unmerged is not None:
+            options = _for_unmerged(folder, options)
     is_on_neuron = runs_on_neuron(folder, options)
     if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
         ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
@@ -80,29 +85,47 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
     if task_class and layout and (obstacle := layout.obstacle()):
         if is_on_neuron:
             raise on_neuron.refusal(f"This sentence-transformers model, as {obstacle},")
-        model = load_in_library(layout, settings, options)
+        # The library puts an adapter on its base by itself.
+        model = load_in_library(Layout(adapter.folder) if adapter and unmerged else layout, settings, options)
+        for encoder in models_within(model):
+            require_own_code(encoder, layout.encoder_folder, settings)
     else:
-        model = _pipeline(PIPELINES[layout.kind] if layout else name, Layout(folder).encoder_folder, settings, options)
+        kind = PIPELINES[layout.kind] if layout else name
+        model = _pipeline(kind, Layout(folder).encoder_folder, settings, options, unmerged)
         task_class = task_class or _task_class(model)
     task = task_class(name, model, settings)
     task.prepare(options)
     return task
 
 
-def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
+def _for_unmerged(folder: Path, options: EngineOptions) -> EngineOptions:
+    """Keep an adapter that is not merged on torch, and its calls apart: peft changes the model during each."""
+    if runs_on_neuron(folder, options):
+        raise on_neuron.refusal("An adapter that cannot be merged")
+    if not select.allows(options.choice, "torch") or options.choice.precision == "int8":
+        raise StartupError(
+            "This adapter cannot be merged, so it runs only on torch. Leave out --engine and --precision."
+        )
+    return replace(options, choice=replace(options.choice, engine="torch"), overlaps=False, batches_hooks=False)
+
+
+def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions, loaded: Any) -> Any:
+    device = 0 if spreading.uses_gpu(options) else -1
+    if loaded is not None:
+        is_placed = getattr(loaded, "hf_device_map", None) or getattr(loaded, "is_quantized", False)
+        parts = preprocessors_for(task, folder)
+        return load_pipeline(task, folder, settings, model=loaded, device=None if is_placed else device, **parts)
     if exported := exported_pipeline(task, folder, settings, options):
         return exported
     if spreading.must_spread(folder, options):
         pipeline = load_pipeline(task, folder, settings, device_map="auto")
         spreading.require_all_on_gpus(pipeline.model)
         return pipeline
-    device = 0 if spreading.uses_gpu(options) else -1
     return load_pipeline(task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device)
 
 
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
     """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
-    weights.require_trained(model, settings, from_script=True)
     task_class = _task_class(model, may_batch=predicts)
     name = canonical(model.task) if task_class is not Task else None
     task = task_class(name, model, settings, is_ours=False)

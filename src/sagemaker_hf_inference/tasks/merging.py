@@ -1,9 +1,11 @@
-"""Merge a peft adapter into its base, as a plain folder, so that every task and engine applies."""
+"""Merge a peft adapter into its base where that keeps its answers, so that every task and engine applies."""
 
+import gc
 import logging
 import shutil
 import tempfile
 import warnings
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,159 +13,153 @@ from typing import Any
 from filelock import FileLock
 
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.logs import listed
+from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_out_of_memory
+from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
-from sagemaker_hf_inference.models.files import read_settings, torch_weights
-from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
+from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import weights
-from sagemaker_hf_inference.tasks.generation.overlap import fits_in_fp32
-from sagemaker_hf_inference.tasks.pipelines import needing_trust
+from sagemaker_hf_inference.tasks import spreading, weights_beside
+from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted
 
 logger = logging.getLogger(__name__)
 
-_AUTO_CLASSES = {
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
-_HEADS = ("classifier", "score", "classifier.out_proj", "classification_head.out_proj")
-_EMBEDDINGS = ("embed_tokens", "word_embeddings", "wte", "shared", "embed_in")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "*.spm", "chat_template.*")
-_OTHER_FILES = ("*processor*.json", "*.py")
+_OTHER_FILES = ("*processor*.json", "*.py", "custom_generate")
 _NOT_LINKED = (".safetensors", ".bin", ".h5", ".onnx", ".index.json", CONFIG)
-_IN_A_SCRIPT = "Load it with peft in a load_fn."
+_BASE_LINK = ".base"  # in the folder of an adapter that is not merged
+_MERGED_UNCHECKED = ("LORA", "IA3")  # also into a model that reads no text, which cannot be tried
+_DRIFT_IN_FP32, _DRIFT_IN_HALF = 1e-4, 0.05  # as a share of the largest output
 
 
-def merged_folder(adapter: Adapter, settings: Settings, options: EngineOptions) -> Path:
-    """The merged model, which lasts as long as this version is served."""
+def open_adapter(adapter: Adapter, settings: Settings, options: EngineOptions) -> tuple[Path, Any]:
+    """A folder to serve, which lasts as long as this version, and the model if that has no merged weights."""
     if not find_spec("peft"):
         raise MissingExtraError("A folder with an adapter", "torch")
+    if not any(adapter.folder.glob("adapter_model.*")):  # peft would look for them on the Hub
+        raise StartupError(
+            f"{adapter.folder} has no adapter_model.safetensors. Save the adapter again. "
+            f"If the folder's own weights have the adapter merged in, remove {CONFIG}."
+        )
     folder = (options.scratch or Path(tempfile.mkdtemp(prefix="adapter-", dir=options.cache))) / "merged"
     with FileLock(folder.with_suffix(".lock")):  # one worker merges for all
         if not folder.exists():
-            base = adapter.fetch_base(settings)
-            draft = folder.with_suffix(".draft")
-            logger.info("Merging the adapter into %s", adapter.base_name or base)
+            _write(folder, adapter, settings)
+    if torch_weights(folder):
+        return folder, None
+    import transformers
+
+    base = (folder / _BASE_LINK).resolve()
+    placement = {"device_map": "auto"} if spreading.must_spread(base, options) else {}
+    model = for_pipeline(load_adapted(adapter, base, settings, **placement))
+    if placement:
+        spreading.require_all_on_gpus(model)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return folder, model
+
+
+def _write(folder: Path, adapter: Adapter, settings: Settings) -> None:
+    draft, own = folder.with_suffix(".draft"), folder.with_suffix(".own")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        base = adapter.fetch_base(settings)
+    except StartupError:
+        if not adapter.has_whole_weights:
+            raise
+        base = weights_beside.link_into(own, adapter)
+    logger.info("Putting the adapter on %s", "the weights beside it" if base == own else base)
+    loaded = [load_adapted(adapter, base, settings)]  # in a list, so that `_merge` can let go of it
+    if base != own:
+        weights_beside.require_same_base(adapter, loaded[0])
+    if base == own and weights_beside.have_it_merged_in(adapter, loaded[0]):
+        logger.info("Those weights have the adapter merged in already, and are served as they are")
+        weights_beside.link_into(draft, adapter)
+    else:
+        model = loaded[0].get_base_model()
+        config = model.config.from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
+        del model
+        if obstacle := _merge(loaded, draft):
+            logger.info("The adapter runs unmerged, on torch, as %s", obstacle)
             shutil.rmtree(draft, ignore_errors=True)
-            with needing_trust(base, settings):
-                _merge(adapter, base, settings).save_pretrained(draft)
-            _link_other_files(adapter.folder, base, draft)
-            draft.rename(folder)
-    return folder
+            config.save_pretrained(draft)
+            (draft / _BASE_LINK).symlink_to(base)
+        gc.collect()  # which is off during start-up
+    _link_other_files(adapter.folder, base, draft)
+    draft.rename(folder)
 
 
-def _merge(adapter: Adapter, base: Path, settings: Settings) -> Any:
-    import peft
-
-    config = peft.PeftConfig.from_pretrained(adapter.folder)
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise StartupError(f"The adapter in {adapter.folder} is of a kind that cannot be merged. {_IN_A_SCRIPT}")
-    if not any(adapter.folder.glob("adapter_model.*")):  # peft would look for them on the Hub
-        raise StartupError(f"{adapter.folder} has no adapter_model.safetensors. Save the adapter again.")
-    saved = peft.load_peft_weights(str(adapter.folder), device="cpu")
-    model = _base_model(adapter, base, {name: tuple(one.shape) for name, one in saved.items()}, settings)
-    config.task_type = config.task_type if _task_type(adapter) in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS") else None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # what they say is checked here
-        wrapped = peft.get_peft_model(model, config)
-        try:
-            report = peft.set_peft_model_state_dict(wrapped, saved)
-        except (KeyError, RuntimeError) as error:
-            raise _mismatch_error(adapter, str(error)[:500]) from None
-        missing = [name for name in report.missing_keys if "default" in name.split(".")]
-        if names := missing or report.unexpected_keys:
-            raise _mismatch_error(adapter, f"{'it lacks' if missing else 'there is no place for'} {listed(names)}")
-        model = wrapped.merge_and_unload(safe_merge=True)
-    weights.require_trained(model, settings)
-    _require_same_base(adapter, model, list(saved))
-    if (output := model.get_output_embeddings()) is not None and getattr(model.config, "tie_word_embeddings", False):
-        # Loading would tie them again, though the adapter may have its own of either.
-        model.config.tie_word_embeddings = bool(model.get_input_embeddings().weight.equal(output.weight))
-    return model
-
-
-def _require_same_base(adapter: Adapter, merged: Any, adapted: list[str]) -> None:
-    """Refuse full weights beside an adapter unless they are its base, merged or not, since they go unused."""
-    from transformers.modeling_utils import load_state_dict
-
-    ours = merged.state_dict()
-    for file in torch_weights(adapter.folder):
-        for name, own in load_state_dict(str(file)).items():
-            layer = f"base_model.model.{name.rpartition('.')[0]}."
-            is_comparable = name in ours and not any(one.startswith(layer) for one in adapted)
-            if is_comparable and not own.equal(ours[name].to(own.dtype)):
-                raise StartupError(
-                    f"{adapter.folder} has an adapter for {adapter.base_name}, and another model's weights. If it goes "
-                    f"on those, move them and their config.json to {BASE}/. If they have it merged in, remove {CONFIG}."
-                )
+def _merge(loaded: list[Any], folder: Path) -> str | None:
+    """Save the merged model, or say why it would not answer as the adapter does."""
+    adapted = loaded.pop()
+    model = adapted.get_base_model()
+    if acts_outside_layers(adapted):
+        return "it works on the prompt"
+    if getattr(model, "is_quantized", False):
+        return "its base is quantized"
+    expected = _trial_output(model)
+    if expected is None and adapted.active_peft_config.peft_type not in _MERGED_UNCHECKED:
+        return "merging its kind cannot be checked on this model"
+    if _untie(adapted) and model.config.is_encoder_decoder:  # whose config cannot say which parts are still tied
+        return "it changes one use of a tied weight"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = adapted.merge_and_unload(safe_merge=True)
+        _note_ties(model)
+        model.save_pretrained(folder)
+        if expected is None:
+            return None
+        model_class, dtype = type(model), model.dtype
+        del adapted, model
+        gc.collect()
+        keywords = {"torch_dtype" if is_transformers_before(4, 56) else "dtype": dtype}
+        actual = _trial_output(model_class.from_pretrained(folder, **keywords))
+    except Exception as error:  # each kind of adapter that cannot be merged has an error of its own for that
+        if isinstance(error, OSError) or is_out_of_memory(error):
+            raise
+        return f"peft cannot merge it ({error})"
+    drift = (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
+    is_same = drift <= (_DRIFT_IN_FP32 if dtype.itemsize >= 4 else _DRIFT_IN_HALF)
+    return None if is_same else "merging changes its answers"
 
 
-def _base_model(adapter: Adapter, base: Path, shapes: dict[str, tuple[int, ...]], settings: Settings) -> Any:
-    """The base with the head that the adapter was trained with, whose size only its weights tell."""
-    import transformers
-
-    trust = {"trust_remote_code": settings.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(base, **trust)
-    own = read_settings(adapter.folder / "config.json")
-    labels = _rows_of(shapes, _HEADS)
-    if own.get("id2label"):
-        config.id2label = {int(index): name for index, name in own["id2label"].items()}
-        config.label2id = {name: index for index, name in config.id2label.items()}
-    if labels and labels != config.num_labels:
-        config.num_labels = labels
-    config.update({name: own[name] for name in ("problem_type", "pad_token_id") if own.get(name) is not None})
-    loader = getattr(transformers, _class_for(adapter, config))
-    model = loader.from_pretrained(base, config=config, dtype="auto", ignore_mismatched_sizes=bool(labels), **trust)
-    if (tokens := _rows_of(shapes, _EMBEDDINGS)) and tokens != len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(tokens, mean_resizing=False)
-    # In half precision, small changes would be rounded away in the sum.
-    return model.float() if fits_in_fp32(model) and not _has_gpu() else model
-
-
-def _class_for(adapter: Adapter, config: Any) -> str:
-    import transformers
-
-    kind = _task_type(adapter)
-    saved_as = (config.architectures or [""])[0]
-    named = (adapter.config.get("auto_mapping") or {}).get("base_model_class")
-    if named and hasattr(transformers, named):
-        return named
-    is_for_more_than_text = kind in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and saved_as.endswith("ForConditionalGeneration")
-    if kind in _AUTO_CLASSES and not is_for_more_than_text and not named:
-        return _AUTO_CLASSES[kind]
-    if named or not hasattr(transformers, saved_as or "-"):
-        raise StartupError(f"The adapter in {adapter.folder} is for a class that transformers lacks. {_IN_A_SCRIPT}")
-    return saved_as
-
-
-def _task_type(adapter: Adapter) -> str | None:
-    if (layout := Layout(adapter.folder)).modules:
-        return "SEQ_CLS" if layout.kind == CROSS_ENCODER else "FEATURE_EXTRACTION"
-    return adapter.config.get("task_type")
-
-
-def _rows_of(shapes: dict[str, tuple[int, ...]], layers: tuple[str, ...]) -> int | None:
-    """The number of rows in the saved weight of one of these layers: a head's labels, or an embedding's tokens."""
-    endings = tuple(f".{layer}{wrapped}.weight" for layer in layers for wrapped in ("", ".base_layer"))
-    return next((shape[0] for name, shape in shapes.items() if name.endswith(endings)), None)
-
-
-def _has_gpu() -> bool:
+def _trial_output(model: Any) -> Any:
+    """The model's first output for a few tokens, or None if it reads something else."""
     import torch
 
-    return torch.cuda.is_available()
+    if model.main_input_name != "input_ids":
+        return None
+    ends = getattr(model.config, "eos_token_id", None)  # where BART's classifier reads
+    ids = torch.tensor([[*range(5, 12), ends if isinstance(ends, int) else 12]])
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
+    try:
+        with torch.no_grad():
+            return model(**inputs)[0].float()
+    except (ValueError, TypeError, AttributeError, IndexError):  # it needs more, as CLIP needs a picture
+        return None
 
 
-def _mismatch_error(adapter: Adapter, reason: str) -> StartupError:
-    return StartupError(
-        f"The adapter in {adapter.folder} does not fit {adapter.base_name}: {reason}. "
-        "Correct base_model_name_or_path and task_type in adapter_config.json, or save the adapter again."
-    )
+def _untie(adapted: Any) -> bool:
+    """Give each adapted layer a weight of its own, as merging would change all who share it. Says if any did."""
+    import torch
+
+    holders = [one for one in adapted.modules() if isinstance(vars(one)["_parameters"].get("weight"), torch.Tensor)]
+    uses = Counter(id(one.weight) for one in holders)
+    layers = {one.get_base_layer() for one in adapted.modules() if hasattr(one, "get_base_layer")}
+    tied = [one for one in holders if one in layers and uses[id(one.weight)] > 1]
+    for layer in tied:
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    return bool(tied)
+
+
+def _note_ties(model: Any) -> None:
+    """Keep loading from tying the input and output embeddings again, if they now differ."""
+    if (output := model.get_output_embeddings()) is None:
+        return
+    if not (embeddings := model.get_input_embeddings()).weight.equal(output.weight):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    elif getattr(model.config, "tie_word_embeddings", False):
+        output.weight = embeddings.weight
 
 
 def _link_other_files(own: Path, base: Path, merged: Path) -> None:

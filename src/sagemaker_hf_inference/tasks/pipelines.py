@@ -1,7 +1,7 @@
 """Load a task's pipeline from a folder."""
 
 import difflib
-import logging
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,12 +10,13 @@ from typing import Any
 
 from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.libraries import is_transformers_before
-from sagemaker_hf_inference.models.files import read_json, torch_weights
+from sagemaker_hf_inference.models.files import read_json, read_settings, torch_weights
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import ngrams, weights
 
-logger = logging.getLogger(__name__)
+_PREPROCESSORS = ("tokenizer", "feature_extractor", "image_processor", "processor")
+_PREPROCESSOR_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow: bool = False, **keywords: Any) -> Any:
@@ -50,9 +51,22 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
         keywords["trust_remote_code"] = settings.trust_remote_code
     with needing_trust(folder, settings):
         pipeline = pipelines.pipeline(task, model, **keywords)
-    _require_own_code(pipeline.model, config, folder, settings)
+    require_own_code(pipeline.model, folder, settings)
     weights.require_trained(pipeline, settings)
     return pipeline
+
+
+def preprocessors_for(task: str, folder: Path) -> dict[str, Any]:
+    """Where a task's pipeline finds its tokenizer and the like, which it does not look for beside a loaded model."""
+    from transformers import pipelines
+
+    try:
+        pipeline_class = pipelines.check_task(task)[1]["impl"]
+    except KeyError:  # which `load_pipeline` explains
+        return {}
+    if isinstance(pipeline_class, str):
+        pipeline_class = pkgutil.resolve_name(pipeline_class)
+    return {one: str(folder) for one in _PREPROCESSORS if getattr(pipeline_class, f"_load_{one}", False) is not False}
 
 
 def _unknown_task(task: str, known: list[str]) -> StartupError:
@@ -88,22 +102,27 @@ def trust_refusal(folder: Path) -> StartupError:
     )
 
 
-def _require_own_code(model: Any, config: dict[str, Any], folder: Path, settings: Settings) -> None:
-    """Refuse or warn if a model's own class went unused. Without trust, transformers silently takes a stock one."""
-    import transformers
-
-    own = {
-        str(path).rpartition(".")[2]
-        for name, path in config.get("auto_map", {}).items()
-        if name.startswith("AutoModel")
-    }
-    if not own or settings.trust_remote_code or hasattr(model, "stored_engine"):
+def require_own_code(model: Any, folder: Path, settings: Settings) -> None:
+    """Refuse a stock class that stands in for a model's own. Without trust, transformers takes one and says nothing."""
+    if settings.trust_remote_code:
         return
-    saved_as = (config.get("architectures") or [""])[0]
-    if saved_as in own and not hasattr(transformers, saved_as):
-        raise trust_refusal(folder)
-    logger.warning(
-        "The model comes with code of its own, and runs as transformers' %s, whose answers may differ. "
-        "HF_TRUST_REMOTE_CODE=true runs its own",
-        type(model).__name__,
-    )
+    files = [name for name in _PREPROCESSOR_CONFIGS if read_settings(folder / name).get("auto_map")]
+    if not hasattr(model, "stored_engine") and _stands_in(model, read_settings(folder / "config.json")):
+        files.insert(0, "config.json")
+    if files:
+        raise StartupError(
+            f"{trust_refusal(folder)} If that code is the same as transformers' own, "
+            f'serve a copy of the folder without "auto_map" in {" and ".join(files)} instead.'
+        )
+
+
+def _stands_in(model: Any, config: dict[str, Any]) -> bool:
+    """Whether `auto_map` has the class that the weights were saved from, or one that trust would have loaded."""
+    from transformers.models.auto import modeling_auto
+
+    for auto_class, path in (config.get("auto_map") or {}).items():
+        if (mapping := getattr(getattr(modeling_auto, auto_class, None), "_model_mapping", None)) is not None:
+            stock = mapping.get(type(model.config), ())
+            if isinstance(model, stock) or str(path).rpartition(".")[2] in (config.get("architectures") or ()):
+                return True
+    return False

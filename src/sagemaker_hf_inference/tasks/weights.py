@@ -1,20 +1,27 @@
 """Stop where a checkpoint does not fit its model. transformers only logs that, and answers from random weights."""
 
+import copy
 import functools
+import gc
 import logging
 import re
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakSet
 
-from sagemaker_hf_inference.engines.patching.discovery import find_within, modules_within
+from sagemaker_hf_inference.engines.patching.discovery import find_within, is_encoder, modules_within
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.logs import listed
 from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+HOW_TO_ALLOW = "If your answers do not depend on them, set SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=true."
+
+_REPORT = "_sagemaker_hf_untrained"
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
 _POOLER = re.compile(r"(^|\.)pooler\.")
 _READS_POOLER = re.compile(r"For(Sequence|Image)Classification|ForMultipleChoice|ViltFor|NextSentence")
@@ -26,94 +33,166 @@ _SAMPLE = 16
 class _Untrained:
     """A weight that the checkpoint lacked. A script or an adapter may yet fill or replace it."""
 
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = ref(tensor)
-        self._version = _version_of(tensor)
-        self._sample = _sample_of(tensor)
+    def __init__(self, name: str, tensor: Any) -> None:
+        self.name, self.tensor = name, tensor
+        self._version, self._sample = _version_of(tensor), _sample_of(tensor)
 
-    def is_unchanged(self, tensor: Any) -> bool:
-        if tensor is None or tensor is not self._tensor() or _version_of(tensor) != self._version:
+    def is_unchanged(self) -> bool:
+        if _version_of(self.tensor) != self._version:
             return False
-        return bool(_sample_of(tensor).allclose(self._sample, rtol=0.01, atol=1e-6, equal_nan=True))  # it may be cast
+        sample = _sample_of(self.tensor)
+        return bool(sample.allclose(self._sample, rtol=0.01, atol=1e-6, equal_nan=True))  # it may have been cast
 
 
 @dataclass
 class _LoadReport:
-    missing: dict[str, _Untrained]
+    """Kept on a model, on the models within it, and on the layers that lack weights, as a script may take any out."""
+
+    missing: dict[str, _Untrained]  # by their names in this module
     unused: list[str]
+    source: str
+    kind: str  # the class that was loaded
+    advice: str
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LoadReport":
+        left = {name: one for name, one in self.missing.items() if one.is_unchanged()}
+        copies = {name: _Untrained(one.name, copy.deepcopy(one.tensor, memo)) for name, one in left.items()}
+        return replace(self, missing=copies)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as None, so that a model which a script saves opens without this package."""
+        return type(None), ()
 
 
-_reports: WeakKeyDictionary[Any, _LoadReport] = WeakKeyDictionary()
+class Incomplete:
+    """The incomplete models that a script loads as it starts, wherever it keeps them."""
+
+    current: "Incomplete | None" = None
+
+    def __init__(self) -> None:
+        self.loaded: WeakSet[Any] = WeakSet()
+        self.called: set[Any] = set()  # these are kept, as their results or their traces may outlive them
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        Incomplete.current = self
+        try:
+            yield
+        finally:
+            Incomplete.current = None
+
+    def models(self) -> list[Any]:
+        if any(map(fault_in, self.loaded)):
+            gc.collect()  # which is off during start-up, so the script may have dropped that model
+        return list(self.loaded)
 
 
 def watch_loading(module: Any) -> None:
-    """Have `from_pretrained` note each model's missing and unused weights, for `require_trained`."""
+    """Have `from_pretrained` note each model's missing and unused weights."""
     load = module.PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(load)
     def from_pretrained(*arguments: Any, **keywords: Any) -> Any:
         model, report = load(*arguments, **keywords | {"output_loading_info": True})
-        tensors = _tensors_of(model)
-        missing = [name for name in sorted(report["missing_keys"]) if name in tensors]
-        untrained = {name: _Untrained(tensors[name]) for name in missing if not tensors[name].is_meta}
-        _reports[model] = _LoadReport(untrained, sorted(report["unexpected_keys"]))
+        # Those of another shape are left random too, with ignore_mismatched_sizes.
+        reshaped = (one if isinstance(one, str) else one[0] for one in report.get("mismatched_keys", ()))
+        _note(model, sorted({*report["missing_keys"], *reshaped}), sorted(report["unexpected_keys"]))
         return (model, report) if keywords.get("output_loading_info") else model
 
     module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
+def _note(model: Any, names: list[str], unused: list[str]) -> None:
+    tensors = {name: one for name, one in _tensors_of(model).items() if not one.is_meta}
+    names = [name for name in names if name in tensors and not name.endswith(_ONLY_FOR_TRAINING)]
+    missing = {name: _Untrained(name, tensors[name]) for name in names}
+    whole = _LoadReport(missing, unused, model.name_or_path, type(model).__name__, _advice(model, names, unused))
+    owners = {name.rpartition(".")[0] for name in names if not _POOLER.search(name)}
+    for path, part in list(model.named_modules())[1:]:
+        if path in owners or hasattr(part, "base_model_prefix"):
+            own = {name[len(path) + 1 :]: one for name, one in missing.items() if name.startswith(f"{path}.")}
+            if own:
+                vars(part)[_REPORT] = replace(whole, missing=own, unused=[])
+    vars(model)[_REPORT] = whole
+    if not (missing or _describe_unused(model, script_calls_it=False)):
+        del vars(model)[_REPORT]
+    elif Incomplete.current:
+        Incomplete.current.loaded.add(model)
+
+
+def is_incomplete(layer: Any) -> bool:
+    """Whether a module's checkpoint did not fit it. That may have been mended since."""
+    return layer.__dict__.get(_REPORT) is not None
+
+
 def require_trained(holder: Any, settings: Settings, *, from_script: bool = False) -> None:
-    """Check the models in `holder`. A script may have a use of its own for a part of a model with no head."""
+    """Check the models in `holder`."""
     pipelines = sys.modules.get("transformers.pipelines.base")
     piped = [one.model for one in find_within(holder, pipelines.Pipeline)] if pipelines else []
-    for model in [one for one in modules_within(holder) if one in _reports]:
-        script_calls_it = from_script and not any(model is one for one in piped)
-        missing = _missing_in(model)
-        fault = _describe_missing(model, missing) or _describe_unused(model, script_calls_it=script_calls_it)
-        if not fault:
+    checked: set[Any] = set()
+    for model in modules_within(holder):
+        if model in checked or not (is_incomplete(model) and hasattr(model, "base_model_prefix")):
             continue
-        is_headless = model.base_model is model
-        may_go_unused = script_calls_it and is_headless and next(model.named_parameters())[0] not in missing
-        if not (settings.allow_missing_weights or may_go_unused):
-            raise StartupError(
-                f"{fault} If your answers do not depend on them, set SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=true."
-            )
-        logger.warning(fault)
+        checked.update(model.modules())
+        script_calls_it = from_script and not any(model is one for one in piped)
+        if not (fault := fault_in(model, script_calls_it=script_calls_it)):
+            continue
+        if settings.allow_missing_weights:
+            logger.warning(fault)
+        elif not (script_calls_it and _lacks_only_whole_parts(model)):
+            raise StartupError(f"{fault} {HOW_TO_ALLOW}")
+
+
+def fault_in(layer: Any, *, script_calls_it: bool = True) -> str | None:
+    """Why a call of an incomplete module would give a wrong answer, if it would."""
+    report = vars(layer)[_REPORT]
+    if missing := [report.missing[name].name for name in _missing_in(layer)]:
+        start = f"{report.source} lacks weights of a {report.kind}"
+        return f"{start}, which would be random: {listed(missing)}. {report.advice}"
+    return _describe_unused(layer, script_calls_it=script_calls_it) if report.unused else None
 
 
 def has_untrained_pooler(model: Any) -> bool:
-    return model in _reports and any(map(_POOLER.search, _untrained_in(model)))
+    return is_incomplete(model) and any(map(_POOLER.search, _untrained_in(model)))
 
 
-def _untrained_in(model: Any) -> list[str]:
-    tensors = _tensors_of(model)
-    return [name for name, weight in _reports[model].missing.items() if weight.is_unchanged(tensors.get(name))]
+def _lacks_only_whole_parts(model: Any) -> bool:
+    """Whether a script may use just what a model has, such as T5's encoder or one of CLIP's towers."""
+    if model.base_model is not model or (is_encoder(model) and not hasattr(model, "decoder")):
+        return False
+    missing = set(_missing_in(model))
+    present = {name.partition(".")[0] for name, _ in model.named_parameters() if name not in missing}
+    return bool(missing and present) and present.isdisjoint(name.partition(".")[0] for name in missing)
 
 
-def _missing_in(model: Any) -> list[str]:
-    names = [name for name in _untrained_in(model) if not name.endswith(_ONLY_FOR_TRAINING)]
-    return names if _READS_POOLER.search(type(model).__name__) else [one for one in names if not _POOLER.search(one)]
+def _untrained_in(layer: Any) -> list[str]:
+    def is_in_place(name: str, weight: _Untrained) -> bool:
+        found = functools.reduce(lambda part, step: getattr(part, step, None), name.split("."), layer)
+        return found is weight.tensor or callable(found)  # a quantized layer has methods that give its weights
+
+    missing = vars(layer)[_REPORT].missing
+    return [name for name, weight in missing.items() if is_in_place(name, weight) and weight.is_unchanged()]
 
 
-def _describe_missing(model: Any, missing: list[str]) -> str | None:
-    if not missing:
-        return None
-    kind, saved_as, unused = type(model).__name__, _saved_class(model), _reports[model].unused
-    prefixes = (one.removesuffix(missing[0]) for one in unused if one.endswith(f".{missing[0]}"))
+def _missing_in(layer: Any) -> list[str]:
+    names = _untrained_in(layer)
+    return names if _READS_POOLER.search(type(layer).__name__) else [one for one in names if not _POOLER.search(one)]
+
+
+def _advice(model: Any, missing: list[str], unused: list[str]) -> str:
+    prefixes = (one.removesuffix(name) for name in missing[:1] for one in unused if one.endswith(f".{name}"))
     if prefix := next(prefixes, None):
-        advice = (
+        return (
             f"The saved names start with {prefix!r}, as a wrapper's do. Save the model inside it with save_pretrained."
         )
-    elif saved_as != kind:
-        advice = f"It was saved as a {saved_as}. Serve a model that was trained for this task, or correct the task."
-    else:
-        advice = "Save the whole trained model with save_pretrained."
-    return f"{model.name_or_path} lacks weights of a {kind}, which would be random: {listed(missing)}. {advice}"
+    if (saved_as := _saved_class(model)) != type(model).__name__:
+        return f"It was saved as a {saved_as}. Serve a model that was trained for this task, or correct the task."
+    return "Save the whole trained model with save_pretrained."
 
 
 def _describe_unused(model: Any, *, script_calls_it: bool) -> str | None:
     """Weights that are left over, unless they are just another task's head."""
-    kind, saved_as, unused = type(model).__name__, _saved_class(model), _reports[model].unused
+    kind, saved_as, unused = type(model).__name__, _saved_class(model), vars(model)[_REPORT].unused
     start = f"{model.name_or_path} has weights that a {kind}"
     layers = {name for name, _ in (*model.named_modules(), *model.base_model.named_modules())}
     places = {name: match[1] for name in unused if (match := _IN_A_LAYER.fullmatch(name))}

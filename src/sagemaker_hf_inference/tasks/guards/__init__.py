@@ -7,7 +7,16 @@ from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.after_import import after_import
-from sagemaker_hf_inference.tasks.guards import caller, device, generate, neuron, pipelines, templates, tokenizers
+from sagemaker_hf_inference.tasks.guards import (
+    caller,
+    device,
+    generate,
+    layers,
+    neuron,
+    pipelines,
+    templates,
+    tokenizers,
+)
 
 
 def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
@@ -22,6 +31,8 @@ def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
     after_import("transformers.tokenization_utils_base", tokenizers.guard)
     after_import("transformers.processing_utils", templates.guard_processors)
     after_import(neuron.MODULE, neuron.guard)
+    if model.script:
+        after_import("torch", layers.guard)
     if has_gpu:
         after_import("torch", device.guard_torch)
         after_import("transformers.modeling_utils", device.guard_models)
