@@ -100,6 +100,7 @@ def test_openais_vectors_have_unit_length_whatever_makes_them(tmp_path):
     [
         ("LlamaForCausalLM", {}, True),
         ("MistralModel", {"num_key_value_heads": 2}, True),
+        ("MixtralModel", {"num_key_value_heads": 2}, True),
         ("GPT2LMHeadModel", {}, True),
         ("BertModel", {"is_decoder": True}, True),
         ("BertModel", {"initializer_range": 0.02}, False),
@@ -181,6 +182,14 @@ def test_a_classifier_follows_options_beside_its_inputs_and_passes_over_data(loa
     assert answer(**data) == service.ask("Fine.")
     hooked = models.with_script(tmp_path, "import json\ndef input_fn(body, content_type): return json.loads(body)")
     assert load_case(load, "text-classification", hooked).send({"inputs": "Fine.", "normalize": True}).status == 200
+
+
+@pytest.mark.parametrize("case", ["zero-shot-image-classification", "zero-shot-audio-classification"])
+def test_zero_shot_keeps_to_top_k(load, tmp_path, case):
+    service, inputs, labels = load_case(load, case, tmp_path), CASES[case].inputs, CASES[case].parameters
+    best, _ = service.ask(inputs, **labels)
+    assert service.ask(inputs, top_k=1, **labels) == close_to([best])
+    assert service.ask([inputs], top_k=1, **labels) == close_to([[best]])
 
 
 def test_routes_for_generation_follow_or_refuse_each_field(tmp_path):

@@ -3,7 +3,7 @@
 import copy
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,12 @@ from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.tasks.base import Call, Task
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask
 from sagemaker_hf_inference.tasks.media.sound import AudioTask, SpeechRecognition
+from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
 
@@ -132,6 +133,15 @@ class _ZeroShot(BatchedMedia):
 
     def sample_parameters(self, number: int) -> dict[str, Any]:
         return {"candidate_labels": _SAMPLE_LABELS[number % len(_SAMPLE_LABELS)]}
+
+    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+        """Keep to "top_k", which these pipelines take and pass over."""
+        outcomes = yield from super().predict(calls)
+        for call, outcome in zip(calls, outcomes, strict=True):
+            if isinstance(outcome, Prediction) and (top_k := call.parameters.get("top_k")):
+                is_list = isinstance(call.inputs, list)
+                outcome.value = [labels[:top_k] for labels in outcome.value] if is_list else outcome.value[:top_k]
+        return outcomes
 
 
 class ZeroShotImages(ImageTask, _ZeroShot):

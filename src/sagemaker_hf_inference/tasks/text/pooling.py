@@ -24,6 +24,7 @@ _MODES: dict[str, tuple[str, Callable[[Vectors, Vectors], Vectors]]] = {
     "weightedmean": ("weightedmean_tokens", lambda tokens, positions: positions @ tokens / positions.sum()),
     "lasttoken": ("lasttoken", lambda tokens, _: tokens[-1]),
 }
+_ROUNDING = 1e-3  # of a real change; a mixture of experts rounds differently in another batch
 _ACTIVATIONS: dict[str, Step] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU": lambda x: np.maximum(x, 0)}
 
 
@@ -78,8 +79,9 @@ def is_causal(engine: Engine, row: Arrays) -> bool:
     """
     half = length_of(row) // 2
     other = row | {TOKENS: np.concatenate([row[TOKENS][:half], np.full_like(row[TOKENS][half:], row[TOKENS][1])])}
-    one, another = (engine.run_rows([given])[0][engine.signature.outputs[0]][:half] for given in (row, other))
-    return bool(np.allclose(one, another, rtol=1e-6, atol=1e-6))
+    one, another = (engine.run_rows([given])[0][engine.signature.outputs[0]] for given in (row, other))
+    change = np.abs(one - another)
+    return bool(change[:half].max() < _ROUNDING * change[half:].max())
 
 
 def normalized(vectors: Vectors) -> Vectors:
