@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagemaker_hf_inference.models import archive, s3
+from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.source import LocalModel, unwrap
 from sagemaker_hf_inference.settings import Settings
 
@@ -30,7 +31,9 @@ class Repacked:
         if self.old_script:
             files = {name: file for name, file in files.items() if not self._is_of_the_old_script(name)}
         if self.new_script:
-            files |= archive.files_to_pack(Path(self.new_script.folder), output, self.new_script.script)
+            code = archive.files_to_pack(Path(self.new_script.folder), output, self.new_script.script)
+            # The model may lie in the script's folder, and goes in once.
+            files |= {name: file for name, file in code.items() if file.resolve() != path.resolve()}
         archive.write(files, output, self.source)
         return output
 
@@ -43,4 +46,4 @@ def _as_stored(path: Path, scratch: Path) -> dict[str, Path]:
     folder = unwrap(archive.unpack(path, scratch / "model") if path.is_file() else path, Settings())
     archive.require_known_format(folder)
     files = (Path(place, name) for place, _, names in os.walk(folder, followlinks=True) for name in names)
-    return {str(file.relative_to(folder)): file for file in files if file.is_file() and file != folder / archive.NOTE}
+    return {str(file.relative_to(folder)): file for file in files if file.is_file() and file != folder / ARCHIVE_NOTE}

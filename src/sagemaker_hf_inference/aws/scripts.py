@@ -7,8 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from sagemaker_hf_inference.aws.account import Account, translated_errors
-from sagemaker_hf_inference.models import archive, s3
+from sagemaker_hf_inference.models import s3
 from sagemaker_hf_inference.models.contents import is_junk
+from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.source import unwrap
 from sagemaker_hf_inference.progress import announced
 from sagemaker_hf_inference.settings import Settings
@@ -104,6 +105,6 @@ def _names_in_archive(stream: IO[bytes], last: str) -> Iterator[str]:
         for number, member in enumerate(tar):
             if is_sorted and member.name > last:
                 return
-            is_sorted |= number == 0 and member.name == archive.NOTE
+            is_sorted |= number == 0 and member.name == ARCHIVE_NOTE
             if not member.isdir():
                 yield member.name

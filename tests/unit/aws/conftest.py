@@ -16,6 +16,7 @@ from tests.support.fake_aws import Aws
 from tests.support.models import with_script
 
 LOADER = botocore.loaders.create_loader()  # shared, as reading SageMaker's model takes most of a test's time
+PRODUCT_CLIENTS, OUR_CLIENTS = {}, {}  # and making clients takes most of the rest
 
 
 @pytest.fixture
@@ -24,15 +25,17 @@ def new_account(monkeypatch):
     made, pass_on, client_of = [], BaseClient._make_api_call, account.Account.client
 
     def client(self, service):
-        made[-1].product_clients.append(found := client_of(self, service))
-        return found
+        if (key := (service, self.region)) not in PRODUCT_CLIENTS:
+            PRODUCT_CLIENTS[key] = client_of(self, service)
+        made[-1].product_clients.append(PRODUCT_CLIENTS[key])
+        return PRODUCT_CLIENTS[key]
 
     monkeypatch.setattr(botocore.session, "create_loader", lambda _: LOADER)
     monkeypatch.setattr(BaseClient, "_make_api_call", lambda *call: made[-1].handle(*call))
     monkeypatch.setattr(account.Account, "client", client)
     monkeypatch.setattr(account, "POLL_SECONDS", 0)
     with mock_aws() as moto:
-        clients, create = {}, boto3.client
+        clients, create = OUR_CLIENTS, boto3.client
         monkeypatch.setattr(boto3, "client", lambda name: clients.get(name) or clients.setdefault(name, create(name)))
 
         def new():

@@ -76,6 +76,8 @@ CASES = [
     ([], f"{NEW} --tag aws:a=b", "Give it another name", [f"{NEW} --tag a=b"]),
     ([], f"{NEW} --capture audit", "must be an s3:// prefix", [f"{NEW} --capture s3://audit"]),
     ([], f"{NEW} --async-output out", "must be an s3:// prefix", [f"{NEW} --async-output s3://out"]),
+    *(([f"{NEW} {flag} s3://data/model/out"], f"{UPDATE} s3://data/model/", f"Give {flag} a place outside",
+       [f"{UPDATE} s3://data/model/ {flag} s3://data/model-out"]) for flag in ("--capture", "--async-output")),
     ([], f"{NEW} --subnet subnet-1", "both --subnet and --security-group", [f"{NEW} {VPC}"]),
     ([], f"{NEW} --override number.yaml", "Put quotes around numbers", [f"{NEW} --override text.yaml"]),
     ([], f"{NEW} --override top.yaml", "only these.*Model", [f"{NEW} --override text.yaml"]),

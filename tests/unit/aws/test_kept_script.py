@@ -152,6 +152,13 @@ def test_a_script_of_the_same_name_keeps_its_variable(aws, stored):
     assert (aws.files(), environment(aws)) == (PLAIN | {"code/entry.py": "new"}, {"SAGEMAKER_PROGRAM": "entry.py"})
 
 
+def test_an_archive_that_lies_beside_the_script_goes_in_once(aws, stored):
+    deploy(
+        stored(PLAIN, "archive", name="project/model"), **USUAL, code=stored({"inference.py": "new"}, name="project")
+    )
+    assert aws.files() == PLAIN | NEW
+
+
 def test_a_folder_without_the_script_does_not_leave_the_old_one_in_service(aws, stored):
     deploy(model := stored(PLAIN | OLD), **USUAL)
     for source in (None, model):
@@ -159,7 +166,8 @@ def test_a_folder_without_the_script_does_not_leave_the_old_one_in_service(aws, 
 
 
 def test_a_dry_run_downloads_no_model_to_change_its_script(aws, stored, code, capsys):
-    deploy(stored(PLAIN | OLD), **USUAL)
+    deploy(stored(PLAIN | OLD, "S3 archive"), **USUAL)
+    boto3.client("s3").delete_object(Bucket="mine", Key=aws.state()["objects"][0])  # so a download would fail
     aws.calls.clear()
     deploy(name="reviews", code=code, dry_run=True)
     printed = capsys.readouterr().out

@@ -110,8 +110,25 @@ def _failures_for(answers: str) -> str:
     return re.sub("/*$", "/failures/", answers, count=1)
 
 
-def check(config: Fields, model: Model) -> None:
+def _outputs_in_the_model(config: Fields, container: Fields) -> dict[str, str]:
+    """The places, by their flags, that lie under an S3 prefix from which each new instance downloads its model."""
+    prefix = artifacts.uri_in(container) if "ModelDataSource" in container else None
+    outputs = {
+        "--async-output": config.get("AsyncInferenceConfig", {}).get("OutputConfig", {}).get("S3OutputPath"),
+        "--capture": config.get("DataCaptureConfig", {}).get("DestinationS3Uri"),
+    }
+    return {flag: uri for flag, uri in outputs.items() if prefix and uri and f"{uri}/".startswith(prefix)}
+
+
+def check(before: Existing, config: Fields, model: Model) -> None:
     """Refuse what SageMaker would refuse only after the upload, or after minutes of starting."""
+    as_before = _outputs_in_the_model(before.resources["EndpointConfig"], before.container)
+    if inside := _outputs_in_the_model(config, model.container).items() - as_before.items():
+        flag, uri = min(inside)
+        raise AwsError(
+            f"{uri} is under the model's prefix, so new instances would take what is written there for part of the "
+            f"model. Give {flag} a place outside it."
+        )
     variant = config[VARIANT]
     if "ServerlessConfig" in variant:
         _check_serverless(config, model)

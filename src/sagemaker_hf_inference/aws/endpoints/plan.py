@@ -134,7 +134,7 @@ def _check(plan: Plan, safeguards: Safeguards) -> None:
     api.check("CreateEndpointConfig", plan.config_request)
     # Also in an update, since this one has the tags.
     api.check("CreateEndpoint", plan.endpoint_request | as_request({"Tags": plan.endpoint["Tags"]}))
-    config.check(plan.config, plan.model)
+    config.check(plan.before, plan.config, plan.model)
     deployment_config = plan.endpoint.get("DeploymentConfig", {})
     guardrails.check(deployment_config, safeguards, plan.config[VARIANT], is_update=bool(plan.before))
     guardrails.check_alarms(plan.version.account, deployment_config, plan.alarms, is_update=bool(plan.before))
