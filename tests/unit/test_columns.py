@@ -80,3 +80,28 @@ def test_a_script_that_takes_no_columns_is_told_how_to_go_without(commands):
 def test_the_default_prediction_gets_no_columns(commands, caplog):
     assert got(commands, LOAD, "id,text,parameters\n1,Gut,none\n") == ["Gut"]
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("asks", "body"),
+    [
+        ("data.get('lang', 'en')", "text,LANG\nGut,de\n"),
+        ("data['lang'] if 'lang' in data else 'en'", "text,lang\nGut,de\n"),
+        ("data.copy().pop('lang', 'en')", "text,lang\nGut,de\n"),
+        ("[row.get('lang', 'en') for row in data['inputs']]", "question,context,lang\nWer?,Ich,de\n"),
+    ],
+)
+def test_the_server_refuses_a_csv_whose_column_the_script_asks_for(load, tmp_path, asks, body):
+    service = load(with_script(tmp_path, PREDICT % asks))
+    refusal = service.send(body, "text/csv")
+    assert (refusal.status, b"The script reads 'lang'" in refusal.body) == (400, True)
+    assert service.send(body.replace("lang", "label").replace("LANG", "got"), "text/csv").status == 200
+
+
+def test_the_ways_on_from_that_refusal_work(load, tmp_path):
+    script = PREDICT % "data.get('lang', 'en')"
+    service = load(with_script(tmp_path / "lines", script))
+    assert b"Send JSON Lines" in service.send("text,lang\nGut,de\n", "text/csv").body
+    assert service.send('{"inputs": "Gut", "lang": "de"}\n', "application/jsonlines").body == b'{"got":"de"}\n'
+    script += "\nimport csv\ndef preprocess_fn(body): return next(csv.DictReader(body.splitlines()))"
+    assert load(with_script(tmp_path / "own", script)).send("text,lang\nGut,de\n", "text/csv").body == b'{"got":"de"}'

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 import openpyxl
@@ -163,3 +164,17 @@ def test_advice_of_optimize_and_what_its_folder_leaves_out(commands, capfd):
     commands.run(f"{line} --engine torch --precision fp32", SAGEMAKER_HF_COMPILE_TIMEOUT="0.001")
     assert "Next: sagemaker-hf serve 'bert/so fast'" in capfd.readouterr().out
     assert set(os.listdir("bert/so fast")) ^ set(os.listdir("bert")) == {"private.txt", "so fast", "sagemaker-hf.json"}
+
+
+@pytest.mark.slow
+def test_a_text_that_is_too_long_fails_as_a_row_and_the_advice_reads_it(commands):
+    models.tiny("BertForSequenceClassification", Path("bert"))
+    Path("in.csv").write_text(f"text\nShort\n{'Rain fell all week. ' * 200}\nShort too\n")
+    line, torch = "transform bert in.csv --output out.csv", {"SAGEMAKER_HF_ENGINE": "torch"}
+    advice = commands.refusal(line, **torch)
+    assert "1 of 3 rows have an error in place of a prediction; row 2:" in advice
+    name, value = shlex.split(advice.rpartition("as in ")[2])[0].split("=")
+    assert json.loads(value) == {"long_text": "mean"}
+    assert list(map(bool, column_of("out.csv", "label"))) == [True, False, True]
+    commands.run(f"{line} --resume", **torch, **{name: value})
+    assert list(map(bool, column_of("out.csv", "label"))) == [True] * 3

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.atomic import atomic_file
 from sagemaker_hf_inference.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.files import read_json
-from sagemaker_hf_inference.models.products import ARCHIVE_NOTE as NOTE
+from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.selection import Selection
 from sagemaker_hf_inference.progress import progress_bar
 
@@ -21,6 +21,7 @@ except ImportError:  # Python can be built without it, and then opens no such ar
     LZMAError = zlib.error  # type: ignore[assignment, misc]
 
 FORMAT = 1
+NOTE = ARCHIVE_NOTE
 
 # What the standard library raises for a damaged archive, beside each format's own error.
 DAMAGE = (zlib.error, LZMAError, OSError, ValueError, EOFError, RuntimeError, LookupError, OverflowError)

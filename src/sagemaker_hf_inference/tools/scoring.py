@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from contextlib import closing
@@ -25,6 +26,7 @@ from sagemaker_hf_inference.tools.scored_rows import ScoredRows, format_for
 from sagemaker_hf_inference.tools.script_columns import ScriptColumns
 
 _CHUNK_ROWS = 256
+_PARAMETER = re.compile(r'(?<=set )"\w+": (?:"\w+"|true|false|[1-9][0-9]*)')
 _SETTINGS_THAT_COUNT = ("task", "parameters", "engine", "precision", "csv_column", "csv_header", "max_sequence_length")
 
 
@@ -35,6 +37,7 @@ class _Run:
     output: Path | None
     settings: Settings
     rows: int = 0
+    reads_parameters: bool = False  # from the settings, as the default prediction does
     columns: ScriptColumns | None = None  # if a script is given them
 
     def request_for(self, row: Row) -> Request:
@@ -70,11 +73,20 @@ def score_file(
         print(f"{truncated} rows were longer than the model reads, and were truncated.", file=sys.stderr)
     if errors:
         row, message = errors[0]
-        if run.columns and "unexpected keyword argument" in message:  # as from model(inputs, **data)
-            message += ". If the script is not to get the row's columns, add --no-columns."
         raise StartupError(
             f"{len(errors)} of {run.rows} rows have an error in place of a prediction; row {row}: {message}"
+            + _how_to_follow(message, run)
         )
+
+
+def _how_to_follow(message: str, run: _Run) -> str:
+    """What to do here about an error that was worded for a request."""
+    if run.columns and "unexpected keyword argument" in message:  # as from model(inputs, **data)
+        return "\nIf the script is not to get the row's columns, add --no-columns."
+    if run.reads_parameters and (found := _PARAMETER.search(message)):
+        example = shlex.quote(json.dumps((run.settings.parameters or {}) | json.loads(f"{{{found[0]}}}")))
+        return f"\nParameters for every row go in a variable, as in SAGEMAKER_HF_PARAMETERS={example}"
+    return ""
 
 
 def _check_paths(source: Path, output: Path | None, *, resumes: bool) -> None:
@@ -94,6 +106,7 @@ async def _score(run: _Run, outcomes: journal.Journal) -> None:
         if run.output and not _is_earlier_output(run, files):
             outputs.require_outside(run.output, run.model, files)
         assert model.description
+        run.reads_parameters = model.description.uses_defaults("predict")
         if run.table.reading.with_columns and not model.description.uses_defaults("preprocess", "predict"):
             run.columns = ScriptColumns(run.table.columns, files.sources.values())
         outcomes.begin(_about(run, files))

@@ -68,6 +68,11 @@ def test_a_job_writes_nothing_where_its_input_is(aws, cli, transform, echo, sour
     assert aws.changes == before
 
 
+def test_a_later_file_may_lack_a_header_but_not_have_another(transform):
+    assert transform({"a.csv": b"id,text,channel\n1,a,web\n", "b.csv": b"2,b,web\n"}).exit_code == 0
+    assert "different headers" in transform({"b.csv": b"id,channel,message\n2,web,b\n"}).output
+
+
 def test_a_job_does_not_take_in_earlier_answers(aws, transform):
     assert "an earlier job's answers. Move" in transform({"a.jsonl": b"{}\n", "a.jsonl.out": b"{}\n"}).output
     boto3.client("s3").delete_object(Bucket="data", Key="in/a.jsonl.out")
@@ -77,8 +82,8 @@ def test_a_job_does_not_take_in_earlier_answers(aws, transform):
 def test_advice_after_a_failed_job_suits_a_job(aws, transform):
     aws.sagemaker.failure = "A record exceeds MaxPayloadInMB"
     assert "100 MB, split it" in transform({"a.txt": b"a\n"}, "--max-payload", 100).output
-    aws.sagemaker.failure = 'Set "truncation": true in parameters or SAGEMAKER_HF_PARAMETERS.'
-    assert "from --env NAME=VALUE" in transform({}).output
+    aws.sagemaker.failure = 'Shorten it, or set "truncation": true to drop the rest.'
+    assert "--env NAME=VALUE, and parameters as JSON in SAGEMAKER_HF_PARAMETERS" in transform({}).output
     transform({}, "--env", 'SAGEMAKER_HF_PARAMETERS={"truncation": true}')
     assert (
         aws.last("CreateModel")["PrimaryContainer"]["Environment"]["SAGEMAKER_HF_PARAMETERS"] == '{"truncation": true}'

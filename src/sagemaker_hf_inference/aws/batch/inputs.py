@@ -233,7 +233,9 @@ def _header(heads: dict[str, str], settings: Settings) -> str | None:
         return None
     for uri in others:
         other = _names_in(uri, heads[uri], settings, is_strict=False)
-        if other and other != names:
+        # A first line that shares a name with the header is a header too, though it lacks the input's column.
+        first_cells = {normal_name(cell) for cell in re.split(r'[,;\t"]', LINE_END.split(heads[uri], 1)[0])}
+        if other != names and (other or (first_cells - {""}) & set(names)):
             raise AwsError(f"{first} and {uri} have different headers. Run a job for each kind of file.")
         if not other:
             logger.warning("%s has no header that we know, so its columns are read as in %s", uri, first)

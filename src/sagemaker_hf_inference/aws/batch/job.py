@@ -137,6 +137,6 @@ def _run(account: Account, undo: Undo, request: Fields) -> None:
             limit = request.get("MaxPayloadInMB", 0)
             advice = "raise --max-payload" if limit < inputs.MAX_PAYLOAD_MB else "split it"
             message += f"\nIf a line is longer than {limit} MB, {advice}."
-        if "SAGEMAKER_HF_" in reason + log:
-            message += "\nA job gets its variables from --env NAME=VALUE."
+        if any(words in reason + log for words in ("SAGEMAKER_HF_", 'set "')):
+            message += "\nA job takes variables as --env NAME=VALUE, and parameters as JSON in SAGEMAKER_HF_PARAMETERS."
         raise AwsError(message)
