@@ -52,7 +52,7 @@ def test_a_default_task_checks_tokens_and_their_types(load, gpu, tmp_path, engin
     gpu.launch_bound_tokens = 64
     service = load(tmp_path, has_gpu=True, SAGEMAKER_HF_ENGINE=engine)
     inputs = ["An <added> word.", {"text": "One.", "text_pair": "Two."}, "Fine.", "word " * 400]
-    added, pair, *rest = replies(service, *({"inputs": one} for one in inputs))
+    added, pair, *rest = replies(service, *({"inputs": one, "truncation": True} for one in inputs))
     assert ("input_ids has 30522" in added, "token_type_ids has 1" in pair, rest) == (True, True, [200, 200])
 
 
