@@ -57,6 +57,26 @@ class GenerationUsage(msgspec.Struct):
         self.gap_seconds += other.gap_seconds
 
 
+class EngineUse(msgspec.Struct, frozen=True):
+    """What runs a call of a model."""
+
+    name: str | None  # none if nothing calls the model
+    precision: str | None
+    note: str | None = None  # why that is not the engine that the model was given
+
+    def __str__(self) -> str:
+        return (f"{self.name}, {self.precision}" if self.name else "no engine") + (
+            f", as {self.note}" if self.note else ""
+        )
+
+
+class Running(msgspec.Struct):
+    """How a worker runs now, which a script can make differ from how it was loaded."""
+
+    engines: list[EngineUse] = []  # of the latest request that called a model, if a script can reach that
+    batches: bool = True
+
+
 class Usage(msgspec.Struct):
     """What answering took, for the front's metrics."""
 
@@ -68,6 +88,7 @@ class Usage(msgspec.Struct):
     tokens: int = 0  # read by an encoder
     spent: dict[str, float] = {}  # of the request's budget
     generation: GenerationUsage = msgspec.field(default_factory=GenerationUsage)
+    running: Running | None = None
 
 
 class Response(msgspec.Struct):
@@ -82,6 +103,7 @@ class ModelFacts(msgspec.Struct):
 
     engine: str | None = None
     precision: str | None = None
+    engine_note: str | None = None  # why that is not the engine that the model was given
     max_tokens: int | None = None  # that it reads at once
     labels: int | None = None
     is_multi_label: bool = False

@@ -1,12 +1,17 @@
 """Gather what the front needs to know of a loaded model: for /info, for /openapi.json, and to translate calls."""
 
+import dis
+import inspect
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
+from sagemaker_hf_inference.engines.backends.torch import evaluating
 from sagemaker_hf_inference.engines.patching.adapter import engines_within
 from sagemaker_hf_inference.engines.patching.discovery import models_within
 from sagemaker_hf_inference.engines.patching.generators import generators_within
-from sagemaker_hf_inference.messages import ModelFacts
+from sagemaker_hf_inference.handler.hooks import Hooks
+from sagemaker_hf_inference.messages import Description, EngineUse, ModelFacts
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generation import context_length
@@ -15,6 +20,48 @@ from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.text.base import TextTask
 
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16": "half"}
+
+
+def settle_engine(description: Description, task: Task, hooks: Hooks, namespaces: list[dict[str, Any]]) -> None:
+    """Describe the engine as the script has left it at the end of the load. `namespaces` are the script's globals."""
+    facts, substitutes = description.facts, substitutes_within(task.model)
+    if not description.engine and (substitutes := substitutes_within(namespaces)):  # given to `accelerate`
+        description.engine = "; ".join(map(str, substitutes))
+        facts.engine, facts.precision = _name_and_precision(substitutes[0])
+    if use := _unused_default(hooks) or next(filter(None, map(_fallback_of, substitutes)), None):
+        description.engine = str(use)
+        facts.engine, facts.precision, facts.engine_note = use.name, use.precision, use.note
+
+
+def substitutes_within(holder: Any) -> list[Any]:
+    """The engines and generators that stand in for the models in `holder`."""
+    return [*engines_within(holder), *generators_within(holder)]
+
+
+def _unused_default(hooks: Hooks) -> EngineUse | None:
+    """Says so if the script's prediction is given our model, and takes at most its tokenizer from it."""
+    hook = hooks.transform or hooks.predict_batch or hooks.predict
+    if hooks.load or not hook or not inspect.isfunction(hook.function):
+        return None
+    code, place = hook.function.__code__, 0 if hooks.transform else 1
+    if place >= code.co_argcount or code.co_varnames[place] in code.co_cellvars or "locals" in code.co_names:
+        return None
+    for step, after in pairwise(dis.get_instructions(code)):
+        names = step.argval if isinstance(step.argval, tuple) else [step.argval]  # Python 3.13 loads two at once
+        if "LOAD_FAST" in step.opname and code.co_varnames[place] in names and after.argval != "tokenizer":
+            return None
+    return EngineUse(None, None, f"{hook.name} does not call the default model")
+
+
+def _fallback_of(substitute: Any) -> EngineUse | None:
+    with evaluating(substitute.model):  # a script may call `eval` only in its predict_fn
+        change = substitute.change()
+    return substitute.on_original(change) if change else None
+
+
+def _name_and_precision(substitute: Any) -> tuple[str, str]:
+    engine = getattr(substitute, "preferred", substitute)
+    return engine.name, engine.precision
 
 
 def facts_of(task: Task) -> ModelFacts:
@@ -36,10 +83,8 @@ def facts_of(task: Task) -> ModelFacts:
 
 def _engine_of(task: Task) -> tuple[str | None, str | None]:
     """The name and precision of what runs the model, or the first of several."""
-    engines: list[Any] = [task.engine] if isinstance(task, BatchedTask) and task.batches else engines_within(task.model)
-    engines += [one.preferred for one in generators_within(task.model)]
-    if engine := next(filter(None, engines), None):
-        return engine.name, engine.precision
+    if engines := [task.engine] if isinstance(task, BatchedTask) and task.batches else substitutes_within(task.model):
+        return _name_and_precision(engines[0])
     if models := models_within(task.model):
         return "torch", _PRECISIONS.get(str(getattr(models[0], "dtype", None)))
     return None, None

@@ -64,7 +64,7 @@ class CudaGraphEngine(Engine):
         """The smallest captured shape that holds a batch. Drops all graphs once a script has moved the weights."""
         if self.graphs and not all(weight.is_set_to(alias) for weight, alias in self._weights):
             logger.warning("The script has moved the model's weights, so it runs without CUDA graphs from now on")
-            self.graphs, self._weights = {}, []
+            self.name, self.graphs, self._weights = self._eager.name, {}, []
         if any(batch[name].shape[1:] != shape for name, shape in self.signature.shapes.items()):
             return None
         rows, tokens = shape_of(batch)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, default_input
 from sagemaker_hf_inference.errors import StartupError
 
 _MAX_SAMPLE_TOKENS = 320  # longer rows cost more to check and show nothing new
@@ -58,7 +58,8 @@ def made_up_rows(config: Any) -> list[Arrays]:
     longest = min(_MAX_SAMPLE_TOKENS, (getattr(config, "max_position_embeddings", None) or 2**20) - 2)
     lengths = np.geomspace(3, max(longest, 3), _MADE_UP_ROWS).astype(int)
     rows = (random.integers(config.vocab_size // 10, config.vocab_size, length) for length in lengths)
-    return [{TOKENS: ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)} for ids in rows]
+    names = ["attention_mask", *(["token_type_ids"] if hasattr(config, "type_vocab_size") else [])]
+    return [{TOKENS: ids, **{name: default_input(name, ids) for name in names}} for ids in rows]
 
 
 def _texts_in(value: Any) -> Iterator[list[str]]:

@@ -12,7 +12,6 @@ from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching import adapter
 from sagemaker_hf_inference.engines.patching.discovery import (
-    encoders_within,
     is_encoder,
     models_within,
     samples_for,
@@ -32,10 +31,12 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
             install_generators(model, holder, options)
         return
     choice, models = options.choice, models_within(holder)
-    encoders = [] if select.is_plain_torch(choice) else list(encoders_within(holder, options))
-    for model, samples in encoders:
+    encoders = [] if select.is_plain_torch(choice) else list(filter(is_encoder, models))
+    for model in encoders:
+        if adapter.engine_of(model):  # from `accelerate`, which may have been given a tokenizer that `holder` lacks
+            continue
         try:
-            select.choose_engine(model, samples, options)
+            select.choose_engine(model, samples_for(model, holder, options), options)
         except UnusualModelError as error:
             if not choice.may_fall_back:
                 raise

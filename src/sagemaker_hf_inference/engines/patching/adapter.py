@@ -27,7 +27,7 @@ def install(model: Any, engine: Engine, options: EngineOptions) -> GuardedEngine
     if isinstance(engine, TorchEngine):  # it must not call what is about to call it
         engine = TorchEngine(model, engine.signature, model.forward)
     guarded = GuardedEngine(engine, model, options.batch_tokens)
-    model.forward = EngineForward(model, guarded, keeps_gradients=options.is_implicit)
+    model.forward = EngineForward(model, guarded, in_script=options.in_script)
     guarded.watch = Watch(model) if options.in_script else None
     return guarded
 

@@ -1,10 +1,20 @@
-"""What stands in the place of a torch model's `forward`. A call that the engine cannot honour runs on the original."""
+"""What stands in the place of a torch model's `forward`.
+
+A call runs on the engine only if all of this holds, and else on the original:
+
+- The model is as it was when the engine was made, and has no hooks (`watch.py`).
+- torch is in no mode but `no_grad` or `inference_mode` (`modes.py`).
+- The arguments are the usual inputs, as plain tensors, and the engine has every output that they ask for (`calls.py`).
+- Gradients are off; or the engine has the model's own precision, and its outputs can be given their place in
+  autograd's graph (`gradients.py`).
+"""
 
 import functools
 import importlib
 import inspect
 import logging
 import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,28 +23,40 @@ from numpy.typing import NDArray
 from transformers.utils import ModelOutput
 
 from sagemaker_hf_inference.engines import sharing
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
+from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.generators.base import precision_of
+from sagemaker_hf_inference.engines.patching import modes
 from sagemaker_hf_inference.engines.patching.calls import CallReader, unpadded_lengths
-from sagemaker_hf_inference.engines.patching.gradients import with_gradients
+from sagemaker_hf_inference.engines.patching.gradients import OutputGraph
 from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
 from sagemaker_hf_inference.engines.patching.padding import UnpaddedTensor
 
 logger = logging.getLogger(__name__)
 
 _MIN_PADDING = 0.125  # the share of a batch from which leaving it out pays for tracking it
+_GRADIENTS_ARE_ON = (
+    "%s is called with gradients on, which its engine (%s) cannot give exactly, so such calls run on torch, unbatched. "
+    "If the script takes no gradient, call the model under torch.no_grad()"
+)
+
+
+class _UnsuitableError(Exception):
+    """A call is the original's to answer. The message says why."""
 
 
 class EngineForward:
-    def __init__(self, model: Any, engine: GuardedEngine, *, keeps_gradients: bool) -> None:
+    def __init__(self, model: Any, engine: GuardedEngine, *, in_script: bool) -> None:
         functools.update_wrapper(self, model.forward, updated=())
         self.__signature__ = inspect.signature(model.forward)  # pipelines read it at every call
         self.engine, self.original = engine, model.forward
-        self._reader = CallReader(model, engine.signature)
+        self._reader = CallReader(model, engine.signature, in_script=in_script)
         self._is_on_torch = isinstance(engine.inner, TorchEngine)
-        self._weights = list(model.parameters()) if keeps_gradients or self._is_on_torch else []
-        self._script_reads_padding = False
+        self._is_rounded = engine.precision != precision_of(model)
+        self._weights = list(model.parameters())
+        self._graphs: dict[tuple[bool, ...], OutputGraph | None] = {}  # by which weights want gradients
+        self._script_reads_padding = self._script_takes_gradients = False
         module, _, name = (engine.signature.output_class or "transformers.utils:ModelOutput").partition(":")
         self._output_class = getattr(importlib.import_module(module), name, None)
 
@@ -43,38 +65,77 @@ class EngineForward:
         return operator.itemgetter(0), ([self.original],)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or (self._is_on_torch and not sharing.this_thread.sharer):
+        if torch.compiler.is_compiling():
+            return self.original(*arguments, **keywords)
+        if self._is_on_torch and not sharing.this_thread.sharer:
+            self.engine.note_use()
             return self.original(*arguments, **keywords)
         if not self.engine.is_current():
             sharing.report_change()
             return self.original(*arguments, **keywords)
-        call = self._reader.read(arguments, keywords) if self._gives_all_outputs else None
-        if call and (outputs := self._on_engine(*call)) is not None:
-            return outputs
+        try:
+            return self._on_engine(arguments, keywords)
+        except _UnsuitableError as reason:
+            self.engine.note_original(str(reason))
         outputs = self.original(*arguments, **keywords)
-        if self.engine.watch:
-            self.engine.watch.accept_own_changes()
+        self._accept_own_changes()
         return outputs
 
-    @property
-    def _gives_all_outputs(self) -> bool:
-        return self.engine.signature.is_complete and self._output_class is not None
+    def _accept_own_changes(self) -> None:
+        if self.engine.watch:
+            self.engine.watch.accept_own_changes()
 
-    def _on_engine(self, batch: Arrays, by_name: bool) -> Any:
-        """The model's outputs, or None if they are the original's to give."""
-        weights = [weight for weight in self._weights if weight.requires_grad] if torch.is_grad_enabled() else []
+    def _on_engine(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if not modes.is_plain():
+            raise _UnsuitableError(modes.REASON)
+        output_class = self._output_class if self.engine.signature.is_complete else None
+        if output_class is None or not (call := self._reader.read(arguments, keywords)):
+            raise _UnsuitableError("the call has more than the usual inputs and outputs")
+        batch, by_name = call
+        graph = self._graph_for(batch)
         try:
-            tensors = self._run(batch, may_defer=not weights)
+            tensors = self._run(batch, may_defer=graph is None)
         except Exception as error:  # the original has the error that the script expects, or else the answer
             logger.debug("The engine failed, so the call runs on the original: %s", first_line(error))
-            return None
+            raise _UnsuitableError(f"{self.engine.name} failed") from None
         if tensors is None:
-            return None
-        if weights:
-            tensors = with_gradients(tensors, functools.partial(self._on_original, batch), weights)
-        assert self._output_class
-        outputs = self._output_class(tensors) if self._output_class is ModelOutput else self._output_class(**tensors)
+            raise _UnsuitableError(f"{self.engine.name} does not compute this model's padding")
+        if graph:
+            tensors = graph.attach(tensors, functools.partial(self._for_backward, batch))
+        outputs = output_class(tensors) if output_class is ModelOutput else output_class(**tensors)
         return outputs if by_name else tuple(outputs.values())
+
+    def _graph_for(self, batch: Arrays) -> OutputGraph | None:
+        """What autograd would record of a call, if anything. That is learnt once, from a row on the original."""
+        if not torch.is_grad_enabled() or not any(wanted := tuple(one.requires_grad for one in self._weights)):
+            return None
+        if self._script_takes_gradients:
+            raise _UnsuitableError("the script takes gradients")
+        if wanted not in self._graphs:
+            self._graphs[wanted] = None
+            with suppress(Exception):  # the original will raise it again, if it is the call's own
+                if not self._is_rounded:
+                    outputs = self._on_original({name: values[:1] for name, values in batch.items()})
+                    named = {name: outputs[name] for name in self.engine.signature.outputs}
+                    self._graphs[wanted] = OutputGraph.of(self.engine.model, named)
+            self._accept_own_changes()
+            if self._graphs[wanted] is None:
+                logger.warning(_GRADIENTS_ARE_ON, type(self.engine.model).__name__, self.engine)
+        if (graph := self._graphs[wanted]) is None:
+            raise _UnsuitableError("the call is not under torch.no_grad()")
+        return graph
+
+    def _for_backward(self, batch: Arrays) -> Any:
+        self._script_takes_gradients = True  # so later calls need not run twice
+        with evaluating(self.engine.model):  # as it was at the call
+            self._require_unchanged("its backward pass")
+            outputs = self._on_original(batch)
+            self._accept_own_changes()
+        return outputs
+
+    def _require_unchanged(self, use: str) -> None:
+        if not self.engine.is_current():
+            raise RuntimeError(f"The model changed between a call and {use}. Send the request again.")
 
     def _run(self, batch: Arrays, *, may_defer: bool) -> dict[str, Any] | None:
         """The outputs, with padding skipped or deferred where it can be. None if the engine would get that wrong."""
@@ -130,8 +191,7 @@ class EngineForward:
         engine = self.engine
         if engine.signature.computes_padding and not self._is_on_torch:
             return self._as_tensors(engine.run_unchecked(engine.inner.run, batch))
-        if not engine.is_current():
-            raise RuntimeError("The model changed between a call and the use of its padding. Send the request again.")
+        self._require_unchanged("the use of its padding")
         with torch.no_grad():
             return self._on_original(batch)
 

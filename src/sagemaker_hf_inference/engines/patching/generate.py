@@ -11,18 +11,17 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.generators.base import Failed, Finished, Generator, Job, NewToken, Resources
-from sagemaker_hf_inference.engines.generators.rules import is_self_contained
 from sagemaker_hf_inference.engines.generators.stepwise import Randomness, StepwiseGenerator, option_of
-from sagemaker_hf_inference.engines.patching.plans import Plan, plan_of
+from sagemaker_hf_inference.engines.patching import record
+from sagemaker_hf_inference.engines.patching.code import has_own_method
+from sagemaker_hf_inference.engines.patching.plans import Plan, is_pausable, plan_of
 from sagemaker_hf_inference.engines.patching.substitute import Substitute
-from sagemaker_hf_inference.messages import GenerationUsage
+from sagemaker_hf_inference.messages import EngineUse, GenerationUsage
 from sagemaker_hf_inference.waiting import Wait, block, can_give_way
 
 logger = logging.getLogger(__name__)
 
 ATTRIBUTE = "_sagemaker_hf_generators"
-# With these arguments, `generate` calls a script's code.
-_CALLBACK_ARGUMENTS = ("streamer", "prefix_allowed_tokens_fn", "assistant_model", "custom_generate")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,10 @@ class Generators(Substitute):
 
     def __init__(self, model: Any, ready: list[Generator], stepwise: StepwiseGenerator | None) -> None:
         """`stepwise` is there if the model's calls may overlap."""
-        super().__init__(f"{type(model).__name__} runs on its own `generate`")
+        import torch
+
+        super().__init__(model, "`generate`")
+        self.seed_at_load = torch.initial_seed()
         self.ready, self.stepwise = ready, stepwise
         self.open_fallback: Callable[[], Generator | None] | None = None  # at the first call that the others refuse
 
@@ -121,34 +123,51 @@ class _Call:
         ids = self._keywords.get("input_ids", self._keywords.get("inputs"))
         if self._extras.on_prompt and ids is not None:
             self._extras.on_prompt(ids[0].tolist())
+        if option_of(self._model, self._keywords, "do_sample"):
+            record.has_sampled = True
         generators = generators_of(self._model)
         if generators and not generators.is_current():
             sharing.report_change()
             generators = None
-        if not generators or self._depends_on_thread():
+        if generators and (reason := self._scripts_setting(generators)):
+            generators.note_original(reason)
+            generators = None
+        if not generators:
             return self._on_original(None)
         plan = plan_of(self._model, self._generate, self._keywords)
         output = self._on_generator(plan, generators) if plan else None
         if output is None:
+            is_torchs = generators.preferred is None or generators.preferred.name == "torch"
+            record.note(generators.on_original(None if is_torchs else f"{generators} does not honour the call"))
             output = self._on_original(generators.stepwise)
         if can_give_way() and not generators.is_current():  # another request has changed it meanwhile
             sharing.report_change()
         return output
 
-    def _depends_on_thread(self) -> bool:
-        """Whether the script has set something for its own calls that no generator would follow."""
+    def _scripts_setting(self, generators: Generators) -> str | None:
+        """What the script has set for its own calls that no generator would follow, if anything."""
         import torch
 
-        # torch's own seed has 64 bits. A script that sets one expects the very text that `generate` makes of it.
-        is_seeded = extras.get() is None and torch.initial_seed() < 2**32
-        samples = option_of(self._model, self._keywords, "do_sample")
-        return torch.is_autocast_enabled(self._model.device.type) or bool(is_seeded and samples)
+        from sagemaker_hf_inference.engines.patching import modes
+
+        if not modes.is_plain():
+            return modes.REASON
+        if has_own_method(self._model):  # as peft's prompt tuning has during a call
+            return "a method of the model has been replaced"
+        # torch's own seed has more than 32 bits. A script that sets one expects the very text that `generate` makes.
+        is_seeded = torch.initial_seed() < 2**32 or torch.initial_seed() != generators.seed_at_load
+        if is_seeded and extras.get() is None and option_of(self._model, self._keywords, "do_sample"):
+            return "the script has seeded torch"
+        return None
 
     def _on_generator(self, plan: Plan, generators: Generators) -> Any:
         """The answer, or None if no generator takes the call, or if one fails before anyone has seen a token."""
         for generator in generators.candidates():
             jobs = [self._fitted(job, row, generator) for row, job in enumerate(plan.jobs)]
             if all(map(generator.accepts, jobs)):
+                is_second = generator.name != (generators.preferred or generator).name
+                note = f"{generators} does not honour the call" if is_second else None
+                record.note(EngineUse(generator.name, generator.precision, note))
                 try:
                     with running(generator, jobs):
                         return self._follow(plan, generator, jobs)
@@ -205,10 +224,7 @@ class _Call:
     def _on_original(self, shared: StepwiseGenerator | None) -> Any:
         """Run `generate` itself: a step at a time if anyone gains by that, and if it then calls no script."""
         keywords, on_token = self._keywords, self._extras.on_token
-        parts = [*(keywords.get("logits_processor") or ()), *(keywords.get("stopping_criteria") or ())]
-        calls_script = any(keywords.get(name) is not None for name in _CALLBACK_ARGUMENTS)
-        is_plain = not calls_script and all(map(is_self_contained, parts)) and not keywords.get("token_healing")
-        if not (on_token or (shared and is_plain and can_give_way())):
+        if not (on_token or (shared and can_give_way() and is_pausable(self._model, keywords))):
             with Randomness(self._extras.seed, self._model.device).in_use():
                 return self._generate(**keywords)
         generator = shared or StepwiseGenerator(self._model, Resources(threads=1, cache_tokens=1, batch_size=1))

@@ -127,15 +127,20 @@ class _LanguageDetector:
     def __call__(self, input_features: Any = None, *arguments: Any, **keywords: Any) -> Any:
         import torch
 
+        from sagemaker_hf_inference.engines.patching import modes
+
         model, generators = self._model, generate.generators_of(self._model)
-        is_plain = input_features is not None and not arguments and keywords.get("encoder_outputs") is None
-        if generators and is_plain and generators.is_current():
+        given = {name for name, value in keywords.items() if value is not None}
+        is_plain = input_features is not None and not arguments and given <= {"generation_config", "num_segment_frames"}
+        if generators and is_plain and modes.is_plain() and generators.is_current():
             windows = input_features[:, :, : keywords.get("num_segment_frames", 2 * model.config.max_source_positions)]
             generator = generators.ready[0]
             jobs = list(map(language_job, windows.detach().float().numpy()))
             if all(map(generator.accepts, jobs)):
                 with generate.running(generator, jobs, is_metered=False):
                     generate.wait_for_all(generator, jobs)
-                if not any(isinstance(job.events[-1], Failed) for job in jobs):
+                # The generator chooses among all languages, and a script may have left only some in the config.
+                allowed = (keywords.get("generation_config") or model.generation_config).lang_to_id.values()
+                if all(not isinstance(job.events[-1], Failed) and job.written[0] in allowed for job in jobs):
                     return torch.tensor([job.written[0] for job in jobs])
         return type(model).detect_language(model, input_features, *arguments, **keywords)

@@ -6,15 +6,17 @@ from typing import Any
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
+from sagemaker_hf_inference.engines.patching import record
 from sagemaker_hf_inference.engines.patching.substitute import Substitute
+from sagemaker_hf_inference.messages import EngineUse
 
 
 class GuardedEngine(Substitute, Engine):
     """Runs on `inner` while the model is unchanged, and on the model itself otherwise."""
 
     def __init__(self, inner: Engine, model: Any, batch_tokens: int | None) -> None:
-        super().__init__(f"{type(model).__name__} runs on its own forward pass")
-        self.inner, self._model, self.batch_tokens = inner, model, batch_tokens
+        super().__init__(model, "forward pass")
+        self.inner, self.batch_tokens = inner, batch_tokens
         self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
         self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
         self.is_asynchronous, self.takes_any_shape = inner.is_asynchronous, inner.takes_any_shape
@@ -23,13 +25,13 @@ class GuardedEngine(Substitute, Engine):
     def run(self, batch: Arrays) -> Arrays:
         if self.is_current():
             return self.run_unchecked(self.inner.run, batch)
-        return TorchEngine(self._model, self.signature).run(batch)
+        return TorchEngine(self.model, self.signature).run(batch)
 
     def run_rows(self, rows: Sequence[Arrays]) -> list[Arrays]:
         if self.is_current():
             return sharing.run_rows(self, rows)
         sharing.report_change()
-        return TorchEngine(self._model, self.signature).run_rows(rows)
+        return TorchEngine(self.model, self.signature).run_rows(rows)
 
     def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
         if self.is_asynchronous and not sharing.this_thread.sharer and self.is_current():
@@ -42,7 +44,11 @@ class GuardedEngine(Substitute, Engine):
             outputs = run(inputs)
             if self.watch and self.on_accelerator:
                 self.watch.accept_own_changes()
-            return outputs
+        self.note_use()
+        return outputs
+
+    def note_use(self) -> None:
+        record.note(EngineUse(self.inner.name, self.inner.precision))
 
     def __str__(self) -> str:
         return str(self.inner)

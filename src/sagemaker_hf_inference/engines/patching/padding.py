@@ -4,7 +4,9 @@ A script that pads to `max_length` gets a vector for every padded position, and 
 or picks the first token. Such uses are answered without them. Any other use fills them in first.
 """
 
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,10 +28,11 @@ class UnpaddedTensor(torch.Tensor):
     def __new__(cls: Any, values: Any, *_: Any) -> Any:
         return torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device=values.device)
 
-    def __init__(self, values: Any, is_padding: Any, compute_all: Callable[[], Any]) -> None:
+    def __init__(self, values: Any, is_padding: Any, compute_all: Callable[[], Any], filled: Any = None) -> None:
         """`values` has zeros where `is_padding`, which has an axis of rows and one of tokens."""
-        self._known, self._compute_all = values, compute_all
+        self._known, self._is_padding, self._compute_all = values, is_padding, compute_all
         self._is_unknown = is_padding.reshape(*is_padding.shape, *[1] * (values.ndim - 2))
+        self._filled = filled or threading.Event()  # shared with those that are detached from it, as the storage is
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,14 +40,19 @@ class UnpaddedTensor(torch.Tensor):
         name = getattr(function, "__name__", "")
         if name == "__get__":  # a property, such as `shape`
             name = function.__self__.__name__
-        lazy = [one for one in _within([args, kwargs]) if one._is_unknown is not None]
+        lazy = [one for one in _within([args, kwargs]) if not one._filled.is_set()]
         if len(lazy) == 1 and "out" not in kwargs:
             (one,) = lazy
-            if name == "detach" or (name in _OFTEN_NO_OPS and _call(function, args, kwargs) is one._known):
+            if name == "detach":
+                return cls(one._known.detach(), one._is_padding, one._compute_all, one._filled)
+            if name in _OFTEN_NO_OPS and _call(function, args, kwargs) is one._known:
                 return one
             if one._ignores_padding(name, function, args, kwargs):
                 return _call(function, args, kwargs)
-        return cls.__torch_dispatch__(function, types, args, kwargs)
+        for one in list(_within([args, kwargs])):
+            if type(one) is cls:  # it may be there twice
+                one._become_plain()
+        return _call(function, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,11 +77,17 @@ class UnpaddedTensor(torch.Tensor):
         return name == "masked_fill" and is_first and not (self._is_unknown & (other == 0)).any()
 
     def _fill(self) -> None:
-        if self._is_unknown is not None:
+        if not self._filled.is_set():
             # In place, since views of the known part may be about.
             with torch.inference_mode(self._known.is_inference()):
                 self._known.copy_(torch.where(self._is_unknown, self._compute_all(), self._known))
-            self._is_unknown = None
+            self._filled.set()
+
+    def _become_plain(self) -> None:
+        """Turn into an ordinary tensor, since autograd does not look through a wrapper once that wants gradients."""
+        self._fill()
+        with suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():  # torch refuses while C++ holds it
+            torch.utils.swap_tensors(self, self._known.detach())
 
 
 def _within(value: Any) -> Iterator[UnpaddedTensor]:

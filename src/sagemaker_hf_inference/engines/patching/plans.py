@@ -3,20 +3,34 @@
 Arguments, the model's defaults and each release's own rules have then all had their say, so none can be missed.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sagemaker_hf_inference.engines.generators.base import Job, Options
-from sagemaker_hf_inference.engines.generators.rules import rules_of
+from sagemaker_hf_inference.engines.generators.rules import is_self_contained, rules_of
 from sagemaker_hf_inference.engines.generators.stepwise import option_of
 from sagemaker_hf_inference.libraries import is_transformers_before
 
 _INPUTS = ("inputs", "input_ids", "input_features")
 _ARGUMENTS = {*_INPUTS, "attention_mask", "decoder_input_ids", "generation_config", "logits_processor"}
-_ARGUMENTS |= {"stopping_criteria", "streamer", "tokenizer", "synced_gpus"}
-# These ask for more than tokens, or do work while the call is being prepared.
-_BEYOND_TOKENS = ("return_dict_in_generate", "token_healing", "synced_gpus")
+_ARGUMENTS |= {"stopping_criteria", "streamer", "tokenizer"}
+# The options of a GenerationConfig that a plan accounts for. Any other must be off, or as transformers sets it.
+_READ_BY_PLANS = (
+    "do_sample num_beams num_return_sequences length_penalty early_stopping "
+    "bos_token_id eos_token_id pad_token_id decoder_start_token_id"
+)
+_BECOME_CRITERIA = "max_length max_new_tokens max_time stop_strings"
+_BECOME_PROCESSORS = (  # which each generator judges for itself
+    "min_length min_new_tokens temperature top_k top_p top_h min_p typical_p epsilon_cutoff eta_cutoff "
+    "repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size "
+    "bad_words_ids sequence_bias suppress_tokens begin_suppress_tokens forced_bos_token_id forced_eos_token_id "
+    "watermarking_config exponential_decay_length_penalty remove_invalid_values renormalize_logits"
+)
+_CHANGE_NO_TOKEN = "use_cache disable_compile output_scores output_logits transformers_version"
+_PLANNED_OPTIONS = f"{_READ_BY_PLANS} {_BECOME_CRITERIA} {_BECOME_PROCESSORS} {_CHANGE_NO_TOKEN}".split()
+_PLAIN_CACHES = ("dynamic", "hybrid")
 _SEARCHES = ("greedy_search", "sample", "beam_search")
 
 
@@ -34,7 +48,7 @@ def plan_of(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
     """The plan for a call, or None if only `generate` itself can answer it."""
     if is_transformers_before(4, 56):  # whose `generate` takes no function in place of its loop
         return None
-    given = {name: value for name, value in keywords.items() if value is not None}
+    given = _given(keywords)
     inputs = [given[name] for name in _INPUTS if name in given]
     if len(inputs) != 1 or not _asks_only_for_tokens(model, given):
         return None
@@ -82,12 +96,37 @@ def _has_encoder(model: Any) -> bool:
     return model.config.is_encoder_decoder
 
 
+def _given(keywords: dict[str, Any]) -> dict[str, Any]:
+    unset = {"synced_gpus": False}  # as Whisper passes it
+    return {name: value for name, value in keywords.items() if value is not None and value is not unset.get(name)}
+
+
 def _asks_only_for_tokens(model: Any, given: dict[str, Any]) -> bool:
-    if any(option_of(model, given, name) for name in _BEYOND_TOKENS):
+    if not all(name in _ARGUMENTS or hasattr(model.generation_config, name) for name in given):
         return False
-    if option_of(model, given, "cache_implementation") not in (None, "dynamic", "hybrid"):
-        return False
-    return all(name in _ARGUMENTS or hasattr(model.generation_config, name) for name in given)
+    return all(not (value := option_of(model, given, name)) or value in safe for name, safe in _other_options().items())
+
+
+@functools.cache
+def _other_options() -> dict[str, tuple[Any, ...]]:
+    """The options that no plan accounts for, each with the values at which that does no harm."""
+    from transformers import GenerationConfig
+
+    defaults = vars(GenerationConfig()) | getattr(GenerationConfig, "_get_default_generation_params", dict)()
+    others = {name: (value,) for name, value in defaults.items() if name not in _PLANNED_OPTIONS and name[0] != "_"}
+    return others | {"cache_implementation": _PLAIN_CACHES}
+
+
+def is_pausable(model: Any, keywords: dict[str, Any]) -> bool:
+    """Whether `generate` may run a call by turns with others, as its arguments are data and none is a script's code."""
+    import torch
+    from transformers.utils import ModelOutput
+
+    given = _given(keywords)
+    parts = [*given.get("logits_processor", ()), *given.get("stopping_criteria", ())]
+    names = [name for name, value in given.items() if not isinstance(value, torch.Tensor | ModelOutput)]
+    is_data = all(name in _ARGUMENTS - {"streamer"} or hasattr(model.generation_config, name) for name in names)
+    return is_data and all(map(is_self_contained, parts)) and not option_of(model, keywords, "token_healing")
 
 
 def _prepared(model: Any, generate: Callable[..., Any], keywords: dict[str, Any], inputs: Any) -> dict[str, Any]:

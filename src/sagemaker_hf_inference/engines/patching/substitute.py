@@ -3,7 +3,11 @@
 import logging
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from sagemaker_hf_inference.engines.generators.base import precision_of
+from sagemaker_hf_inference.engines.patching import record
+from sagemaker_hf_inference.messages import EngineUse
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.engines.patching.watch import Watch
@@ -14,21 +18,34 @@ logger = logging.getLogger(__name__)
 class Substitute:
     """Something that answers in a model's place, for as long as the model is unchanged."""
 
-    def __init__(self, otherwise: str) -> None:
-        """`otherwise` tells the log what happens while the model is changed."""
+    def __init__(self, model: Any, method: str) -> None:
+        """`method` tells the log what of the model's runs in its place."""
+        self.model = model
         self.watch: Watch | None = None  # none where no script can reach the model
-        self._otherwise = otherwise
+        self._method = method
         self._pid = os.getpid()
         self._has_warned = False
         self._lock = threading.Lock()  # scripts have threads of their own
 
+    def change(self) -> str | None:
+        """Why it may not answer for the model now, if anything."""
+        if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
+            return "the script has forked"
+        with self._lock:
+            return self.watch.change() if self.watch else None
+
     def is_current(self) -> bool:
         """Whether it may answer for the model now. The first change that it finds is logged."""
-        if os.getpid() != self._pid:  # a runtime's threads do not survive a fork
-            return False
-        with self._lock:
-            change = self.watch and self.watch.change()
-        if change and not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s, unbatched, while %s", self._otherwise, change)
+        if change := self.change():
+            self.note_original(change)
+            if not self._has_warned:
+                self._has_warned = True
+                name = type(self.model).__name__
+                logger.warning("%s runs on its own %s, unbatched, while %s", name, self._method, change)
         return not change
+
+    def on_original(self, reason: str | None) -> EngineUse:
+        return EngineUse("torch", precision_of(self.model), reason)
+
+    def note_original(self, reason: str) -> None:
+        record.note(self.on_original(reason))

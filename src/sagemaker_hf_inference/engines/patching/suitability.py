@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_LIBRARIES = ("transformers.", "torch.nn.modules.")
+from sagemaker_hf_inference.engines.patching.code import has_only_library_code
+
 _PICTURE_HEADS = ("", "ImageClassification", "ImageClassificationWithTeacher")
 
 
@@ -10,7 +11,7 @@ def is_stock(model: Any) -> bool:
     """Whether only the libraries' own code runs in the model. A script's might read a global, which a graph cannot."""
     from sagemaker_hf_inference.engines.patching.watch import has_hooks
 
-    return not has_hooks(model) and all(map(_is_stock_layer, model.modules()))
+    return not has_hooks(model) and has_only_library_code(model)
 
 
 def is_usual(model: Any) -> bool:
@@ -20,8 +21,12 @@ def is_usual(model: Any) -> bool:
         return False
     if model.main_input_name == "pixel_values":  # detectors and the like take pictures of any size
         return head in _PICTURE_HEADS
-    # A bare decoder's caller may want its cache.
-    return bool(head) or not any(getattr(module, "is_causal", False) for module in model.modules())
+    return bool(head) or not has_decoder(model)  # whose usual call returns a cache
+
+
+def has_decoder(model: Any) -> bool:
+    is_said = any(getattr(model.config, name, False) for name in ("is_decoder", "is_encoder_decoder"))
+    return is_said or any(getattr(module, "is_causal", False) for module in model.modules())
 
 
 def can_overlap(model: Any) -> bool:
@@ -29,9 +34,3 @@ def can_overlap(model: Any) -> bool:
     grows_positions = any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in model.modules())
     keeps_cache = model.generation_config.cache_implementation not in (None, "dynamic", "hybrid")
     return is_stock(model) and not (getattr(model, "_is_stateful", False) or grows_positions or keeps_cache)
-
-
-def _is_stock_layer(module: Any) -> bool:
-    function = getattr(module.forward, "__func__", None)
-    has_stock_forward = function is type(module).forward and getattr(function, "__module__", "").startswith(_LIBRARIES)
-    return has_stock_forward and type(module).__module__.startswith(_LIBRARIES)

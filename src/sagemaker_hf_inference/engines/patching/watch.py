@@ -1,5 +1,6 @@
-"""Tell whether a PyTorch model still computes what it did: the same layers, options and weights, and no hooks."""
+"""Tell whether a PyTorch model still computes what it did: the same layers, code, options and weights, and no hooks."""
 
+import inspect
 import operator
 from collections.abc import Iterator
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_modules
 
+from sagemaker_hf_inference.engines.patching.code import OUR_PACKAGE, functions_of, package_of
 from sagemaker_hf_inference.engines.patching.weights import Fingerprint
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -24,6 +26,7 @@ class Watch:
         fingerprints = map(Fingerprint.of, tensors)
         self._weights = [(tensor, one, one.checksum) for tensor, one in zip(tensors, fingerprints, strict=True)]
         self._costly_reads = 0
+        self._code = [(owner, operator.attrgetter("__name__", *names)) for owner, names in functions_of(model) if names]
         self._note_structure()
 
     def change(self) -> str | None:
@@ -54,15 +57,14 @@ class Watch:
 
     def _note_structure(self) -> None:
         self._modules = list(self._model.modules())
-        self._classes: list[Any] = list(dict.fromkeys(map(type, self._modules)))
         configs = {id(config): config for one in self._modules if (config := vars(one).get("config")) is not None}
         self._views = [view for module in self._modules for view in _views_of(module)]
         self._views += [getattr(config, "__dict__", {}).values() for config in configs.values()]
         self._values = self._current_values()
 
     def _current_values(self) -> list[Any]:
-        forwards = (kind.forward for kind in self._classes)
-        return [*chain.from_iterable(self._views), *map(type, self._modules), *forwards]
+        functions = chain.from_iterable(read(owner) for owner, read in self._code)
+        return [*chain.from_iterable(self._views), *map(type, self._modules), *functions]
 
     def _has_same_structure(self) -> bool:
         values = self._current_values()
@@ -101,4 +103,6 @@ def _views_of(module: Any) -> Iterator[Any]:
 def _is_same(one: Any, other: Any) -> bool:
     if type(one) is type(other) is list and len(one) == len(other):
         return all(map(_is_same, one, other))
+    if inspect.isfunction(one) and package_of(one) == OUR_PACKAGE:  # our patches keep a model's answers
+        return True
     return one is other or (type(one) is type(other) and isinstance(one, int | float | str) and one == other)
