@@ -182,7 +182,7 @@ def test_a_path_in_another_machines_hub_cache_names_a_hub_model(load, tmp_path):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(base)
     adapted = trained(model, peft.LoraConfig(task_type="SEQ_CLS"), tmp_path)
     edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/home/trainer/" + "/".join(base.parts[-4:]))
-    expected = adapted(**models.tokenizer()(TEXT, return_tensors="pt")).logits[0].sigmoid()
+    expected = adapted(**models.tokenizer()(TEXT, return_tensors="pt")).logits[0]  # its config asks for raw scores
     assert scores(load(tmp_path, HF_TASK="text-classification", **ON_TORCH)) == close_to(expected, 1e-4)
 
 

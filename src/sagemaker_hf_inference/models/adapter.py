@@ -50,8 +50,9 @@ class Adapter:
         try:
             return self.local_base() or hub.download(require_hub_id(name), replace(settings, revision=revision))
         except StartupError as error:
+            reason = str(error).replace("HF_MODEL_REVISION", f'"revision" in {CONFIG}')  # the variable is the adapter's
             raise StartupError(
-                f"{self.folder} holds an adapter for {self.base_name or 'a model that it does not name'}. {error}\n"
+                f"{self.folder} holds an adapter for {self.base_name or 'a model that it does not name'}. {reason}\n"
                 f"Save that model in {self.folder / BASE}, or correct base_model_name_or_path in {CONFIG}.",
                 error.status,
             ) from None

@@ -46,7 +46,7 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
         if is_disk_error(error):
             raise StartupError(
                 f"{model_id} cannot be stored in {constants.HF_HUB_CACHE}: {error}. "
-                "Make room there, or name another folder in HF_HOME.",
+                "Make room there, or name another folder in HF_HUB_CACHE.",
                 507,
             ) from None
         reason = str(error).strip().partition("\n")[0].removesuffix(": None.") or type(error).__name__
