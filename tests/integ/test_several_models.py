@@ -90,9 +90,8 @@ def test_each_way_of_choosing_reaches_the_same_model(server):
 
 def test_no_model_is_guessed_and_none_is_added(server):
     for path in ("/invocations", "/", "/tokenize", "/v1/chat/completions", "/models/other/embed"):
-        reply = server.client.post(
-            path, json={"inputs": "a", "model": "gpt", "messages": [{"role": "user", "content": "a"}]}
-        )
+        call = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {"inputs": "a"}
+        reply = server.client.post(path, json=call | {"model": "gpt"})
         assert (reply.status_code, "chat, embed, rerank" in reply.text) == (404, True)
     assert server.client.post("/models/chat/embed", json={"inputs": "a"}).json()["error_type"] == "Backend"
     assert server.client.post("/models", json={"model_name": "a", "url": models.EMBEDDINGS}).status_code == 404
