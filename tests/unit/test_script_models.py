@@ -123,6 +123,28 @@ def predict_fn(data, model):
         assert (response.status, b"saved without a pooler" in response.body) == (500, True)
 
 
+@pytest.mark.parametrize("then", ["", "model.load_state_dict(saved)"])
+@pytest.mark.parametrize("built", ["Classifier.from_pretrained(folder)", "nn.Sequential(nn.Embedding(3000, 2))"])
+def test_a_state_dict_whose_names_have_a_prefix_is_not_passed_over(load, tmp_path, built, then):
+    models.tiny("BertForSequenceClassification", tmp_path)
+    script = f"""
+def load_fn(folder):
+    model = {built}.eval()
+    saved = {{name: one + 1 for name, one in model.state_dict().items()}}
+    model.load_state_dict({{"module." + name: one for name, one in saved.items()}}, strict=False)
+    {then}
+    return model
+def predict_fn(data, model): return model(IDS)[0]
+"""
+    if then:
+        assert start(load, tmp_path, script).ask("any")
+    elif "Classifier" in built:
+        with pytest.raises(StartupError, match=r"It has bert\.\S+ as module\.bert\."):
+            start(load, tmp_path, script)
+    else:
+        assert "It has 0.weight as module.0.weight" in failure(start(load, tmp_path, script))
+
+
 def with_head(layer, forward="self.out(self.layer(x))", loaded="Head()", before=""):
     return f"""
 class Head(nn.Module):
@@ -214,6 +236,14 @@ def test_training_mode_that_changes_nothing_is_served(load, encoder, script):
 def test_monte_carlo_dropout_is_served(load, encoder, script):
     service = start(load, encoder, script)
     assert service.ask("any") != service.ask("any")
+
+
+@pytest.mark.slow
+def test_a_compiled_head_is_checked_and_still_compiles_whole(load, encoder):
+    compiled = "torch.compile(Head(){}, backend='eager', fullgraph=True)"
+    service = start(load, encoder, with_head("nn.Dropout(0.3)", loaded=compiled.format(".eval()")))
+    assert service.ask("any") == service.ask("any")
+    assert "in training mode" in failure(start(load, encoder, with_head("nn.Dropout(0.3)", loaded=compiled.format(""))))
 
 
 def test_a_transformers_model_that_is_built_from_its_config_trains_too(load, encoder):

@@ -103,21 +103,50 @@ def watch_loading(module: Any) -> None:
 
 
 def _note(model: Any, names: list[str], unused: list[str]) -> None:
-    tensors = {name: one for name, one in _tensors_of(model).items() if not one.is_meta}
-    names = [name for name in names if name in tensors and not name.endswith(_ONLY_FOR_TRAINING)]
-    missing = {name: _Untrained(name, tensors[name]) for name in names}
-    whole = _LoadReport(missing, unused, model.name_or_path, type(model).__name__, _advice(model, names, unused))
-    owners = {name.rpartition(".")[0] for name in names if not _POOLER.search(name)}
-    for path, part in list(model.named_modules())[1:]:
-        if path in owners or hasattr(part, "base_model_prefix"):
-            own = {name[len(path) + 1 :]: one for name, one in missing.items() if name.startswith(f"{path}.")}
-            if own:
-                vars(part)[_REPORT] = replace(whole, missing=own, unused=[])
-    vars(model)[_REPORT] = whole
+    missing = _as_untrained(model, names)
+    advice = _advice(model, list(missing), unused)
+    _attach(model, _LoadReport(missing, unused, model.name_or_path, type(model).__name__, advice))
     if not (missing or _describe_unused(model, script_calls_it=False)):
         del vars(model)[_REPORT]
     elif Incomplete.current:
         Incomplete.current.loaded.add(model)
+
+
+def note_misnamed(model: Any, missing: list[str], unused: list[str]) -> None:
+    """Note the weights that `load_state_dict(strict=False)` passed over, as their saved names have another prefix.
+
+    Any other that it lacks may have been loaded before.
+    """
+    saved = {end: name for name in unused for end in _ends_of(name)}
+    twins = {name: saved.get(name) or next((end for end in _ends_of(name) if end in unused), "") for name in missing}
+    tensors = _tensors_of(model)
+    filled = {id(one) for name, one in tensors.items() if name not in twins}  # also under the name of a tied one
+    names = [name for name in missing if twins[name] and id(tensors.get(name)) not in filled]
+    if untrained := _as_untrained(model, names):
+        name = next(iter(untrained))
+        advice = f"It has {name} as {twins[name]}. Rename its keys, and leave out strict=False."
+        _attach(model, _LoadReport(untrained, [], "The state dict", type(model).__name__, advice))
+
+
+def _ends_of(name: str) -> list[str]:
+    """A weight's name with ever fewer of its prefixes, down to that of its own layer."""
+    return [name.split(".", count)[-1] for count in range(name.count("."))]
+
+
+def _as_untrained(model: Any, names: list[str]) -> dict[str, _Untrained]:
+    tensors = {name: one for name, one in _tensors_of(model).items() if not one.is_meta}
+    used = (name for name in names if name in tensors and not name.endswith(_ONLY_FOR_TRAINING))
+    return {name: _Untrained(name, tensors[name]) for name in used}
+
+
+def _attach(model: Any, report: _LoadReport) -> None:
+    owners = {name.rpartition(".")[0] for name in report.missing if not _POOLER.search(name)}
+    for path, part in list(model.named_modules())[1:]:
+        if path in owners or hasattr(part, "base_model_prefix"):
+            own = {name[len(path) + 1 :]: one for name, one in report.missing.items() if name.startswith(f"{path}.")}
+            if own:
+                vars(part)[_REPORT] = replace(report, missing=own, unused=[])
+    vars(model)[_REPORT] = report
 
 
 def is_incomplete(layer: Any) -> bool:

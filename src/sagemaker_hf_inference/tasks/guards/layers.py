@@ -29,3 +29,17 @@ def guard(torch: Any) -> None:
 
     torch.nn.Module.__call__ = checked_call
     training.note_requests(torch.nn.Module)
+    _watch_state_dicts(torch.nn.Module)
+
+
+def _watch_state_dicts(module_class: Any) -> None:
+    load = module_class.load_state_dict
+
+    @functools.wraps(load)
+    def load_state_dict(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        report = load(layer, *arguments, **keywords)
+        if report.missing_keys and report.unexpected_keys and (steps or weights.Incomplete.current):
+            weights.note_misnamed(layer, report.missing_keys, report.unexpected_keys)
+        return report
+
+    module_class.load_state_dict = load_state_dict
