@@ -19,7 +19,7 @@ from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_ou
 from sagemaker_hf_inference.handler import acceleration, script, training_mode
 from sagemaker_hf_inference.handler.compat import aliases, torchserve, transformers4
 from sagemaker_hf_inference.handler.context import Context
-from sagemaker_hf_inference.handler.facts import facts_of
+from sagemaker_hf_inference.handler.facts import facts_of, settle_engine
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
 from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
@@ -95,6 +95,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     elif hooks.load and hardware.neuron_core_count():
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
     description = _describe(model, hooks, task, knows_chat=knows_chat)
+    settle_engine(description, task, hooks, namespaces)
     if model.script and not description.batches:
         _settle_overlap(description, hooks, task, namespaces, is_asked=options.batches_hooks)
     elif asks_overlap and description.generates and hooks.postprocess:  # which holds its streams' turns otherwise
