@@ -26,21 +26,18 @@ def check(
 ) -> None:
     """Load a model as the server would, and say which script, hooks, task and engine it gets, or what is wrong.
 
-    With --samples, also run a script on them alone and overlapped, to see whether --batch-hooks suits it.
+    With --samples, also run a script on them, to see whether it repeats its answers and whether --batch-hooks suits it.
     """
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "batch_hooks": batch_hooks}
     settings = common.start(sys.stderr, quiet=True, revision=revision, samples=samples, **flags)
     description = describe(model, replace(settings, samples=None) if content_type else settings)
-    _print(findings(model, description, settings))
-    if settings.samples and (description.overlaps or description.why_unbatched):
-        from sagemaker_hf_inference.tools.overlap_check import check_overlap
+    lines, error = findings(model, description, settings), None
+    if settings.samples and description.script:
+        from sagemaker_hf_inference.tools.overlap_check import check_script
 
-        verdict = check_overlap(model, settings, content_type)
-        _print(verdict.findings)
-        if description.overlaps and not verdict.is_safe:
-            sys.exit("Error: As it is set up, the script would give wrong answers.")
-
-
-def _print(lines: dict[str, str]) -> None:
+        verdict = check_script(model, description, settings, content_type)
+        lines, error = lines | verdict.findings, verdict.error
     for name, value in lines.items():
         print(f"{name:<12} {value}", flush=True)
+    if error:
+        sys.exit(f"Error: {error}")

@@ -156,7 +156,7 @@ def _first_that_fits(entries: list[Entry], choice: Choice, *, on_cpu: bool) -> E
     offered = "; ".join(f"{entry.engine} at {' or '.join(some)}" for entry, some in offers.items() if some)
     raise StartupError(
         f"{entries[0].kind.value} cannot run on {choice.engine or 'any engine'} at {choice.precision or 'fp32'} on "
-        f"{'a CPU' if on_cpu else 'this accelerator'}. Leave out --engine and --precision, or choose from: {offered}."
+        f"{'a CPU' if on_cpu else 'this accelerator'}. With --engine and --precision, choose from: {offered}."
     )
 
 
@@ -246,6 +246,7 @@ def refuse_or_warn(entry: Entry, asked: Choice, precision: str | None, error: Ex
     if not asked.may_fall_back:
         raise StartupError(
             f"The model cannot run on {entry.engine} at {precision or 'fp32'}: {str(error).rstrip('.')}. "
-            "Leave out --engine and --precision, or see what works with `sagemaker-hf optimize`."
+            "Serve it with --engine torch and no --precision, or see what else works with "
+            "`sagemaker-hf optimize MODEL --output DIR`."
         ) from None
     logger.warning("The model runs on torch, which is slower, as compiling it for %s failed: %s", entry.engine, error)

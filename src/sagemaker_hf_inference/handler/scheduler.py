@@ -15,6 +15,7 @@ from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.jobs import Job, StreamJob
+from sagemaker_hf_inference.handler.running import RunningReport
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.messages import (
@@ -28,6 +29,7 @@ from sagemaker_hf_inference.messages import (
     error_response,
     piece_size,
 )
+from sagemaker_hf_inference.settings import LONGER_TIMEOUT
 from sagemaker_hf_inference.waiting import PAUSE, InFlight, Wait, drive
 
 TURN_SECONDS = 0.05  # a turn ends at the first pause after this
@@ -58,6 +60,7 @@ class Scheduler:
         self._is_smalls_turn = True
         self._stream_seconds = 0.0  # since the small job's last turn
         self._events: list[Event] = []
+        self._report = RunningReport(service)
 
     def __len__(self) -> int:
         """The requests that it holds."""
@@ -119,6 +122,8 @@ class Scheduler:
             self._round.clear()
             self._service.rest()
         events, self._events = self._events, []
+        for event in events:
+            self._report.add_to(event)
         return events
 
     @property
@@ -313,6 +318,6 @@ class Scheduler:
     def _timeout_error(self) -> InferenceError:
         return InferenceError(
             f"The request took more than {self._settings.timeout:g} s, and was stopped. "
-            "Send less at a time, or raise MMS_DEFAULT_RESPONSE_TIMEOUT_SECONDS.",
+            f"Send less at a time, or {LONGER_TIMEOUT}.",
             504,
         )

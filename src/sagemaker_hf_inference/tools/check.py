@@ -23,11 +23,15 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         batching += ", overlapped in the script"
     elif description.why_unbatched and not settings.samples:
         batching += f". {description.why_unbatched}"
+    engine = description.engine or "the model's own forward pass"
+    if description.engine and not (description.uses_defaults("predict") or description.facts.engine_note):
+        engine += f", if {description.steps['predict']} calls the model in the usual way"
+        engine += "" if settings.samples else ". --samples shows what its calls run on"
     return {
         "Model": source,
         "Script": description.script or "none",
         **{step.capitalize(): function for step, function in description.steps.items()},
         "Task": description.task or "the script's own",
-        "Engine": description.engine or "the model's own forward pass",
+        "Engine": engine,
         "Batching": batching,
     }

@@ -16,7 +16,7 @@ from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.patching.generators import original_of, resources_for
 from sagemaker_hf_inference.engines.patching.suitability import is_stock
 from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.tools.trial import Trial, timed
+from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 
 _PROMPTS_ALONE = 3
 
@@ -29,8 +29,8 @@ def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -
         raise StartupError(f"No one engine converts {names}, so there is nothing to optimize. Serve it as it is.")
     originals = [original_of(model, holder, options) for model in models]
     alone = [_seconds_per_token(partial(_one_at_a_time, one.model), _jobs(one)[:_PROMPTS_ALONE]) for one in originals]
-    speeds = [(seconds, seconds) for seconds in alone]  # the original is not timed in batches
-    first = timed(Trial("torch", "fp32", same="the original", generates=True), speeds)
+    speeds = [(seconds, seconds) for seconds in alone]
+    first = timed(Trial("torch", "fp32", same="the original, timed one prompt at a time", generates=True), speeds)
     return [first, *(_try(kinds, originals, precision, options) for precision in entries[0].cpu)]
 
 
@@ -50,8 +50,7 @@ def _try(
             speeds.append((alone, _seconds_per_token(run, jobs[_PROMPTS_ALONE:] or _jobs(original))))
     except CompileError as error:
         return Trial(trial.engine, precision, str(error))
-    trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
-    return timed(trial, speeds)
+    return timed(agreed(trial, agreements), speeds)
 
 
 def _jobs(original: Original) -> list[Job]:

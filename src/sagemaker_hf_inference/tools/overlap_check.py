@@ -1,24 +1,21 @@
-"""Say whether a script keeps its answers under `--batch-hooks`, and what it would gain."""
+"""Run a script on the user's samples: does it repeat its answers, and keep them under `--batch-hooks`?"""
 
-import io
-import math
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import uvloop
 
 from sagemaker_hf_inference.codecs.files import read_sample_bodies
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.logs import listed
-from sagemaker_hf_inference.messages import Response, message_in, value_in
+from sagemaker_hf_inference.messages import Description, Response, message_in
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.tools.differences import Difference, differences, has_more_than, incidental_kind, parts_of
 from sagemaker_hf_inference.tools.overlap_trial import Answers, answer_all
 from sagemaker_hf_inference.tools.trial_process import run_in_process
 from sagemaker_hf_inference.workers import link
@@ -28,122 +25,192 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 _DRIFT = {"half": 0.02, "int8": 0.05}  # batch-mates change a score by rounding
 _FP32_DRIFT = 1e-3
 _WORTHWHILE = 1.1
-_NUMBER = re.compile(r"(-?\d+\.\d+(?:[eE][-+]?\d+)?)")
 _MAX_NAMED = 3
+_SAMPLED = "sampled"
 
 
 @dataclass
 class Verdict:
-    findings: dict[str, str]
-    is_safe: bool = True
+    findings: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
 
 
-def check_overlap(source: str, settings: Settings, content_type: str | None) -> Verdict:
+def check_script(source: str, description: Description, settings: Settings, content_type: str | None) -> Verdict:
     assert settings.samples
     bodies = read_sample_bodies(Path(settings.samples), settings, content_type)
+    may_overlap = bool(description.overlaps or description.why_unbatched)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
         local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
         sizing = size(local, settings, Machine.this_one(settings))
 
-        async def trial(batch_hooks: bool) -> Answers:
-            own = replace(settings, batch_hooks=batch_hooks, samples=None if content_type else settings.samples)
+        async def trial(batch_hooks: bool, is_timed: bool) -> Answers:
+            samples = None if content_type else settings.samples
+            own = replace(settings, batch_hooks=batch_hooks and may_overlap, samples=samples)
             gpus = sizing.placement.of_worker(0)
             assignment = link.Assignment(settings.name, local, own, str(scratch), sizing.threads, gpus)
             seconds = 2 * settings.load_timeout  # for the load, and for the samples
-            return await run_in_process(answer_all, assignment, bodies, supervisor=supervisor, seconds=seconds)
+            return await run_in_process(
+                answer_all, assignment, bodies, is_timed, supervisor=supervisor, seconds=seconds
+            )
 
-        async def both() -> Verdict:
-            overlapped = await trial(True)
-            if not overlapped.description.overlaps:
-                return Verdict({"Overlapped": f"not possible. {overlapped.description.why_unbatched or ''}".strip()})
-            return _verdict(await trial(False), overlapped)
-
-        return uvloop.run(both())
+        return uvloop.run(_verdict(trial, description))
 
 
-def _verdict(alone: Answers, overlapped: Answers) -> Verdict:
-    if all(response.status >= 400 for response in alone.first):
-        raise StartupError(
-            f"The script refused every sample, the first with: {message_in(alone.first[0].body)}\n"
-            "Put a whole JSON request on each line, or name the lines' type with --content-type."
+class _Comparison:
+    """Compares later runs with the script's first run alone, and learns what varies even without overlapping."""
+
+    def __init__(self, alone: Answers) -> None:
+        self._alone = alone
+        precisions = {use.precision for use in alone.engines} or {alone.description.facts.precision}
+        self.drift = max(_DRIFT.get(precision or "", _FP32_DRIFT) for precision in precisions)
+        self._in_order = list(map(parts_of, alone.responses))
+        self._first = self._in_order[: alone.count]
+        self._paths_left_out: set[tuple[str | int, ...]] = set()
+        self.left_out: dict[str, str] = {}  # what each place is
+        self.unexplained: dict[str, int] = {}  # the places that must not vary, each with the first sample where it did
+        self.add_run_alone(alone)
+
+    def add_run_alone(self, run: Answers) -> None:
+        for number, difference in self._differences(run):
+            if kind := self._kind_of(difference):
+                self.left_out.setdefault(difference.place, kind)
+                self._paths_left_out.add(difference.path)
+            else:
+                self.unexplained.setdefault(difference.place, number)
+
+    def changed_in(self, run: Answers) -> list[int]:
+        """The samples whose answers differ, other than as they do alone."""
+        found = self._differences(run)
+        return sorted({number for number, one in found if not (one.place in self.left_out and self._kind_of(one))})
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the answers themselves are compared."""
+        bodies = (answer["body"] for answer in self._first if answer["status"] < 400)
+        return _SAMPLED not in self.left_out.values() and all(
+            has_more_than(one, self._paths_left_out) for one in bodies
         )
-    engine = alone.description.engine or ""
-    drift = next((drift for precision, drift in _DRIFT.items() if precision in engine), _FP32_DRIFT)
-    unstable = {place for pair in zip(alone.first, alone.again, strict=False) for place in _differences(*pair, drift)}
-    pairs = enumerate(zip(alone.first, overlapped.first, strict=True), start=1)
-    changed = [number for number, pair in pairs if set(_differences(*pair, drift)) - unstable]
-    gain = overlapped.per_second / alone.per_second
-    refused = sum(response.status >= 400 for response in alone.first)
-    findings = {"Samples": f"{len(alone.first)}" + (f", of which the script refused {refused}" if refused else "")}
-    if changed:
-        findings["Overlapped"] = f"{len(changed)} answers differ, first that of sample {changed[0]}"
-    else:
-        findings["Overlapped"] = f"the same answers, within {drift:g}"
-    if unstable:
-        places = listed(sorted(unstable), _MAX_NAMED)
-        findings["Not compared"] = f"{places}, which also differed from one run alone to the next"
-    findings["Speed"] = (
-        f"{gain:.1f}x: {alone.per_second:.1f} requests/s alone and {overlapped.per_second:.1f} overlapped, in a worker"
+
+    @property
+    def sameness(self) -> str:
+        if self.is_complete:
+            return f"the same answers, within {self.drift:g}"
+        return "not known, as the answers themselves were not compared"
+
+    def _differences(self, run: Answers) -> Iterator[tuple[int, Difference]]:
+        for (number, first), response in zip(cycle(enumerate(self._first, start=1)), run.responses):
+            yield from ((number, one) for one in differences(first, parts_of(response), self.drift))
+
+    def _kind_of(self, difference: Difference) -> str | None:
+        may_be_sampled = self._alone.has_sampled and difference.path != ("status",)
+        return incidental_kind(difference, self._in_order, self.drift) or (_SAMPLED if may_be_sampled else None)
+
+
+async def _verdict(trial: Callable[[bool, bool], Awaitable[Answers]], description: Description) -> Verdict:
+    other = await trial(True, False)
+    overlapped = other if other.description.overlaps else None
+    alone = await trial(False, bool(overlapped))
+    verdict = Verdict(_what_ran(other if description.overlaps else alone))
+    if refusal := _refusal(alone.responses[: alone.count], verdict.findings):
+        # Beside a script that is batched already, the samples may be meant for the engine's check alone.
+        is_fault = (
+            description.overlaps or description.why_unbatched or any(one.status >= 500 for one in alone.responses)
+        )
+        return Verdict(verdict.findings, refusal) if is_fault else Verdict(verdict.findings | {"Not compared": refusal})
+    comparison = _Comparison(alone)
+    if not overlapped:
+        comparison.add_run_alone(other)
+    elif not comparison.unexplained and comparison.changed_in(overlapped):  # which may be so after any new start
+        comparison.add_run_alone(await trial(False, False))
+    if alone.in_training:
+        verdict.findings["Training"] = f"{listed(alone.in_training, _MAX_NAMED)} is in training mode"
+    if error := _variation(alone, comparison):
+        return Verdict(verdict.findings | {"Repeated": "the answers vary, so --batch-hooks was not judged"}, error)
+    verdict.findings["Repeated"] = comparison.sameness
+    if comparison.left_out:
+        verdict.findings["Not compared"] = ", ".join(f"{place} ({kind})" for place, kind in comparison.left_out.items())
+    if overlapped:
+        changed = comparison.changed_in(overlapped)
+        verdict.findings |= _overlap_findings(alone, overlapped, comparison, changed)
+        if description.overlaps and (overlapped.changes_model or not overlapped.waits):
+            verdict.findings["Batching"] = "one request at a time, though the script is set up to overlap"
+        if description.overlaps and (changed or overlapped.changes_model):
+            verdict.error = "The script is set up to overlap requests, and must not. See the advice above."
+    elif other.description.why_unbatched:
+        verdict.findings["Overlapped"] = f"not possible. {other.description.why_unbatched}"
+    return verdict
+
+
+def _what_ran(run: Answers) -> dict[str, str]:
+    return {"Engine": "; ".join(map(str, run.engines))} if run.engines else {}
+
+
+def _refusal(responses: list[Response], findings: dict[str, str]) -> str | None:
+    """Note how the samples were answered, and say why there is nothing to compare, if so."""
+    refused = sum(response.status >= 400 for response in responses)
+    findings["Samples"] = f"{len(responses)}" + (f", of which the script refused {refused}" if refused else "")
+    for number, response in enumerate(responses, start=1):
+        if response.status >= 500:
+            return f"Sample {number} failed with status {response.status}: {message_in(response.body)}"
+    if refused < len(responses):
+        return None
+    return (
+        f"The script refused every sample, the first with: {message_in(responses[0].body)}\n"
+        "Put a whole JSON request on each line, or name the lines' type with --content-type."
     )
-    if overlapped.shared:
-        findings["State"] = f"{listed(overlapped.shared, _MAX_NAMED)} changed while a request was at its model call"
-    script = Path(alone.description.script or "").name
+
+
+def _variation(alone: Answers, comparison: _Comparison) -> str | None:
+    """Why the script's answers cannot be relied on even without overlapping, if so."""
+    places = comparison.unexplained
+    if alone.in_training and (places or alone.has_drawn):  # dropout may leave the labels of a few samples as they were
+        return (
+            f"The script's answers vary from run to run, as {listed(alone.in_training, _MAX_NAMED)} is in training "
+            "mode. Call .eval() on the model, and no .train() after that."
+        )
+    if not places:
+        return None
+    return (
+        f"The same request got different answers, with no overlapping: {listed(list(places), _MAX_NAMED)} varied, "
+        f"first for sample {min(places.values())}. Look for a random number, a layer whose weights are never loaded, "
+        "or state that one request leaves for the next."
+    )
+
+
+def _overlap_findings(
+    alone: Answers, overlapped: Answers, comparison: _Comparison, changed: list[int]
+) -> dict[str, str]:
+    script, gain = Path(alone.description.script or "").name, overlapped.per_second / alone.per_second
+    findings = {"Overlapped": comparison.sameness}
     if overlapped.changes_model:
+        findings["Overlapped"] = "switched off by the worker"
         advice = f"Do not use --batch-hooks: {script} changes its model as it runs."
     elif changed:
+        findings["Overlapped"] = f"{len(changed)} answers differ, first that of sample {changed[0]}"
         advice = (
             f"Do not use --batch-hooks yet: {script} keeps state across its model call, or in the thread that loaded "
             "it. Keep a request's state in local variables, or in the values that its hooks return."
         )
     elif not overlapped.waits:
+        findings["Overlapped"] = "no requests did"
         advice = (
-            f"--batch-hooks batched no call. {script} makes them on a model that it has changed, under a lock, from "
-            "another thread, or with more than the usual inputs and outputs."
+            f"--batch-hooks batched no call. {script} makes none on a model with an engine, or makes them under a "
+            "lock, from another thread, or in a way that runs on torch."
         )
-    elif overlapped.shared or unstable:
-        advice = "--batch-hooks is safe if what is named above is harmless, as a counter or a timestamp is."
-    elif gain < _WORTHWHILE:
-        advice = "--batch-hooks keeps these answers, but gains little here."
     else:
-        advice = f"Serve with --batch-hooks, or put BATCH_HOOKS = True in {script}."
-    return Verdict(findings | {"Advice": advice}, is_safe=not (changed or overlapped.changes_model))
-
-
-def _differences(one: Response, other: Response, drift: float) -> Iterator[str]:
-    if one.status != other.status:
-        yield "the status"
-    for name in one.headers | other.headers:
-        if one.headers.get(name) != other.headers.get(name):
-            yield f"the header {name}"
-    yield from _differing_fields(_value_of(one), _value_of(other), "", drift)
-
-
-def _value_of(response: Response) -> Any:
-    if response.body.startswith(b"\x93NUMPY"):
-        import numpy as np
-
-        with suppress(ValueError):
-            return np.load(io.BytesIO(response.body), allow_pickle=False).tolist()
-    return value_in(response.body)
-
-
-def _differing_fields(one: Any, other: Any, field: str, drift: float) -> Iterator[str]:
-    if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
-        for key in one:
-            yield from _differing_fields(one[key], other[key], f"{field}.{key}" if field else key, drift)
-    elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        for pair in zip(one, other, strict=True):
-            yield from _differing_fields(*pair, field, drift)
-    elif not _is_close(one, other, drift):
-        yield f'the field "{field}"' if field else "the body"
-
-
-def _is_close(one: Any, other: Any, drift: float) -> bool:
-    if isinstance(one, float) and isinstance(other, float):
-        return math.isclose(one, other, rel_tol=drift, abs_tol=drift) or (math.isnan(one) and math.isnan(other))
-    if one == other or not (isinstance(one, str) and isinstance(other, str)):
-        return bool(one == other)
-    left, right = _NUMBER.split(one), _NUMBER.split(other)  # as in CSV
-    numbers = zip(left[1::2], right[1::2], strict=False)
-    return left[::2] == right[::2] and all(_is_close(float(a), float(b), drift) for a, b in numbers)
+        speeds = f"{alone.per_second:.1f} requests/s alone and {overlapped.per_second:.1f} overlapped, in a worker"
+        findings["Speed"] = f"{gain:.1f}x: {speeds}"
+        if not comparison.is_complete:
+            advice = (
+                "To learn whether --batch-hooks keeps the answers, check again with sampling off (do_sample false)."
+            )
+        elif overlapped.shared:
+            advice = "--batch-hooks is safe if the state that is named above is harmless, as a counter is."
+        elif gain < _WORTHWHILE:
+            advice = "--batch-hooks keeps these answers, but gains little here."
+        else:
+            advice = f"Serve with --batch-hooks, or put BATCH_HOOKS = True in {script}."
+    if overlapped.shared:
+        findings["State"] = f"{listed(overlapped.shared, _MAX_NAMED)} changed while a request was at its model call"
+    return findings | {"Advice": advice}

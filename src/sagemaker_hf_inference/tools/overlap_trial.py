@@ -1,50 +1,87 @@
-"""The process behind `check --samples`: answer the user's requests, alone or overlapped, and time them."""
+"""The process behind `check --samples`: answer the user's requests twice, alone or overlapped, and time them."""
 
+import sys
 import time
 from contextlib import nullcontext
 from itertools import cycle, islice
+from typing import Any
 
 import msgspec
 
-from sagemaker_hf_inference.messages import Description, Request, Response
+from sagemaker_hf_inference.messages import Description, EngineUse, Request, Response
 from sagemaker_hf_inference.tools.shared_state import StateWatch
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.loop import answer_whole
 
 _TIMED_REQUESTS = 128
+_MIN_REPEATS = 8  # enough to tell a counter from a score that has risen by chance
 
 
 class Answers(msgspec.Struct):
     description: Description
-    first: list[Response] = []
-    again: list[Response] = []  # to the first few, which shows what differs from one time to the next
+    count: int  # of the samples
+    responses: list[Response] = []  # to the samples, and then to them again, round and round
     per_second: float = 0
     shared: list[str] = []  # the variables that changed under a waiting request
     changes_model: bool = False
     waits: int = 0  # the model calls that gave way
+    in_training: list[str] = []  # the layers that are in training mode, where that changes answers
+    has_sampled: bool = False  # tokens
+    has_drawn: bool = False  # any of torch's random numbers
+
+    @property
+    def engines(self) -> list[EngineUse]:
+        """What ran the model calls."""
+        uses = {use: None for one in self.responses if one.usage.running for use in one.usage.running.engines}
+        return [use for use in uses if use.name] or list(uses)
 
 
-def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]]) -> Answers:
+def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_timed: bool) -> Answers:
+    """An overlapped run is always timed."""
     service = startup.load_service(assignment, {})
+    from sagemaker_hf_inference.engines.patching import record
+    from sagemaker_hf_inference.handler import script
     from sagemaker_hf_inference.handler.scheduler import Scheduler
+    from sagemaker_hf_inference.tasks.guards.training import in_training
 
-    settings, batcher = assignment.settings, service.batcher
-    answers = Answers(service.description)
-    if settings.batch_hooks and not batcher:
-        return answers
+    scheduler, batcher, timeout = Scheduler(service), service.batcher, assignment.settings.timeout
+    answers = Answers(service.description, len(bodies))
     requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
+    record.has_sampled = False
+    _watch_sampling(answers)
     if batcher:
         watch = StateWatch(service.task.model, batcher.namespaces)
         batcher.around_wait = watch.around_wait
-    answers.first = answer_whole(Scheduler(service), requests, settings.timeout)
+    answers.responses = answer_whole(scheduler, requests, timeout)
     if batcher:
         batcher.around_wait = nullcontext
-        answers.shared = list(watch.changed)
-        answers.changes_model = not batcher.is_sharing
-        answers.waits = watch.waits
-    started = time.perf_counter()
-    again = answer_whole(Scheduler(service), list(islice(cycle(requests), _TIMED_REQUESTS)), settings.timeout)
-    answers.per_second = _TIMED_REQUESTS / (time.perf_counter() - started)
-    answers.again = again[: len(requests)]
+        answers.shared, answers.waits = list(watch.changed), watch.waits
+    count = max(len(requests), _TIMED_REQUESTS if is_timed or batcher else _MIN_REPEATS)
+    random_state, started = _random_state(), time.perf_counter()
+    answers.responses += answer_whole(scheduler, list(islice(cycle(requests), count)), timeout)
+    answers.per_second = count / (time.perf_counter() - started)
+    answers.has_drawn = _random_state() != random_state
+    answers.has_sampled |= record.has_sampled
+    answers.changes_model = bool(batcher and not batcher.is_sharing)
+    answers.in_training = in_training([service.task.model, *map(vars, script.own_modules())])
     return answers
+
+
+def _watch_sampling(answers: Answers) -> None:
+    """Note when tokens are drawn on torch, by `generate` or by a loop of the script's."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None:
+        return
+    multinomial = torch.multinomial
+
+    def noted(*arguments: Any, **keywords: Any) -> Any:
+        answers.has_sampled = True
+        return multinomial(*arguments, **keywords)
+
+    torch.multinomial = noted
+
+
+def _random_state() -> bytes | None:
+    torch = sys.modules.get("torch")
+    return torch.get_rng_state().numpy().tobytes() if torch else None

@@ -1,5 +1,7 @@
 """What `optimize` finds out about one engine at one precision."""
 
+from typing import Any
+
 import msgspec
 
 
@@ -13,6 +15,13 @@ class Trial(msgspec.Struct):
     drift: float = 0
     folders: list[str] = []
     generates: bool = False  # the figures are then for a new token, not a row
+
+
+def agreed(trial: Trial, agreements: list[Any]) -> Trial:
+    """The trial, with how each of its models agrees with the original, and why that is enough."""
+    trial.same = "; ".join(one.summary + one.reason_at(trial.precision) for one in agreements)
+    trial.drift = max(one.drift for one in agreements)
+    return trial
 
 
 def timed(trial: Trial, speeds: list[tuple[float, float]]) -> Trial:

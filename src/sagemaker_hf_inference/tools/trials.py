@@ -13,7 +13,7 @@ from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
-from sagemaker_hf_inference.tools.trial import Trial, timed
+from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 
@@ -74,8 +74,7 @@ def _try(
             trial.folders.append(str(folder))
     except (CompileError, StartupError) as error:
         return Trial(runtime.name, precision, str(error))
-    trial.same, trial.drift = "; ".join(one.summary for one in agreements), max(one.drift for one in agreements)
-    return timed(trial, speeds)
+    return timed(agreed(trial, agreements), speeds)
 
 
 def _measure(

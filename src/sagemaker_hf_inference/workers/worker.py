@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.messages import Answered, Ended, Event, Started, Streamed, Usage
+from sagemaker_hf_inference.messages import Answered, Ended, Event, Running, Started, Streamed, Usage
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.ticket import Loss, Ticket
@@ -27,6 +27,7 @@ class Worker:
         self.is_ready = False
         self.is_outdated = False  # it is then replaced once it holds nothing
         self.batch_size = 1
+        self.running: Running | None = None  # as of its latest answer
         self.held: dict[int, Ticket] = {}  # until the worker's last word on each, cancelled ones too
         self.last_taken: int | None = None
         self.temporary_files: list[Path] = []
@@ -119,6 +120,7 @@ class Worker:
         if usage.generation.first_token_at:
             usage.generation.first_token_seconds = usage.generation.first_token_at - ticket.timing.queued_at
         ticket.timing.usage = usage
+        self.running = usage.running or self.running
         self._on_usage(usage)
 
     def _check_progress(self) -> None:

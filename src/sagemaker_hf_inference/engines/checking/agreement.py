@@ -45,6 +45,20 @@ class Agreement(msgspec.Struct):
             parts.append(f"cosine {self.cosine:.4f} or more")
         return ", ".join(parts)
 
+    def reason_at(self, precision: str) -> str:
+        """Why an engine passed though labels changed, as a clause to put after the figures. Empty if none did."""
+        if not self.changed or precision == "fp32":
+            return ". The others were ties, with scores within 0.001" if self.changed else ""
+        share = 1 - _SAME_LABEL[precision]
+        if self.changed <= round(share * self.labels, 6):
+            return f". {precision} may change {share:.1%} of them"
+        return (
+            f". Of the {self.changed} that changed, {self.changed - self.changed_clear} had the original's two best "
+            f"scores within {_TIE}. The built-in inputs are too few to measure a rate, so such near ties do not count "
+            f"and {math.ceil(share * self.labels)} more may change. To hold {precision} to {1 - share:.1%}, give your "
+            "own inputs in --samples"
+        )
+
     def __str__(self) -> str:
         in_logits = f", and {self.logit_drift:.2g} in logits" if self.drift <= FP32_DRIFT < self.logit_drift else ""
         return f"{self.summary}, drift up to {self.drift:.2g}{in_logits}"

@@ -41,6 +41,13 @@ class TokenAgreement:
     def summary(self) -> str:
         return f"{self.same} of {self.tokens} tokens the same"
 
+    def reason_at(self, precision: str) -> str:
+        """Why a generator passed though tokens changed, as a clause to put after the figures. Empty if none did."""
+        if self.same == self.tokens:
+            return ""
+        on_text = f", and on text {_MIN_ROUNDED_SHARE:.0%} of tokens the same"
+        return f". {precision} needs a mean loss of at most {_MAX_ROUNDED_LOSS} in log probability{on_text}"
+
     def __str__(self) -> str:
         return f"{self.summary}, mean loss {self.loss:.2g}, drift {self.drift:.2g}"
 

@@ -86,7 +86,8 @@ def _cached(runtime: type[Session], folder: Path, options: EngineOptions, live: 
 
 def _opened(runtime: type[Session], folder: Path, options: EngineOptions) -> Engine:
     engine, manifest = cache.load(runtime, folder, options.threads)
-    logger.info("Checked against the original model: %s", manifest.agreement)
+    agreement = manifest.agreement
+    logger.info("Checked against the original model: %s%s", agreement, agreement.reason_at(manifest.precision))
     return engine
 
 

@@ -47,7 +47,7 @@ def converted(
             agreement = check(generator, original.model, original.samples)
         except Exception as error:  # a damaged file fails in each library's own way
             raise CompileError(first_line(error)) from error
-        logger.info("Checked against the original model: %s", agreement)
+        logger.info("Checked against the original model: %s%s", agreement, agreement.reason_at(precision))
         return Converted(generator, folder, agreement)
 
     def found(folder: Path | None) -> Converted | None:

@@ -26,6 +26,6 @@ def halved_engine(model: Any, samples: Sequence[Arrays], *, count_ties: bool) ->
     for dtype in (torch.float16, torch.bfloat16) if original.on_accelerator else (torch.bfloat16,):
         agreement = compare(answers, run_all(TorchEngine(copy.deepcopy(model).to(dtype), original.signature), rows))
         if agreement.holds_for("half", count_ties=count_ties):
-            logger.info("Checked against the original model: %s", agreement)
+            logger.info("Checked against the original model: %s%s", agreement, agreement.reason_at("half"))
             return TorchEngine(model.to(dtype), original.signature)
     raise CompileError(f"its answers differ from the original's ({agreement})")

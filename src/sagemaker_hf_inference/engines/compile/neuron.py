@@ -126,4 +126,4 @@ def _require(agreement: Agreement, precision: str) -> None:
             f"On Neuron the model's answers differ from the original's ({agreement}). To accept that, compile it "
             "beforehand with `optimum-cli export neuron`."
         )
-    logger.info("Checked against the original model: %s", agreement)
+    logger.info("Checked against the original model: %s%s", agreement, agreement.reason_at(precision))

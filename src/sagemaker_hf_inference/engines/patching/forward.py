@@ -26,7 +26,6 @@ from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.errors import first_line
-from sagemaker_hf_inference.engines.generators.base import precision_of
 from sagemaker_hf_inference.engines.patching import modes
 from sagemaker_hf_inference.engines.patching.calls import CallReader, unpadded_lengths
 from sagemaker_hf_inference.engines.patching.gradients import OutputGraph
@@ -53,7 +52,7 @@ class EngineForward:
         self.engine, self.original = engine, model.forward
         self._reader = CallReader(model, engine.signature, in_script=in_script)
         self._is_on_torch = isinstance(engine.inner, TorchEngine)
-        self._is_rounded = engine.precision != precision_of(model)
+        self._is_rounded = engine.precision != engine.on_original(None).precision
         self._weights = list(model.parameters())
         self._graphs: dict[tuple[bool, ...], OutputGraph | None] = {}  # by which weights want gradients
         self._script_reads_padding = self._script_takes_gradients = False

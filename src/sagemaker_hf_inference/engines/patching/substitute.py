@@ -45,6 +45,8 @@ class Substitute:
         return not change
 
     def on_original(self, reason: str | None) -> EngineUse:
+        if stored := getattr(self.model, "stored_engine", None):  # which is all the forward pass that it has
+            return EngineUse(stored.name, stored.precision)
         return EngineUse("torch", precision_of(self.model), reason)
 
     def note_original(self, reason: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from sagemaker_hf_inference.messages import ModelFacts
+from sagemaker_hf_inference.messages import EngineUse, ModelFacts
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.settings import Settings
@@ -23,19 +23,28 @@ def about_model(model: ServedModel) -> dict[str, Any]:
     """A model with no workers has not been loaded, so less is known of it."""
     version, sizing, description = model.current.version, model.current.pool.sizing, model.description
     facts = description.facts if description else ModelFacts()
+    running = [worker.running for worker in model.current.pool.ready if worker.running]
+    engine = _engine_now(facts, [use for one in running for use in one.engines])
     return {
         "name": model.name,
         "model_id": version.source,
         "revision": (model.settings.revision or "main") if version.files.is_from_hub else None,
         "model_sha": version.files.commit,
         "task": description and description.task,
-        "engine": facts.engine,
-        "precision": facts.precision,
+        "engine": engine.name,
+        "precision": engine.precision,
+        "engine_note": engine.note,
         "script": version.files.script,
         "steps": description and description.steps,
-        "batched": description and description.batches,
+        "batched": description and description.batches and all(one.batches for one in running),
         "workers": sizing.workers,
         "threads": sizing.threads,
         "max_input_length": facts.max_tokens,
         "limits": {name: getattr(model.settings, name) for name in _LIMITS},
     }
+
+
+def _engine_now(facts: ModelFacts, latest: list[EngineUse]) -> EngineUse:
+    """What ran the workers' latest model calls, or else what was loaded. If any fell back to torch, that is told."""
+    loaded = EngineUse(facts.engine, facts.precision, facts.engine_note)
+    return max(latest, key=lambda use: (bool(use.name), bool(use.note), use == loaded), default=loaded)
