@@ -16,7 +16,8 @@ def _patch_pipelines(pipelines: Any) -> None:
         dropped.restore(pipelines)
         spellings.restore(pipelines)
         videos.keep_first_frames(pipelines)
-    lengths.honour_max_length(pipelines)
+    if not is_transformers_before(4, 28):  # which have no such default, and refuse both lengths at once
+        lengths.honour_max_length(pipelines)
     sounds.allow_any_rate(pipelines)
 
 

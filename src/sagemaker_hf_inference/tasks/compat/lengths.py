@@ -9,8 +9,7 @@ from sagemaker_hf_inference.tasks.generation.context_length import DEFAULT_NEW_T
 def honour_max_length(pipelines: Any) -> None:
     _patch_text2text(pipelines.Text2TextGenerationPipeline)
     _patch_text_generation(pipelines.TextGenerationPipeline)
-    if hasattr(pipelines, "ImageToTextPipeline"):  # since 4.22
-        _patch_image_to_text(pipelines.ImageToTextPipeline)
+    _patch_image_to_text(pipelines.ImageToTextPipeline)
 
 
 def _lone_length(options: dict[str, Any]) -> int | None:
