@@ -1,8 +1,10 @@
 """A folder as peft saves it gives peft's answers."""
 
+import copy
 import re
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -226,6 +228,9 @@ def test_any_adapter_writes_what_peft_writes(load, tmp_path, kind):
         text += "<tool>"
     adapted = trained(model, config(task_type="CAUSAL_LM", **options), tmp_path / "adapter", by=0.5)
     ids = adapted.generate(**words(text, return_tensors="pt"), **GREEDY)[0].tolist()
+    if kind == "aLoRA":
+        with pytest.raises(StartupError, match="Leave out --engine"):
+            load(tmp_path / "adapter", SAGEMAKER_HF_ENGINE="openvino")
     service = load(tmp_path / "adapter", **ON_TORCH if is_merged else {})
     assert service.ask(text, return_tensors=True, **GREEDY) == [{"generated_token_ids": ids}]
     assert any("default" in name for name in service.pipeline.model.state_dict()) != is_merged
@@ -244,6 +249,19 @@ def test_t5_whose_tie_also_scales_its_output(load, tmp_path, options):
     assert list(service.ask(TEXT, max_new_tokens=2)[0]) == ["generated_text"]
 
 
+def test_whisper_with_an_adapter_on_its_tied_output(load, tmp_path):
+    case, base = CASES["automatic-speech-recognition, Whisper"], tmp_path / "pretrained"
+    case.save(base)
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj", "proj_out"])
+    adapted = trained(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(base), config, tmp_path / "adapter", by=1)
+    reference = transformers.pipeline("automatic-speech-recognition", str(base))
+    reference.model = adapted.get_base_model()
+    samples = np.sin(np.arange(16_000, dtype=np.float32) / 9)
+    sound = {"raw": samples.tolist(), "sampling_rate": 16_000}
+    expected = reference(samples, **copy.deepcopy(case.parameters))
+    assert load(tmp_path / "adapter").ask(sound, **case.parameters) == expected
+
+
 @pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
 def test_a_learned_prompt_classifies_pairs_in_a_batch(load, tmp_path, kind):
     models.tiny("BertForSequenceClassification", tmp_path / "pretrained")
@@ -252,11 +270,8 @@ def test_a_learned_prompt_classifies_pairs_in_a_batch(load, tmp_path, kind):
     pairs = [{"text": TEXT, "text_pair": pair} for pair in ("Yes.", "It was on time, for once.")]
     rows = [models.tokenizer()(**pair, return_tensors="pt") for pair in pairs]
     expected = [adapted(**row).logits.softmax(-1).max().item() for row in rows]
-    with pytest.raises(StartupError, match="Leave out --engine"):
-        load(tmp_path / "adapter", SAGEMAKER_HF_ENGINE="onnx")
-    service = load(tmp_path / "adapter")
+    service = load(tmp_path / "adapter", **{} if kind is peft.PromptTuningConfig else ON_TORCH)
     assert [one["score"] for one in service.ask(pairs)] == close_to(expected, 1e-4)
-    assert service.description.engine == "torch, fp32"
     assert service.ask("late " * 200, truncation=True)  # which leaves room for the prompt
 
 
@@ -265,7 +280,7 @@ def test_a_learned_prompt_does_not_shift_the_labels_of_tokens(load, tmp_path):
     model = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "pretrained")
     adapted = trained(model, peft.PromptTuningConfig(task_type="TOKEN_CLS", num_virtual_tokens=4), tmp_path / "adapter")
     expected = adapted(**models.tokenizer()(TEXT, return_tensors="pt")).logits[0, 4 + 1 : -1].softmax(-1).amax(-1)
-    assert [one["score"] for one in load(tmp_path / "adapter").ask(TEXT)] == close_to(expected, 1e-4)
+    assert [one["score"] for one in load(tmp_path / "adapter", **ON_TORCH).ask(TEXT)] == close_to(expected, 1e-4)
 
 
 def test_a_script_may_generate_with_a_learned_prompt(load, tmp_path):

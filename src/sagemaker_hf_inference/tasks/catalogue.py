@@ -69,7 +69,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
         folder, unmerged = open_adapter(adapter, settings, options)
         options = replace(options, folder=folder)
         if unmerged is not None:
-            options = _for_unmerged(folder, options)
+            options = _for_unmerged(unmerged, folder, options)
     is_on_neuron = runs_on_neuron(folder, options)
     if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
         ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
@@ -98,14 +98,14 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
     return task
 
 
-def _for_unmerged(folder: Path, options: EngineOptions) -> EngineOptions:
-    """Keep an adapter that is not merged on torch, and its calls apart: peft changes the model during each."""
+def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOptions:
+    """Keep generation on torch, and its calls apart, as peft changes the model during each. An encoder is traced."""
     if runs_on_neuron(folder, options):
         raise on_neuron.refusal("An adapter that cannot be merged")
+    if not model.can_generate():
+        return options
     if not select.allows(options.choice, "torch") or options.choice.precision == "int8":
-        raise StartupError(
-            "This adapter cannot be merged, so it runs only on torch. Leave out --engine and --precision."
-        )
+        raise StartupError("This adapter cannot be merged, so it needs torch. Leave out --engine and --precision.")
     return replace(options, choice=replace(options.choice, engine="torch"), overlaps=False, batches_hooks=False)
 
 
@@ -113,7 +113,7 @@ def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOption
     device = 0 if spreading.uses_gpu(options) else -1
     if loaded is not None:
         is_placed = getattr(loaded, "hf_device_map", None) or getattr(loaded, "is_quantized", False)
-        parts = preprocessors_for(task, folder)
+        parts = preprocessors_for(task, folder, settings)
         return load_pipeline(task, folder, settings, model=loaded, device=None if is_placed else device, **parts)
     if exported := exported_pipeline(task, folder, settings, options):
         return exported

@@ -79,7 +79,7 @@ def _write(folder: Path, adapter: Adapter, settings: Settings) -> None:
         config = model.config.from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
         del model
         if obstacle := _merge(loaded, draft):
-            logger.info("The adapter runs unmerged, on torch, as %s", obstacle)
+            logger.info("The adapter runs unmerged, as %s", obstacle)
             shutil.rmtree(draft, ignore_errors=True)
             config.save_pretrained(draft)
             (draft / _BASE_LINK).symlink_to(base)

@@ -15,7 +15,7 @@ from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORME
 from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import ngrams, weights
 
-_PREPROCESSORS = ("tokenizer", "feature_extractor", "image_processor", "processor")
+_PREPROCESSORS = ("tokenizer", "image_processor", "processor")
 _PREPROCESSOR_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
@@ -56,7 +56,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     return pipeline
 
 
-def preprocessors_for(task: str, folder: Path) -> dict[str, Any]:
+def preprocessors_for(task: str, folder: Path, settings: Settings) -> dict[str, Any]:
     """Where a task's pipeline finds its tokenizer and the like, which it does not look for beside a loaded model."""
     from transformers import pipelines
 
@@ -66,7 +66,11 @@ def preprocessors_for(task: str, folder: Path) -> dict[str, Any]:
         return {}
     if isinstance(pipeline_class, str):
         pipeline_class = pkgutil.resolve_name(pipeline_class)
-    return {one: str(folder) for one in _PREPROCESSORS if getattr(pipeline_class, f"_load_{one}", False) is not False}
+    wanted = [part for part in _PREPROCESSORS if getattr(pipeline_class, f"_load_{part}", False) is not False]
+    parts: dict[str, Any] = dict.fromkeys(wanted, str(folder))
+    if getattr(pipeline_class, "_load_feature_extractor", False):  # which it cannot load by name without the model's
+        parts["feature_extractor"] = load_part("AutoFeatureExtractor", folder, settings)
+    return parts
 
 
 def _unknown_task(task: str, known: list[str]) -> StartupError:
