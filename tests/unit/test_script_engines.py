@@ -317,10 +317,10 @@ def test_a_scripts_own_threads_may_call_it_at_once(pair, tokenizer):
     assert_close([results[n] for n in range(8)], [twin(**one)[0] for one in inputs])
 
 
-def padded_results(pair, tokenizer, use, name=None):
+def padded_results(pair, tokenizer, use, name=None, mode=torch.no_grad):
     model, twin, counts = pair(name)
     batch = tokenizer(TEXTS, padding="max_length", max_length=128, return_tensors="pt")
-    with torch.no_grad():
+    with mode():
         assert_close(*(use(one(**batch), batch["attention_mask"]) for one in (model, twin)))
     return sum(counts), int(batch["attention_mask"].sum())
 
@@ -380,3 +380,12 @@ def after_writing_to_a_view(out, mask):
 )
 def test_padding_that_the_script_reads_is_the_originals(pair, tokenizer, use):
     padded_results(pair, tokenizer, use)
+
+
+def test_so_it_is_in_inference_mode_and_after_it(pair, tokenizer):
+    def use(out, mask):
+        first = out[0].detach()
+        with torch.inference_mode(False):
+            return first.mean(1), out[0].sum(1), first.tolist()
+
+    padded_results(pair, tokenizer, use, mode=torch.inference_mode)

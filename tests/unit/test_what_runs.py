@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.cli import check as command
@@ -13,7 +14,7 @@ from sagemaker_hf_inference.engines.checking.agreement import Agreement
 from sagemaker_hf_inference.engines.checking.generation import TokenAgreement
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.testing import Client
-from sagemaker_hf_inference.tools import overlap_check, overlap_trial
+from sagemaker_hf_inference.tools import overlap_check, overlap_trial, trials
 from tests.support import models
 
 pytestmark = pytest.mark.slow
@@ -244,3 +245,15 @@ def test_a_precision_that_passes_with_changed_labels_or_tokens_says_why():
     assert Agreement(labels=1000, changed=9).reason_at("int8") == ". int8 may change 1.5% of them"
     assert Agreement(labels=68).reason_at("int8") == ""
     assert "80% of tokens" in TokenAgreement(100, 90, 0.01, 0.1).reason_at("int8")
+
+
+def test_optimize_times_no_engine_for_an_adapter_that_cannot_use_one(load, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    base = transformers.AutoModelForCausalLM.from_pretrained(models.tiny_writer("LlamaForCausalLM", tmp_path / "base"))
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "tuned")
+    service = load(tmp_path / "tuned", SAGEMAKER_HF_ENGINE="torch")
+    monkeypatch.setattr(trials.startup, "load_service", lambda *_: service)
+    with pytest.raises(StartupError, match="Serve it as it is"):
+        trials.try_all(None)
+    assert service.ask("Once", max_new_tokens=2)

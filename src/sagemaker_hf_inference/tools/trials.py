@@ -41,6 +41,8 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     targets = service.task.encoders(ours)
     if select.wants_tensorflow(ours.choice) and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
         return [_try_saved_model(*targets[0], ours)]
+    if not targets and hasattr(getattr(service.task.model, "model", None), "active_peft_config"):
+        raise StartupError("This adapter cannot be merged, so it generates only on torch. Serve it as it is.")
     if not targets and (writers := list(filter(writes_text, models_within(service.task.model)))):
         return try_generators(writers, service.task.model, ours)
     if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):

@@ -111,18 +111,23 @@ class EngineForward:
         if self._script_takes_gradients:
             raise _UnsuitableError("the script takes gradients")
         if wanted not in self._graphs:
-            self._graphs[wanted] = None
-            with suppress(Exception):  # the original will raise it again, if it is the call's own
-                if not self._is_rounded:
-                    outputs = self._on_original({name: values[:1] for name, values in batch.items()})
-                    named = {name: outputs[name] for name in self.engine.signature.outputs}
-                    self._graphs[wanted] = OutputGraph.of(self.engine.model, named)
-            self._accept_own_changes()
+            self._graphs[wanted] = None if self._is_rounded else self._learn_graph(batch)
             if self._graphs[wanted] is None:
                 logger.warning(_GRADIENTS_ARE_ON, type(self.engine.model).__name__, self.engine)
         if (graph := self._graphs[wanted]) is None:
             raise _UnsuitableError("the call is not under torch.no_grad()")
         return graph
+
+    def _learn_graph(self, batch: Arrays) -> OutputGraph | None:
+        try:
+            outputs = self._on_original({name: values[:1] for name, values in batch.items()})
+        except Exception:  # which is this call's own, and says nothing of the next
+            raise _UnsuitableError("the model refuses the call") from None
+        finally:
+            self._accept_own_changes()
+        with suppress(Exception):  # its `pooler` may take anything
+            return OutputGraph.of(self.engine.model, {name: outputs[name] for name in self.engine.signature.outputs})
+        return None
 
     def _for_backward(self, batch: Arrays) -> Any:
         self._script_takes_gradients = True  # so later calls need not run twice
