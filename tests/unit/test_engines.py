@@ -15,7 +15,7 @@ from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching import adapter
+from sagemaker_hf_inference.engines.patching import adapter, record
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.settings import ENGINES, Settings
@@ -169,8 +169,9 @@ def test_the_models_own_calls_run_on_the_engine_padded_places_included(choose, t
     model, original = models.tiny(name), models.tiny(name)
     engine = choose(model)
     batch = {k: torch.tensor(v) for k, v in stack([as_row(tokenizer(t)) for t in TEXTS], engine.signature).items()}
+    record.take()
     outputs = model(**batch)
-    assert not outputs[0].requires_grad  # the original's would
+    assert [use.name for use in record.take()] == ["onnx"]
     torch.testing.assert_close(outputs.last_hidden_state, original(**batch).last_hidden_state, atol=1e-3, rtol=0)
     torch.testing.assert_close(model(batch["input_ids"])[1], original(batch["input_ids"])[1], atol=1e-3, rtol=0)
 
