@@ -137,7 +137,7 @@ def test_the_hook_that_batches_any_model(load, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["code"])
+@pytest.mark.parametrize("place", ["code", "."])
 def test_a_package_that_is_listed_where_the_error_says_is_installed(load, tmp_path, place):
     (model := tmp_path / "model/code").mkdir(parents=True)
     (model.parent / place / "inference.py").write_text("import greeting\n" + ECHO)

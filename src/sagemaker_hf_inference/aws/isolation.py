@@ -48,7 +48,8 @@ def _check_weights(artifacts: Artifacts, environment: Mapping[str, str]) -> None
             f"Run `hf download {model_id} --local-dir model`, and give that folder."
         )
     for model in artifacts.uploads.values():
-        if isinstance(model, LocalModel) and (adapter := Adapter.of(Path(model.folder))) and not adapter.local_base():
+        adapter = Adapter.of(Path(model.folder)) if isinstance(model, LocalModel) else None
+        if adapter and not (adapter.local_base() or adapter.has_whole_weights):
             raise AwsError(
                 f"Under network isolation, the adapter's base, {adapter.base_name}, cannot be fetched from the Hub. "
                 f"Save it in {adapter.folder / BASE}."

@@ -95,7 +95,9 @@ def _from_mar(folder: Path, settings: Settings) -> LocalModel | None:
 
 
 def _with_script(folder: Path, script: Path | None) -> LocalModel:
-    requirements = (script.parent if script else folder / "code") / "requirements.txt"
+    requirements = (script.parent if script else folder) / "requirements.txt"
+    if not script or (script.parent == folder and not requirements.is_file()):
+        requirements = folder / "code/requirements.txt"
     newest = saved_model.newest(folder)
     version = str(int(newest.name)) if newest and newest.name.isdecimal() else "1"
     listed = str(requirements) if requirements.is_file() else None
