@@ -80,8 +80,8 @@ def in_training(holder: Any) -> list[str]:
 
 def modules_in(holder: Any) -> list[Any]:
     """The outermost torch modules."""
-    torch = sys.modules.get("torch")
-    return find_within(holder, torch.nn.Module) if torch else []
+    nn = sys.modules.get("torch.nn")
+    return find_within(holder, nn.Module) if nn else []
 
 
 def name_of(layer: Any, root: Any) -> str:
