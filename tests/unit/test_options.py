@@ -184,6 +184,14 @@ def test_a_classifier_follows_options_beside_its_inputs_and_passes_over_data(loa
     assert load_case(load, "text-classification", hooked).send({"inputs": "Fine.", "normalize": True}).status == 200
 
 
+def test_a_scripts_own_model_is_not_called_without_an_option_that_was_asked_for(load, tmp_path):
+    service = load(models.with_script(tmp_path, "def load_fn(model_dir): return lambda inputs, **options: options"))
+    refusal = service.send({"inputs": "a", "normalize": True})
+    assert (refusal.status, b'move it to \\"parameters' in refusal.body) == (400, True)
+    assert service.ask("a", normalize=True) == {"normalize": True}
+    assert service.send({"inputs": "a", "normalize": False, "id": 7}).body == b"{}"
+
+
 @pytest.mark.parametrize("case", ["zero-shot-image-classification", "zero-shot-audio-classification"])
 def test_zero_shot_keeps_to_top_k(load, tmp_path, case):
     service, inputs, labels = load_case(load, case, tmp_path), CASES[case].inputs, CASES[case].parameters

@@ -25,9 +25,10 @@ def with_options_gathered(data: Any, task: Task) -> Any:
 
     Any other field is the caller's own data, such as an id, and is only named in the log.
     """
-    known = task.known_parameters
-    if known is None or not isinstance(data, dict) or not isinstance(data.get("parameters"), dict | None):
+    if not isinstance(data, dict) or not isinstance(data.get("parameters"), dict | None):
         return data
+    if task.known_parameters is None:
+        return _refusing_loose_options(data) if "inputs" in data else data
     names, data = option_names(task) - set(task.input_fields), dict(data)
     _refuse_misspelt_parameters(data)
     loose = {}
@@ -43,6 +44,18 @@ def with_options_gathered(data: Any, task: Task) -> Any:
 def option_names(task: Task) -> set[str]:
     """The names that a task must follow or refuse, wherever they stand."""
     return {*(task.known_parameters or ()), *_NEUTRAL}
+
+
+def _refusing_loose_options(data: dict[str, Any]) -> dict[str, Any]:
+    """For a script's own model, which gets only "inputs" and "parameters", and whose options we do not know."""
+    _refuse_misspelt_parameters(data)
+    if asked := [name for name in _NEUTRAL if not _is_neutral(name, data.get(name))]:
+        raise InferenceError(f'This model is not given "{asked[0]}". Leave it out, or move it to "parameters".')
+    return data
+
+
+def _is_neutral(name: str, value: Any) -> bool:
+    return (value.lower() if isinstance(value, str) else value) in (None, _NEUTRAL[name])
 
 
 def _is_input(value: Any, task: Task) -> bool:
@@ -83,6 +96,6 @@ def _translated(options: dict[str, Any], task: Task) -> dict[str, Any]:
         elif name == "truncation_direction" and "truncation_side" in known:
             _DIRECTION.check(name, value)
             translated |= {"truncation_side": "left"} if value.lower() == "left" else {}
-        elif (value.lower() if isinstance(value, str) else value) != _NEUTRAL[name]:
+        elif not _is_neutral(name, value):
             translated[name] = value
     return translated

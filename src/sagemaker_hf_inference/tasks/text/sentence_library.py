@@ -105,7 +105,7 @@ class _InLibrary(Task):
         if hasattr(tokenizer, "num_special_tokens_to_add") and isinstance(limit, int):
             limit = min(limit - self._template_tokens, self.settings.max_text_length)
             reader = Windows(tokenizer, limit, call.budget, self._prompt(call))
-            if call.parameters.get("long_text"):
+            if call.parameters.get("long_text") and self._has_windows:
                 windows = [reader.of_row(row) if isinstance(row, list) else [row] for row in rows]
             prediction = self._measure(windows, reader, call)
         flat, results = list(chain.from_iterable(windows)), list[Any]()
@@ -117,6 +117,10 @@ class _InLibrary(Task):
         groups = (list(islice(rest, len(own))) for own in windows)
         values = [combine(group, call.parameters["long_text"]) if len(group) > 1 else group[0] for group in groups]
         return replace(prediction, value=values)
+
+    @property
+    def _has_windows(self) -> bool:
+        return "long_text" in (self.known_parameters or ())
 
     @cached_property
     def _template_tokens(self) -> int:
@@ -144,7 +148,7 @@ class _InLibrary(Task):
             count += tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
             if count > limit and call.parameters.get("truncation") is False:
                 size = over(sum(map(len, texts)), limit)
-                raise TextTooLongError(size, limit, has_windows="long_text" in (self.known_parameters or ()))
+                raise TextTooLongError(size, limit, has_windows=self._has_windows)
             tokens += min(count, limit)
             truncated += [place] * (count > limit)
         call.budget.spend(Limit.TOKENS, tokens)
