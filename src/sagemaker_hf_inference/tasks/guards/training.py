@@ -50,9 +50,15 @@ def call(layer: Any, run: Callable[[], Any]) -> Any:
     before = _random_state(torch)
     outputs = run()
     has_drawn = not all(map(torch.equal, before, _random_state(torch)))
-    if has_drawn and layer.training and not any(part in _asked for part in parts):
+    if has_drawn and layer.training and not any(part in _asked for part in parts) and not _only_samples(layer):
         raise InferenceError(refusal(_name_in_call(layer)), 500)
     return outputs
+
+
+def _only_samples(layer: Any) -> bool:
+    """Whether a TorchScript module draws its random numbers in any mode, as a decoder that samples does."""
+    graph = str(getattr(layer, "inlined_graph", ""))
+    return bool(graph) and '"training"' not in graph and "aten::dropout" not in graph
 
 
 def trains_by_accident(layer: Any) -> bool:
