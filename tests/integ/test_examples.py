@@ -52,7 +52,7 @@ def test_the_pytest_example():
 
 def test_triton_classifier(tmp_path):
     pytest.importorskip("tritonclient")
-    models.tiny("BertForSequenceClassification", tmp_path / "original")
+    models.tiny("BertForSequenceClassification", tmp_path / "original", max_position_embeddings=512)
     run_example("triton-classifier/export.py", tmp_path / "original", tmp_path / "onnx")
     assert sorted(path.name for path in (tmp_path / "onnx").iterdir()) == [
         "config.json",

@@ -175,7 +175,7 @@ def test_requests_join_and_leave_between_steps(writer, original):
     assert held_jobs(writer.pipeline.model) == 1
     scheduler.cancel(1)
     assert (held_jobs(writer.pipeline.model), len(scheduler)) == (0, 0)
-    assert threading.active_count() <= threads + 2  # those that have just been told to end
+    eventually(lambda: threading.active_count() <= threads)  # they have only just been told to end
 
 
 @pytest.mark.skipif(not HAS_CONTINUOUS_BATCHING, reason="needs a later transformers")
