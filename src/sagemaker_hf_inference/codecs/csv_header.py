@@ -1,5 +1,6 @@
 """Find a CSV's delimiter and header. Where a line could be the header or a row of data, refuse the file and say why."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +47,7 @@ def find_header(text: str, wanted: Wanted, settings: Settings, delimiters: Seque
         raise InferenceError("The CSV is wrapped in a Markdown code fence. Remove the lines with ``` on them.")
     if named := None if settings.batch_job else _DELIMITER_LINE.match(text):
         delimiters, text = (named[1],), text[named.end() :]
-    heads = {one: list(islice(_filled_rows(text, one), 2 * _SEARCH_ROWS)) for one in delimiters}
+    heads = _heads(text, delimiters)
     # A chunk of a batch job may start anywhere in the file, so nothing in it can be taken for a title.
     depth = 1 if settings.batch_job or settings.csv_header else _SEARCH_ROWS
     candidates = [
@@ -66,10 +67,17 @@ def find_header(text: str, wanted: Wanted, settings: Settings, delimiters: Seque
     return replace(header, line=max(header.line, bool(named)))
 
 
+def _heads(text: str, delimiters: Sequence[str]) -> dict[str, list[_Row]]:
+    """The first rows under each delimiter. Those that the text lacks share one reading, which may pass many blanks."""
+    absent = [one for one in delimiters if one not in text]
+    read = functools.cache(lambda one: list(islice(_filled_rows(text, one), 2 * _SEARCH_ROWS)))
+    return {one: read(absent[0] if one in absent else one) for one in delimiters}
+
+
 def _filled_rows(text: str, delimiter: str) -> Iterator[_Row]:
     follows_blank = False
     for line, cells in split_rows(lines_of(text), delimiter, strict=False):
-        if filled := sum(bool(cell.strip()) for cell in cells):
+        if filled := sum(map(bool, map(str.strip, cells))):
             yield _Row(line, cells, follows_blank, width_of(cells), filled)
         follows_blank = not filled
 

@@ -58,6 +58,10 @@ def whole_lines(lines: Iterable[str], max_length: int = sys.maxsize) -> Iterator
         return put_back.popleft() if put_back else next(unread, "")
 
     while first := take():
+        if '"' not in first:
+            yield line, [first.rstrip("\r\n")] if first.strip() else []
+            line += 1
+            continue
         taken, length = [first], len(first)
         is_open = first.startswith('"') and first.count('"') % 2 == 1
         while is_open and (more := take()):
@@ -70,7 +74,7 @@ def whole_lines(lines: Iterable[str], max_length: int = sys.maxsize) -> Iterator
             line += len(taken)
         else:
             put_back.extendleft(reversed(taken[1:]))
-            yield line, [first.rstrip("\r\n")] if first.strip() else []
+            yield line, [first.rstrip("\r\n")]
             line += 1
 
 
