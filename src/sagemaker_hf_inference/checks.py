@@ -156,6 +156,12 @@ def check_parameters(
     return checked
 
 
+def require_width(dimensions: int | None, width: int) -> None:
+    """Refuse a request for a wider embedding than the model's."""
+    if dimensions and dimensions > width:
+        raise InferenceError(f'"dimensions" must be at most {width}, which the model gives.')
+
+
 def is_plain(value: Any) -> bool:
     """Whether JSON could have held `value`. Anything else was made by a script."""
     if isinstance(value, dict | list):

@@ -51,10 +51,8 @@ class Exchange:
     def split(self, decoded: Decoded) -> None:
         """Make a record for each of the body's readers."""
         lines = zip_longest(decoded.readers, decoded.line_numbers)
-        self.decoded, self.records = (
-            decoded,
-            [Record(self, read, line, place) for place, (read, line) in enumerate(lines)],
-        )
+        self.decoded = decoded
+        self.records = [Record(self, read, line, place) for place, (read, line) in enumerate(lines)]
 
     def note_truncated(self, record: "Record", places: Sequence[int]) -> None:
         """Note which of a record's inputs were truncated. In JSON Lines, the whole line counts as the input."""

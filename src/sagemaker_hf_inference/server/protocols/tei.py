@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from sagemaker_hf_inference.checks import require_width
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.errors import InferenceError
 from sagemaker_hf_inference.limits import Limit
@@ -54,8 +55,7 @@ class Embedding(Prompting, kw_only=True):
 
     def shaped(self, vectors: list[list[float]]) -> list[list[float]]:
         """Shorten and normalize in the front, so that it holds for a script's vectors too."""
-        if self.dimensions and self.dimensions > len(vectors[0]):
-            raise InferenceError(f'"dimensions" must be at most {len(vectors[0])}, which the model gives.')
+        require_width(self.dimensions, len(vectors[0]))
         vectors = [vector[: self.dimensions] for vector in vectors]
         return list(map(_normalized, vectors)) if self.normalize else vectors
 

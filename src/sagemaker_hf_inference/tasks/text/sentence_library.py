@@ -212,7 +212,7 @@ class LibraryEmbeddings(_InLibrary):
             # One by one where texts and images mix, which not every model takes in a batch.
             batches = [rows] if len(set(map(type, rows))) == 1 else [[row] for row in rows]
             vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
-            sentences.require_width(width, vectors[0].shape[-1])
+            checks.require_width(width, vectors[0].shape[-1])
             call.budget.spend_answer(numbers=sum(one._nnz() if one.is_sparse else one.numel() for one in vectors))
             return vectors
 

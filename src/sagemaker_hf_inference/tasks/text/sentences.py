@@ -69,7 +69,7 @@ class SentenceEmbeddings(TextTask):
         is_comparison = isinstance(call.inputs, dict)
         texts = each_input(call.inputs.get("sentences") if is_comparison else call.inputs)
         self.estimate_rows(call, texts, budget, shared=len(prompt_for(call.parameters, self._layout)))
-        require_width(dimensions_in(call.parameters), self._full_width)
+        checks.require_width(dimensions_in(call.parameters), self._full_width)
         if not is_comparison:
             budget.spend_answer(
                 numbers=len(texts) * min(self._full_width, self._dimensions(call.parameters) or self._full_width)
@@ -137,11 +137,6 @@ class SentenceEmbeddings(TextTask):
 
 def dimensions_in(parameters: dict[str, Any]) -> int | None:
     return parameters.get("dimensions") or parameters.get("truncate_dim")
-
-
-def require_width(dimensions: int | None, width: int) -> None:
-    if dimensions and dimensions > width:
-        raise InferenceError(f'"dimensions" must be at most {width}, which the model gives.')
 
 
 def always_normalized() -> InferenceError:
