@@ -64,6 +64,19 @@ def test_only_one_set_of_weights_is_downloaded(has_torch, weights):
     assert hub_files.files_to_load(names, has_torch=has_torch) == ["config.json", weights]
 
 
+def test_a_file_that_is_deleted_while_the_folder_is_read_does_not_stop_start_up(tmp_path, monkeypatch):
+    (tmp_path / "lock").touch()
+    read_bytes = Path.read_bytes
+
+    def deleted_first(path):
+        (tmp_path / "lock").unlink(missing_ok=True)
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", deleted_first)
+    assert fetch(str(tmp_path), Settings(), tmp_path).folder == str(tmp_path)
+    assert not (tmp_path / "lock").exists()
+
+
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(StartupError, match="no folder or archive at"):
         fetch(str(tmp_path / "absent"), Settings(), tmp_path)

@@ -1,7 +1,6 @@
 """Which files of a model's folder may leave the machine: the one rule for `package`, `optimize` and uploads."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -46,9 +45,13 @@ def _is_credential(path: Path) -> bool:
         return True
     if path.is_symlink() and not set(folders).isdisjoint(target.parts):
         return True
-    if path.suffix not in _KEY_ENDINGS or not path.is_file() or not os.access(path, os.R_OK):
+    if path.suffix not in _KEY_ENDINGS:
         return False
-    return path.stat().st_size <= _MAX_KEY_FILE_BYTES and bool(_PRIVATE_KEY.search(path.read_bytes()))
+    try:
+        is_small = path.is_file() and path.stat().st_size <= _MAX_KEY_FILE_BYTES
+        return is_small and bool(_PRIVATE_KEY.search(path.read_bytes()))
+    except (FileNotFoundError, PermissionError):  # neither can be shipped, and a lock file may go at any moment
+        return False
 
 
 def files_to_ship(
