@@ -20,7 +20,7 @@ import uvloop
 
 from benchmarks import contenders
 from benchmarks.compare import CLIENTS, SENTIMENT, fetched, read_texts
-from sagemaker_hf_inference.http_connection import Connection
+from sagemaker_hf_inference.core.http_connection import Connection
 from sagemaker_hf_inference.tools.bench import measure
 
 _STREAMING = """

@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks import contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
 from benchmarks.race import ROUNDS, print_table, race, send, summary
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
 from sagemaker_hf_inference.models import hub
-from sagemaker_hf_inference.settings import Settings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"

@@ -18,7 +18,7 @@ from benchmarks import contenders
 from benchmarks.compare import fetched, incumbents, with_script
 from benchmarks.contenders import Contender, Running, ours
 from benchmarks.race import ROUNDS, print_table, send
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
 
 CHAT, TRANSLATION, SPEECH = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "openai/whisper-base"
 PARTS = ("decoder", "script", "translation", "speech")

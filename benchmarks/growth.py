@@ -8,16 +8,16 @@ import timeit
 from contextlib import suppress
 from functools import partial
 
-from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs import compression, embedded, media_types
 from sagemaker_hf_inference.codecs.csv_writer import write_csv
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.messages import Request
+from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
 from sagemaker_hf_inference.handler.exchange import Exchange
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.server.protocols import completion, open_inference, tf_serving, torchserve
-from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
 
 SIZE, MOST_GROWTH = 20_000, 30
 SETTINGS = Settings(hub_token="token", max_form_fields=10**9, **UNLIMITED_ROWS)

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks import contenders
 from benchmarks.contenders import Contender
 from benchmarks.race import send
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
 
 _HERE = Path(__file__).parent
 

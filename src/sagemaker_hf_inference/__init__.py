@@ -3,8 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sagemaker_hf_inference import libraries as _libraries
-from sagemaker_hf_inference.errors import AwsError, InferenceError
+from sagemaker_hf_inference.core import libraries as _libraries
+from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference import testing

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import Settings
 from tests.support import models
 from tests.support.services import close_to
 
@@ -39,7 +39,7 @@ found = {{
     "text": library.pipeline("text-generation", str(root / "writer"))({TEXT!r}, **{GREEDY}),
 }}
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from tests.support.models import with_script
 from tests.support.services import load_service
 

@@ -13,8 +13,8 @@ from langchain_aws import SagemakerEndpoint
 from langchain_aws.llms.sagemaker_endpoint import LLMContentHandler
 from langchain_huggingface import HuggingFaceEndpoint
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.specs import specs_for
-from sagemaker_hf_inference.settings import Settings
 from tests.support import models
 from tests.support.servers import Server, run_cli
 from tests.support.services import close_to

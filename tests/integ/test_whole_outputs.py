@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.source import LocalModel
 from tests.support.models import with_script

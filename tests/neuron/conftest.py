@@ -1,6 +1,6 @@
 import pytest
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
 from tests.support import fake_neuron_sdk
 
 fake_neuron_sdk.install()

@@ -6,8 +6,8 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from sagemaker_hf_inference.core.messages import Streamed
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import Streamed
 from tests.support import models
 from tests.support.servers import Server
 from tests.support.services import request
@@ -16,7 +16,7 @@ SHAPE = {"HF_OPTIMUM_SEQUENCE_LENGTH": "48"}
 GREEDY = {"do_sample": False, "max_new_tokens": 6, "return_full_text": False}
 CHAT = [{"role": "user", "content": "Hello"}]
 WITH_CORES = """
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.cli.main import main
 hardware.neuron_core_count = lambda: 4
 main()

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from sagemaker_hf_inference import libraries
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core import libraries
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from tests.support import fake_neuron_sdk, models
 from tests.support.every_task import CASES, IMAGE, seeing
 from tests.support.media import in_base64, tone

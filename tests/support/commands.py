@@ -6,8 +6,8 @@ import logging
 import shlex
 from pathlib import Path
 
-from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.cli.main import app
+from sagemaker_hf_inference.core import logs
 
 ECHO = """
     def load_fn(model_dir): pass

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.backends import cuda
-from sagemaker_hf_inference.tasks.guards import device
+from sagemaker_hf_inference.patches.guards import device
 
 aten = torch.ops.aten
 WAITS_FOR_DEVICE = (aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select)

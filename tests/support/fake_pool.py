@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, closing
 
-from sagemaker_hf_inference.messages import Answered, Description, Ended, Request, Response, Started, Streamed
+from sagemaker_hf_inference.core.messages import Answered, Description, Ended, Request, Response, Started, Streamed
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.native.pool import NativeBackend, NativePool
 from sagemaker_hf_inference.workers.supervisor import Supervisor

@@ -3,8 +3,8 @@
 import contextlib
 import json
 
-from sagemaker_hf_inference.engines.patching.generate import generators_of
-from sagemaker_hf_inference.messages import Answered, Streamed
+from sagemaker_hf_inference.core.messages import Answered, Streamed
+from sagemaker_hf_inference.patches.engines.generate import generators_of
 
 GREEDY = {"do_sample": False, "max_new_tokens": 8}
 PROMPTS = ["The harbour", "Once upon a time, in a town by the sea,", "1, 2, 3,", "A " * 40, "Why?"]

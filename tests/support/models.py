@@ -6,8 +6,8 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import hub
-from sagemaker_hf_inference.settings import Settings
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUESTIONS = "distilbert/distilbert-base-cased-distilled-squad"

@@ -18,8 +18,9 @@ import numpy as np
 from sagemaker_hf_inference.codecs import compression, json_format, media_types, query
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.encoding import encode
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.protocols import (
     chat,
@@ -32,7 +33,6 @@ from sagemaker_hf_inference.server.protocols import (
     torchserve,
     transcription,
 )
-from sagemaker_hf_inference.settings import Settings
 from tests.support.media import file_of, picture
 
 SETTINGS = Settings(max_image_pixels=10**6)

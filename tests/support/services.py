@@ -8,13 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sagemaker_hf_inference.core.messages import Request
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler import acceleration, loading
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.messages import Request
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 
 
 def request(body, content_type="application/json", **headers):

@@ -5,9 +5,9 @@ import re
 import pytest
 from starlette.datastructures import Headers
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.http.access import Access
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.testing import Client
 from tests.support.models import with_script
 from tests.support.servers import Server, free_port

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import archive, hub
 from tests.support import models
 from tests.support.every_task import CASES

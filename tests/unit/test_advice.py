@@ -6,8 +6,8 @@ import re
 import pytest
 import transformers
 
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.testing import Client
 from tests.support import models
 from tests.support.clients import client_for

@@ -6,11 +6,11 @@ import threading
 
 import pytest
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.engines.patching import adapter
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import Answered
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import Answered
+from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.services import close_to, request
 

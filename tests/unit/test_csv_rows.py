@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
 from sagemaker_hf_inference.codecs.files import read_samples
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from tests.support.models import with_script
 
 MESSAGES = [f"message {number}" for number in range(1, 31)]

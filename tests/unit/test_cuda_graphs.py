@@ -5,11 +5,11 @@ import json
 import pytest
 import torch
 
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.backends import cuda
-from sagemaker_hf_inference.engines.patching import adapter
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.settings import MIB
+from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.every_task import CASES, load_case
 from tests.support.services import close_to, request

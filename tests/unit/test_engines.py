@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import ENGINES, Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Engine, stack
@@ -15,10 +17,8 @@ from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching import adapter, record
 from sagemaker_hf_inference.engines.select import choose_engine
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import ENGINES, Settings
+from sagemaker_hf_inference.patches.engines import adapter, record
 from tests.support import models
 
 pytestmark = pytest.mark.slow

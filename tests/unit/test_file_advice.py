@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from sagemaker_hf_inference.codecs.files import read_samples
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tools import journal
 from tests.support import models
 from tests.support.commands import ECHO, Commands, column_of

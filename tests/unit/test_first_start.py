@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from sagemaker_hf_inference import logs, progress
+from sagemaker_hf_inference.core import logs, progress
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.compile import eviction
 from sagemaker_hf_inference.models import hub, requirements
-from sagemaker_hf_inference.settings import Settings
 from tests.support import models
 from tests.support.servers import eventually, run_cli
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.engines.patching.generate import generators_of
+from sagemaker_hf_inference.core.messages import Ended
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import Ended
+from sagemaker_hf_inference.patches.engines.generate import generators_of
 from tests.support import models
 from tests.support.generation import (
     GREEDY,

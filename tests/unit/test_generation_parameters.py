@@ -6,7 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.protocols.tool_calls import CallFinder, ToolCall, tools_in
 from tests.support import models
 from tests.support.generation import GREEDY, bodies, events_of

@@ -13,13 +13,13 @@ import pytest
 import torch
 import transformers
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.generation import run_all
-from sagemaker_hf_inference.engines.generators.base import Finished, Job, Options, Resources
-from sagemaker_hf_inference.engines.generators.ctranslate import TextGenerator
-from sagemaker_hf_inference.engines.generators.openvino import OpenVinoGenerator
-from sagemaker_hf_inference.engines.patching.generate import generators_of
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.generation.generators.base import Finished, Job, Options, Resources
+from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator
+from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.handler.scheduler import Scheduler
+from sagemaker_hf_inference.patches.engines.generate import generators_of
 from tests.support import models
 from tests.support.generation import (
     GREEDY,

@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.hardware import Gpu
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.hardware import Gpu
+from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import MIB, Settings
 from sagemaker_hf_inference.workers import placement
 from sagemaker_hf_inference.workers.placement import Placement
 from sagemaker_hf_inference.workers.sizing import Machine, size

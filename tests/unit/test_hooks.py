@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from tests.support.models import with_script
 from tests.support.services import request
 

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tasks.generation import context_length
 from tests.support import models
 from tests.support.every_task import IMAGE, SHORT, SMALL, SOUND, load_case, writer

@@ -9,8 +9,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tasks.text.windows import Windows
 from sagemaker_hf_inference.testing import Client
 from tests.support import models

@@ -11,9 +11,9 @@ from sagemaker_hf_inference.codecs.arrays import read_npy, write_npy
 from sagemaker_hf_inference.codecs.audio import read_audio, write_wav
 from sagemaker_hf_inference.codecs.embedded import file_bytes
 from sagemaker_hf_inference.codecs.images import read_image
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.settings import Settings
 from tests.support.media import file_of, in_base64, picture, tone
 
 PNG = file_of(picture())

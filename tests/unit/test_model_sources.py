@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import hub, hub_files
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from tests.support.models import SENTIMENT, with_script
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from huggingface_hub import constants
 
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.requested import requested_spec
 from sagemaker_hf_inference.server.models.specs import specs_for
-from sagemaker_hf_inference.settings import Settings
 
 
 def test_one_model_keeps_the_servers_name_and_settings(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.requested import requested_spec
-from sagemaker_hf_inference.settings import Settings
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, free_port
 

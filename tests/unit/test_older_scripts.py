@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.handler.compat.ts_base_handler import BaseHandler
 from sagemaker_hf_inference.handler.context import Context
 from tests.support import models

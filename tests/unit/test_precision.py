@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from sagemaker_hf_inference import accelerate, hardware
+from sagemaker_hf_inference import accelerate
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.samples import image_rows
-from sagemaker_hf_inference.engines.patching import adapter
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.services import close_to
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.models.queue import BATCH_BYTES, Queue
 
 steps = st.lists(

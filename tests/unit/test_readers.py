@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from sagemaker_hf_inference.codecs import compression, forms
 from sagemaker_hf_inference.codecs.csv_writer import cell_text, write_csv
 from sagemaker_hf_inference.codecs.media_types import MediaType
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from tests.support import readers
 
 FORM = MediaType.parse("multipart/form-data; boundary=b")

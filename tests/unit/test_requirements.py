@@ -10,10 +10,10 @@ import boto3
 import pytest
 from botocore.stub import Stubber
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import Settings
 from tests.support.models import write_wheel
 
 TOKEN = "s3cret-t0ken"

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from sagemaker_hf_inference.core.messages import STREAM_BUFFER_BYTES, Answered, Ended, Started, Streamed, piece_size
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import STREAM_BUFFER_BYTES, Answered, Ended, Started, Streamed, piece_size
 from tests.support.every_task import load_case
 from tests.support.models import with_script
 from tests.support.services import close_to, request

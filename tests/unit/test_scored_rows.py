@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tools import journal
 from sagemaker_hf_inference.tools.scored_rows import ScoredRows
 

@@ -11,8 +11,8 @@ import torch
 
 from sagemaker_hf_inference.engines.checking.samples import Samples, text_rows
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching import adapter, weights
 from sagemaker_hf_inference.engines.select import choose_engine
+from sagemaker_hf_inference.patches.engines import adapter, weights
 from tests.support import models
 from tests.support.services import close_to
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from tests.support import models
 from tests.support.faulty_folders import edit_weights
 from tests.support.services import close_to

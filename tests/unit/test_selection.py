@@ -2,7 +2,7 @@
 
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.hub_files import files_to_load
 from sagemaker_hf_inference.models.selection import Selection

@@ -8,7 +8,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncod
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sparse_encoder import modules as sparse
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.tasks.text import sentence_library
 from tests.support import models
 from tests.support.every_task import CASES

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import MIB, Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB, Settings
 
 
 def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import MIB, Settings
 from sagemaker_hf_inference.workers.sizing import Machine, Sizing, size
 
 PLENTY = 64_000 * MIB

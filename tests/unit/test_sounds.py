@@ -5,9 +5,9 @@ import pytest
 import transformers
 
 from sagemaker_hf_inference.codecs.audio import read_audio
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.settings import Settings
 from tests.support import models
 from tests.support.every_task import CASES, load_case
 from tests.support.media import in_base64, tone

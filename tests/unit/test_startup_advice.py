@@ -15,13 +15,13 @@ from pathlib import Path
 import peft
 import pytest
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.selection import Selection
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from tests.support import models
 from tests.support.faulty_folders import FAULTS, edit_json
 

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS
 from sagemaker_hf_inference.tasks.media.batched import BatchedMedia
 from tests.support import models

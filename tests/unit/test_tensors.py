@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.codecs.tensors import Tensor, read_tensors
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from tests.support.tensors import described, malformed
 
 

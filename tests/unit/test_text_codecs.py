@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.media_types import negotiate
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 
 texts = st.text("ab é語😀,;\t\"'\n=\u2028", min_size=1, max_size=12).filter(lambda text: text == text.strip())
 line_ends = st.sampled_from(["\n", "\r\n", "\r"])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sagemaker_hf_inference import unknown_names
-from sagemaker_hf_inference.settings import warn_of_unknown_variables
+from sagemaker_hf_inference.core import unknown_names
+from sagemaker_hf_inference.core.settings import warn_of_unknown_variables
 from tests.support import models
 from tests.support.every_task import CASES, load_case
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from tests.support import models
 from tests.support.faulty_folders import FAULTS, edit_json, edit_weights
 from tests.support.media import in_base64, picture, tone

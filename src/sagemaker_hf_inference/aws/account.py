@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from sagemaker_hf_inference.aws import api, variables
 from sagemaker_hf_inference.aws.fields import Fields
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import regex
 from botocore.validate import ParamValidator
 
 from sagemaker_hf_inference.aws.fields import Fields
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

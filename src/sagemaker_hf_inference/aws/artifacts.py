@@ -13,10 +13,10 @@ from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.options import Container
 from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.aws.versions import Version
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import contents, s3
 from sagemaker_hf_inference.models.source import DEFAULT_SCRIPT, LocalModel, fetch, require_hub_id
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from functools import partial
 from sagemaker_hf_inference.aws.account import Account, CallError, pause
 from sagemaker_hf_inference.aws.fields import Fields, given
 from sagemaker_hf_inference.aws.polling import with_retries
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 JOBS = "/aws/sagemaker/TransformJobs"
 

@@ -13,8 +13,8 @@ from sagemaker_hf_inference.aws.options import Container, Controls
 from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.aws.versions import Version as Version
-from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import Settings
 
 
 @dataclass(frozen=True)

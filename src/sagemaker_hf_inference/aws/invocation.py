@@ -3,7 +3,7 @@
 from botocore.exceptions import ClientError
 
 from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
-from sagemaker_hf_inference.messages import refusal
+from sagemaker_hf_inference.core.messages import refusal
 
 
 class NotReadyError(CallError):

@@ -11,7 +11,7 @@ from typing import IO
 from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.aws.artifacts import Artifacts
 from sagemaker_hf_inference.aws.repacking import Repacked
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.models.adapter import BASE, Adapter
 from sagemaker_hf_inference.models.source import LocalModel

@@ -10,7 +10,7 @@ import yaml
 
 from sagemaker_hf_inference.aws import versions
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 Override = str | os.PathLike[str] | Mapping[str, Any]
 

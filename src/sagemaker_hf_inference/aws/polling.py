@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from sagemaker_hf_inference.aws.account import CallError, pause
 from sagemaker_hf_inference.aws.fields import Fields
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 _Result = TypeVar("_Result")
 

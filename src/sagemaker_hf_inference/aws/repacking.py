@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.source import LocalModel, unwrap
-from sagemaker_hf_inference.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from sagemaker_hf_inference.aws.account import Account, translated_errors
+from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import s3
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.source import unwrap
-from sagemaker_hf_inference.progress import announced
-from sagemaker_hf_inference.settings import Settings
 
 VARIABLES = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY", "SAGEMAKER_HF_CODE")
 

@@ -8,7 +8,7 @@ from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.endpoints import alarms, existing, guardrails
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 Fact = tuple[str, object]
 

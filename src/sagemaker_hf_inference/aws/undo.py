@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.atomic import exit_on_stop_signals
 from sagemaker_hf_inference.aws.polling import LostContactError
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.atomic import exit_on_stop_signals
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from sagemaker_hf_inference.aws.account import Account, translated_errors
 from sagemaker_hf_inference.aws.undo import Undo
+from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.models import archive, s3
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.progress import progress_bar
 
 _METADATA = {"uploaded-by": "sagemaker-hf"}
 

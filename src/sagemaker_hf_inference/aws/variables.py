@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.settings import Settings, other_names
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import Settings, other_names
 
 MAX_VALUE_BYTES = 1024
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.uploads import Bucket
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 OWNER_TAG = "sagemaker-hf:made-for"
 UPLOAD_TAG = "sagemaker-hf:upload"  # on a model: the files that go when no version uses them

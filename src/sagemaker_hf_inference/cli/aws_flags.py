@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import SERVERS, warn_of_unknown_variables
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import SERVERS, warn_of_unknown_variables
 
 _PANEL, CONTROLS = "SageMaker", "Network, encryption and tags"
 

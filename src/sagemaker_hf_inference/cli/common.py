@@ -10,9 +10,9 @@ from typing import Annotated, ParamSpec, TextIO
 
 from typer import Argument, Option
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import AwsError, InferenceError, StartupError
-from sagemaker_hf_inference.settings import ENGINES, PRECISIONS, SERVERS, Settings, warn_of_unknown_variables
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import AwsError, InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import ENGINES, PRECISIONS, SERVERS, Settings, warn_of_unknown_variables
 
 Parameters = ParamSpec("Parameters")
 

@@ -7,7 +7,7 @@ import typer
 
 from sagemaker_hf_inference.cli import bench, check, deploy, invoke, optimize, package, serve, status, transform
 from sagemaker_hf_inference.cli.common import without_traceback
-from sagemaker_hf_inference.version import own_version
+from sagemaker_hf_inference.core.version import own_version
 
 app = typer.Typer(
     help="Serve Hugging Face models on a laptop or on Amazon SageMaker.",

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import common
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 
 _MODELS_HELP = f"{common.MODEL_HELP} For several, write each as NAME=MODEL, or as NAME=MODEL,task=TASK,precision=int8."
 

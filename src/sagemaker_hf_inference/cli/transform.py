@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import aws_flags, common
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 
 
 def transform(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 
 WAV = "audio/wav"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 
 def normal_name(name: str) -> str:

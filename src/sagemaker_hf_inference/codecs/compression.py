@@ -2,9 +2,9 @@
 
 import zlib
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 ENCODINGS = ("gzip", "x-gzip", "deflate")
 

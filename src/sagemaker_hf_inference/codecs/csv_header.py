@@ -9,8 +9,8 @@ from statistics import median_low
 
 from sagemaker_hf_inference.codecs.columns import normal_name
 from sagemaker_hf_inference.codecs.csv_rows import lines_of, split_rows, whole_lines, width_of
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 
 Wanted = Sequence[tuple[str, ...]]  # the sets of columns that can be an input, the best first
 

@@ -8,9 +8,9 @@ from sagemaker_hf_inference.codecs.columns import normal_name
 from sagemaker_hf_inference.codecs.csv_header import DELIMITERS, NAMED_DELIMITERS, Header, Wanted, find_header
 from sagemaker_hf_inference.codecs.csv_rows import is_blank, lines_of, split_rows, whole_lines, width_of
 from sagemaker_hf_inference.codecs.text import check_line_count
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 Fields = tuple[str, ...]  # columns that make one input together, such as question and context
 Input = str | dict[str, str]

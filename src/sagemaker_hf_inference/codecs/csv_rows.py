@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 VALUE_COLUMN = "prediction"  # for what is not a dict, and so has no name
 

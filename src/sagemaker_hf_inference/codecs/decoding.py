@@ -14,9 +14,9 @@ from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.codecs.json_format import check_total_values, is_json_lines, read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import check_line_count, decode_text, split_lines
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 _TEXTUAL = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
 READABLE = (*_TEXTUAL, media_types.NPY, "image/*", "audio/*", "video/*")

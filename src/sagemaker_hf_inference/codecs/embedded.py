@@ -9,9 +9,9 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 _FETCH_SECONDS = 30
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)

@@ -10,9 +10,9 @@ from sagemaker_hf_inference.codecs.decoding import Decoded
 from sagemaker_hf_inference.codecs.events import TokenStream, write_events
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
-from sagemaker_hf_inference.messages import Piece
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.waiting import Wait
+from sagemaker_hf_inference.core.messages import Piece
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Wait
 
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 

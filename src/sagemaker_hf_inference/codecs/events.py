@@ -4,8 +4,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.messages import Alternative, FinishReason, Piece, Token
-from sagemaker_hf_inference.waiting import Wait, block
+from sagemaker_hf_inference.core.messages import Alternative, FinishReason, Piece, Token
+from sagemaker_hf_inference.core.waiting import Wait, block
 
 
 class TokenStream(Iterator[dict[str, Any]]):

@@ -10,8 +10,8 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
 from sagemaker_hf_inference.codecs.text import CHARSET_ADVICE, decode_text, split_lines
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
 
 _BY_ENDING = {
     ".jsonl": media_types.JSON_LINES,

@@ -9,9 +9,9 @@ from urllib.parse import unquote_to_bytes
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from sagemaker_hf_inference.codecs.media_types import MediaType
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 _TRANSFER_DECODERS: dict[bytes, Callable[..., bytes]] = {
     b"base64": binascii.a2b_base64,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 JSON = "application/json"
 JSON_LINES = "application/jsonlines"

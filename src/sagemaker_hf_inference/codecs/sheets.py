@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError, MissingExtraError
+from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError
 
 WORKBOOK, PARQUET = "xlsx", "parquet"
 _BY_START = {b"PK\x03\x04": WORKBOOK, b"PAR1": PARQUET}

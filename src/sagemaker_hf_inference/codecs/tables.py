@@ -17,8 +17,8 @@ from sagemaker_hf_inference.codecs.csv_rows import is_blank, width_of
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.json_format import read_json
 from sagemaker_hf_inference.codecs.text import encoding_of
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import UNLIMITED_ROWS, Settings
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
 
 _HEAD_LINES = 2000  # in which the header and the delimiter must show
 CSV, JSON_LINES = "csv", "jsonl"

@@ -5,9 +5,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 _LENGTH = struct.Struct("<I")
 _MAX_AXES = 4

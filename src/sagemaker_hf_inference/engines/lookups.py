@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from sagemaker_hf_inference.core.errors import InputError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
-from sagemaker_hf_inference.errors import InputError
 
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe", "positions_embed", "pos_encoding")
 _TYPES = "token_type_ids"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.settings import Settings
 
 AUTO_SECONDS = 60  # for a compile that can fall back; a longer wait would look like a hang
 

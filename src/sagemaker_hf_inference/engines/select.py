@@ -7,7 +7,9 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference import hardware, libraries
+from sagemaker_hf_inference.core import hardware, libraries
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
@@ -24,14 +26,12 @@ from sagemaker_hf_inference.engines.compile.capture import graph_engine
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.errors import CompileError
-from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator
-from sagemaker_hf_inference.engines.generators.ctranslate import TextGenerator, WhisperGenerator
-from sagemaker_hf_inference.engines.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching import adapter
-from sagemaker_hf_inference.engines.patching.suitability import is_stock
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator
+from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator, WhisperGenerator
+from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
+from sagemaker_hf_inference.patches.engines import adapter
+from sagemaker_hf_inference.patches.engines.suitability import is_stock
 
 logger = logging.getLogger(__name__)
 

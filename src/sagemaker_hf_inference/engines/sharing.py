@@ -9,7 +9,7 @@ from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.batching import run_all
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
+    from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
 
 
 class Sharer(Protocol):

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
-from sagemaker_hf_inference.engines.patching.discovery import models_within
 from sagemaker_hf_inference.models import optimized
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
+from sagemaker_hf_inference.patches.engines.discovery import models_within
 
 # A worker's options must reach `accelerate`, which is given nothing but a model.
 current: EngineOptions | None = None

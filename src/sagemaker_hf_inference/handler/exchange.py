@@ -10,14 +10,14 @@ from urllib.parse import quote
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
 from sagemaker_hf_inference.codecs.query import truncation_headers
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.messages import Piece, Request, Response, Usage
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Wait
 from sagemaker_hf_inference.handler.context import RequestProcessor
 from sagemaker_hf_inference.handler.replies import Body
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.messages import Piece, Request, Response, Usage
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks.guards.caller import Caller
-from sagemaker_hf_inference.waiting import Wait
+from sagemaker_hf_inference.patches.guards.caller import Caller
 
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
 _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)

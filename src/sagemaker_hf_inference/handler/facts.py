@@ -6,12 +6,12 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts
 from sagemaker_hf_inference.engines.backends.torch import evaluating
-from sagemaker_hf_inference.engines.patching.adapter import engines_within
-from sagemaker_hf_inference.engines.patching.discovery import models_within
-from sagemaker_hf_inference.engines.patching.generators import generators_within
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.messages import Description, EngineUse, ModelFacts
+from sagemaker_hf_inference.patches.engines.adapter import engines_within
+from sagemaker_hf_inference.patches.engines.discovery import models_within
+from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generation import context_length

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from sagemaker_hf_inference.codecs.events import TokenStream
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Alternative, Finish, FinishReason, GenerationUsage, Token
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Alternative, Finish, FinishReason, GenerationUsage, Token
 
 _NO_ID = 0
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 
 logger = logging.getLogger(__name__)
 

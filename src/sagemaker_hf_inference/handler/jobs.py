@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from sagemaker_hf_inference.core.messages import STREAM_BUFFER_BYTES, Ended
+from sagemaker_hf_inference.core.waiting import Wait
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.service import Answering
-from sagemaker_hf_inference.messages import STREAM_BUFFER_BYTES, Ended
-from sagemaker_hf_inference.waiting import Wait
 
 
 @dataclass(eq=False)

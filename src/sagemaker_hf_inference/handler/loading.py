@@ -9,27 +9,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
+from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.adapter import engines_within
-from sagemaker_hf_inference.engines.patching.discovery import is_encoder, models_within, writes_text
-from sagemaker_hf_inference.engines.patching.generators import generators_within
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_out_of_memory
 from sagemaker_hf_inference.handler import acceleration, script, training_mode
-from sagemaker_hf_inference.handler.compat import aliases, torchserve, transformers4
+from sagemaker_hf_inference.handler.compat import aliases, torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import facts_of, settle_engine
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
-from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.tasks import catalogue, compat, guards, weights
+from sagemaker_hf_inference.patches import guards, transformers4
+from sagemaker_hf_inference.patches import pipelines as compat
+from sagemaker_hf_inference.patches.engines.adapter import engines_within
+from sagemaker_hf_inference.patches.engines.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.patches.engines.generators import generators_within
+from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
+from sagemaker_hf_inference.patches.pipelines.vocabularies import NoVocabularyError
+from sagemaker_hf_inference.tasks import catalogue, weights
 from sagemaker_hf_inference.tasks.base import Task
-from sagemaker_hf_inference.tasks.compat.vocabularies import NoVocabularyError
 from sagemaker_hf_inference.tasks.generation.base import Generation
-from sagemaker_hf_inference.tasks.guards.neuron import samples_on_device
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)

@@ -8,10 +8,10 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, read_blank_line
 from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES, read_attributes, read_query
+from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.loose_options import option_names
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 
 def with_outside_parameters(decoded: Decoded, exchange: Exchange, task: Task, *, is_default: bool) -> Decoded:

@@ -3,10 +3,10 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from sagemaker_hf_inference.core.messages import Piece
+from sagemaker_hf_inference.core.waiting import Pausable, Wait
 from sagemaker_hf_inference.handler.replies import as_piece
 from sagemaker_hf_inference.handler.steps import Step
-from sagemaker_hf_inference.messages import Piece
-from sagemaker_hf_inference.waiting import Pausable, Wait
 
 Pieces = Generator[Piece | Wait, None, None]
 

@@ -6,10 +6,10 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.events import write_event
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Piece, Token
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.waiting import Wait
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Piece, Token
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Wait
 
 Body = bytes | Iterator[Any]
 

@@ -1,9 +1,9 @@
 """Tell the front how a worker runs now, with each answer. A script may leave its engine, or never call it."""
 
-from sagemaker_hf_inference.engines.patching import record
+from sagemaker_hf_inference.core.messages import Answered, Ended, EngineUse, Event, Running
 from sagemaker_hf_inference.handler.facts import substitutes_within
 from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.messages import Answered, Ended, EngineUse, Event, Running
+from sagemaker_hf_inference.patches.engines import record
 
 
 class RunningReport:

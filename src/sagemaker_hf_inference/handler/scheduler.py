@@ -12,13 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from sagemaker_hf_inference.codecs.events import write_piece
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.handler.exchange import Exchange, Stream
-from sagemaker_hf_inference.handler.jobs import Job, StreamJob
-from sagemaker_hf_inference.handler.running import RunningReport
-from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import (
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import (
     Answered,
     Ended,
     Event,
@@ -29,8 +25,12 @@ from sagemaker_hf_inference.messages import (
     error_response,
     piece_size,
 )
-from sagemaker_hf_inference.settings import LONGER_TIMEOUT
-from sagemaker_hf_inference.waiting import PAUSE, InFlight, Wait, drive
+from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT
+from sagemaker_hf_inference.core.waiting import PAUSE, InFlight, Wait, drive
+from sagemaker_hf_inference.handler.exchange import Exchange, Stream
+from sagemaker_hf_inference.handler.jobs import Job, StreamJob
+from sagemaker_hf_inference.handler.running import RunningReport
+from sagemaker_hf_inference.handler.service import HandlerService
 
 TURN_SECONDS = 0.05  # a turn ends at the first pause after this
 _MAX_SMALL_COST = 2  # calls of the model

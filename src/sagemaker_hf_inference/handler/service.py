@@ -11,7 +11,11 @@ from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.codecs.events import TokenStream
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Request, Response, error_response
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Pausable, Wait, without_pause
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Record, Stream
 from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
@@ -23,13 +27,9 @@ from sagemaker_hf_inference.handler.pieces import first_piece_ready
 from sagemaker_hf_inference.handler.replies import Body, as_line, read_reply
 from sagemaker_hf_inference.handler.steps import Steps
 from sagemaker_hf_inference.handler.tokenizing import tokenize
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Request, Response, error_response
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction
-from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
-from sagemaker_hf_inference.waiting import Pausable, Wait, without_pause
 
 # Gives each request with its answer, None wherever it may be paused, and a `Wait` where it must be.
 Answering = Generator[tuple[Exchange, Response | Stream] | Wait | None, None, None]

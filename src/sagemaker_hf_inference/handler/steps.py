@@ -8,19 +8,19 @@ import traceback
 from collections.abc import Sequence
 from contextlib import closing
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import InferenceError, classify, classify_default
-from sagemaker_hf_inference.handler.compat import transformers4
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import InferenceError, classify, classify_default
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.messages import Description, Usage
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.threads import Interrupted
+from sagemaker_hf_inference.core.waiting import Pausable, Result
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Description, Usage
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches import transformers4
+from sagemaker_hf_inference.patches.guards import caller, layers
 from sagemaker_hf_inference.tasks.base import UserModelError
-from sagemaker_hf_inference.tasks.guards import caller, layers
-from sagemaker_hf_inference.threads import Interrupted
-from sagemaker_hf_inference.waiting import Pausable, Result
 
 logger = logging.getLogger(__name__)
 

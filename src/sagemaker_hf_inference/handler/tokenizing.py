@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.handler.exchange import Exchange
-from sagemaker_hf_inference.limits import Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Task
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
-from sagemaker_hf_inference.waiting import Pausable
 
 _TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.tasks.guards import training
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.patches.guards import training
 
 _MAY_SWITCH = {"eval", "train", "predict", "evaluate"}  # a Trainer's last two call the first
 _MAY_BE_SKIPPED = (ast.If, ast.IfExp, ast.BoolOp, ast.Match, ast.While, ast.Try, ast.Lambda, ast.FunctionDef)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.files import read_settings, torch_weights
-from sagemaker_hf_inference.settings import Settings
 
 CONFIG = "adapter_config.json"
 BASE = "base"  # the folder in which an adapter may bring its base along

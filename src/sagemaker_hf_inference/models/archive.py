@@ -7,13 +7,13 @@ import tarfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from sagemaker_hf_inference.atomic import atomic_file
-from sagemaker_hf_inference.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.atomic import atomic_file
+from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
 from sagemaker_hf_inference.models.selection import Selection
-from sagemaker_hf_inference.progress import progress_bar
 
 try:
     from lzma import LZMAError

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
-from sagemaker_hf_inference.disk import bytes_in
-from sagemaker_hf_inference.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.disk import bytes_in
+from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.hub_files import files_to_load
-from sagemaker_hf_inference.progress import announced
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.archive import DAMAGE, leads_outside, raise_if_disk_error
 
 _MANIFEST = "MAR-INF/MANIFEST.json"

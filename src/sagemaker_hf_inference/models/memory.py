@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.models.files import read_settings
-from sagemaker_hf_inference.settings import MIB
 
 _WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
 _HEADER_BYTES = 2**14  # of a safetensors file, which begins by listing its tensors' types

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.atomic import atomic_folder
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.atomic import atomic_folder
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.contents import files_to_ship
 from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.products import OPTIMIZED_NOTE
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import Settings
 
 FORMAT = 1
 NOTE = OPTIMIZED_NOTE

@@ -20,10 +20,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.progress import announced
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.progress import progress_bar
 
 
 def split(uri: str) -> tuple[str, str]:

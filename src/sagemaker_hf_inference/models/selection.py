@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.logs import listed
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.models.adapter import BASE
 from sagemaker_hf_inference.models.products import is_packaged, optimized_copies
 

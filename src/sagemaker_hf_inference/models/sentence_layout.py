@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.files import read_json, read_settings
 
 EMBEDDER, CROSS_ENCODER, MULTI_VECTOR = "SentenceTransformer", "CrossEncoder", "MultiVectorEncoder"

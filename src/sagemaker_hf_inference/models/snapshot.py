@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive, mar, s3, saved_model
 from sagemaker_hf_inference.models.contents import is_left_out
 from sagemaker_hf_inference.models.products import is_packaged
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

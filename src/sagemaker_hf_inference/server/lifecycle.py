@@ -15,7 +15,8 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server import reloading
 from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
@@ -27,7 +28,6 @@ from sagemaker_hf_inference.server.models.specs import ModelSpec
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.spans import open_exporter
 from sagemaker_hf_inference.server.startup import open_registry
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

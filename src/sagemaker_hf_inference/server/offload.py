@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.to_process
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 Result = TypeVar("Result")
 

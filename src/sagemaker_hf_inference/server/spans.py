@@ -7,10 +7,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from sagemaker_hf_inference.errors import MissingExtraError
+from sagemaker_hf_inference.core.errors import MissingExtraError
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server.trace import Trace
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.version import DISTRIBUTION, own_version
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
-from sagemaker_hf_inference import libraries
+from sagemaker_hf_inference.core import libraries
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.mms.pool import MmsBackend
 from sagemaker_hf_inference.workers.native.pool import NativeBackend
 from sagemaker_hf_inference.workers.supervisor import Supervisor

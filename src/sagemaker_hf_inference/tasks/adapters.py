@@ -5,13 +5,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
-from sagemaker_hf_inference.libraries import is_transformers_before
-from sagemaker_hf_inference.logs import listed
+from sagemaker_hf_inference.core.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.generation.overlap import fits_in_fp32
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.checks import Check, check_parameters
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
+from sagemaker_hf_inference.core.checks import Check, check_parameters
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.acceleration import accelerate_within
-from sagemaker_hf_inference.engines.patching.adapter import engines_within
-from sagemaker_hf_inference.engines.patching.discovery import encoders_within, tokenizers_within
-from sagemaker_hf_inference.engines.patching.generators import generators_within
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
+from sagemaker_hf_inference.patches.engines.adapter import engines_within
+from sagemaker_hf_inference.patches.engines.discovery import encoders_within, tokenizers_within
+from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 from sagemaker_hf_inference.tasks.text.windows import merge_defaults
-from sagemaker_hf_inference.waiting import Pausable
 
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
 _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")

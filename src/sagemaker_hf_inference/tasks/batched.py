@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import count_sub_batches
@@ -16,15 +19,12 @@ from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.discovery import without_own_samples
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.patches.engines.discovery import without_own_samples
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON
 from sagemaker_hf_inference.tasks.rows import Row, RowRunner
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError
-from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
 

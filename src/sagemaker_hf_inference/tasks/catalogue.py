@@ -4,16 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.discovery import models_within
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches.engines.discovery import models_within
 from sagemaker_hf_inference.tasks import on_neuron, spreading
 from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model, runs_on_neuron

@@ -5,19 +5,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import neuron, prebuilt
 from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.checking import samples
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching.stand_in import as_model
 from sagemaker_hf_inference.engines.select import Kind
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.patches.engines.stand_in import as_model
 from sagemaker_hf_inference.tasks import on_neuron
 from sagemaker_hf_inference.tasks.pipelines import load_part, load_pipeline
 

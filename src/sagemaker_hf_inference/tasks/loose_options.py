@@ -3,10 +3,10 @@
 import difflib
 from typing import Any
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
 from sagemaker_hf_inference.tasks.base import Task, each_input
-from sagemaker_hf_inference.unknown_names import warn_of_unknown
 
 # Each option that a task may lack, with the value that asks for nothing.
 _NEUTRAL = {

@@ -12,12 +12,12 @@ from typing import Any
 
 from filelock import FileLock
 
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
+from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError, is_out_of_memory
-from sagemaker_hf_inference.libraries import is_transformers_before
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import torch_weights
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import spreading, weights_beside
 from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted
 

@@ -5,12 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import InputError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends import neuron
 from sagemaker_hf_inference.engines.compile.neuron import open_decoder, open_sound_model
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InputError, StartupError
 from sagemaker_hf_inference.models.files import read_json, torch_weights
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import load_part
 
 logger = logging.getLogger(__name__)

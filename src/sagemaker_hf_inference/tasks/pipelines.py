@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.libraries import is_transformers_before
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.files import read_json, read_settings, torch_weights
 from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import ngrams, weights
 
 _PREPROCESSORS = ("tokenizer", "image_processor", "processor")

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sagemaker_hf_inference.core.waiting import InFlight, Pausable
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.batching import default_budget, sub_batches
-from sagemaker_hf_inference.waiting import InFlight, Pausable
 
 
 @dataclass(frozen=True)

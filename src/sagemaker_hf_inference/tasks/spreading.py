@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.memory import gpu_bytes
 
 logger = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
-from sagemaker_hf_inference.engines.patching.discovery import find_within, is_encoder, modules_within
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.logs import listed
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.patches.engines.discovery import find_within, is_encoder, modules_within
 
 logger = logging.getLogger(__name__)
 

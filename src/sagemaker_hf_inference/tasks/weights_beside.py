@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.tasks.adapters import acts_outside_layers

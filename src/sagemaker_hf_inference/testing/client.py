@@ -12,10 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from sagemaker_hf_inference import hardware
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
@@ -25,7 +26,6 @@ from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.testing.isolation import ScriptState
 from sagemaker_hf_inference.testing.pool import ThreadPool
 from sagemaker_hf_inference.testing.responses import Response, call

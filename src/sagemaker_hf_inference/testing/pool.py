@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, cast
 
+from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.messages import Description
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Sizing

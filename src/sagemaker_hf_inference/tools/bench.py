@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sagemaker_hf_inference.http_connection import Connection
+from sagemaker_hf_inference.core.http_connection import Connection
 
 
 @dataclass

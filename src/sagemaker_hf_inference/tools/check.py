@@ -1,7 +1,7 @@
 """Load a model as the server would, and say how it would be served."""
 
-from sagemaker_hf_inference.messages import Description
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.settings import Settings
 
 
 def describe(source: str, settings: Settings) -> Description:

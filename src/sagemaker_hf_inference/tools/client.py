@@ -3,9 +3,9 @@
 import sys
 from urllib.parse import urlsplit
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.messages import Request, Response, refusal
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import Request, Response, refusal
+from sagemaker_hf_inference.core.settings import Settings
 
 
 def invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.core.messages import Response
 
 Path = tuple[str | int, ...]  # into an answer's "status", "headers" or "body"
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.generation import jobs_for, run_all
 from sagemaker_hf_inference.engines.compile.conversion import Original, converted
 from sagemaker_hf_inference.engines.errors import CompileError
-from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Job
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.engines.patching.generators import original_of, resources_for
-from sagemaker_hf_inference.engines.patching.suitability import is_stock
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Job
+from sagemaker_hf_inference.patches.engines.generators import original_of, resources_for
+from sagemaker_hf_inference.patches.engines.suitability import is_stock
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 
 _PROMPTS_ALONE = 3

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.startup import open_registry
-from sagemaker_hf_inference.settings import Settings
 
 
 @asynccontextmanager

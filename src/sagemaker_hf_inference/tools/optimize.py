@@ -9,15 +9,15 @@ from pathlib import Path
 
 import uvloop
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import Choice
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import trials
 from sagemaker_hf_inference.tools.trial import Trial
 from sagemaker_hf_inference.tools.trial_process import run_in_process

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.source import LocalModel

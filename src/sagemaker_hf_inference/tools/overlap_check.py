@@ -10,11 +10,11 @@ from pathlib import Path
 import uvloop
 
 from sagemaker_hf_inference.codecs.files import read_sample_bodies
-from sagemaker_hf_inference.logs import listed
-from sagemaker_hf_inference.messages import Description, Response, message_in
+from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.messages import Description, Response, message_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools.differences import Difference, differences, has_more_than, incidental_kind, parts_of
 from sagemaker_hf_inference.tools.overlap_trial import Answers, answer_all
 from sagemaker_hf_inference.tools.trial_process import run_in_process

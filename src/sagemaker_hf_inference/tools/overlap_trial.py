@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from sagemaker_hf_inference.messages import Description, EngineUse, Request, Response
+from sagemaker_hf_inference.core.messages import Description, EngineUse, Request, Response
 from sagemaker_hf_inference.tools.shared_state import StateWatch
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
@@ -40,10 +40,10 @@ class Answers(msgspec.Struct):
 def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_timed: bool) -> Answers:
     """An overlapped run is always timed."""
     service = startup.load_service(assignment, {})
-    from sagemaker_hf_inference.engines.patching import record
     from sagemaker_hf_inference.handler import script
     from sagemaker_hf_inference.handler.scheduler import Scheduler
-    from sagemaker_hf_inference.tasks.guards.training import in_training
+    from sagemaker_hf_inference.patches.engines import record
+    from sagemaker_hf_inference.patches.guards.training import in_training
 
     scheduler, batcher, timeout = Scheduler(service), service.batcher, assignment.settings.timeout
     answers = Answers(service.description, len(bodies))

@@ -14,12 +14,12 @@ import uvloop
 
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.tables import CSV, Reading, Row, TableFile, plain
-from sagemaker_hf_inference.errors import StartupError, is_disk_error
-from sagemaker_hf_inference.messages import Request, message_in, value_in
+from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.messages import Request, message_in, value_in
+from sagemaker_hf_inference.core.progress import progress_bar
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.progress import progress_bar
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tools import journal, outputs
 from sagemaker_hf_inference.tools.local_model import local_model
 from sagemaker_hf_inference.tools.scored_rows import ScoredRows, format_for

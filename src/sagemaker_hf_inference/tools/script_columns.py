@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from sagemaker_hf_inference.codecs.columns import loose_name, normal_name
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 
 
 class ScriptColumns:

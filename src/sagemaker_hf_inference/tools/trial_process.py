@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 

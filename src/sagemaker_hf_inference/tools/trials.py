@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.errors import CompileError
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 from sagemaker_hf_inference.workers import link
@@ -33,8 +33,8 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     from sagemaker_hf_inference.engines import select
     from sagemaker_hf_inference.engines.backends import eager
     from sagemaker_hf_inference.engines.backends.torch import is_torch
-    from sagemaker_hf_inference.engines.patching.discovery import models_within, writes_text
     from sagemaker_hf_inference.handler import acceleration
+    from sagemaker_hf_inference.patches.engines.discovery import models_within, writes_text
     from sagemaker_hf_inference.tools.generator_trials import try_generators
 
     ours = acceleration.options()

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Sizing

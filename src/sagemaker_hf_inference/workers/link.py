@@ -5,9 +5,9 @@ import struct
 
 import msgspec
 
-from sagemaker_hf_inference.messages import Description, Event, Request
+from sagemaker_hf_inference.core.messages import Description, Event, Request
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.settings import Settings
 
 SOCKET_NAME = "front.sock"
 LENGTH = struct.Struct("!Q")

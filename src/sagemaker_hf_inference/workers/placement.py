@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.hardware import Gpu
-from sagemaker_hf_inference.settings import MIB
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.hardware import Gpu
+from sagemaker_hf_inference.core.settings import MIB
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.messages import Description, Usage
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import Description, Usage
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.sizing import Sizing

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import STREAM_BUFFER_BYTES, Piece, Response, piece_size
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import STREAM_BUFFER_BYTES, Piece, Response, piece_size
 
 
 class LiveStream:

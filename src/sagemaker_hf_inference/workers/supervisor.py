@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 
 _MAX_SCRATCH_PATH = 60  # a Unix socket's whole path must fit in about 100 bytes
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request, Usage, error_response
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Request, Usage, error_response
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.messages import Answered, Ended, Event, Running, Started, Streamed, Usage
+from sagemaker_hf_inference.core.messages import Answered, Ended, Event, Running, Started, Streamed, Usage
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.streams import LiveStream
 from sagemaker_hf_inference.workers.ticket import Loss, Ticket

@@ -8,9 +8,9 @@ from botocore.client import BaseClient
 from moto import mock_aws
 from typer.testing import CliRunner
 
-from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.aws import account
 from sagemaker_hf_inference.cli.main import app
+from sagemaker_hf_inference.core import logs
 from tests.support.accounts import documented_permissions, permissions_for
 from tests.support.fake_aws import Aws
 from tests.support.models import with_script

@@ -16,9 +16,9 @@ import pytest
 from moto.logs.models import logs_backends
 
 from sagemaker_hf_inference import AwsError, deploy
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import requirements
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from tests.support.accounts import ALARM, KEY, USUAL, their_endpoint
 from tests.support.fake_aws import NUMBER, ROLE, error
 

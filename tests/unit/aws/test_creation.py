@@ -9,9 +9,9 @@ import boto3
 import pytest
 
 from sagemaker_hf_inference import AwsError, delete, deploy
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.snapshot import data_stamps
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.settings import Settings
 from tests.support.accounts import BUCKET, KEY, SERVERLESS, USUAL, VPC, their_endpoint
 from tests.support.fake_aws import ROLE, error, place
 

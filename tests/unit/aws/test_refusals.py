@@ -7,7 +7,7 @@ import boto3
 import pytest
 
 from sagemaker_hf_inference import AwsError, deploy
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import archive
 from tests.support.accounts import SERVERLESS, USUAL, their_autoscaling, their_endpoint
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sagemaker_hf_inference.messages import Request, Streamed, Token
+from sagemaker_hf_inference.core.messages import Request, Streamed, Token
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.settings import MIB
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import MIB
 from tests.support.fake_pool import result_of, settle, until
 
 pytestmark = pytest.mark.anyio

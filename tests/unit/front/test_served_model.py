@@ -1,6 +1,6 @@
 import pytest
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 from tests.support.fake_pool import result_of, settle, until
 
 pytestmark = pytest.mark.anyio

@@ -1,7 +1,7 @@
 import pytest
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import piece_size
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import piece_size
 from tests.support.fake_pool import result_of, settle, until
 
 pytestmark = pytest.mark.anyio

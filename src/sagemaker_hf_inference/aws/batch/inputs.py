@@ -19,9 +19,9 @@ from sagemaker_hf_inference.codecs.csv_header import find_header
 from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, wanted_columns
 from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.text import LINE_END, encoding_of
-from sagemaker_hf_inference.errors import AwsError, InferenceError
+from sagemaker_hf_inference.core.errors import AwsError, InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import s3
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

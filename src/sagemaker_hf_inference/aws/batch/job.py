@@ -16,7 +16,7 @@ from sagemaker_hf_inference.aws.options import Container, Controls, Override, re
 from sagemaker_hf_inference.aws.undo import Undo, undone_on_failure
 from sagemaker_hf_inference.aws.uploads import Bucket
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

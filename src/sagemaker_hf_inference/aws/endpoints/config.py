@@ -10,7 +10,7 @@ from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.options import Controls
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 DEFAULT_VARIANT = "AllTraffic"
 

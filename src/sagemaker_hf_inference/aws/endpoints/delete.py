@@ -6,7 +6,7 @@ from sagemaker_hf_inference.aws import containers, versions
 from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.endpoints import alarms, existing
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from sagemaker_hf_inference.aws.endpoints.rollout import Rollout
 from sagemaker_hf_inference.aws.options import Container, Controls, Override, read_override
 from sagemaker_hf_inference.aws.uploads import Bucket
 from sagemaker_hf_inference.aws.versions import Version
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 
 def deploy(

@@ -8,7 +8,7 @@ from functools import partial
 from sagemaker_hf_inference.aws import api, polling, versions
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

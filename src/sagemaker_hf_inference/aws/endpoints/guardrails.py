@@ -8,7 +8,7 @@ from sagemaker_hf_inference.aws.endpoints import alarms
 from sagemaker_hf_inference.aws.endpoints.options import Safeguards
 from sagemaker_hf_inference.aws.fields import Fields, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.options import Container
 from sagemaker_hf_inference.aws.versions import Version
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import s3
-from sagemaker_hf_inference.settings import Settings
 
 _MAX_MODELS = 10  # that are searched under a multi-model prefix, which may hold thousands
 

@@ -10,7 +10,7 @@ from sagemaker_hf_inference.aws.endpoints.options import Hosting, Options, defau
 from sagemaker_hf_inference.aws.fields import Fields, merged
 from sagemaker_hf_inference.aws.options import Container
 from sagemaker_hf_inference.aws.versions import Version
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 
 def plan(version: Version, before: Existing, kept: dict[str, Fields], options: Options, hosting: Hosting) -> Model:

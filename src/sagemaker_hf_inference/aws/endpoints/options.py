@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from sagemaker_hf_inference.aws import artifacts
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields
 from sagemaker_hf_inference.aws.options import Container, Controls, require_s3_uri
-from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.settings import MIB
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import MIB
 
 SERVERLESS, ASYNC, MULTI_MODEL = "serverless", "async", "multi-model"  # the kinds, as their flags name them
 FLAG_VARIABLES = {

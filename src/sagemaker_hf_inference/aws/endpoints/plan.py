@@ -14,7 +14,7 @@ from sagemaker_hf_inference.aws.endpoints.smoke_test import SmokeTest
 from sagemaker_hf_inference.aws.fields import VARIANT, Fields, as_request, given, merged
 from sagemaker_hf_inference.aws.uploads import Bucket
 from sagemaker_hf_inference.aws.versions import Version
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.models import s3
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from sagemaker_hf_inference.aws.endpoints.options import Hosting
 from sagemaker_hf_inference.aws.endpoints.scaling import Scaling, Trigger
 from sagemaker_hf_inference.aws.fields import Fields, merged
 from sagemaker_hf_inference.aws.instances import Instance
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 TRACKING, WAKE = "sagemaker-hf", "sagemaker-hf-wake"  # the names of our policies
 DEFAULT_TARGET = 8.0

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.aws.endpoints.delete import remove_version
 from sagemaker_hf_inference.aws.endpoints.plan import Plan
 from sagemaker_hf_inference.aws.fields import Fields, as_request
 from sagemaker_hf_inference.aws.undo import Undo, undone_on_failure
-from sagemaker_hf_inference.errors import AwsError
+from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.files import content_type_of_file
-from sagemaker_hf_inference.errors import AwsError, InferenceError
-from sagemaker_hf_inference.messages import message_in
+from sagemaker_hf_inference.core.errors import AwsError, InferenceError
+from sagemaker_hf_inference.core.messages import message_in
 from sagemaker_hf_inference.models import s3
 
 logger = logging.getLogger(__name__)

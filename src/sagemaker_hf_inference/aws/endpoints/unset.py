@@ -8,8 +8,8 @@ from sagemaker_hf_inference.aws import fields, scripts
 from sagemaker_hf_inference.aws.endpoints.existing import RESOURCES
 from sagemaker_hf_inference.aws.endpoints.options import ASYNC, FLAG_VARIABLES, MULTI_MODEL, SERVERLESS
 from sagemaker_hf_inference.aws.fields import Fields
-from sagemaker_hf_inference.errors import AwsError
-from sagemaker_hf_inference.settings import other_names
+from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import other_names
 
 logger = logging.getLogger(__name__)
 

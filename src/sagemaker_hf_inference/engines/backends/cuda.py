@@ -9,8 +9,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.base import Arrays, Pending
-from sagemaker_hf_inference.settings import MIB
 
 _MAX_PINNED_BYTES = 64 * MIB  # for one output; torch keeps pinned memory for good
 _TIMINGS = 3

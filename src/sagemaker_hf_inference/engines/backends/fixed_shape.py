@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.errors import InputError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature
-from sagemaker_hf_inference.errors import InputError
 
 Shape = tuple[int, int]  # rows and tokens; pictures have no tokens
 

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.engines.backends.fixed_shape import FixedShapeEngine
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
-from sagemaker_hf_inference.errors import MissingExtraError
 
 POOLED = "sentence_embedding"  # the output of a graph that has sentence-transformers' own pooling in it
 _NAMES_IN_POOLED_GRAPHS = {"last_hidden_state": "token_embeddings"}

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.core.errors import InputError
 from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
-from sagemaker_hf_inference.errors import InputError
 
 MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
 _FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing

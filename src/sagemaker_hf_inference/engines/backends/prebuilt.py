@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
 from sagemaker_hf_inference.engines.checking.probing import probe
-from sagemaker_hf_inference.errors import StartupError
 
 KNOWN_INPUTS = {TOKENS, "attention_mask", "token_type_ids", "pixel_values"}
 

@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import ClassVar
 
+from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
-from sagemaker_hf_inference.errors import MissingExtraError
 
 
 class Session(ABC):

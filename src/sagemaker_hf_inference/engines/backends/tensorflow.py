@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import InputError, MissingExtraError, StartupError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, signature_for
-from sagemaker_hf_inference.errors import InputError, MissingExtraError, StartupError
 
 _SIGNATURE = "serving_default"
 

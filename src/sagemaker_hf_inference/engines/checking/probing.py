@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sagemaker_hf_inference.core.errors import InputError, is_out_of_memory, raised_in
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, length_of, stack
 from sagemaker_hf_inference.engines.checking.agreement import compare
-from sagemaker_hf_inference.errors import InputError, is_out_of_memory, raised_in
 
 _FEW_TOKENS = 8  # any model reads more
 

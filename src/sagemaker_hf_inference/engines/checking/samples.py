@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, default_input
-from sagemaker_hf_inference.errors import StartupError
 
 _MAX_SAMPLE_TOKENS = 320  # longer rows cost more to check and show nothing new
 _PICTURES = _MADE_UP_ROWS = 16

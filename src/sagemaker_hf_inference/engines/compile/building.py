@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.progress import announced
 from sagemaker_hf_inference.engines.compile import cache, eviction
 from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
 from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.progress import announced
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
 from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
 from sagemaker_hf_inference.engines.backends.torch import TorchEngine

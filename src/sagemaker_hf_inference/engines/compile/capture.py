@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.errors import is_out_of_memory
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine, Graph
 from sagemaker_hf_inference.engines.backends.fixed_shape import Shape
@@ -17,8 +19,6 @@ from sagemaker_hf_inference.engines.checking.agreement import compare
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.lookups import position_table
-from sagemaker_hf_inference.errors import is_out_of_memory
-from sagemaker_hf_inference.settings import MIB
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from sagemaker_hf_inference.engines.checking.generation import TokenAgreement, c
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import building, cache
 from sagemaker_hf_inference.engines.errors import CompileError, first_line
-from sagemaker_hf_inference.engines.generators.base import ConvertedGenerator, Resources
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Resources
 
 logger = logging.getLogger(__name__)
 

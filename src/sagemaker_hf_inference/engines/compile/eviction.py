@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from sagemaker_hf_inference.disk import bytes_in
+from sagemaker_hf_inference.core.disk import bytes_in
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends import neuron
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.neuron import Head
@@ -16,9 +19,6 @@ from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.progress import announced
-from sagemaker_hf_inference.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sagemaker_hf_inference import libraries
+from sagemaker_hf_inference.core import libraries
 from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError, first_line
 
 Result = TypeVar("Result")

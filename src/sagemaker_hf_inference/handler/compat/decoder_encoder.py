@@ -7,7 +7,7 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs import decoding, encoding, json_format, media_types
 from sagemaker_hf_inference.codecs.media_types import MediaType
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.settings import Settings
 
 
 class _JSONEncoder(json.JSONEncoder):

@@ -12,11 +12,11 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import check_json_limits
 from sagemaker_hf_inference.codecs.text import decode_text
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks
 from sagemaker_hf_inference.models import mar
-from sagemaker_hf_inference.settings import Settings
 
 
 def prepare(context: Context, folder: Path) -> None:

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference import parsers
+from sagemaker_hf_inference.core import parsers
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models.task_inference import infer_task
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
 strtobool = parsers.switch

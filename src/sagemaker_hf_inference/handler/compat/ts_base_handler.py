@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 
 
 class BaseHandler:

@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.threads import ThreadSettings, TurnThread
+from sagemaker_hf_inference.core.waiting import Pausable, Wait, any_of
 from sagemaker_hf_inference.engines.batching import sub_batches
 from sagemaker_hf_inference.engines.errors import first_line
-from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.overlap.locks import ScriptLocks
 from sagemaker_hf_inference.handler.overlap.run import Run
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.threads import ThreadSettings, TurnThread
-from sagemaker_hf_inference.waiting import Pausable, Wait, any_of
+from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from sagemaker_hf_inference.engines.patching.discovery import find_within
+from sagemaker_hf_inference.patches.engines.discovery import find_within
 
 _LOCK, _REENTRANT = type(threading.Lock()), type(threading.RLock())
 

@@ -5,15 +5,15 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from sagemaker_hf_inference.core.messages import Piece
+from sagemaker_hf_inference.core.threads import Interrupted, TurnThread
+from sagemaker_hf_inference.core.waiting import Wait, giving_way
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.batching import count_sub_batches
-from sagemaker_hf_inference.engines.patching.guarded import GuardedEngine
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
-from sagemaker_hf_inference.messages import Piece
-from sagemaker_hf_inference.tasks.guards import caller
-from sagemaker_hf_inference.threads import Interrupted, TurnThread
-from sagemaker_hf_inference.waiting import Wait, giving_way
+from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
+from sagemaker_hf_inference.patches.guards import caller
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.handler.overlap.batcher import CallBatcher

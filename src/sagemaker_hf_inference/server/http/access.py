@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.http.routes import open_inference, page
-from sagemaker_hf_inference.settings import Settings
 
 PROBES = ("/ping", "/health", *open_inference.PROBES)  # load balancers have no key
 _RESERVED_DOMAINS = (".localhost", ".internal")

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from sagemaker_hf_inference.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.server import metrics
 from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.errors import error_reply

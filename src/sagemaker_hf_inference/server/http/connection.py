@@ -9,9 +9,9 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import error_response
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import error_response
+from sagemaker_hf_inference.core.settings import Settings
 
 _CHECKS_PER_STALL = 4
 # Left alone, the kernel takes megabytes from us, which hides for minutes whether the caller still reads.

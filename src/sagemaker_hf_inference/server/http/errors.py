@@ -7,8 +7,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from sagemaker_hf_inference.codecs.json_format import write_json
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.messages import error_response
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.messages import error_response
 from sagemaker_hf_inference.server.http.model_choice import own_path
 from sagemaker_hf_inference.server.http.replies import reply_with
 from sagemaker_hf_inference.server.http.requests import registry_of

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sagemaker_hf_inference import logs
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.http.access import PROBES, Access
 from sagemaker_hf_inference.server.http.errors import CALLER_LEFT, error_reply
 from sagemaker_hf_inference.server.models.registry import Registry

@@ -10,8 +10,8 @@ from starlette.responses import Response as HttpResponse
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.query import truncation_headers
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.messages import Request, Response
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.messages import Request, Response
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, request_as_sent, request_for
 from sagemaker_hf_inference.server.models.deployment import Version

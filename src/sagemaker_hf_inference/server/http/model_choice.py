@@ -7,8 +7,8 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.routing import Route
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.server.http.requests import registry_of
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols.invocations import task_of

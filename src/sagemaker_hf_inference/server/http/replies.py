@@ -12,8 +12,8 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Response
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedBody, as_reply
 from sagemaker_hf_inference.workers.streams import Answer
 

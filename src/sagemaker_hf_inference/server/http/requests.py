@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
-from sagemaker_hf_inference import logs
 from sagemaker_hf_inference.codecs.json_format import read_object
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Request
+from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.server.models.registry import Registry
 
 _MAX_OPTIONS_BYTES = 2**16

@@ -9,9 +9,9 @@ import anyio
 from starlette.requests import Request
 
 from sagemaker_hf_inference.codecs import compression
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 _PROGRESS_BYTES = 2**14  # fewer count as none, or a byte now and then would hold a place for ever
 _IDLE_SECONDS = 1  # after which an upload gives its room to one that is moving

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.hardware import Gpu
-from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.core.hardware import Gpu
+from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.offload import in_thread
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers import placement
 from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.link import Assignment

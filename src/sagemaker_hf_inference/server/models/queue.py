@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import MIB
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import MIB
 
 Ticket = TypeVar("Ticket")
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.logs import listed
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.backend import Backend
 
 logger = logging.getLogger(__name__)

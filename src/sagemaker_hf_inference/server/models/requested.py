@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference import hardware
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.models.source import is_hub_id
 from sagemaker_hf_inference.server.models.specs import ModelSpec, among_others, own_settings
 from sagemaker_hf_inference.server.models.store import Store
-from sagemaker_hf_inference.settings import Settings
 
 MAX_WORKERS = 256  # that a call may ask for
 _SNAPSHOT = re.compile(r"models--([\w.-]+)/snapshots/(\w+)")

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import Settings
 
 # The settings that a model may have of its own.
 FIELDS = (

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Alternative, Request, Response, Token, error_response
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Alternative, Request, Response, Token, error_response
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload
@@ -24,7 +25,6 @@ from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedB
 from sagemaker_hf_inference.server.protocols.openai import error_body, texts_in
 from sagemaker_hf_inference.server.protocols.openai_options import logprobs_in, messages_in, options_in
 from sagemaker_hf_inference.server.protocols.tool_calls import tools_in
-from sagemaker_hf_inference.settings import Settings
 
 _AS_JSON = {"content-type": media_types.JSON, "accept": media_types.JSON}
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
-from sagemaker_hf_inference.messages import Description, Request, Response, Token, value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.messages import Description, Request, Response, Token, value_in
 from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.offload import offload

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sagemaker_hf_inference.checks import unknown_name
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.checks import unknown_name
+from sagemaker_hf_inference.core.errors import InferenceError
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Collection[str]) -> None:

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.codecs.query import read_query
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Description, value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Description, value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.invocations import Written
 from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS, general_name
-from sagemaker_hf_inference.settings import Settings
 
 Fields = dict[str, Any]
 

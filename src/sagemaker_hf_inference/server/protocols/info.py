@@ -3,11 +3,11 @@
 from dataclasses import fields
 from typing import Any
 
-from sagemaker_hf_inference.messages import EngineUse, ModelFacts
+from sagemaker_hf_inference.core.messages import EngineUse, ModelFacts
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.version import own_version
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.settings import Settings
-from sagemaker_hf_inference.version import own_version
 
 _LIMITS = [
     *("timeout", "batch_size", "queue_size", "queue_bytes"),

@@ -7,11 +7,11 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.events import write_event, write_piece
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Description, Response, message_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Description, Response, message_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.task_schemas import TASKS
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 Written = tuple[bytes, dict[str, str]]  # a reply's body, and its own headers

@@ -8,11 +8,11 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.codecs.tensors import Tensor, parameters_of, read_tensors
 from sagemaker_hf_inference.codecs.text import decode_text
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
-from sagemaker_hf_inference.settings import Settings
 
 JSON_LENGTH = "inference-header-content-length"
 _FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols import tei
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, dense_vectors, members_of
-from sagemaker_hf_inference.settings import Settings
 
 
 def texts_in(call: dict[str, Any], field: str, settings: Settings) -> list[str]:

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from sagemaker_hf_inference.checks import STOP_TEXTS, number
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.checks import STOP_TEXTS, number
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown, whole_number
 
 _LENGTHS = ("max_new_tokens", "max_completion_tokens", "max_tokens")

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.messages import Description
+from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server.protocols import tei, tgi
 from sagemaker_hf_inference.server.protocols.task_schemas import (
     CHAT,
@@ -29,7 +30,6 @@ from sagemaker_hf_inference.server.protocols.task_schemas import (
     record,
     schema_of,
 )
-from sagemaker_hf_inference.version import DISTRIBUTION, own_version
 
 Operation = dict[str, Any]
 

@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from sagemaker_hf_inference.checks import require_width
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.messages import Description, value_in
+from sagemaker_hf_inference.core.checks import require_width
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Description, value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, dense_vectors, members_of
-from sagemaker_hf_inference.settings import Settings
 
 WRONG_MODEL = 424
 

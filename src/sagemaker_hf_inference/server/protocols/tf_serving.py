@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
-from sagemaker_hf_inference.settings import Settings
 
 SIGNATURE = "serving_default"
 

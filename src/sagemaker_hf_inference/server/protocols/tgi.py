@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Description, Response, value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Description, Response, value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of, require_answer, task_of
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.workers.streams import Answer, LiveStream
 
 PATHS = ("/generate", "/generate_stream")

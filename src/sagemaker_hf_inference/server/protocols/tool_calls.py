@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 _MARK = "<tool_call>"
 _BETWEEN_CALLS = re.compile(r"(?:\s|;|</?tool_call>)*")

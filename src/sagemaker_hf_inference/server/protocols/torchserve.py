@@ -5,8 +5,8 @@ import json
 from sagemaker_hf_inference.codecs import forms, media_types
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 
 UNNAMED = ("", media_types.FORM, media_types.BYTES)
 

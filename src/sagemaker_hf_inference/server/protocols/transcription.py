@@ -9,10 +9,10 @@ from sagemaker_hf_inference.codecs import forms
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import value_in
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import value_in
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of
-from sagemaker_hf_inference.settings import Settings
 
 _FORMS = ("json", "text", "verbose_json", "srt", "vtt")
 _GRANULARITIES = "timestamp_granularities[]"

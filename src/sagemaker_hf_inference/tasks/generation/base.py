@@ -10,16 +10,16 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.codecs.events import TokenStream, details_of
-from sagemaker_hf_inference.engines.patching import generate
-from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.threads import pausable
+from sagemaker_hf_inference.core.waiting import Pausable, together
+from sagemaker_hf_inference.generation.grammar import Grammars
+from sagemaker_hf_inference.patches.engines import generate
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, is_chat
 from sagemaker_hf_inference.tasks.generation import context_length, tools
 from sagemaker_hf_inference.tasks.generation.checks import CheckedGeneration
-from sagemaker_hf_inference.tasks.generation.grammar import Grammars
 from sagemaker_hf_inference.tasks.generation.parameters import Arguments, last_tokens, plain_arguments, stock_arguments
 from sagemaker_hf_inference.tasks.generation.streaming import Transcript
-from sagemaker_hf_inference.threads import pausable
-from sagemaker_hf_inference.waiting import Pausable, together
 
 
 class Generation(CheckedGeneration):

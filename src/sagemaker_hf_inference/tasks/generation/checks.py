@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import (
     CHARACTERS_PER_TOKEN,
     Call,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.lookups import position_table
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.settings import Settings
 
 WITHOUT_OWN_LIMIT = 8192  # as for T5, whose memory would grow with the square of any length
 DEFAULT_NEW_TOKENS = 256  # as in transformers' pipelines

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 
 logger = logging.getLogger(__name__)
 

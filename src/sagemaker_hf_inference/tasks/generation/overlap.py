@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sagemaker_hf_inference import hardware
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.threads import pausable
+from sagemaker_hf_inference.core.waiting import Pausable, Result, together
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.engines.patching.discovery import writes_text
-from sagemaker_hf_inference.engines.patching.generate import generators_of
-from sagemaker_hf_inference.engines.patching.generators import install_generators
+from sagemaker_hf_inference.patches.engines.discovery import writes_text
+from sagemaker_hf_inference.patches.engines.generate import generators_of
+from sagemaker_hf_inference.patches.engines.generators import install_generators
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
-from sagemaker_hf_inference.threads import pausable
-from sagemaker_hf_inference.waiting import Pausable, Result, together
 
 _MIN_FREE_PER_WEIGHT = 8  # bytes, for its copy in fp32 and the engine's
 

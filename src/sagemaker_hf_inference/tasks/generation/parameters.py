@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.tasks.generation.grammar import Grammars
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.tasks.generation.processors import Penalties, StopTexts
 
 _STOPS = ("stop", "stop_sequences", "stop_strings")

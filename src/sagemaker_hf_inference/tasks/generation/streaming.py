@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from sagemaker_hf_inference.engines.generators.base import NewToken
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Alternative, Finish, FinishReason, Token
-from sagemaker_hf_inference.waiting import PAUSE, Pausable, Wait
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Alternative, Finish, FinishReason, Token
+from sagemaker_hf_inference.core.waiting import PAUSE, Pausable, Wait
+from sagemaker_hf_inference.generation.generators.base import NewToken
 
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
 

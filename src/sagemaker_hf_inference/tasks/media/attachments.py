@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from sagemaker_hf_inference.codecs import audio, embedded, images
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 
 # Where pipelines look for a file: among parameters, in an input's fields, and in the parts of a chat message.
 _KIND_BY_KEY = {

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.checks import Check
 from sagemaker_hf_inference.codecs import audio, images
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.checks import Check
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.checking.samples import token_limit
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input, is_chat
 from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT

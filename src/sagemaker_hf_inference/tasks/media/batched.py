@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.backends.media import LABELS, TOKENS_IN_A_SECOND, SoundEngine, ZeroShotEngine
 from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import Arrays, Engine
@@ -18,13 +20,11 @@ from sagemaker_hf_inference.engines.checking.probing import is_refusal, probe_ba
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.errors import first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask
 from sagemaker_hf_inference.tasks.media.sound import AudioTask, SpeechRecognition
-from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.checks import (
+from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core.checks import (
     FLAG,
     Check,
     check_parameters,
@@ -21,15 +22,14 @@ from sagemaker_hf_inference.checks import (
     text,
     whole,
 )
-from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core.errors import MissingExtraError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.torch import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import MissingExtraError
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.parameters.tables import SEED
 from sagemaker_hf_inference.tasks.text.clipping import exceeds
 

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.codecs import audio
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
 from sagemaker_hf_inference.tasks.generation.checks import spend_generation
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
-from sagemaker_hf_inference.tasks.guards import caller
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.on_neuron import compiled_samples
 from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
 from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
-from sagemaker_hf_inference.waiting import Pausable
 
 _CTC_WINDOW_SECONDS = 30
 _MAX_OVERLAP = 0.9

@@ -1,6 +1,6 @@
 """Text to speech or music."""
 
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, count_characters, each_input, is_chat
 from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_generation

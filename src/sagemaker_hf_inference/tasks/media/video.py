@@ -2,8 +2,8 @@
 
 from sagemaker_hf_inference.codecs import audio
 from sagemaker_hf_inference.codecs.video import count_frames
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask

@@ -4,10 +4,10 @@ from typing import Any
 
 from PIL import Image
 
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.checking.samples import image_rows
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan

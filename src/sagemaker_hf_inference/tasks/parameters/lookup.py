@@ -6,15 +6,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sagemaker_hf_inference.checks import (
+from sagemaker_hf_inference.core.checks import (
     Check,
     for_callers,
     list_of,
     object_of,
     one_of,
 )
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.tasks import compat
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.tasks import restored
 from sagemaker_hf_inference.tasks.parameters.tables import BY_KIND, CHAT, COMMON, ON_FILES, SCALAR, TOKENIZE, Known
 
 _MAX_PADDED_LENGTH = 2**17
@@ -22,7 +22,7 @@ _MAX_PADDED_LENGTH = 2**17
 
 def kinds_of(pipeline: Any) -> list[str]:
     """The names of a pipeline's class and its bases, less "Pipeline". That of a class from a user's code is empty."""
-    stock = ("transformers.pipelines.", f"{compat.__name__}.")
+    stock = ("transformers.pipelines.", f"{restored.__name__}.")
     return [
         kind.__name__.removesuffix("Pipeline") if kind.__module__.startswith(stock) else ""
         for kind in type(pipeline).__mro__

@@ -4,7 +4,7 @@ import json
 import string
 from typing import Any
 
-from sagemaker_hf_inference.checks import (
+from sagemaker_hf_inference.core.checks import (
     FLAG,
     STOP_TEXTS,
     Check,

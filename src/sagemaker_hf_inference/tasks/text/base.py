@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sagemaker_hf_inference.checks import Check
+from sagemaker_hf_inference.core.checks import Check
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.engines.lookups import position_table, table_sizes
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT

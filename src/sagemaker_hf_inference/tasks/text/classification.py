@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.checks import Check
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.checks import Check
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.parameters.lookup import count_labels

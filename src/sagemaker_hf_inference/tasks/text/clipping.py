@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sagemaker_hf_inference.checks import has_surrogate
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.checks import has_surrogate
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.settings import Settings
 
 NO_TRUNCATION = (False, "do_not_truncate")
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.checks import Check
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.checks import Check
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError, StartupError
-from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, SCORE_FUNCTIONS, Layout
 from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, length_of
-from sagemaker_hf_inference.errors import StartupError
 from sagemaker_hf_inference.models.sentence_layout import Layout, Module
 
 Vectors = NDArray[Any]

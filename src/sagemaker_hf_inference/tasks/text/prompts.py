@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.models.sentence_layout import Layout
 
 PROMPTS = dict.fromkeys(["prompt", "prompt_name"], checks.text())

@@ -12,14 +12,15 @@ from typing import Any
 
 from PIL import Image
 
-from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError, StartupError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError, MissingExtraError, StartupError
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, MULTI_VECTOR, Layout
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks import spreading, weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
 from sagemaker_hf_inference.tasks.parameters.tables import COMMON, SCORE_FUNCTION
@@ -29,7 +30,6 @@ from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, c
 from sagemaker_hf_inference.tasks.text.labels import best_first, classified, ranked
 from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, Windows, combined, combined_vector
-from sagemaker_hf_inference.waiting import Pausable
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, Layout
 from sagemaker_hf_inference.models.task_inference import SETFIT_HEAD, is_setfit
 from sagemaker_hf_inference.tasks.base import Task

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, Layout
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan

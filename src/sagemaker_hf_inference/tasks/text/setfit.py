@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference import checks
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.waiting import Pausable, without_pause
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.limits import Budget
 from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.task_inference import SETFIT_CONFIG, SETFIT_HEAD
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input
@@ -20,7 +21,6 @@ from sagemaker_hf_inference.tasks.text.pooling import normalized
 from sagemaker_hf_inference.tasks.text.sentence_library import LibraryEmbeddings
 from sagemaker_hf_inference.tasks.text.sentences import SentenceEmbeddings
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT
-from sagemaker_hf_inference.waiting import Pausable, without_pause
 
 _PARAMETERS = {"top_k": checks.whole(), "truncation": checks.FLAG} | LONG_TEXT | COMMON
 _EXAMPLE = '"some text"}, or a list of texts: {"inputs": ["one", "another"]'

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
 
 _SPECIAL_TOKENS = 2  # before and after the query

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
 from sagemaker_hf_inference.engines.checking.probing import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference import checks
 from sagemaker_hf_inference.codecs.csv_reader import Fields
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
-from sagemaker_hf_inference.settings import Settings
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
 from sagemaker_hf_inference.tasks.parameters.tables import LENGTH, TRUNCATION_SIDE

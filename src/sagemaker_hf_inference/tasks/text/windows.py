@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference import checks
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Budget, Limit
+from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, count_tokens, require_encodable
 
 LONG_TEXT = {"long_text": checks.one_of("mean", "max")}

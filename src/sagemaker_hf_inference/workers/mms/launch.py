@@ -9,8 +9,8 @@ from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 
-from sagemaker_hf_inference.errors import MissingExtraError, StartupError
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
+from sagemaker_hf_inference.core.settings import Settings
 
 logger = logging.getLogger(__name__)
 

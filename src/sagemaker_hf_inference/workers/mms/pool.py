@@ -13,9 +13,9 @@ from weakref import WeakSet
 
 import psutil
 
-from sagemaker_hf_inference.errors import StartupError
-from sagemaker_hf_inference.http_connection import Connection
-from sagemaker_hf_inference.settings import Settings
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.http_connection import Connection
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.mms import launch

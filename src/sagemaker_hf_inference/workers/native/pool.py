@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from sagemaker_hf_inference.errors import StartupError
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.pool import Pool

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from sagemaker_hf_inference.version import own_version
+from sagemaker_hf_inference.core.version import own_version
 from sagemaker_hf_inference.workers.process import startup
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.messages import Answered, Event, Request, Response
+from sagemaker_hf_inference.core.messages import Answered, Event, Request, Response
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process.connection import WorkerLink
 from sagemaker_hf_inference.workers.process.watchdog import deadline, gpu_is_broken

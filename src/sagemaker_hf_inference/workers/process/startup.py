@@ -9,8 +9,8 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sagemaker_hf_inference import libraries, logs
-from sagemaker_hf_inference.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.core import libraries, logs
+from sagemaker_hf_inference.core.errors import StartupError, is_out_of_memory
 from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers.link import Assignment, Failed, Hello, Ready
 from sagemaker_hf_inference.workers.process.connection import WorkerLink

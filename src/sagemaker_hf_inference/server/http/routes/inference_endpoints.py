@@ -4,9 +4,9 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sagemaker_hf_inference import messages
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import content_type_of
+from sagemaker_hf_inference.core import messages
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, reply_from
 from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model
 from sagemaker_hf_inference.server.http.replies import reply_with, while_connected

@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import mar
 from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.server.http.model_choice import is_same_version, model_in_path
@@ -24,7 +25,6 @@ from sagemaker_hf_inference.server.models.requested import MAX_WORKERS, require_
 from sagemaker_hf_inference.server.models.store import Store
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.server.protocols.fields import whole_number
-from sagemaker_hf_inference.settings import Settings
 
 _TO_REGISTER = (
     "url",

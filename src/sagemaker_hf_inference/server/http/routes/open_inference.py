@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, reply_from
 from sagemaker_hf_inference.server.http.model_choice import model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
@@ -20,7 +21,6 @@ from sagemaker_hf_inference.server.protocols.open_inference import (
     read_call,
     write_reply,
 )
-from sagemaker_hf_inference.version import DISTRIBUTION, own_version
 
 
 def _layout(deployment: Deployment) -> Layout:

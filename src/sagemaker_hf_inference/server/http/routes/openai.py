@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.limits import Limit
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
 from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, own_path
 from sagemaker_hf_inference.server.http.replies import json_reply, reply_with, while_connected

@@ -4,11 +4,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.http.model_calls import pass_through
 from sagemaker_hf_inference.server.http.model_choice import BELOW_A_MODEL, chosen_model, for_each_model
 from sagemaker_hf_inference.server.http.replies import json_reply
 from sagemaker_hf_inference.server.http.requests import registry_of
-from sagemaker_hf_inference.settings import MIB
 
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
 

@@ -6,8 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response as HttpResponse
 from starlette.routing import Route
 
-from sagemaker_hf_inference.errors import InferenceError
-from sagemaker_hf_inference.messages import Response, error_response
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Response, error_response
 from sagemaker_hf_inference.server.http.model_choice import target_of
 from sagemaker_hf_inference.server.http.replies import StreamedReply, json_reply, reply_with, while_connected
 from sagemaker_hf_inference.server.http.requests import read_body, registry_of, request_for

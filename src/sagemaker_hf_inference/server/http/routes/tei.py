@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sagemaker_hf_inference.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.http.model_calls import invoke_all, json_request, reply_from
 from sagemaker_hf_inference.server.http.model_choice import chosen_model, for_each_model, own_path
 from sagemaker_hf_inference.server.http.requests import body_of

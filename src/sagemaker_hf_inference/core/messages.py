@@ -1,0 +1,241 @@
+"""What travels between the front and the handler."""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+
+from sagemaker_hf_inference.core.errors import InferenceError
+
+MAX_MESSAGE_LENGTH = 2000
+STREAM_BUFFER_BYTES = 2**20  # a worker makes no more of a stream while this much is unread
+_PIECE_OVERHEAD = 256
+
+_ERROR_TYPES = {
+    401: "UnauthorizedException",
+    404: "ResourceNotFoundException",
+    405: "MethodNotAllowedException",
+    406: "NotAcceptableException",
+    408: "RequestTimeoutException",
+    409: "ConflictStatusException",
+    413: "PayloadTooLargeException",
+    415: "UnsupportedMediaTypeException",
+    431: "HeadersTooLargeException",
+    503: "ServiceUnavailableException",
+    504: "TimeoutException",
+    507: "OutOfMemoryException",
+}
+
+
+class Request(msgspec.Struct):
+    id: str
+    body: bytes
+    headers: dict[str, str] = {}  # names in lower case
+    parts: int = 1  # how many requests like this one a protocol has made of one call
+    wants_whole: bool = False  # a streamed answer is then collected in the worker
+    fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
+    wants_tokens: bool = False  # what a hook makes of a stream is then sent as tokens, for a protocol to write
+    query: str = ""  # of the URL, which may hold the parameters for a body that cannot
+    only_tokenizes: bool = False  # no hook and no model then sees it
+
+
+class GenerationUsage(msgspec.Struct):
+    """What a request's calls of `generate` have read and written."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    first_token_at: float | None = None  # on the monotonic clock, which all processes of a machine share
+    first_token_seconds: float | None = None  # from the request's arrival, as the front works it out
+    gaps: int = 0  # between one token and the next, as far as they were timed
+    gap_seconds: float = 0
+
+    def add(self, other: "GenerationUsage") -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.new_tokens += other.new_tokens
+        self.first_token_at = min(filter(None, [self.first_token_at, other.first_token_at]), default=None)
+        self.gaps += other.gaps
+        self.gap_seconds += other.gap_seconds
+
+
+class EngineUse(msgspec.Struct, frozen=True):
+    """What runs a call of a model."""
+
+    name: str | None  # none if nothing calls the model
+    precision: str | None
+    note: str | None = None  # why that is not the engine that the model was given
+
+    def __str__(self) -> str:
+        return (f"{self.name}, {self.precision}" if self.name else "no engine") + (
+            f", as {self.note}" if self.note else ""
+        )
+
+
+class Running(msgspec.Struct):
+    """How a worker runs now, which a script can make differ from how it was loaded."""
+
+    engines: list[EngineUse] = []  # of the latest request that called a model, if a script can reach that
+    batches: bool = True
+
+
+class Usage(msgspec.Struct):
+    """What answering took, for the front's metrics."""
+
+    seconds: dict[str, float] = {}  # by step
+    spans: dict[str, tuple[float, float]] = {}  # when each step first began and last ended, on the monotonic clock
+    exceptions: list[tuple[str, str]] = []  # that the script has raised: the hook, and the exception's type
+    truncated: int = 0  # texts truncated to the model's limit
+    truncated_inputs: list[int] = []  # which, by their place in the request
+    tokens: int = 0  # read by an encoder
+    spent: dict[str, float] = {}  # of the request's budget
+    generation: GenerationUsage = msgspec.field(default_factory=GenerationUsage)
+    running: Running | None = None
+
+
+class Response(msgspec.Struct):
+    status: int
+    body: bytes
+    headers: dict[str, str] = {}  # names in lower case
+    usage: Usage = msgspec.field(default_factory=Usage)
+
+
+class ModelFacts(msgspec.Struct):
+    """What the front, which imports no framework, must know of a loaded model. None is unknown."""
+
+    engine: str | None = None
+    precision: str | None = None
+    engine_note: str | None = None  # why that is not the engine that the model was given
+    max_tokens: int | None = None  # that it reads at once
+    labels: int | None = None
+    is_multi_label: bool = False
+    has_tokenizer: bool = False
+    has_chat_template: bool = False
+    mask_token: str | None = None
+    needs_prefix: bool = False  # to tell it its task, as T5 does
+    medium: str | None = None  # image, audio or video, if that is what "inputs" is
+    parameters: dict[str, Any] | None = None  # the JSON Schema of each that the task checks
+
+
+class Description(msgspec.Struct):
+    """How a loaded model is served."""
+
+    script: str | None
+    steps: dict[str, str]  # whose function runs each step
+    task: str | None
+    engine: str | None
+    batches: bool  # whether several requests at once are quicker than one after another
+    streams: bool = False  # whether tokens can be streamed, through any hook in their way
+    tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
+    overlaps: bool = False  # whether requests' hooks run in threads, and share their model calls
+    why_unbatched: str | None = None  # for a script that is not batched, with what to do about it
+    generates: bool = False  # whether requests wait side by side for a generator
+    reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
+    lacks_scores: bool = False  # whether tokens come without their log probabilities
+    takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
+    facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
+
+    def uses_defaults(self, *steps: str) -> bool:
+        return all(self.steps[step] == "default" for step in steps)
+
+
+FinishReason = Literal["eos_token", "stop_sequence", "length"]
+
+
+class Finish(msgspec.Struct):
+    """How a generation ended."""
+
+    reason: FinishReason
+    text: str  # all of it
+    prompt_tokens: int
+
+
+class Alternative(msgspec.Struct):
+    """One of the likeliest tokens at a step."""
+
+    id: int
+    text: str
+    logprob: float
+    special: bool
+
+
+class Token(msgspec.Struct):
+    """One generated token. Each protocol writes it in its own form."""
+
+    index: int  # from 1
+    id: int
+    text: str
+    logprob: float | None  # a Neuron chip that draws the tokens gives none
+    special: bool
+    finish: Finish | None = None  # the last token has it
+    top: list[Alternative] = []  # if they were asked for
+
+
+Piece = bytes | Token  # of a streamed answer
+
+
+def piece_size(piece: Piece) -> int:
+    """What a piece counts against its stream's buffer. Even an empty one takes memory."""
+    if isinstance(piece, Token):
+        return _PIECE_OVERHEAD * (1 + len(piece.top)) + len(piece.text)
+    return _PIECE_OVERHEAD + len(piece)
+
+
+# What a worker says about one request. The last word on each is an `Answered` or an `Ended`.
+
+
+class Answered(msgspec.Struct, tag=True):
+    number: int
+    response: Response
+
+
+class Started(msgspec.Struct, tag=True):
+    """The status and headers of an answer whose body follows in pieces."""
+
+    number: int
+    head: Response
+
+
+class Streamed(msgspec.Struct, tag=True):
+    number: int
+    piece: Piece
+
+
+class Ended(msgspec.Struct, tag=True):
+    """A stream is over, or a cancelled request has been dropped."""
+
+    number: int
+    error: str | None = None
+    usage: Usage | None = None  # of all of a stream
+
+
+Event = Answered | Started | Streamed | Ended
+
+
+def error_response(error: InferenceError, usage: Usage | None = None) -> Response:
+    fallback = "BadRequestException" if error.status < 500 else "InternalServerException"
+    message = error.message[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    body = {"code": error.status, "type": _ERROR_TYPES.get(error.status, fallback), "message": message}
+    headers = {"content-type": "application/json"}
+    if error.status == 503:
+        headers["retry-after"] = "1"
+    return Response(error.status, msgspec.json.encode(body), headers, usage or Usage())
+
+
+def value_in(body: bytes) -> Any:
+    """An answer's JSON value, or else its text, as a hook may answer anything."""
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")
+
+
+def message_in(body: bytes) -> str:
+    """The message in an error's body, which a hook may have written itself."""
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")
+
+
+def refusal(status: int, body: bytes) -> InferenceError:
+    """For a client: the error in a server's answer."""
+    return InferenceError(f"{message_in(body)} (status {status})", status)

@@ -1,0 +1,165 @@
+"""Any other decoder, and any on a GPU, through transformers' own continuous batching.
+
+Its manager has a thread, and one way of sampling for all. So we take its steps ourselves, and pick each token with
+the processors that `generate` would use. This follows its inner workings; the check at start-up shows if they change.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.generation.generators.base import (
+    Failed,
+    Generator,
+    Job,
+    NewToken,
+    Resources,
+    precision_of,
+    seed_of,
+    token_from,
+    waits_for_prefix,
+)
+from sagemaker_hf_inference.generation.generators.rules import is_self_contained
+
+_PAGE_TOKENS = 32
+_STEP_TOKENS = {"cpu": 256, "accelerator": 4096}
+
+
+@dataclass
+class _Sequence:
+    job: Job
+    ids: Any  # all of them so far, as one row
+    random: Any
+
+
+class ContinuousGenerator(Generator):
+    name = "torch"
+    only_for_overlap = True
+
+    def __init__(self, model: Any, resources: Resources) -> None:
+        super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
+        self._model = model
+        self._batch_size = 2 * resources.batch_size
+        self._prefix_cache = resources.prefix_cache
+        self.precision = precision_of(model)
+        self._numbers = count()
+        self._sequences: dict[str, _Sequence] = {}
+        # The sequences that get a token in this step. Their rows of scores come before those of unfinished prompts.
+        self._in_step: list[str] = []
+        self._manager, self._batches = self._open()
+
+    @staticmethod
+    def supports(model: Any) -> bool:
+        import transformers
+
+        # With another attention it would switch the model's, on which `generate` then fails.
+        has_usable_attention = model.config._attn_implementation in ("sdpa", "flash_attention_2", "flash_attention_3")
+        return has_usable_attention and hasattr(transformers, "ContinuousBatchingConfig")
+
+    def accepts(self, job: Job) -> bool:
+        if not job.options or job.options.beams > 1 or not all(map(is_self_contained, job.options.processors)):
+            return False
+        is_in_range = all(0 <= token < self._model.config.vocab_size for token in job.prompt)
+        return is_in_range and len(job.prompt) + job.options.max_new_tokens <= self.cache_tokens
+
+    def _open(self) -> tuple[Any, Any]:
+        import transformers
+        from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+        config = transformers.ContinuousBatchingConfig(
+            page_size=_PAGE_TOKENS,
+            num_blocks=self.cache_tokens // _PAGE_TOKENS + 1,
+            max_batch_tokens=_STEP_TOKENS["cpu" if self._model.device.type == "cpu" else "accelerator"],
+            max_requests_per_batch=self._batch_size,
+            allow_block_sharing=self._prefix_cache,
+            use_async_batching=False,
+            use_cuda_graph=False,  # a graph cannot hold our choice of tokens
+            auto_switch_to_flash=False,  # it would fetch a kernel from the Hub
+        )
+        greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
+        with _forked_rng(self._model):  # it seeds torch
+            manager = ContinuousBatchingManager(self._model, greedy, config)
+            if manager.logit_processor.tensors_required:
+                raise CompileError("transformers' continuous batching has changed")
+            manager.logit_processor.prepare_tensor_args = self._note_order
+            manager.logit_processor.logits_processor = [lambda ids, scores: self._choose(scores)]
+            manager.logit_processor.do_processing = True
+            return manager, manager._get_batch_processor()
+
+    def _start(self, job: Job) -> None:
+        import torch
+
+        assert job.options
+        name = str(next(self._numbers))
+        device = self._model.device
+        random = torch.Generator(device).manual_seed(seed_of(job)) if job.options.samples else None
+        self._sequences[name] = _Sequence(job, torch.tensor([job.padding + job.prompt], device=device), random)
+        self._manager.add_request(job.prompt, name, job.options.max_new_tokens, eos_token_id=-1)
+
+    def _step(self) -> None:
+        import torch
+
+        if self._manager is None:
+            self._manager, self._batches = self._open()
+        started = {sequence.job for sequence in self._sequences.values()}
+        for job in self._jobs:
+            if job not in started and not (self._prefix_cache and waits_for_prefix(job, started)):
+                self._start(job)
+                started.add(job)
+        with torch.no_grad():
+            if self._batches.prepare_next_batch():
+                self._batches._generation_step(self._model)
+                self._batches.update_batch()
+        outputs = self._manager.output_router.output_queue
+        while not outputs.empty():
+            output = outputs.get()
+            if sequence := self._sequences.get(output.request_id):  # a job that has finished ignores this
+                sequence.job.end(Failed(RuntimeError(output.error or "transformers ended a sequence early.")))
+
+    def _note_order(self, requests_in_batch: list[Any], arg_storage: Any) -> Any:
+        self._in_step = [request.state.request_id for request in requests_in_batch if request.has_new_token]
+        return arg_storage
+
+    def _choose(self, scores: Any) -> Any:
+        """Pick each row's token, and give scores that leave the manager no other choice."""
+        chosen = scores.new_zeros(scores.shape)
+        for row, name in enumerate(self._in_step):
+            if (sequence := self._sequences.get(name)) and not sequence.job.is_done:
+                try:
+                    token = _next_token(sequence, scores[row : row + 1])
+                except Exception as error:
+                    sequence.job.end(Failed(error))
+                else:
+                    sequence.job.write(token)
+                    chosen[row, token.id] = 1
+        return chosen
+
+    def _release(self, job: Job) -> None:
+        for name in [name for name, sequence in self._sequences.items() if sequence.job is job]:
+            del self._sequences[name]
+            self._manager.cancel_request(name)
+
+    def _reset(self) -> None:
+        self._sequences, self._manager, self._batches = {}, None, None
+
+
+def _next_token(sequence: _Sequence, raw: Any) -> NewToken:
+    import torch
+
+    assert sequence.job.options
+    scores = raw.clone()
+    for processor in sequence.job.options.processors:
+        scores = processor(sequence.ids, scores)
+    if sequence.random:
+        token = torch.multinomial(scores.softmax(-1), 1, generator=sequence.random)
+    else:
+        token = scores.argmax(-1, keepdim=True)
+    sequence.ids = torch.cat([sequence.ids, token], -1)
+    return token_from(raw[0], int(token), sequence.job.logprobs)
+
+
+def _forked_rng(model: Any) -> Any:
+    import torch
+
+    return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [])

@@ -1,0 +1,182 @@
+"""The model's own `generate`, paused at each token so that other requests go on. It honours every option.
+
+It takes whole calls, each alone, and the sequences of an encoder-decoder, in padded batches.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+from sagemaker_hf_inference.core.threads import pausable
+from sagemaker_hf_inference.core.waiting import PAUSE, Pausable, block
+from sagemaker_hf_inference.generation.generators.base import (
+    Finished,
+    Job,
+    NewToken,
+    Resources,
+    precision_of,
+    token_from,
+)
+from sagemaker_hf_inference.generation.generators.batches import Batch, BatchGenerator
+
+# Padding changes nothing for these. It does for models that attend in blocks, or share experts among tokens.
+_PADDABLE_TYPES = ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "blenderbot", "whisper")
+_PER_CALL_ARGUMENTS = ("inputs", "input_ids", "input_features", "attention_mask", "streamer", "stopping_criteria")
+
+
+class StepwiseGenerator(BatchGenerator):
+    name = "torch"
+    only_for_overlap = True
+
+    def __init__(self, model: Any, resources: Resources) -> None:
+        super().__init__(resources.cache_tokens, resources.batch_size)
+        self._model = model
+        self.precision = precision_of(model)
+        self._held: dict[Job, int] = {}  # the tokens that a running batch has in its cache, by its first job
+
+    def accepts(self, job: Job) -> bool:
+        if job.options is None:
+            return True
+        # By the source too, since a decoder on its own, such as BartForCausalLM, has the whole model's type.
+        can_pad = job.source is not None and self._model.config.model_type in _PADDABLE_TYPES
+        is_seeded = job.options.samples and job.seed is not None  # the rows of a batch share one random sequence
+        return can_pad and job.options.rules is not None and not is_seeded
+
+    def _key_of(self, job: Job) -> Hashable:
+        return super()._key_of(job) if job.options else job
+
+    def _tokens_of(self, job: Job) -> int:
+        assert job.options
+        return job.options.beams * (job.source_length + job.options.max_new_tokens)
+
+    def _may_start(self, key: Hashable) -> bool:
+        return all(batch.key != key for batch in self._running)
+
+    def _may_go_on(self, batch: Batch) -> bool:
+        """Whether there is room. The oldest batch always goes on, and so makes room."""
+        held = sum(self._held.get(one.jobs[0], 0) for one in self._running)
+        return batch is self._running[0] or held < self.cache_tokens
+
+    def _run(self, jobs: list[Job]) -> Pausable[None]:
+        randomness = Randomness(jobs[0].seed, self._model.device)
+        try:
+            with closing(pausable(partial(self._generate, jobs))) as work:
+                while True:
+                    with randomness.in_use():
+                        if next(work, None) is None:
+                            return
+                    yield None
+        finally:
+            self._held.pop(jobs[0], None)
+
+    def _generate(self, jobs: list[Job]) -> None:
+        first = jobs[0]
+        assert first.generate
+        keywords = self._padded(jobs) if first.options else dict(first.keywords)
+        hook = _StepHook(jobs, partial(self._held.__setitem__, first))
+        has_beams = first.options.beams > 1 if first.options else not _is_one_sequence(self._model, keywords)
+        output = first.generate(**hook.added_to(keywords, streams=not has_beams))
+        if first.options is None:
+            first.end(Finished(output))
+        elif has_beams:
+            for job, row in zip(jobs, output[:, len(first.prompt) :].tolist(), strict=True):
+                job.write_all(row)
+
+    def _padded(self, jobs: list[Job]) -> dict[str, Any]:
+        """The first job's arguments, with the inputs of all. Each job's own call sees to its stopping criteria."""
+        import torch
+        from torch.nn.utils.rnn import pad_sequence
+
+        model, given = self._model, jobs[0].keywords
+        keywords = {name: value for name, value in given.items() if name not in _PER_CALL_ARGUMENTS}
+        # Whisper changes its processors for a recording's next window, while other rows may still need them.
+        keywords["logits_processor"] = copy.deepcopy(given.get("logits_processor"))
+        sources = [torch.from_numpy(job.source) for job in jobs]
+        tensors = {"decoder_input_ids": torch.tensor([job.prompt for job in jobs])}
+        if sources[0].is_floating_point():
+            tensors["inputs"] = torch.stack(sources).to(model.dtype)
+        else:
+            tensors["inputs"] = pad_sequence(sources, batch_first=True, padding_value=model.config.pad_token_id or 0)
+            tensors["attention_mask"] = pad_sequence([torch.ones_like(ids) for ids in sources], batch_first=True)
+        keywords |= {name: tensor.to(model.device) for name, tensor in tensors.items()}
+        return keywords | {"stop_strings": None, "max_time": None, "tokenizer": None}
+
+
+class _StepHook:
+    """A logits processor and a streamer in one: it pauses `generate` at each step, and gives the jobs its tokens."""
+
+    def __init__(self, jobs: list[Job], on_size: Callable[[int], None]) -> None:
+        """`on_size` is told at each step how many tokens the batch has in its cache."""
+        self._jobs, self._on_size = jobs, on_size
+        self._scores: deque[Any] = deque()  # a stop may be checked a step late, and its token then comes late too
+        self._has_prompt = self._keeps_scores = False
+
+    def added_to(self, keywords: dict[str, Any], *, streams: bool) -> dict[str, Any]:
+        from transformers import LogitsProcessorList
+
+        self._keeps_scores = streams and any(job.logprobs is not None for job in self._jobs)
+        processors = LogitsProcessorList([self.see_scores, *(keywords.get("logits_processor") or ())])
+        return keywords | {"logits_processor": processors} | ({"streamer": self} if streams else {})
+
+    def see_scores(self, ids: Any, scores: Any) -> Any:
+        if self._keeps_scores:
+            self._scores.append(scores.clone())
+        source_tokens = sum(job.source_length for job in self._jobs) * len(ids) // len(self._jobs)  # for each beam
+        self._on_size(ids.numel() + source_tokens)
+        block(PAUSE)
+        return scores
+
+    def put(self, ids: Any) -> None:
+        if not self._has_prompt:
+            self._has_prompt = True
+            return
+        scores = self._scores.popleft() if self._keeps_scores else None
+        for row, (job, token) in enumerate(zip(self._jobs, ids.reshape(-1).tolist(), strict=True)):
+            if not job.is_done:
+                job.write(NewToken(token) if scores is None else token_from(scores[row], token, job.logprobs))
+
+    def end(self) -> None:
+        pass
+
+
+class Randomness:
+    """One call's own random sequence. Left seeded, torch would let the next caller's samples follow from this one's."""
+
+    def __init__(self, seed: int | None, device: Any) -> None:
+        import torch
+
+        self._shared = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        self._state = None
+        if seed is not None:
+            self._state = torch.Generator(self._shared.device).manual_seed(seed % 2**32).get_state()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._state is None:
+            yield
+            return
+        others = self._shared.get_state()
+        self._shared.set_state(self._state)
+        try:
+            yield
+        finally:
+            self._state = self._shared.get_state()
+            self._shared.set_state(others)
+
+
+def option_of(model: Any, keywords: Any, name: str) -> Any:
+    """An option's value, from wherever `generate` would take it."""
+    configs = (keywords.get("generation_config"), model.generation_config)
+    values = (keywords.get(name), *(getattr(config, name, None) for config in configs))
+    return next((value for value in values if value is not None), None)
+
+
+def _is_one_sequence(model: Any, keywords: Any) -> bool:
+    """Whether a call writes one sequence, a token at a time."""
+    inputs = [keywords.get(name) for name in ("inputs", "input_ids", "input_features", "inputs_embeds")]
+    counts = [option_of(model, keywords, name) or 1 for name in ("num_beams", "num_return_sequences")]
+    is_speculative = any(option_of(model, keywords, name) for name in ("prompt_lookup_num_tokens", "use_mtp"))
+    return max([*counts, *(len(one) for one in inputs if one is not None)]) == 1 and not is_speculative

@@ -1,0 +1,146 @@
+"""Open the generators that a model should have, and install them in it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.checking.generation import check
+from sagemaker_hf_inference.engines.compile.conversion import Original, converted
+from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Resources
+from sagemaker_hf_inference.generation.generators.continuous import ContinuousGenerator
+from sagemaker_hf_inference.generation.generators.ctranslate import WhisperGenerator, language_job
+from sagemaker_hf_inference.generation.generators.stepwise import StepwiseGenerator
+from sagemaker_hf_inference.patches.engines import generate
+from sagemaker_hf_inference.patches.engines.discovery import modules_within, preprocessor_for, samples_for
+from sagemaker_hf_inference.patches.engines.suitability import can_overlap, is_stock
+
+logger = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 512 * MIB, 8192  # whichever is more
+_MIN_CACHE_TOKENS, _MAX_CACHE_TOKENS = 256, 2**16
+_SHARE_OF_MEMORY = 0.25  # of what is free
+
+
+def generators_within(holder: Any) -> list[generate.Generators]:
+    return list(filter(None, map(generate.generators_of, modules_within(holder))))
+
+
+def install_generators(model: Any, holder: Any, options: EngineOptions) -> None:
+    """Give a model that writes text its generators. An engine or a precision that was named must work."""
+    from transformers.generation import utils
+
+    from sagemaker_hf_inference.patches.engines.watch import Watch
+
+    is_left_alone = options.from_load_fn and select.is_plain_torch(options.choice) and not options.batches_hooks
+    if is_left_alone or generate.generators_of(model):
+        return
+    generate.patch(utils)
+    resources = resources_for(model, options)
+    original = partial(original_of, model, holder, options)
+    fast = _open_converted(original, model, resources, options)
+    overlaps = options.overlaps and can_overlap(model)
+    if not (fast or overlaps):
+        return
+    stepwise = StepwiseGenerator(model, resources) if overlaps else None
+    generators = generate.Generators(model, [fast] if fast else [], stepwise)
+    if overlaps and not model.config.is_encoder_decoder and ContinuousGenerator.supports(model):
+        open_continuous = partial(_open_continuous, original, resources)
+        if fast:  # so its cache may never be needed
+            generators.open_fallback = open_continuous
+        elif continuous := open_continuous():
+            generators.ready.append(continuous)
+    setattr(model, generate.ATTRIBUTE, generators)
+    if isinstance(fast, WhisperGenerator):
+        model.detect_language = _LanguageDetector(model)
+    generators.watch = Watch(model) if options.in_script else None
+
+
+def original_of(model: Any, holder: Any, options: EngineOptions) -> Original:
+    if model.main_input_name == "input_ids":
+        return Original(model, None, samples_for(model, holder, options))
+    return Original(model, preprocessor_for(holder, model, options, "AutoTokenizer"), None)
+
+
+def resources_for(model: Any, options: EngineOptions) -> Resources:
+    cache_tokens = options.kv_cache_tokens or _cache_tokens(model)
+    return Resources(options.threads, cache_tokens, options.batch_size, options.prefix_cache)
+
+
+def _cache_tokens(model: Any) -> int:
+    """The default size of the KV cache, in tokens, from the model's shape and the free memory."""
+    import torch
+
+    config, on_cpu = model.config, model.device.type == "cpu"
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1024) // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    layers = getattr(config, "num_hidden_layers", 1)
+    token_bytes = 2 * layers * kv_heads * width * (4 if on_cpu else model.dtype.itemsize)  # a key and a value
+    free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else hardware.free_memory_bytes()
+    wanted = max(_CPU_CACHE_BYTES // token_bytes, _CPU_CACHE_TOKENS) if on_cpu else _MAX_CACHE_TOKENS
+    return max(_MIN_CACHE_TOKENS, min(wanted, int(_SHARE_OF_MEMORY * free / token_bytes), _MAX_CACHE_TOKENS))
+
+
+def _open_converted(
+    original: Callable[[], Original], model: Any, resources: Resources, options: EngineOptions
+) -> Generator | None:
+    asked = options.choice
+    may_compile = is_stock(model) and not model.training
+    entry = select.generator_entry(model, Choice(asked.engine, asked.precision, may_compile=may_compile))
+    if entry.generator is None:
+        return None
+    try:
+        if asked.may_fall_back and 2 * model.get_memory_footprint() > hardware.free_memory_bytes():
+            raise CompileError("there is too little memory for a second copy of its weights")
+        return converted(entry.generator, original(), asked.precision or "fp32", resources, options).generator
+    except Exception as error:  # the model works without, so nothing here may stop it unasked
+        if isinstance(error, StartupError) and not options.is_implicit:
+            raise
+        select.refuse_or_warn(entry, asked, asked.precision, CompileError(first_line(error)))
+        return None
+
+
+def _open_continuous(original: Callable[[], Original], resources: Resources) -> Generator | None:
+    try:
+        target = original()
+        generator = ContinuousGenerator(target.model, resources)
+        logger.info("Checked against the original model: %s", check(generator, target.model, target.samples))
+    except Exception as error:
+        logger.warning("Requests take turns on `generate`, as continuous batching failed: %s", first_line(error))
+        return None
+    return generator
+
+
+class _LanguageDetector:
+    """Whisper's `detect_language`, on its generator, which then has the window encoded for the transcription too."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __call__(self, input_features: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        import torch
+
+        from sagemaker_hf_inference.patches.engines import modes
+
+        model, generators = self._model, generate.generators_of(self._model)
+        given = {name for name, value in keywords.items() if value is not None}
+        is_plain = input_features is not None and not arguments and given <= {"generation_config", "num_segment_frames"}
+        if generators and is_plain and modes.is_plain() and generators.is_current():
+            windows = input_features[:, :, : keywords.get("num_segment_frames", 2 * model.config.max_source_positions)]
+            generator = generators.ready[0]
+            jobs = list(map(language_job, windows.detach().float().numpy()))
+            if all(map(generator.accepts, jobs)):
+                with generate.running(generator, jobs, is_metered=False):
+                    generate.wait_for_all(generator, jobs)
+                # The generator chooses among all languages, and a script may have left only some in the config.
+                allowed = (keywords.get("generation_config") or model.generation_config).lang_to_id.values()
+                if all(not isinstance(job.events[-1], Failed) and job.written[0] in allowed for job in jobs):
+                    return torch.tensor([job.written[0] for job in jobs])
+        return type(model).detect_language(model, input_features, *arguments, **keywords)

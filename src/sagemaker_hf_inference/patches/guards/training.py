@@ -1,0 +1,139 @@
+"""Refuse dropout and batch statistics that nobody asked for. A torch module trains until its `.eval()` is called."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.patches.engines.discovery import find_within
+from sagemaker_hf_inference.patches.guards import caller
+
+# These call `train` only to pass a call on, or to put back the mode that they found.
+_LIBRARIES = ("torch", "transformers", "peft", "sentence_transformers", __name__.partition(".")[0])
+_SETS_MODE = (".training = True", ".training=True")
+
+_asked: WeakSet[Any] = WeakSet()
+
+
+def note_requests(module_class: Any) -> None:
+    """Remember the modules whose `.train()` a script calls, as it does for Monte Carlo dropout."""
+    train = module_class.train
+
+    @functools.wraps(train)
+    def noted_train(layer: Any, mode: bool = True) -> Any:
+        if mode:
+            callers = (one for one in _frames() if not (one.f_code.co_name.endswith("train") and _is_library(one)))
+            if not _is_library(next(callers)):
+                _asked.update(layer.modules())
+        return train(layer, mode)
+
+    module_class.train = noted_train
+
+
+def call(layer: Any, run: Callable[[], Any]) -> Any:
+    """Run a module, unless it trains by accident and that changes its output."""
+    import torch
+
+    # The parts of these are not called through Python.
+    is_opaque = isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod")
+    if not (is_opaque or _reads_mode(layer.__class__)) or not trains_by_accident(layer):
+        return run()
+    parts = list(layer.modules())
+    for part in parts if is_opaque else [layer]:
+        if _keeps_statistics(part) and trains_by_accident(part):  # before the call, which would change them
+            raise InferenceError(refusal(_name_in_call(part)), 500)
+    # Whatever the kind of layer, dropout and its like show by drawing random numbers.
+    before = _random_state(torch)
+    outputs = run()
+    has_drawn = not all(map(torch.equal, before, _random_state(torch)))
+    if has_drawn and layer.training and not any(part in _asked for part in parts) and not _only_samples(layer):
+        raise InferenceError(refusal(_name_in_call(layer)), 500)
+    return outputs
+
+
+def _only_samples(layer: Any) -> bool:
+    """Whether a TorchScript module draws its random numbers in any mode, as a decoder that samples does."""
+    graph = str(getattr(layer, "inlined_graph", ""))
+    return bool(graph) and '"training"' not in graph and "aten::dropout" not in graph
+
+
+def trains_by_accident(layer: Any) -> bool:
+    if not getattr(layer, "training", False) or layer in _asked:
+        return False
+    return not (caller.operator and any(map(caller.operator.names, _SETS_MODE)))
+
+
+def depends_on_mode(layer: Any) -> bool:
+    """Whether one of torch's own layers answers otherwise in training mode."""
+    from torch import nn
+
+    if isinstance(layer, nn.modules.dropout._DropoutNd):
+        return bool(layer.p)
+    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+        return bool(layer.dropout) and getattr(layer, "num_layers", 2) > 1
+    return isinstance(layer, nn.RReLU) or (_keeps_statistics(layer) and _reads_mode(layer.__class__))
+
+
+def in_training(holder: Any) -> list[str]:
+    """The names of the layers in `holder` that are in training mode, asked for or not, and answer otherwise for it."""
+    parts = ((root, part) for root in modules_in(holder) for part in root.modules())
+    return [name_of(part, root) for root, part in parts if getattr(part, "training", False) and depends_on_mode(part)]
+
+
+def modules_in(holder: Any) -> list[Any]:
+    """The outermost torch modules."""
+    nn = sys.modules.get("torch.nn")
+    return find_within(holder, nn.Module) if nn else []
+
+
+def name_of(layer: Any, root: Any) -> str:
+    """Such as "Classifier.dropout (Dropout)"."""
+    path = next(name for name, part in root.named_modules() if part is layer)
+    kind, root_kind = (getattr(one, "original_name", type(one).__name__) for one in (layer, root))  # TorchScript's
+    return f"{root_kind}.{path} ({kind})" if path else kind
+
+
+def refusal(names: str) -> str:
+    return (
+        f"{names} is in training mode, so the same request would get different answers. Call .eval() on the whole "
+        "model after loading it. If that mode is meant, as for Monte Carlo dropout, call .train() instead."
+    )
+
+
+def _name_in_call(layer: Any) -> str:
+    """A module's name within the outermost of the modules whose calls have led to it."""
+    callers = [frame.f_locals["layer"] for frame in _frames() if frame.f_code is call.__code__]
+    return name_of(layer, next(one for one in reversed(callers) if any(part is layer for part in one.modules())))
+
+
+def _keeps_statistics(layer: Any) -> bool:
+    return getattr(layer, "running_mean", None) is not None
+
+
+@functools.cache
+def _reads_mode(layer_class: type) -> bool:
+    own = (kind for kind in layer_class.__mro__ if kind.__module__ != "torch.nn.modules.module")
+    methods = (inspect.unwrap(one) for kind in own for one in vars(kind).values() if inspect.isfunction(one))
+    return any("training" in one.__code__.co_names for one in methods if inspect.isfunction(one))
+
+
+def _random_state(torch: Any) -> list[Any]:
+    is_on_gpu = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if is_on_gpu else [])]
+
+
+def _frames() -> Iterator[FrameType]:
+    """The stack, from the caller of this module's functions outwards."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code is call.__code__ or frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back
+
+
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
