@@ -8,7 +8,7 @@ import timeit
 from contextlib import suppress
 from functools import partial
 
-from sagemaker_hf_inference.codecs import compression, embedded, media_types
+from sagemaker_hf_inference.codecs import embedded, http_body, media_types
 from sagemaker_hf_inference.codecs.csv_writer import write_csv
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.core import logs
@@ -76,7 +76,7 @@ WORK = {
     "base64": lambda text: embedded.file_bytes(text, "image", Budget(SETTINGS)),
     "a multipart form": lambda text: torchserve.from_form(text.encode(), "a; boundary=b", SETTINGS),
     "a URL-encoded form": lambda text: torchserve.recognised(b"data=" + text.encode(), media_types.FORM),
-    "gzip members": lambda text: compression.expand(EMPTY_MEMBER * (len(text) // 20), 10**6, SETTINGS),
+    "gzip members": lambda text: http_body.expand(EMPTY_MEMBER * (len(text) // 20), 10**6, SETTINGS),
     "Triton's tensors": tensor,
     "TF Serving's rows": lambda text: tf_serving.read_call(json.dumps({"instances": text.split()}).encode(), SETTINGS),
     "OpenAI's stop texts": release_in_pieces,

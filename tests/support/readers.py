@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sagemaker_hf_inference.codecs import compression, json_format, media_types, query
+from sagemaker_hf_inference.codecs import http_body, json_format, media_types, query
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
@@ -125,7 +125,7 @@ def calls(data):
 
 
 def compressed(data):
-    body = compression.expand(data, 10**5, SETTINGS)
+    body = http_body.expand(data, 10**5, SETTINGS)
     with contextlib.suppress(OSError, EOFError):
         assert body is None or body == gzip.decompress(data)
 

@@ -11,7 +11,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
-from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import Settings

@@ -11,7 +11,7 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tools import journal

@@ -11,7 +11,7 @@ import pytest
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import hub, hub_files
+from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.models.source import fetch
 from tests.support.models import SENTIMENT, with_script
 
@@ -61,7 +61,7 @@ def test_a_hub_id_gives_a_folder_with_weights(tmp_path):
 @pytest.mark.parametrize(("has_torch", "weights"), [(True, "model.safetensors"), (False, "tf_model.h5")])
 def test_only_one_set_of_weights_is_downloaded(has_torch, weights):
     names = ["config.json", "model.safetensors", "pytorch_model.bin", "tf_model.h5", "rust_model.ot", "onnx/model.onnx"]
-    assert hub_files.files_to_load(names, has_torch=has_torch) == ["config.json", weights]
+    assert hub.files_to_load(names, has_torch=has_torch) == ["config.json", weights]
 
 
 def test_a_file_that_is_deleted_while_the_folder_is_read_does_not_stop_start_up(tmp_path, monkeypatch):

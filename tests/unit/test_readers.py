@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sagemaker_hf_inference.codecs import compression, forms
+from sagemaker_hf_inference.codecs import http_body
 from sagemaker_hf_inference.codecs.csv_writer import cell_text, write_csv
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
@@ -85,29 +85,29 @@ def test_brackets_and_commas_in_texts_do_not_count():
 
 def test_gzip_members_are_joined_and_counted():
     data = b"".join(gzip.compress(b"%d," % number * (number % 3)) for number in range(3000))
-    assert compression.expand(data, 10**6, Settings()) == gzip.decompress(data)
-    assert compression.expand(data, 1000, Settings()) is None
+    assert http_body.expand(data, 10**6, Settings()) == gzip.decompress(data)
+    assert http_body.expand(data, 1000, Settings()) is None
     with pytest.raises(InferenceError, match="MAX_INPUTS"):
-        compression.expand(data, 10**6, Settings(max_inputs=2999))
+        http_body.expand(data, 10**6, Settings(max_inputs=2999))
 
 
 @pytest.mark.parametrize("line_end", [b"\r\n", b"\n"])
 def test_a_forms_fields(line_end):
     body = readers.EXAMPLES[readers.forms][-1]
-    fields = forms.read_multipart(body.replace(b"\r\n", line_end), FORM, Settings())
-    assert fields == {"a": forms.Field(b"YQ==", "text/plain"), "b": forms.Field(b"a", "")}
+    fields = http_body.read_multipart(body.replace(b"\r\n", line_end), FORM, Settings())
+    assert fields == {"a": http_body.Field(b"YQ==", "text/plain"), "b": http_body.Field(b"a", "")}
 
 
 def test_a_form_that_is_cut_short_or_has_too_many_fields():
     body = readers.EXAMPLES[readers.forms][-1]
     with pytest.raises(InferenceError, match="cut short"):
-        forms.read_multipart(body[:-10], FORM, Settings())
+        http_body.read_multipart(body[:-10], FORM, Settings())
     with pytest.raises(InferenceError, match="MAX_FORM_FIELDS"):
-        forms.read_multipart(body, FORM, Settings(max_form_fields=1))
+        http_body.read_multipart(body, FORM, Settings(max_form_fields=1))
 
 
 def test_a_long_url_encoded_field():
-    assert forms.read_url_encoded(b"a" + b"%C3%A9+" * 30_000) == b"a" + "é ".encode() * 30_000
+    assert http_body.read_url_encoded(b"a" + b"%C3%A9+" * 30_000) == b"a" + "é ".encode() * 30_000
 
 
 def test_a_csv_answer_is_not_much_larger_than_its_prediction():

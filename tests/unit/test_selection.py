@@ -3,9 +3,8 @@
 import pytest
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.models.contents import files_to_ship
-from sagemaker_hf_inference.models.hub_files import files_to_load
-from sagemaker_hf_inference.models.selection import Selection
+from sagemaker_hf_inference.models.contents import Selection, files_to_ship
+from sagemaker_hf_inference.models.hub import files_to_load
 
 MODEL = ["config.json", "model.safetensors", "tokenizer.json"]
 TRAINING = ["checkpoint-500/model.safetensors", "checkpoint-500/optimizer.pt", "optimizer.pt", "rng_state_0.pth"]

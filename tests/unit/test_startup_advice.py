@@ -19,9 +19,9 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import hub
 from sagemaker_hf_inference.models.adapter import Adapter
+from sagemaker_hf_inference.models.contents import Selection
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.selection import Selection
-from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.models.source import fetch, fetch_base
 from tests.support import models
 from tests.support.faulty_folders import FAULTS, edit_json
 
@@ -192,8 +192,8 @@ def test_the_token_and_the_revision_of_a_hub_model(gated_hub):
 def test_the_revision_of_an_adapters_base(gated_hub, tmp_path):
     config = {"base_model_name_or_path": models.SENTIMENT, "revision": "v9"}
     settings = Settings(hub_token="hf_ours")
-    (field,) = advice(r'Correct "(\w+)" in adapter_config', partial(Adapter(tmp_path, config).fetch_base, settings))
-    assert Adapter(tmp_path, config | {field: "main"}).fetch_base(settings) == gated_hub
+    (field,) = advice(r'Correct "(\w+)" in adapter_config', partial(fetch_base, Adapter(tmp_path, config), settings))
+    assert fetch_base(Adapter(tmp_path, config | {field: "main"}), settings) == gated_hub
 
 
 def test_the_variable_that_moves_a_full_cache_wins_over_the_one_that_placed_it(monkeypatch, tmp_path):

@@ -4,7 +4,7 @@ import pkgutil
 import pytest
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.models.memory import gpu_bytes
+from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.task_inference import infer_task
 from sagemaker_hf_inference.patches import pipelines as compat
 from sagemaker_hf_inference.tasks import catalogue

@@ -15,8 +15,14 @@ from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import contents, s3
-from sagemaker_hf_inference.models.source import DEFAULT_SCRIPT, LocalModel, fetch, require_hub_id
+from sagemaker_hf_inference.models import contents
+from sagemaker_hf_inference.models.source import (
+    DEFAULT_SCRIPT,
+    LocalModel,
+    fetch,
+    require_hub_id,
+    split_s3_uri,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +141,7 @@ def _script_alone(code: str, settings: Settings, scratch: Path) -> LocalModel:
 def _check_many(account: Account, container: Container, source: str, *, is_uploaded_again: bool) -> None:
     if not source.startswith("s3://"):
         return
-    bucket, prefix = s3.split(source)
+    bucket, prefix = split_s3_uri(source)
     with suppress(CallError):  # only the role must be able to read it
         if prefix.endswith(".tar.gz/") or account.find("s3", "head_object", Bucket=bucket, Key=f"{prefix}config.json"):
             raise _not_many(container.model or source)

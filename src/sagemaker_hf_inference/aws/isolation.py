@@ -12,9 +12,9 @@ from sagemaker_hf_inference.aws.account import Account, CallError, translated_er
 from sagemaker_hf_inference.aws.artifacts import Artifacts
 from sagemaker_hf_inference.aws.repacking import Repacked
 from sagemaker_hf_inference.core.errors import AwsError
-from sagemaker_hf_inference.models import archive, s3
+from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.adapter import BASE, Adapter
-from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.models.source import LocalModel, split_s3_uri
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _requirements(account: Account, artifacts: Artifacts) -> Iterator[tuple[obje
 
 def _in_s3(account: Account, uri: str) -> bytes:
     is_prefix = uri.endswith("/")
-    bucket, key = s3.split(f"{uri}code/requirements.txt" if is_prefix else uri)
+    bucket, key = split_s3_uri(f"{uri}code/requirements.txt" if is_prefix else uri)
     if not (found := account.find("s3", "get_object", Bucket=bucket, Key=key)):
         return b""
     with translated_errors(f"Reading {uri}"), closing(found["Body"]) as body:

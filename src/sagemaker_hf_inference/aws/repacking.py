@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import archive, s3
-from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
-from sagemaker_hf_inference.models.source import LocalModel, unwrap
+from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE
+from sagemaker_hf_inference.models.source import LocalModel, download_from_s3, unwrap
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Repacked:
         """Write the archive in `scratch`, and give its path."""
         output, path = scratch / "repacked.tar.gz", Path(self.source).expanduser()
         if self.source.startswith("s3://"):
-            files = _as_stored(s3.download(self.source, scratch / "download"), scratch)
+            files = _as_stored(download_from_s3(self.source, scratch / "download"), scratch)
         elif path.is_file():
             files = _as_stored(path, scratch)
         else:

@@ -9,10 +9,8 @@ from typing import IO
 from sagemaker_hf_inference.aws.account import Account, translated_errors
 from sagemaker_hf_inference.core.progress import announced
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import s3
-from sagemaker_hf_inference.models.contents import is_junk
-from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
-from sagemaker_hf_inference.models.source import unwrap
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, is_junk
+from sagemaker_hf_inference.models.source import split_s3_uri, unwrap
 
 VARIABLES = ("SAGEMAKER_PROGRAM", "SAGEMAKER_SUBMIT_DIRECTORY", "SAGEMAKER_HF_CODE")
 
@@ -89,7 +87,7 @@ def _is_among(names: Iterable[str], wanted: set[str]) -> bool:
 
 
 def _names_in_s3(account: Account, uri: str, last: str) -> Iterator[str]:
-    bucket, key = s3.split(uri)
+    bucket, key = split_s3_uri(uri)
     if uri.endswith("/"):
         listing = account.find_all("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=key)
         yield from (entry["Key"].removeprefix(key) for entry in listing if not entry["Key"].endswith("/"))

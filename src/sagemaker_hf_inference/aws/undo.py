@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sagemaker_hf_inference.aws.polling import LostContactError
-from sagemaker_hf_inference.core.atomic import exit_on_stop_signals
+from sagemaker_hf_inference.core.disk import exit_on_stop_signals
 from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from pathlib import Path
 from sagemaker_hf_inference.aws.account import Account, translated_errors
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.core.progress import progress_bar
-from sagemaker_hf_inference.models import archive, s3
-from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models.source import LocalModel, split_s3_uri
 
 _METADATA = {"uploaded-by": "sagemaker-hf"}
 
@@ -37,7 +37,7 @@ class Bucket:
         if self._given_name or not self._is_needed:
             return
         account = self._account
-        name, _ = s3.split(self.uri(""))
+        name, _ = split_s3_uri(self.uri(""))
         if not account.find("s3", "head_bucket", Bucket=name, **self._owner):
             delete = partial(account.remove, "s3", "delete_bucket", Bucket=name, **self._owner)
             undo.add_removal(f"the bucket {name}", delete)
@@ -47,7 +47,7 @@ class Bucket:
     def upload(self, undo: Undo, source: Path | LocalModel, uri: str, kms_key: str | None) -> None:
         """Upload a file, or a model's folder once it is packed."""
         account = self._account
-        bucket, key = s3.split(uri)
+        bucket, key = split_s3_uri(uri)
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
         where = {"Bucket": bucket, "Key": key, "ExtraArgs": {"Metadata": _METADATA, **self._owner, **encryption}}
         if account.dry_run:
@@ -66,7 +66,7 @@ class Bucket:
 
 def remove(account: Account, uri: str) -> None:
     """Delete our uploads at `uri` or below it. What others have added there stays."""
-    bucket, prefix = s3.split(uri)
+    bucket, prefix = split_s3_uri(uri)
     for entry in account.find_all("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix):
         if account.find("s3", "head_object", Bucket=bucket, Key=entry["Key"]).get("Metadata") == _METADATA:
             account.call("s3", "delete_object", Bucket=bucket, Key=entry["Key"])

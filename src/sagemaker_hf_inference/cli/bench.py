@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import common
-from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import refusal

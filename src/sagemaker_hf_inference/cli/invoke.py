@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sagemaker_hf_inference.cli import aws_flags, common
-from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.tools.client import invoke_model, invoke_server, key_header, write_out
 

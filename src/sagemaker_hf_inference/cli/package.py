@@ -25,7 +25,7 @@ def package(
     ] = None,
 ) -> None:
     """Check a model and write the model.tar.gz that SageMaker takes; the same files give the same bytes."""
-    from sagemaker_hf_inference.models.selection import Selection
+    from sagemaker_hf_inference.models.contents import Selection
     from sagemaker_hf_inference.tools import packaging
 
     settings = common.start(sys.stderr, quiet=True, revision=revision, task=task, code=code)

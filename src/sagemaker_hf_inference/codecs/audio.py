@@ -4,7 +4,7 @@ import io
 import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -143,3 +143,9 @@ def write_wav(prediction: dict[str, Any]) -> bytes:
         file.setframerate(prediction["sampling_rate"])
         file.writeframes((by_time.clip(-1, 1) * 32767).astype("<i2").tobytes())
     return buffer.getvalue()
+
+
+def count_frames(container: Any, at_most: int | None = None) -> int:
+    """Count the packets that are shown, so that nothing is decoded."""
+    shown = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
+    return sum(1 for _ in islice(shown, at_most))

@@ -1,8 +1,10 @@
 """Parse Content-Type and Accept headers, and choose the type of an answer."""
 
+import mimetypes
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from sagemaker_hf_inference.core.errors import InferenceError
 
@@ -28,6 +30,17 @@ _SPELLINGS = {
     **dict.fromkeys(["audio/x-wav", "audio/wave", "audio/vnd.wave"], "audio/wav"),
     **dict.fromkeys(["application/ogg", "application/x-audio"], "audio/ogg"),
     "*": ANY,
+}
+_BY_ENDING = {
+    ".jsonl": JSON_LINES,
+    ".ndjson": JSON_LINES,
+    ".csv": CSV,
+    ".tsv": CSV,
+    ".npy": NPY,
+    ".webp": "image/webp",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".m4a": "audio/mp4",
 }
 
 
@@ -60,6 +73,12 @@ class MediaType:
         except ValueError:
             return 1.0
         return weight if 0 <= weight <= 1 else 1.0
+
+
+def content_type_of_file(file: Path | None, data: bytes) -> str:
+    if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
+        return known
+    return JSON if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else TEXT
 
 
 def negotiate(accept: str, offered: Sequence[str]) -> MediaType:

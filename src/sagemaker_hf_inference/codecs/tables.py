@@ -11,11 +11,10 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types, sheets
 from sagemaker_hf_inference.codecs.columns import normal_name
-from sagemaker_hf_inference.codecs.csv_header import Header, find_header
-from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, read_rows, wanted_columns
+from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, Header, find_header, read_rows, wanted_columns
 from sagemaker_hf_inference.codecs.csv_rows import is_blank, width_of
-from sagemaker_hf_inference.codecs.files import content_type_of_file
 from sagemaker_hf_inference.codecs.json_format import read_json
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import encoding_of
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings

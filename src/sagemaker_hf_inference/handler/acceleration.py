@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.codecs.files import read_samples
+from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select

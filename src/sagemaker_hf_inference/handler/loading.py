@@ -20,7 +20,7 @@ from sagemaker_hf_inference.handler.compat import aliases, torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import facts_of, settle_engine
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks, asks_batched_hooks, find_hooks, has_hooks, switch_in
-from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import guards, transformers4
 from sagemaker_hf_inference.patches import pipelines as compat
@@ -114,7 +114,7 @@ def _with_usable_gpu(options: EngineOptions, settings: Settings, context: Contex
 
 
 def _hooks_in(module: ModuleType, folder: Path, context: Context, settings: Settings) -> Hooks:
-    if has_hooks(module) or mar.manifest_of(folder) is None:
+    if has_hooks(module) or archive.mar_manifest(folder) is None:
         return find_hooks(module)
     torchserve.prepare(context, folder)
     return torchserve.hooks_for(module, folder, settings)

@@ -1,18 +1,14 @@
 """A folder as peft saves it: an adapter, and the name of the model that it goes on."""
 
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.files import read_settings, torch_weights
 
 CONFIG = "adapter_config.json"
 BASE = "base"  # the folder in which an adapter may bring its base along
-_IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 
 
 @dataclass(frozen=True)
@@ -39,23 +35,6 @@ class Adapter:
             places += [start / os.path.expanduser(self.base_name) for start in (self.folder, *self.folder.parents[:2])]
             places.append(self.folder / PureWindowsPath(self.base_name).name)  # which splits at either slash
         return next((one.resolve() for one in places if _has_model(one) and not (one / CONFIG).exists()), None)
-
-    def fetch_base(self, settings: Settings) -> Path:
-        from sagemaker_hf_inference.models import hub
-        from sagemaker_hf_inference.models.source import require_hub_id
-
-        name, revision = self.base_name, self.config.get("revision")
-        if cached := _IN_HUB_CACHE.search(name):
-            name, revision = cached[1].replace("--", "/"), cached[2]
-        try:
-            return self.local_base() or hub.download(require_hub_id(name), replace(settings, revision=revision))
-        except StartupError as error:
-            reason = str(error).replace("HF_MODEL_REVISION", f'"revision" in {CONFIG}')  # the variable is the adapter's
-            raise StartupError(
-                f"{self.folder} holds an adapter for {self.base_name or 'a model that it does not name'}. {reason}\n"
-                f"Save that model in {self.folder / BASE}, or correct base_model_name_or_path in {CONFIG}.",
-                error.status,
-            ) from None
 
 
 def _has_model(folder: Path) -> bool:

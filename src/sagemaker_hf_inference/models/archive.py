@@ -3,17 +3,18 @@
 import gzip
 import io
 import json
+import os
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from sagemaker_hf_inference.core.atomic import atomic_file
+from sagemaker_hf_inference.core.disk import atomic_file
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.progress import progress_bar
-from sagemaker_hf_inference.models.contents import files_to_ship
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, Selection, files_to_ship
 from sagemaker_hf_inference.models.files import read_json
-from sagemaker_hf_inference.models.products import ARCHIVE_NOTE
-from sagemaker_hf_inference.models.selection import Selection
 
 try:
     from lzma import LZMAError
@@ -21,7 +22,6 @@ except ImportError:  # Python can be built without it, and then opens no such ar
     LZMAError = zlib.error  # type: ignore[assignment, misc]
 
 FORMAT = 1
-NOTE = ARCHIVE_NOTE
 
 # What the standard library raises for a damaged archive, beside each format's own error.
 DAMAGE = (zlib.error, LZMAError, OSError, ValueError, EOFError, RuntimeError, LookupError, OverflowError)
@@ -70,16 +70,18 @@ def _checked_member(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | N
 
 def require_known_format(folder: Path) -> None:
     """Refuse an archive of a later format. Those made by other tools have no note, and are read as they are."""
-    note = read_json(folder / NOTE)
+    note = read_json(folder / ARCHIVE_NOTE)
     if note is not None and note != {"format": FORMAT}:
-        raise StartupError(f"{folder / NOTE} is from a later release. Upgrade sagemaker-hf-inference to serve it.")
+        raise StartupError(
+            f"{folder / ARCHIVE_NOTE} is from a later release. Upgrade sagemaker-hf-inference to serve it."
+        )
 
 
 def files_to_pack(
     folder: Path, output: Path, script: str | None, selection: Selection | None = None
 ) -> dict[str, Path]:
     return files_to_ship(
-        folder, script, lambda path: path == folder / NOTE or path.resolve() == output.resolve(), selection
+        folder, script, lambda path: path == folder / ARCHIVE_NOTE or path.resolve() == output.resolve(), selection
     )
 
 
@@ -98,7 +100,7 @@ def write(files: dict[str, Path], output: Path, title: str) -> None:
         gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.PAX_FORMAT) as tar,
     ):
-        tar.addfile(_member(NOTE, len(note), 0o644), io.BytesIO(note))
+        tar.addfile(_member(ARCHIVE_NOTE, len(note), 0o644), io.BytesIO(note))
         for name, path in sorted(files.items()):
             status = path.stat()
             with path.open("rb") as content:
@@ -110,3 +112,60 @@ def _member(name: str, size: int, mode: int) -> tarfile.TarInfo:
     member = tarfile.TarInfo(name)
     member.size, member.mode, member.mtime = size, mode, _FIXED_TIME
     return member
+
+
+_MANIFEST = "MAR-INF/MANIFEST.json"
+_BAD_ZIP = (zipfile.BadZipFile, *DAMAGE)
+
+
+def is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def unpack_zip(archive: Path, target: Path) -> Path:
+    """Unpack a zip. zipfile writes links as plain files, so only the names can lead outside."""
+    try:
+        with zipfile.ZipFile(archive) as contents:
+            for name in contents.namelist():
+                if leads_outside(name):
+                    raise ValueError(f"{name!r} has an absolute path or '..' in it")
+            contents.extractall(target)
+        # As a tar's members keep their times: by those, `transform --resume` tells that the model is the same.
+        packed_at = archive.stat().st_mtime
+        for file in target.rglob("*"):
+            os.utime(file, (packed_at, packed_at))
+    except _BAD_ZIP as error:
+        raise_if_disk_error(archive, error)
+        raise StartupError(f"{archive} is refused: {error}. Make it again with torch-model-archiver.") from None
+    return target
+
+
+def mar_manifest(place: Path) -> dict[str, Any] | None:
+    """The manifest of a folder or a zip, if it has one."""
+    try:
+        if place.is_file() and is_zip(place):
+            with zipfile.ZipFile(place) as contents:
+                manifest = json.loads(contents.read(_MANIFEST))
+        else:
+            manifest = json.loads((place / _MANIFEST).read_bytes())
+        if not isinstance(manifest, dict):
+            raise ValueError("it is no JSON object")
+    except (KeyError, FileNotFoundError, NotADirectoryError):
+        return None
+    except _BAD_ZIP as error:
+        raise StartupError(
+            f"The manifest of {place} cannot be read: {error}. Make it again with torch-model-archiver."
+        ) from None
+    return manifest
+
+
+def mar_model(place: Path) -> dict[str, str]:
+    facts = (mar_manifest(place) or {}).get("model")
+    return {name: str(value) for name, value in facts.items()} if isinstance(facts, dict) else {}
+
+
+def mar_file(folder: Path, name: str | None) -> Path | None:
+    """The archive's file for a name, which may be module:function, or a built-in handler with no file."""
+    base = Path((name or "").partition(":")[0]).name
+    return next((path for path in (folder / base, folder / f"{base}.py") if base and path.is_file()), None)

@@ -1,14 +1,18 @@
 """Which files of a model's folder may leave the machine: the one rule for `package`, `optimize` and uploads."""
 
+import gzip
 import logging
+import os
 import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.models.adapter import BASE, Adapter
-from sagemaker_hf_inference.models.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +59,7 @@ def _is_credential(path: Path) -> bool:
 
 
 def files_to_ship(
-    folder: Path, script: str | None, is_output: Callable[[Path], bool], selection: Selection | None = None
+    folder: Path, script: str | None, is_output: Callable[[Path], bool], selection: "Selection | None" = None
 ) -> dict[str, Path]:
     """The model's files by their names in an archive, with a warning for what is left out.
 
@@ -119,3 +123,120 @@ def _files_in(
             yield prefix + path.name, path
         else:
             raise StartupError(f"{path} is a broken link, or no ordinary file. Mend it or remove it.")
+
+
+ARCHIVE_NOTE = "sagemaker-hf-archive.json"
+OPTIMIZED_NOTE = "sagemaker-hf.json"
+
+
+def is_packaged(path: Path) -> bool:
+    """Whether a file is an archive from `package`, whose first member is its note. A tar starts with that name."""
+    if not path.is_file():
+        return False
+    start = ARCHIVE_NOTE.encode() + b"\0"
+    try:
+        with gzip.open(path) as file:
+            return file.read(len(start)) == start
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def optimized_copies(names: set[str]) -> list[str]:
+    """Among a model's files, the folders from `optimize` that copy it. One with another model is a part of it."""
+    own = {name for name in names if name.endswith((".json", ".py")) and name != OPTIMIZED_NOTE}
+    folders = [name.removesuffix(OPTIMIZED_NOTE) for name in sorted(names) if name.endswith(f"/{OPTIMIZED_NOTE}")]
+    return [folder for folder in folders if any(folder + name in names for name in own)]
+
+
+logger = logging.getLogger(__name__)
+
+_FINAL_WEIGHTS = ("*model*.safetensors", "*pytorch_model*.bin", "adapter_model.bin", "tf_model*", "model_index.json")
+_CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+|last-checkpoint|checkpoints|global_step\d+")
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler)(_\d+)?\.(pt|bin)|rng_state(_\d+)?\.pth|random_states_\d+\.pkl|.*_optim_states\.pt"
+    r"|events\.out\.tfevents\..*"
+)
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Selection:
+    exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
+
+    def apply(self, files: dict[str, Path]) -> dict[str, Path]:
+        """The files to keep. Those given and those returned are by their names in an archive."""
+        for pattern in self.include:
+            if not any(_matches(name, pattern) for name in files):
+                raise StartupError(f"--include {pattern} matches no file. Secrets and tools' folders never go in.")
+        for pattern in self.exclude:
+            if not any(_matches(name, pattern) for name in files):
+                logger.warning("--exclude %s matches no file", pattern)
+        optional = [name for name in files if not any(_matches(name, pattern) for pattern in self.include)]
+        excluded = {name for name in optional if any(_matches(name, pattern) for pattern in self.exclude)}
+        for find, reason in [(_earlier_outputs, "an earlier run wrote them"), (_leftovers, "only training needs them")]:
+            if found := find([name for name in optional if name not in excluded], files):
+                logger.warning(
+                    "Left out, as %s (%.1f MB): %s. `package --include NAME` keeps one",
+                    reason,
+                    sum(files[name].stat().st_size for name in found) / 1e6,
+                    listed(sorted(set(found.values())), _NAMES_SHOWN),
+                )
+                excluded |= found.keys()
+        return {name: path for name, path in files.items() if name not in excluded}
+
+
+def is_checkpoint(folder_name: str) -> bool:
+    return bool(_CHECKPOINT.fullmatch(folder_name))
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a file is only for going on with training."""
+    return bool(_TRAINING_STATE.fullmatch(name))
+
+
+def _earlier_outputs(names: list[str], files: dict[str, Path]) -> dict[str, str]:
+    """Those that `package` or `optimize` wrote into the folder, each with the name to report it by."""
+    found = {name: name for name in names if is_packaged(files[name])}
+    for folder in optimized_copies(set(files)):
+        found |= {name: folder for name in names if name.startswith(folder) and folder != f"{BASE}/"}
+    code = _code_in({name: path for name, path in files.items() if name not in found}) if found else b""
+
+    def is_loaded(output: str) -> bool:
+        last = PurePosixPath(output).name  # any script may speak of a model.tar.gz
+        return last != "model.tar.gz" and bool(re.search(rb"""["'/]%s["'/]""" % re.escape(os.fsencode(last)), code))
+
+    kept = set(filter(is_loaded, set(found.values())))
+    return {name: output for name, output in found.items() if output not in kept}
+
+
+def _code_in(files: dict[str, Path]) -> bytes:
+    return b"".join(path.read_bytes() for name, path in files.items() if name.endswith(".py") and path.is_file())
+
+
+def _leftovers(names: list[str], files: dict[str, Path]) -> dict[str, str]:
+    """Those that training left beside a final model, each with the name to report it by."""
+    if not any("/" not in name and _matches(name, pattern) for name in files for pattern in _FINAL_WEIGHTS):
+        return {}
+    code, found = _code_in(files), {}
+    for name in names:
+        first, _, below = name.partition("/")
+        if below and is_checkpoint(first):
+            if not _is_named_in(code, first):
+                found[name] = f"{first}/"
+        elif is_training_state(last := PurePosixPath(name).name) and last.encode() not in code:
+            found[name] = f"{first}/" if first == "runs" else name
+    return found
+
+
+def _is_named_in(code: bytes, checkpoint: str) -> bool:
+    """Whether a script may load from this folder, by its name or by a pattern."""
+    stem = re.escape(checkpoint.rstrip("0123456789"))
+    return bool(re.search(rf"""["'/]({re.escape(checkpoint)}["'/]|{stem}["'*{{%])""".encode(), code))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether a pattern is for this file or a folder above it. One without a slash is for a name at any depth."""
+    path, pattern = PurePosixPath(name), pattern.removeprefix("./").rstrip("/")
+    candidates = map(str, (path, *path.parents[:-1])) if "/" in pattern else path.parts
+    return any(fnmatchcase(one, pattern) for one in candidates)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import MIB
 
 
 def read_json(path: Path) -> Any:
@@ -28,3 +29,51 @@ def torch_weights(folder: Path) -> list[Path]:
     """The files of a whole model's weights, which an adapter's are not."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
     return sorted(file for file in files if not file.name.startswith("adapter_model"))
+
+
+def newest_saved_model(folder: Path) -> Path | None:
+    """The folder of the highest version, else `folder` if it is a SavedModel itself, else None."""
+    found = [graph.parent for pattern in ("*", "saved_model/*") for graph in folder.glob(f"{pattern}/saved_model.pb")]
+    versions = [place for place in found if place.name.isdecimal()]
+    alone = folder if (folder / "saved_model.pb").exists() else None
+    return max(versions, key=lambda place: int(place.name), default=alone)
+
+
+_WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
+_HEADER_BYTES = 2**14  # of a safetensors file, which begins by listing its tensors' types
+_CUDA_CONTEXT_BYTES = 600 * MIB
+_WITH_ACTIVATIONS = 1.2
+
+
+def weight_bytes(folder: Path) -> int:
+    """The size of the largest set of weights, as a folder may hold the same ones in several formats."""
+    files = _files_in(folder)
+    return max(sum(file.stat().st_size for file in files if file.suffix == suffix) for suffix in _WEIGHT_FILES)
+
+
+def is_saved_in_half(folder: Path) -> bool:
+    """Whether the weights have 16 bits, by the config or else by the largest file."""
+    try:
+        config = read_settings(folder / "config.json")
+    except StartupError:  # a script's own file, or one that the worker will refuse with the same message
+        config = {}
+    if dtype := config.get("dtype") or config.get("torch_dtype"):
+        return "16" in str(dtype)
+    if not (files := [file for file in _files_in(folder) if file.suffix == ".safetensors"]):
+        return False
+    with max(files, key=lambda file: file.stat().st_size).open("rb") as largest:
+        return b'F16"' in largest.read(_HEADER_BYTES)
+
+
+def gpu_bytes(folder: Path, precision: str | None) -> int:
+    """The least that a worker needs on a GPU to load a model and answer."""
+    weights, is_half = weight_bytes(folder), is_saved_in_half(folder)
+    if precision == "fp32" and is_half:
+        weights *= 2
+    elif precision != "fp32" and not is_half and (folder / "model_index.json").exists():  # text to image loads in half
+        weights //= 2
+    return _CUDA_CONTEXT_BYTES + int(_WITH_ACTIVATIONS * weights)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file()]

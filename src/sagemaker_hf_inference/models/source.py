@@ -8,15 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import archive, mar, s3, saved_model
-from sagemaker_hf_inference.models.contents import is_left_out
-from sagemaker_hf_inference.models.products import is_packaged
+from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
+from sagemaker_hf_inference.models.archive import leads_outside
+from sagemaker_hf_inference.models.contents import is_left_out, is_packaged
+from sagemaker_hf_inference.models.files import newest_saved_model
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_SCRIPT = "inference.py"
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".mar", ".zip")
 _MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_config.json", "code", "MAR-INF")
 
@@ -40,11 +44,11 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     """Make `source` local. Archives are unpacked under `scratch`; the user's own files are only read."""
     path = Path(source).expanduser()
     if source.startswith("s3://"):
-        path = s3.download(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
+        path = download_from_s3(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
         if not os.access(path, os.R_OK):
             raise StartupError(f"{path} cannot be read. Give this user the right to read it.")
-        unpack = mar.unpack if mar.is_zip(path) else archive.unpack
+        unpack = archive.unpack_zip if archive.is_zip(path) else archive.unpack
         path = unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():
         if settings.revision:
@@ -53,6 +57,23 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
         archive.require_known_format(folder)
         return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
     return _from_hub(require_hub_id(source), settings)
+
+
+def fetch_base(adapter: Adapter, settings: Settings) -> Path:
+    from sagemaker_hf_inference.models import hub
+
+    name, revision = adapter.base_name, adapter.config.get("revision")
+    if cached := _IN_HUB_CACHE.search(name):
+        name, revision = cached[1].replace("--", "/"), cached[2]
+    try:
+        return adapter.local_base() or hub.download(require_hub_id(name), replace(settings, revision=revision))
+    except StartupError as error:
+        reason = str(error).replace("HF_MODEL_REVISION", f'"revision" in {CONFIG}')  # the variable is the adapter's
+        raise StartupError(
+            f"{adapter.folder} holds an adapter for {adapter.base_name or 'a model that it does not name'}. {reason}\n"
+            f"Save that model in {adapter.folder / BASE}, or correct base_model_name_or_path in {CONFIG}.",
+            error.status,
+        ) from None
 
 
 def is_hub_id(source: str) -> bool:
@@ -85,10 +106,10 @@ def _from_hub(model_id: str, settings: Settings) -> LocalModel:
 
 
 def _from_mar(folder: Path, settings: Settings) -> LocalModel | None:
-    if not (facts := mar.model_facts(folder)):
+    if not (facts := archive.mar_model(folder)):
         return None
-    model = _with_script(folder, mar.own_file(folder, facts.get("handler")) or find_script(folder, settings))
-    requirements = mar.own_file(folder, facts.get("requirementsFile")) or model.requirements
+    model = _with_script(folder, archive.mar_file(folder, facts.get("handler")) or find_script(folder, settings))
+    requirements = archive.mar_file(folder, facts.get("requirementsFile")) or model.requirements
     return replace(
         model, requirements=str(requirements) if requirements else None, version=facts.get("modelVersion", "1.0")
     )
@@ -98,7 +119,7 @@ def _with_script(folder: Path, script: Path | None) -> LocalModel:
     requirements = (script.parent if script else folder) / "requirements.txt"
     if not script or (script.parent == folder and not requirements.is_file()):
         requirements = folder / "code/requirements.txt"
-    newest = saved_model.newest(folder)
+    newest = newest_saved_model(folder)
     version = str(int(newest.name)) if newest and newest.name.isdecimal() else "1"
     listed = str(requirements) if requirements.is_file() else None
     return LocalModel(str(folder), str(script) if script else None, listed, version=version)
@@ -145,3 +166,40 @@ def find_script(folder: Path, settings: Settings, mounted: Path | None = None) -
 
 def _script_name(settings: Settings) -> str:
     return settings.program.removesuffix(".py") + ".py"
+
+
+def split_s3_uri(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def download_from_s3(uri: str, target: Path) -> Path:
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    bucket, key = split_s3_uri(uri)
+    try:
+        client = boto3.client("s3")
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
+        objects = {entry["Key"]: entry for page in pages for entry in page.get("Contents", [])}
+        is_file = key in objects and not key.endswith("/")
+        prefix = key.rstrip("/") + "/" if key else ""
+        below = {name: name.removeprefix(prefix) for name in objects if name.startswith(prefix) and name[-1] != "/"}
+        places = {key: "model.tar.gz"} if is_file else below
+        if not places:
+            raise StartupError(
+                f"There is nothing at {uri}. Give a model.tar.gz, or the prefix of a model's files.", 404
+            )
+        with progress_bar(f"Downloading {uri}", sum(objects[name]["Size"] for name in places)) as advance:
+            for name, place in places.items():
+                if leads_outside(place):
+                    raise StartupError(f"{uri} is refused: the key {name!r} would lead outside the model's folder.")
+                (target / place).parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(bucket, name, str(target / place), Callback=advance)
+                stored_at = objects[name]["LastModified"].timestamp()  # by this, `transform --resume` knows the model
+                os.utime(target / place, (stored_at, stored_at))
+    except (BotoCoreError, ClientError) as error:
+        raise StartupError(f"{uri} cannot be read: {error}. Check the URI and your AWS credentials.") from None
+    except OSError as error:
+        raise StartupError(f"{uri} cannot be stored: {error}. Make room in TMPDIR.", 507) from None
+    return target / "model.tar.gz" if is_file else target

@@ -9,8 +9,8 @@ from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models import saved_model
 from sagemaker_hf_inference.models.adapter import Adapter
+from sagemaker_hf_inference.models.files import newest_saved_model
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.task_inference import canonical, infer_task
 from sagemaker_hf_inference.patches.engines.discovery import models_within
@@ -71,7 +71,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
         if unmerged is not None:
             options = _for_unmerged(unmerged, folder, options)
     is_on_neuron = runs_on_neuron(folder, options)
-    if (saved := saved_model.newest(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
+    if (saved := newest_saved_model(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
         ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
         ids_only.prepare(options)
         return ids_only

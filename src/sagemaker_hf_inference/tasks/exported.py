@@ -14,8 +14,7 @@ from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.checking import samples
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import Kind
-from sagemaker_hf_inference.models import saved_model
-from sagemaker_hf_inference.models.files import torch_weights
+from sagemaker_hf_inference.models.files import newest_saved_model, torch_weights
 from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
 from sagemaker_hf_inference.patches.engines.stand_in import as_model
 from sagemaker_hf_inference.tasks import on_neuron
@@ -37,7 +36,7 @@ def exported_pipeline(task: str, folder: Path, settings: Settings, options: Engi
     kind = select.kind_to_load(_kinds_in(folder), options.choice)
     if kind == Kind.NEURON:
         return _on_neuron(task, folder, settings, options)
-    if kind == Kind.SAVED_MODEL and (saved := saved_model.newest(folder)):
+    if kind == Kind.SAVED_MODEL and (saved := newest_saved_model(folder)):
         config = _config(folder, settings)
         tokenizer = _tokenizer(folder, config, settings)
         engine = prebuilt.probed(open_saved_model(saved, config, options), config, samples.text_rows(tokenizer, config))
@@ -63,7 +62,7 @@ def _kinds_in(folder: Path) -> list[Kind]:
         Kind.NEURON: neuron.is_compiled(folder) or hardware.neuron_core_count() > 0,
         Kind.ENCODER: bool(torch_weights(folder)),
         Kind.KERAS: any(folder.glob("tf_model*")),
-        Kind.SAVED_MODEL: saved_model.newest(folder),
+        Kind.SAVED_MODEL: newest_saved_model(folder),
         Kind.ONNX: prebuilt.onnx_files(folder),
     }
     return [kind for kind, is_there in found.items() if is_there]

@@ -18,6 +18,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import torch_weights
+from sagemaker_hf_inference.models.source import fetch_base
 from sagemaker_hf_inference.tasks import spreading, weights_beside
 from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted
 
@@ -62,7 +63,7 @@ def _write(folder: Path, adapter: Adapter, settings: Settings) -> None:
     draft, own = folder.with_suffix(".draft"), folder.with_suffix(".own")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        base = adapter.fetch_base(settings)
+        base = fetch_base(adapter, settings)
     except StartupError:
         if not adapter.has_whole_weights:
             raise

@@ -8,7 +8,7 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.memory import gpu_bytes
+from sagemaker_hf_inference.models.files import gpu_bytes
 
 logger = logging.getLogger(__name__)
 

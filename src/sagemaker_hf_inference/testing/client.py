@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import content_type_of
-from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.scheduler import Scheduler

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uvloop
 
-from sagemaker_hf_inference.codecs.files import read_sample_bodies
+from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings

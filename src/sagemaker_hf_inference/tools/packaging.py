@@ -7,8 +7,7 @@ from pathlib import Path
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
-from sagemaker_hf_inference.models.products import is_packaged
-from sagemaker_hf_inference.models.selection import Selection
+from sagemaker_hf_inference.models.contents import Selection, is_packaged
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.tools import outputs
 from sagemaker_hf_inference.tools.check import describe

@@ -12,7 +12,7 @@ from typing import IO, Any
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, cell_text
 from sagemaker_hf_inference.codecs.tables import CSV, JSON_LINES, TableFile, plain
-from sagemaker_hf_inference.core.atomic import atomic_file
+from sagemaker_hf_inference.core.disk import atomic_file
 from sagemaker_hf_inference.tools.journal import Journal
 
 _BY_ENDING = {".xlsx": sheets.WORKBOOK, ".parquet": sheets.PARQUET}

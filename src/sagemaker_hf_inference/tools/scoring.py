@@ -13,6 +13,7 @@ from pathlib import Path
 import uvloop
 
 from sagemaker_hf_inference.codecs import sheets
+from sagemaker_hf_inference.codecs.columns import ScriptColumns
 from sagemaker_hf_inference.codecs.tables import CSV, Reading, Row, TableFile, plain
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.messages import Request, message_in, value_in
@@ -23,7 +24,6 @@ from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tools import journal, outputs
 from sagemaker_hf_inference.tools.local_model import local_model
 from sagemaker_hf_inference.tools.scored_rows import ScoredRows, format_for
-from sagemaker_hf_inference.tools.script_columns import ScriptColumns
 
 _CHUNK_ROWS = 256
 _PARAMETER = re.compile(r'(?<=set )"\w+": (?:"\w+"|true|false|[1-9][0-9]*)')

@@ -7,8 +7,7 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.adapter import Adapter
-from sagemaker_hf_inference.models.files import read_json
-from sagemaker_hf_inference.models.memory import gpu_bytes, is_saved_in_half, weight_bytes
+from sagemaker_hf_inference.models.files import gpu_bytes, is_saved_in_half, read_json, weight_bytes
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task

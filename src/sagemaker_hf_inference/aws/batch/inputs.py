@@ -15,13 +15,12 @@ from pathlib import Path
 from sagemaker_hf_inference.aws.account import Account, CallError, translated_errors
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.columns import normal_name
-from sagemaker_hf_inference.codecs.csv_header import find_header
-from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, wanted_columns
-from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, find_header, wanted_columns
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import LINE_END, encoding_of
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import s3
+from sagemaker_hf_inference.models.source import split_s3_uri
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +88,7 @@ class _Scan:
 def inspect(
     account: Account, source: str, content_type: str | None, charset: str | None, environment: dict[str, str]
 ) -> Inputs:
-    bucket, prefix = s3.split(source)
+    bucket, prefix = split_s3_uri(source)
     sizes: dict[str, int] = {}
     with account.offline_if_unreadable():
         listing = account.find_all("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)

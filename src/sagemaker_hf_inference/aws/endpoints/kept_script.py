@@ -11,7 +11,7 @@ from sagemaker_hf_inference.aws.options import Container
 from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import s3
+from sagemaker_hf_inference.models.source import split_s3_uri
 
 _MAX_MODELS = 10  # that are searched under a multi-model prefix, which may hold thousands
 
@@ -68,7 +68,7 @@ def _models(account: Account, source: str | None, *, is_multi: bool) -> dict[str
         return {"": source}
     if not source.startswith("s3://"):
         return {name: str(path) for name, path in artifacts.models_in(Path(source).expanduser()).items()}
-    bucket, prefix = s3.split(source)
+    bucket, prefix = split_s3_uri(source)
     listing = account.find_all("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
     keys = islice((entry["Key"] for entry in listing if entry["Size"]), _MAX_MODELS)
     return {key.removeprefix(prefix): f"s3://{bucket}/{key}" for key in keys}

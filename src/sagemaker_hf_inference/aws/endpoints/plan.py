@@ -15,7 +15,7 @@ from sagemaker_hf_inference.aws.fields import VARIANT, Fields, as_request, given
 from sagemaker_hf_inference.aws.uploads import Bucket
 from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.core.errors import AwsError
-from sagemaker_hf_inference.models import s3
+from sagemaker_hf_inference.models.source import split_s3_uri
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ def _earlier_bucket(version: Version, before: Existing) -> str | None:
     """The last --bucket. An earlier release made no record of it, but put its upload there."""
     if not (upload := before.own_tags.get(versions.UPLOAD_TAG)) or variables.recorded(before.own_tags) is not None:
         return before.own_tags.get(versions.BUCKET_TAG)
-    return None if upload.startswith(Bucket(version.account, None).uri("")) else s3.split(upload)[0]
+    return None if upload.startswith(Bucket(version.account, None).uri("")) else split_s3_uri(upload)[0]
 
 
 def _check(plan: Plan, safeguards: Safeguards) -> None:

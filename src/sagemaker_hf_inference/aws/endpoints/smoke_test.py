@@ -15,10 +15,10 @@ from sagemaker_hf_inference.aws.fields import Fields
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.aws.versions import Version
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.files import content_type_of_file
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 from sagemaker_hf_inference.core.messages import message_in
-from sagemaker_hf_inference.models import s3
+from sagemaker_hf_inference.models.source import split_s3_uri
 
 logger = logging.getLogger(__name__)
 
@@ -108,4 +108,4 @@ def _outcome(account: Account, places: Fields) -> tuple[str, str | None] | None:
 
 
 def _object(uri: str) -> Fields:
-    return dict(zip(("Bucket", "Key"), s3.split(uri), strict=True))
+    return dict(zip(("Bucket", "Key"), split_s3_uri(uri), strict=True))

@@ -16,20 +16,20 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks
-from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.models import archive
 
 
 def prepare(context: Context, folder: Path) -> None:
     """Give the context what TorchServe's has beyond MMS's."""
     import yaml
 
-    context.manifest = mar.manifest_of(folder)
-    if config := mar.own_file(folder, mar.model_facts(folder).get("configFile")):
+    context.manifest = archive.mar_manifest(folder)
+    if config := archive.mar_file(folder, archive.mar_model(folder).get("configFile")):
         context.model_yaml_config = yaml.safe_load(config.read_text()) or {}
 
 
 def hooks_for(script: ModuleType, folder: Path, settings: Settings) -> Hooks:
-    entry = mar.model_facts(folder).get("handler", "").partition(":")[2] or "handle"
+    entry = archive.mar_model(folder).get("handler", "").partition(":")[2] or "handle"
     function = getattr(script, entry, None)
     own: list[Any] = [
         value for value in vars(script).values() if inspect.isclass(value) and value.__module__ == script.__name__

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
-from sagemaker_hf_inference.codecs.video import count_frames
+from sagemaker_hf_inference.codecs.audio import count_frames
 from sagemaker_hf_inference.core.errors import InferenceError
 
 _USUAL_FRAME_RATE = 24

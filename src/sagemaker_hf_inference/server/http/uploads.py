@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import anyio
 from starlette.requests import Request
 
-from sagemaker_hf_inference.codecs import compression
+from sagemaker_hf_inference.codecs import http_body
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
@@ -38,13 +38,13 @@ class Uploads:
     async def body_of(self, http: Request) -> AsyncIterator[bytes]:
         """Give the body, expanded. It counts as held until the block ends."""
         encoding = http.headers.get("content-encoding", "identity").strip().lower()
-        if encoding not in ("identity", "", *compression.ENCODINGS):
+        if encoding not in ("identity", "", *http_body.ENCODINGS):
             raise InferenceError(f"The Content-Encoding {encoding[:30]!r} cannot be read. Use gzip or deflate.", 415)
         Limit.BODY_BYTES.check(int(http.headers.get("content-length", 0)), self._settings)
         self._uploads.add(upload := _Upload())
         try:
             body = await self._receive(http, upload)
-            if encoding in compression.ENCODINGS:
+            if encoding in http_body.ENCODINGS:
                 body = await self._expand(body)
                 self._resize(upload, len(body))
             yield body
@@ -71,10 +71,10 @@ class Uploads:
     async def _expand(self, data: bytes) -> bytes:
         settings = self._settings
         # A small body does not wait behind large ones.
-        body = compression.expand(data, _SMALL_BYTES, settings) if len(data) < _SMALL_BYTES else None
+        body = http_body.expand(data, _SMALL_BYTES, settings) if len(data) < _SMALL_BYTES else None
         if body is None:
             async with self._expanding:  # zlib releases the GIL, so a thread will do
-                body = await asyncio.to_thread(compression.expand, data, settings.max_request_bytes, settings)
+                body = await asyncio.to_thread(http_body.expand, data, settings.max_request_bytes, settings)
         if body is None or len(body) > settings.max_request_bytes:
             raise Limit.BODY_BYTES.refusal(settings)
         return body

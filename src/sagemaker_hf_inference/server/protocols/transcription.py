@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from sagemaker_hf_inference.codecs import forms
+from sagemaker_hf_inference.codecs import http_body
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import decode_text
@@ -33,7 +33,7 @@ def read_call(body: bytes, content_type: str, task: str, settings: Settings) -> 
     """`task` is transcribe or translate."""
     if (header := MediaType.parse(content_type)).name != "multipart/form-data":
         raise InferenceError('Send a multipart form, with the recording in the field "file".', 415)
-    fields = forms.read_multipart(body, header, settings)
+    fields = http_body.read_multipart(body, header, settings)
     if "file" not in fields:
         raise InferenceError('The form needs the recording in the field "file".')
     recording = json.dumps(base64.b64encode(fields.pop("file").content).decode())

@@ -1,7 +1,7 @@
 """Video classification."""
 
 from sagemaker_hf_inference.codecs import audio
-from sagemaker_hf_inference.codecs.video import count_frames
+from sagemaker_hf_inference.codecs.audio import count_frames
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.tasks.base import Call

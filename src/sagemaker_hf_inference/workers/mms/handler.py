@@ -15,7 +15,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_variables
-from sagemaker_hf_inference.models.memory import gpu_bytes
+from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.workers import link

@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import mar
+from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.server.http.model_choice import is_same_version, model_in_path
 from sagemaker_hf_inference.server.http.replies import json_reply
@@ -49,7 +49,7 @@ async def register(http: Request) -> Response:
     if str(asked.get("runtime") or "python").lower() not in ("python", "python3"):
         raise InferenceError("The only runtime is python. Leave the parameter out.")
     path = await in_thread(partial(_in_store, asked.get("url"), settings := registry.settings))
-    about = mar.model_facts(path)
+    about = archive.mar_model(path)
     name = str(asked.get("model_name") or about.get("modelName") or path.stem)
     version = about.get("modelVersion", "1.0")
     old = registry.models.get(name)

@@ -1,6 +1,5 @@
 """Requests that lie in a local file."""
 
-import mimetypes
 from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -9,29 +8,13 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.csv_reader import read_csv
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import CHARSET_ADVICE, decode_text, split_lines
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
 
-_BY_ENDING = {
-    ".jsonl": media_types.JSON_LINES,
-    ".ndjson": media_types.JSON_LINES,
-    ".csv": media_types.CSV,
-    ".tsv": media_types.CSV,
-    ".npy": media_types.NPY,
-    ".webp": "image/webp",
-    ".flac": "audio/flac",
-    ".ogg": "audio/ogg",
-    ".m4a": "audio/mp4",
-}
 _MAX_SAMPLES = 1000
 _FORMAT_ADVICE = "Save them as .txt, .csv or .jsonl, in UTF-8."
-
-
-def content_type_of_file(file: Path | None, data: bytes) -> str:
-    if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
-        return known
-    return media_types.JSON if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else media_types.TEXT
 
 
 def read_samples(path: Path, settings: Settings) -> list[Any]:
