@@ -28,13 +28,13 @@ def test_nothing_is_lost_run_twice_or_starved(steps):
         assert len(batch) <= 1 or (sum(map(sizes.get, batch)) <= BATCH_BYTES and not suspects & set(batch))
         if worker_dies and len(batch) > 1:
             suspects.update(batch)
-            for ticket in reversed(batch):
-                queue.put_back(ticket, sizes[ticket], alone=True)
+            for entry in reversed(batch):
+                queue.put_back(entry, sizes[entry], alone=True)
         else:
             del waiting[: len(batch)]
             answered.extend(batch)
 
-    for ticket, (action, *arguments) in enumerate(steps):
+    for entry, (action, *arguments) in enumerate(steps):
         if action == "take":
             take(*arguments)
         elif action == "leave":
@@ -44,11 +44,11 @@ def test_nothing_is_lost_run_twice_or_starved(steps):
                 gone.append(arguments[0])
         elif len(waiting) >= 8 or (waiting and queue.bytes + arguments[0] > 3 * BATCH_BYTES):
             with pytest.raises(InferenceError, match="queue is full"):
-                queue.put(ticket, arguments[0])
+                queue.put(entry, arguments[0])
         else:
-            queue.put(ticket, arguments[0])
-            sizes[ticket] = arguments[0]
-            waiting.append(ticket)
+            queue.put(entry, arguments[0])
+            sizes[entry] = arguments[0]
+            waiting.append(entry)
         assert queue.bytes == sum(map(sizes.get, waiting))
     while waiting:
         take(4, 1, False)
@@ -57,6 +57,6 @@ def test_nothing_is_lost_run_twice_or_starved(steps):
 
 def test_free_workers_share_what_is_waiting():
     queue = Queue(100, 100)
-    for ticket in range(7):
-        queue.put(ticket, 1)
+    for entry in range(7):
+        queue.put(entry, 1)
     assert [queue.take(32, free) for free in (3, 2, 1)] == [[0, 1, 2], [3, 4], [5, 6]]

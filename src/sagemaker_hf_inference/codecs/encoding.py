@@ -10,16 +10,16 @@ from sagemaker_hf_inference.codecs.decoding import Decoded
 from sagemaker_hf_inference.codecs.events import TokenStream, write_events
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
+from sagemaker_hf_inference.core.coroutines import Future
 from sagemaker_hf_inference.core.messages import Piece
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Wait
 
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 
 def encode(
     predictions: list[Any], accept: str, request: Decoded, settings: Settings
-) -> tuple[bytes | Iterator[Piece | Wait], str]:
+) -> tuple[bytes | Iterator[Piece | Future], str]:
     """The body and content type for a request's predictions, one for each of its records."""
     only = None if request.is_lines else predictions[0]
     if isinstance(only, TokenStream):

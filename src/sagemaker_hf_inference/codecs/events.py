@@ -4,21 +4,21 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.core.coroutines import Future, block_on
 from sagemaker_hf_inference.core.messages import Alternative, FinishReason, Piece, Token
-from sagemaker_hf_inference.core.waiting import Wait, block
 
 
 class TokenStream(Iterator[dict[str, Any]]):
     """A prediction that streams whatever the client accepts. A hook that iterates over it gets each token's event."""
 
-    def __init__(self, tokens: Generator[Token | Wait, None, None]) -> None:
+    def __init__(self, tokens: Generator[Token | Future, None, None]) -> None:
         self.tokens = tokens
         self.close = tokens.close
         self.finish_reason: FinishReason | None = None
 
     def __next__(self) -> dict[str, Any]:
-        while isinstance(token := next(self.tokens), Wait):
-            block(token)
+        while isinstance(token := next(self.tokens), Future):
+            block_on(token)
         self.finish_reason = token.finish.reason if token.finish else None
         return _event_for(token)
 

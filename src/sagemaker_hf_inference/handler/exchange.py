@@ -10,11 +10,11 @@ from urllib.parse import quote
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
 from sagemaker_hf_inference.codecs.query import truncation_headers
+from sagemaker_hf_inference.core.coroutines import Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Piece, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Wait
 from sagemaker_hf_inference.handler.context import RequestProcessor
 from sagemaker_hf_inference.handler.replies import Body
 from sagemaker_hf_inference.patches.guards.caller import Caller
@@ -118,4 +118,4 @@ class Stream:
     """A response whose body is still to be made. Closing `pieces` stops the work behind it."""
 
     head: Response
-    pieces: Generator[Piece | Wait, None, None]
+    pieces: Generator[Piece | Future, None, None]

@@ -6,10 +6,10 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.events import write_event
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.core.coroutines import Future
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Piece, Token
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Wait
 
 Body = bytes | Iterator[Any]
 
@@ -33,10 +33,10 @@ def chunk_bytes(chunk: Any) -> bytes:
     return write_json(chunk) + b"\n"
 
 
-def as_piece(chunk: Any, content_type: str) -> Piece | Wait:
+def as_piece(chunk: Any, content_type: str) -> Piece | Future:
     if isinstance(chunk, dict) and content_type.startswith(media_types.EVENTS):
         return write_event(chunk)
-    return chunk if isinstance(chunk, Token | Wait) else chunk_bytes(chunk)
+    return chunk if isinstance(chunk, Token | Future) else chunk_bytes(chunk)
 
 
 def as_line(body: Body, settings: Settings) -> bytes:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from sagemaker_hf_inference.codecs.events import write_piece
+from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import (
@@ -26,7 +27,6 @@ from sagemaker_hf_inference.core.messages import (
     piece_size,
 )
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT
-from sagemaker_hf_inference.core.waiting import PAUSE, InFlight, Wait, drive
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.jobs import Job, StreamJob
 from sagemaker_hf_inference.handler.running import RunningReport
@@ -84,7 +84,7 @@ class Scheduler:
     def waits_for_device(self) -> bool:
         """Whether `step` would only block, and new requests could be worked on meanwhile."""
         wait = self._ahead and self._ahead.in_flight
-        return bool(wait and self.room and not self._events and not wait.is_over())
+        return bool(wait and self.room and not self._events and not wait.done())
 
     def submit(self, requests: Mapping[int, Request]) -> None:
         self._waiting |= requests
@@ -156,7 +156,7 @@ class Scheduler:
             exchange = self._service.open(self._waiting.pop(number))
             if self._service.description.generates and not self._service.batcher:
                 work = self._service.answer([exchange])
-                self._generating.append(Job({exchange: number}, work, 0, self._clock() - started, PAUSE))
+                self._generating.append(Job({exchange: number}, work, 0, self._clock() - started, READY))
             elif (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
                 work = self._service.answer([exchange])
                 self._large.append(Job({exchange: number}, work, cost, self._clock() - started))
@@ -183,18 +183,18 @@ class Scheduler:
 
     def _generate(self) -> None:
         """Let in the jobs that are new, take one step for all, and go on with those that have what they waited for."""
-        for job in [job for job in self._generating if job.wait is PAUSE]:
+        for job in [job for job in self._generating if job.wait is READY]:
             if not self._is_exclusive:
                 self._advance(job)
         self._drive([*self._generating, *(job for job in self._streams.values() if job.credit > 0)])
         for job in list(self._generating):
-            if job.wait and job.wait is not PAUSE and job.wait.is_over() and not self._is_exclusive:
+            if job.wait and job.wait is not READY and job.wait.done() and not self._is_exclusive:
                 self._advance(job)
             else:
                 self._check_deadline(job)
         for stream in list(self._streams.values()):
             started = self._clock()
-            while self._streams.get(stream.number) and stream.credit > 0 and stream.wait and stream.wait.is_over():
+            while self._streams.get(stream.number) and stream.credit > 0 and stream.wait and stream.wait.done():
                 self._pull(stream)
                 if self._clock() - started >= TURN_SECONDS:
                     break
@@ -207,14 +207,14 @@ class Scheduler:
 
     def _advance(self, job: Job) -> None:
         started, count = self._clock(), len(job.numbers)
-        job.wait, job.in_flight = job.wait and PAUSE, None
+        job.wait, job.in_flight = job.wait and READY, None
         for done in job.work:
-            if isinstance(done, InFlight):
+            if isinstance(done, DeviceFuture):
                 if job is self._small and self._has_only_small and self._service.may_overlap:
                     job.in_flight = done
                     break
                 continue
-            if isinstance(done, Wait):
+            if isinstance(done, Future):
                 self._park(job, done)
                 break
             # Once the model has run, the answers that are left are quick, and should not wait for another's turn.
@@ -226,7 +226,7 @@ class Scheduler:
         self._remove_if_done(job)
         self._reassess(job)
 
-    def _park(self, job: Job, wait: Wait) -> None:
+    def _park(self, job: Job, wait: Future) -> None:
         """Have a job wait with the others that generate, which frees its place."""
         if not job.wait:
             self._remove(job)
@@ -254,18 +254,18 @@ class Scheduler:
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
         wants_whole = exchange.request.wants_whole
         self._streams[number] = StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
-        self._streams[number].wait = job.wait and PAUSE
+        self._streams[number].wait = job.wait and READY
         self._events += [] if wants_whole else [Started(number, answer.head)]
         return False
 
     def _pull(self, job: StreamJob) -> None:
         """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
         started, head = self._clock(), job.stream.head
-        if job.wait and not job.wait.is_over():
+        if job.wait and not job.wait.done():
             return
-        job.wait = job.wait and PAUSE
+        job.wait = job.wait and READY
         try:
-            if isinstance(piece := next(job.stream.pieces, None), Wait):
+            if isinstance(piece := next(job.stream.pieces, None), Future):
                 job.wait = piece
             elif piece is None:
                 del self._streams[job.number]

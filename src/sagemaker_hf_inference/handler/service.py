@@ -11,11 +11,11 @@ from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.codecs.events import TokenStream
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.core.coroutines import Coro, Future, run_until_complete
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Request, Response, error_response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Pausable, Wait, without_pause
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Record, Stream
 from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
@@ -31,8 +31,8 @@ from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction
 from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
 
-# Gives each request with its answer, None wherever it may be paused, and a `Wait` where it must be.
-Answering = Generator[tuple[Exchange, Response | Stream] | Wait | None, None, None]
+# Gives each request with its answer, None wherever it may be paused, and a `Future` where it must be.
+Answering = Generator[tuple[Exchange, Response | Stream] | Future | None, None, None]
 
 _RECORDS_IN_A_PASS, _BYTES_IN_A_PASS = 32, 4096  # for an estimate, until the records have been read
 
@@ -137,12 +137,12 @@ class HandlerService:
     def _run_request(self, exchange: Exchange) -> Response | Stream:
         for record in exchange.records:
             self._run_record(record)
-        return without_pause(self._respond(exchange))
+        return run_until_complete(self._respond(exchange))
 
     def _run_record(self, record: Record) -> None:
         record.reply = None  # from a first try, if this is the second
         self._read(record)
-        without_pause(self._predict_together([record]))
+        run_until_complete(self._predict_together([record]))
         self._write(record)
 
     def _call_on_body(self, hook: Hook, exchange: Exchange) -> Any:
@@ -172,7 +172,7 @@ class HandlerService:
         self.task.estimate(call, exchange.estimate)
         return call
 
-    def _predict(self, records: list[Record]) -> Pausable[None]:
+    def _predict(self, records: list[Record]) -> Coro[None]:
         size = max(len(records), 1)  # our tasks make their own sub-batches, by length
         if self._has_own_prediction or not self.task.batches:
             size = self.settings.batch_size if self.hooks.predict_batch else 1
@@ -181,7 +181,7 @@ class HandlerService:
                 yield None
             yield from self._predict_together(records[start : start + size])
 
-    def _predict_together(self, records: list[Record]) -> Pausable[None]:
+    def _predict_together(self, records: list[Record]) -> Coro[None]:
         """Predict in one call. If that fails as a whole, the halves are tried in turn."""
         if not (records := [record for record in records if record.is_live()]):
             return
@@ -232,7 +232,7 @@ class HandlerService:
             except InferenceError as error:
                 record.fail(error)
 
-    def _respond(self, exchange: Exchange) -> Pausable[Response | Stream]:
+    def _respond(self, exchange: Exchange) -> Coro[Response | Stream]:
         try:
             body: Body
             if exchange.request.only_tokenizes:
@@ -254,7 +254,7 @@ class HandlerService:
             arguments = self.task.model, body, exchange.content_type.without("charset"), exchange.accept
             return read_reply(hook(*arguments, context=self.context), exchange.accept)
 
-    def _postprocess(self, exchange: Exchange) -> Pausable[tuple[Body, str]]:
+    def _postprocess(self, exchange: Exchange) -> Coro[tuple[Body, str]]:
         if exchange.error:
             raise exchange.error
         if not self.hooks.postprocess:
@@ -305,7 +305,7 @@ class HandlerService:
         except InferenceError as error:  # of the whole request, so never reported in a line
             exchange.error = InferenceError(error.message, error.status)
 
-    def _start_stream(self, parts: Iterator[Any], content_type: str, exchange: Exchange) -> Pausable[Stream]:
+    def _start_stream(self, parts: Iterator[Any], content_type: str, exchange: Exchange) -> Coro[Stream]:
         step = self._step("predict" if self.hooks.transform else "postprocess", exchange)
         pieces = yield from first_piece_ready(parts, content_type, step, self._step("postprocess", exchange))
         return Stream(exchange.response(b"", content_type), pieces)

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from sagemaker_hf_inference.core import logs
+from sagemaker_hf_inference.core.coroutines import Coro, Interrupted, Result
 from sagemaker_hf_inference.core.errors import InferenceError, classify, classify_default
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Description, Usage
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.threads import Interrupted
-from sagemaker_hf_inference.core.waiting import Pausable, Result
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.handler.overlap.run import raise_if_interrupted
@@ -60,7 +59,7 @@ class Step:
         finally:
             logs.request_id.reset(self._token)
 
-    def run(self, work: Pausable[Result]) -> Pausable[Result]:
+    def run(self, work: Coro[Result]) -> Coro[Result]:
         """Do pausable work in this step, and leave the step at each pause, when other requests may run."""
         with closing(work):
             while True:

@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.handler.exchange import Exchange
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Task
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
@@ -14,7 +14,7 @@ from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 _TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
 
 
-def tokenize(task: Task, exchange: Exchange) -> Pausable[bytes]:
+def tokenize(task: Task, exchange: Exchange) -> Coro[bytes]:
     """The JSON of each text's tokens. The front has checked the body, and that there is a tokenizer."""
     call, tokenizer, budget = json.loads(exchange.request.body), task.sole_tokenizer, exchange.budget
     budget.answer_limit = exchange.estimate.answer_limit = Limit.ANSWER_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from sagemaker_hf_inference.workers.ticket import Timing
+from sagemaker_hf_inference.workers.worker import Timing
 
 _MAX_REQUESTS = 1000  # the last of a call's; going through all of a huge one would hold up the front
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
 from sagemaker_hf_inference.core.checks import Check, check_parameters
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -132,7 +132,7 @@ class Task:
         """About how many parts a request's prediction has, between which it can be paused."""
         return 0
 
-    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+    def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:
         """An outcome for each call. An exception from this method itself means that any of them may be at fault."""
         outcomes: list[Prediction | BaseException] = []
         for call in calls:
@@ -141,13 +141,13 @@ class Task:
             outcomes.append((yield from self.outcome_of(call)))
         return outcomes
 
-    def outcome_of(self, call: Call) -> Pausable[Prediction | BaseException]:
+    def outcome_of(self, call: Call) -> Coro[Prediction | BaseException]:
         try:
             return (yield from self.answer_in_parts(call))
         except Exception as error:  # the handler gives it a status
             return error
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         """Like `answer`, for a task that can pause between a call's inputs."""
         yield from ()
         return self.answer(call)

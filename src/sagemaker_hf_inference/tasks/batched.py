@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 from sagemaker_hf_inference.engines.batching import count_sub_batches
@@ -138,7 +138,7 @@ class BatchedTask(Task, ABC):
         rows, tokens = (estimate.spent.get(limit.name, 0) for limit in (Limit.INPUTS, Limit.TOKENS))
         return count_sub_batches(rows, tokens, self.engine, self.settings.batch_tokens)
 
-    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+    def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:
         if not self.batches:
             return (yield from super().predict(calls))
         runner, outcomes = RowRunner(self.engine, self.settings.batch_tokens), list[Plan | Prediction | Exception]()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.core.waiting import InFlight, Pausable
+from sagemaker_hf_inference.core.coroutines import Coro, DeviceFuture
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.batching import default_budget, sub_batches
 
@@ -37,7 +37,7 @@ class RowRunner:
             if self._batches:
                 self._start_next()
 
-    def finish(self) -> Pausable[None]:
+    def finish(self) -> Coro[None]:
         """Run all that is left, less the rows whose caller has gone by then."""
         self._sort()
         while self._batches:
@@ -45,7 +45,7 @@ class RowRunner:
             if self._batches:
                 yield None
         if self._running and not (pending := self._running[1]).is_done():
-            yield InFlight(pending.is_done)
+            yield DeviceFuture(pending.is_done)
         self._collect()
 
     def _sort(self) -> None:

@@ -18,8 +18,7 @@ from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
-from sagemaker_hf_inference.workers.ticket import Loss, Ticket
-from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Worker
+from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Entry, LostRequest, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class Listener:
 
     def on_restart(self) -> None: ...
 
-    def on_losses(self, losses: Sequence[Loss]) -> None: ...
+    def on_losses(self, losses: Sequence[LostRequest]) -> None: ...
 
     def on_usage(self, usage: Usage) -> None: ...
 
@@ -79,16 +78,16 @@ class Pool(ABC):
         """The workers that can be given requests now, the least busy first."""
         return sorted((worker for worker in self.workers if worker.room), key=lambda worker: len(worker.held))
 
-    def tickets(self) -> Iterator[Ticket]:
+    def entries(self) -> Iterator[Entry]:
         """The requests that have been submitted, and are not yet over."""
         for worker in self.workers:
             yield from worker.held.values()
 
-    def submit(self, worker: Worker, tickets: Sequence[Ticket]) -> None:
+    def submit(self, worker: Worker, entries: Sequence[Entry]) -> None:
         """Hand requests to a worker that has room. Each is answered, or comes back to the listener as a loss."""
-        numbered = self._numbered(tickets)
+        numbered = self._numbered(entries)
         worker.hold(numbered)
-        worker.send(link.Submit({number: ticket.request for number, ticket in numbered.items()}))
+        worker.send(link.Submit({number: entry.request for number, entry in numbered.items()}))
 
     async def start(self, workers: int) -> None:
         """Start so many of the workers, and wait until all can answer."""
@@ -120,8 +119,8 @@ class Pool(ABC):
             self.failure = failure
             self._announce()
 
-    def _numbered(self, tickets: Sequence[Ticket]) -> dict[int, Ticket]:
-        return {next(self._numbers): ticket for ticket in tickets}
+    def _numbered(self, entries: Sequence[Entry]) -> dict[int, Entry]:
+        return {next(self._numbers): entry for entry in entries}
 
     def _announce(self) -> None:
         for worker in self.ready:
@@ -218,3 +217,30 @@ class Pool(ABC):
             self.give_up(failure)
         else:
             logger.error("A new worker did not start, and will be tried again. %s", failure)
+
+
+class Backend(ABC):
+    """A model server: what runs the pools."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        self.failure: asyncio.Future[StartupError] = asyncio.get_running_loop().create_future()
+        self.is_stopping = False
+
+    def give_up(self, failure: StartupError) -> None:
+        """Nothing can be served any more, so the server should exit."""
+        if not self.failure.done():
+            self.failure.set_result(failure)
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Begin to start; pools wait for the rest."""
+
+    @abstractmethod
+    async def until_started(self) -> None: ...
+
+    @abstractmethod
+    def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool: ...
+
+    @abstractmethod
+    async def stop(self) -> None: ...

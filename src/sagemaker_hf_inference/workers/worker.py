@@ -1,21 +1,151 @@
-"""One worker as the front sees it: the requests that it holds, its room for more, and whether it makes progress."""
+"""A worker as the front sees it: the requests that it holds, their streams, and whether it makes progress."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from sagemaker_hf_inference.core.messages import Answered, Ended, Event, Running, Started, Streamed, Usage
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import (
+    STREAM_BUFFER_BYTES,
+    Answered,
+    Ended,
+    Event,
+    Piece,
+    Request,
+    Response,
+    Running,
+    Started,
+    Streamed,
+    Usage,
+    error_response,
+    piece_size,
+)
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.streams import LiveStream
-from sagemaker_hf_inference.workers.ticket import Loss, Ticket
 
 GRACE_SECONDS = 2  # for a hung worker to print its traceback and exit by itself
 _TIMED_OUT_SHARE = 0.9  # of the timeout, since a worker starts its own timer before we hear from it
+
+
+class LiveStream:
+    """Pieces between a worker and a reader. The worker gets credit for what is read, and pauses when it has none."""
+
+    def __init__(
+        self, head: Response, give_credit: Callable[[int], None], stop_worker: Callable[[], None], timeout: float
+    ) -> None:
+        """A reader who leaves a full buffer untouched for `timeout` seconds is dropped."""
+        self.head = head
+        self._give_credit, self._stop_worker, self._timeout = give_credit, stop_worker, timeout
+        self._pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        self._unread = self._uncredited = 0
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._error: str | None = None
+        self._is_open = True
+
+    def put(self, piece: Piece) -> None:
+        if self._is_open:
+            self._pieces.put_nowait(piece)
+            self._unread += piece_size(piece)
+            self._update()
+
+    def end(self, error: str | None = None) -> None:
+        """No more will come. The reader still gets what has, and then the error."""
+        if self._is_open:
+            self._is_open, self._error = False, error
+            self._pieces.put_nowait(None)
+            self._update()
+
+    def close(self, reason: str | None = None) -> None:
+        """Stop the worker, as the reader wants no more."""
+        if self._is_open:
+            self._stop_worker()
+        self.end(reason)
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        while (piece := await self._pieces.get()) is not None:
+            self._unread -= piece_size(piece)
+            self._uncredited += piece_size(piece)
+            self._update()
+            yield piece
+        if self._error:
+            raise InferenceError(self._error, 500)
+
+    def _update(self) -> None:
+        """Give credit well before the worker runs out, but not for each piece, and time a buffer that is full."""
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        if self._is_open and self._uncredited and self._unread + self._uncredited >= STREAM_BUFFER_BYTES // 2:
+            self._give_credit(self._uncredited)
+            self._uncredited = 0
+        if self._is_open and self._unread >= STREAM_BUFFER_BYTES:
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(self._timeout, self.close, "The stream was not read in time.")
+
+
+Answer = Response | LiveStream
+
+
+@dataclass
+class Timing:
+    """Where a request's time has gone. It is apart from the entry so that keeping it keeps no body alive."""
+
+    queued_at: float = field(default_factory=lambda: time.monotonic())
+    taken_at: float | None = None  # by a worker
+    usage: Usage | None = None
+
+
+@dataclass(eq=False)
+class Entry:
+    """One request in the front, from the queue to its answer."""
+
+    request: Request
+    pin: object = None  # the version of the model that must answer, if not any
+    answer: asyncio.Future[Answer] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+    timing: Timing = field(default_factory=Timing)
+    attempts: int = 0
+    is_suspect: bool = False  # a worker died while it held this one and others
+    stream: LiveStream | None = None
+    stop_worker: Callable[[], None] | None = None  # set while a worker holds it
+
+    @property
+    def size(self) -> int:
+        return len(self.request.body)
+
+    def settle(self, answer: Answer) -> None:
+        if not self.answer.done():
+            self.answer.set_result(answer)
+
+    def refuse(self, message: str, status: int) -> None:
+        """Answer with an error, or end the stream with it if that has begun."""
+        if self.stream:
+            self.stream.close(message)
+        self.settle(error_response(InferenceError(message, status)))
+
+    def cancel(self) -> None:
+        """Stop the work, as the caller has gone."""
+        self.answer.cancel()
+        if self.stream:
+            self.stream.close()
+        elif self.stop_worker:
+            self.stop_worker()
+
+
+@dataclass
+class LostRequest:
+    """A request that a worker will never answer."""
+
+    entry: Entry
+    had_begun: bool = False
+    was_alone: bool = False
+    timed_out: bool = False
 
 
 class Worker:
@@ -28,7 +158,7 @@ class Worker:
         self.is_outdated = False  # it is then replaced once it holds nothing
         self.batch_size = 1
         self.running: Running | None = None  # as of its latest answer
-        self.held: dict[int, Ticket] = {}  # until the worker's last word on each, cancelled ones too
+        self.held: dict[int, Entry] = {}  # until the worker's last word on each, cancelled ones too
         self.last_taken: int | None = None
         self.temporary_files: list[Path] = []
         self._writer, self._timeout, self._on_usage = writer, timeout, on_usage
@@ -40,7 +170,7 @@ class Worker:
     @property
     def room(self) -> int:
         """How many requests it can be given now. A suspect stays alone, so that another death convicts it."""
-        if not self.is_ready or self.is_outdated or any(ticket.is_suspect for ticket in self.held.values()):
+        if not self.is_ready or self.is_outdated or any(entry.is_suspect for entry in self.held.values()):
             return 0
         return self.batch_size if not self.held else 0 if self._untaken else self._offered
 
@@ -48,14 +178,14 @@ class Worker:
         if not self._writer.is_closing():
             self._writer.write(link.frame(message))
 
-    def hold(self, tickets: Mapping[int, Ticket]) -> None:
+    def hold(self, entries: Mapping[int, Entry]) -> None:
         """Count requests as this worker's, however they travel to it."""
         if not self.held:
             self._heard_at = time.monotonic()
-        self.held |= tickets
-        self._untaken |= tickets.keys()
-        for number, ticket in tickets.items():
-            ticket.stop_worker = partial(self.send, link.Cancel(number))
+        self.held |= entries
+        self._untaken |= entries.keys()
+        for number, entry in entries.items():
+            entry.stop_worker = partial(self.send, link.Cancel(number))
         self._watchdog = self._watchdog or asyncio.get_running_loop().call_later(self._timeout, self._check_progress)
 
     def receive(self, message: link.Message) -> None:
@@ -70,8 +200,8 @@ class Worker:
             self._offered = message.count
         elif isinstance(message, link.Events):
             for event in message.events:
-                if ticket := self.held.get(event.number):
-                    self._apply(event, ticket)
+                if entry := self.held.get(event.number):
+                    self._apply(event, entry)
 
     def kill(self) -> None:
         """End the process. Its link ends with it, and that is where its requests are dealt with."""
@@ -81,45 +211,45 @@ class Worker:
                 os.kill(self.pid, signal.SIGKILL)
             self._writer.transport.abort()
 
-    def give_up_held(self) -> list[Loss]:
+    def give_up_held(self) -> list[LostRequest]:
         """Take back all that a dead worker held."""
         if self._watchdog:
             self._watchdog.cancel()
         timed_out = time.monotonic() - self._heard_at >= _TIMED_OUT_SHARE * self._timeout
         held, self.held = self.held, {}
         begun = held.keys() - self._untaken
-        for ticket in held.values():
-            ticket.stop_worker = None
-        return [Loss(ticket, number in begun, begun == {number}, timed_out) for number, ticket in held.items()]
+        for entry in held.values():
+            entry.stop_worker = None
+        return [LostRequest(entry, number in begun, begun == {number}, timed_out) for number, entry in held.items()]
 
-    def _apply(self, event: Event, ticket: Ticket) -> None:
+    def _apply(self, event: Event, entry: Entry) -> None:
         number = event.number
         if isinstance(event, Answered | Ended):
             del self.held[number]
-            ticket.stop_worker = None
+            entry.stop_worker = None
         if isinstance(event, Ended) and event.usage:
-            self._report(event.usage, ticket)
+            self._report(event.usage, entry)
         if isinstance(event, Answered):
-            self._report(event.response.usage, ticket)
-            ticket.settle(event.response)
-        elif isinstance(event, Started) and ticket.answer.done():
+            self._report(event.response.usage, entry)
+            entry.settle(event.response)
+        elif isinstance(event, Started) and entry.answer.done():
             self.send(link.Cancel(number))
         elif isinstance(event, Started):
             stop = partial(self.send, link.Cancel(number))
-            ticket.stream = LiveStream(
+            entry.stream = LiveStream(
                 event.head, lambda size: self.send(link.Credit(number, size)), stop, self._timeout
             )
-            ticket.timing.usage = event.head.usage  # so far; the metrics wait for the stream's end
-            ticket.settle(ticket.stream)
-        elif ticket.stream and isinstance(event, Streamed):
-            ticket.stream.put(event.piece)
-        elif ticket.stream and isinstance(event, Ended):
-            ticket.stream.end(event.error)
+            entry.timing.usage = event.head.usage  # so far; the metrics wait for the stream's end
+            entry.settle(entry.stream)
+        elif entry.stream and isinstance(event, Streamed):
+            entry.stream.put(event.piece)
+        elif entry.stream and isinstance(event, Ended):
+            entry.stream.end(event.error)
 
-    def _report(self, usage: Usage, ticket: Ticket) -> None:
+    def _report(self, usage: Usage, entry: Entry) -> None:
         if usage.generation.first_token_at:
-            usage.generation.first_token_seconds = usage.generation.first_token_at - ticket.timing.queued_at
-        ticket.timing.usage = usage
+            usage.generation.first_token_seconds = usage.generation.first_token_at - entry.timing.queued_at
+        entry.timing.usage = usage
         self.running = usage.running or self.running
         self._on_usage(usage)
 

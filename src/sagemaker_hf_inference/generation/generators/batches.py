@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.core.waiting import Pausable
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Job
 
 
@@ -12,7 +12,7 @@ from sagemaker_hf_inference.generation.generators.base import Failed, Generator,
 class Batch:
     key: Hashable
     jobs: list[Job]
-    work: Pausable[None]
+    work: Coro[None]
 
 
 class BatchGenerator(Generator):
@@ -24,7 +24,7 @@ class BatchGenerator(Generator):
         self._running: list[Batch] = []  # oldest first
 
     @abstractmethod
-    def _run(self, jobs: list[Job]) -> Pausable[None]:
+    def _run(self, jobs: list[Job]) -> Coro[None]:
         """Write a batch, and pause after each step."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.core.waiting import Pausable
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
     ConvertedGenerator,
@@ -62,7 +62,7 @@ class _CTranslate2Generator(BatchGenerator, ConvertedGenerator):
     def _may_start(self, key: Hashable) -> bool:
         return not self._running
 
-    def _run(self, jobs: list[Job]) -> Pausable[None]:
+    def _run(self, jobs: list[Job]) -> Coro[None]:
         future = self._thread.submit(self._write, jobs)
         future.add_done_callback(lambda _: self._progress.set())
         try:

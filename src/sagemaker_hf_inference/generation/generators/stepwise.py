@@ -10,8 +10,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference.core.threads import pausable
-from sagemaker_hf_inference.core.waiting import PAUSE, Pausable, block
+from sagemaker_hf_inference.core.coroutines import READY, Coro, block_on, to_thread
 from sagemaker_hf_inference.generation.generators.base import (
     Finished,
     Job,
@@ -60,10 +59,10 @@ class StepwiseGenerator(BatchGenerator):
         held = sum(self._held.get(one.jobs[0], 0) for one in self._running)
         return batch is self._running[0] or held < self.cache_tokens
 
-    def _run(self, jobs: list[Job]) -> Pausable[None]:
+    def _run(self, jobs: list[Job]) -> Coro[None]:
         randomness = Randomness(jobs[0].seed, self._model.device)
         try:
-            with closing(pausable(partial(self._generate, jobs))) as work:
+            with closing(to_thread(partial(self._generate, jobs))) as work:
                 while True:
                     with randomness.in_use():
                         if next(work, None) is None:
@@ -126,7 +125,7 @@ class _StepHook:
             self._scores.append(scores.clone())
         source_tokens = sum(job.source_length for job in self._jobs) * len(ids) // len(self._jobs)  # for each beam
         self._on_size(ids.numel() + source_tokens)
-        block(PAUSE)
+        block_on(READY)
         return scores
 
     def put(self, ids: Any) -> None:

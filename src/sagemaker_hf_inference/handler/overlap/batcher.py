@@ -8,9 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from sagemaker_hf_inference.core.coroutines import Coro, Fiber, Future, ThreadSettings, any_of
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.threads import ThreadSettings, TurnThread
-from sagemaker_hf_inference.core.waiting import Pausable, Wait, any_of
 from sagemaker_hf_inference.engines.batching import sub_batches
 from sagemaker_hf_inference.engines.errors import first_line
 from sagemaker_hf_inference.handler.context import Context
@@ -22,8 +21,8 @@ from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
 logger = logging.getLogger(__name__)
 
 Work = tuple[Exchange, Callable[[], Any]]
-# Gives each piece of work that has ended with its result, None where it may be paused, and a `Wait` where it must be.
-Overlapping = Generator[tuple[Exchange, Any] | Wait | None, None, None]
+# Gives each piece of work that has ended with its result, None where it may be paused, and a `Future` where it must be.
+Overlapping = Generator[tuple[Exchange, Any] | Future | None, None, None]
 
 _MAX_SMALL_CALL = 2  # sub-batches; a larger call waits until no small one does
 _BATCHES_OF_THREADS = 4  # past so many threads, each job has only one
@@ -36,7 +35,7 @@ class CallBatcher:
         self.thread_settings = ThreadSettings()
         self.around_wait: Callable[[], AbstractContextManager[object]] = nullcontext  # for `check` to look on
         self._locks = ScriptLocks([model, *namespaces])
-        self._idle: list[TurnThread] = []
+        self._idle: list[Fiber] = []
         self._busy = 0
         self.is_sharing = True
         self._has_warned_of_slowness = False
@@ -53,7 +52,7 @@ class CallBatcher:
                 if ready := _next_batch(waiting):
                     yield from self._run_calls(ready)
                 elif not (ready := list(filter(_may_go_on, waiting))):
-                    yield any_of([Wait(partial(_may_go_on, run), run.wait.drivers) for run in waiting if run.wait])
+                    yield any_of([Future(partial(_may_go_on, run), run.wait.drivers) for run in waiting if run.wait])
                 for run in ready:
                     waiting.remove(run)
                     yield from self._advance(run, waiting)
@@ -77,7 +76,7 @@ class CallBatcher:
     def resume(self, run: Run) -> None:
         """Let a run go on until it waits or ends."""
         try:
-            run.thread.run(self.settings.stall_seconds, lambda: self._report_slow(run))
+            run.thread.resume(self.settings.stall_seconds, lambda: self._report_slow(run))
         finally:
             if not run.thread.is_busy:
                 self._busy -= 1
@@ -91,7 +90,7 @@ class CallBatcher:
                 return
             if not work[0].is_dropped:
                 self._busy += 1
-                yield from self._advance(Run(self, self._idle.pop() if self._idle else TurnThread(), *work), waiting)
+                yield from self._advance(Run(self, self._idle.pop() if self._idle else Fiber(), *work), waiting)
 
     def _advance(self, run: Run, waiting: list[Run]) -> Overlapping:
         """Resume a run; then add it to `waiting`, or give its result."""
@@ -108,7 +107,7 @@ class CallBatcher:
             yield run.exchange, run.result
         yield None
 
-    def _run_calls(self, runs: list[Run]) -> Pausable[None]:
+    def _run_calls(self, runs: list[Run]) -> Coro[None]:
         by_engine: dict[GuardedEngine, list[Run]] = {}
         for run in runs:
             assert run.call
@@ -116,7 +115,7 @@ class CallBatcher:
         for engine, callers in by_engine.items():
             yield from self._run_on(engine, callers)
 
-    def _run_on(self, engine: GuardedEngine, runs: list[Run]) -> Pausable[None]:
+    def _run_on(self, engine: GuardedEngine, runs: list[Run]) -> Coro[None]:
         """Run the rows of these runs' calls by length, in sub-batches, and leave the outputs with each call."""
         entries = [(run, run.call, index) for run in runs if run.call for index in range(len(run.call.rows))]
         entries.sort(key=lambda entry: engine.tokens_in(entry[1].rows[entry[2]]))
@@ -157,4 +156,4 @@ def _next_batch(waiting: list[Run]) -> list[Run]:
 
 def _may_go_on(run: Run) -> bool:
     """Whether a run that waits for a generator has what it needs, or is no longer wanted."""
-    return run.exchange.is_dropped or bool(run.wait and run.wait.is_over())
+    return run.exchange.is_dropped or bool(run.wait and run.wait.done())

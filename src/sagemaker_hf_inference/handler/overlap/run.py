@@ -5,9 +5,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from sagemaker_hf_inference.core.coroutines import Fiber, Future, Interrupted, suspending_with
 from sagemaker_hf_inference.core.messages import Piece
-from sagemaker_hf_inference.core.threads import Interrupted, TurnThread
-from sagemaker_hf_inference.core.waiting import Wait, giving_way
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.batching import count_sub_batches
@@ -34,17 +33,17 @@ class ModelCall:
 
 
 class Run:
-    def __init__(self, batcher: "CallBatcher", thread: TurnThread, exchange: Exchange, work: Callable[[], Any]) -> None:
+    def __init__(self, batcher: "CallBatcher", thread: Fiber, exchange: Exchange, work: Callable[[], Any]) -> None:
         self.thread, self.exchange = thread, exchange
         self.call: ModelCall | None = None  # that it is waiting at
-        self.wait: Wait | None = None  # or else for a generator
+        self.wait: Future | None = None  # or else for a generator
         self.result: Any = None
         self.is_interrupted = False
         self._batcher, self._work = batcher, work
         self._may_wait = True
         self._has_waited = False
         self._is_abandoned = False
-        self._piece: Piece | Wait | None = None
+        self._piece: Piece | Future | None = None
         thread.assign(lambda: batcher.thread_settings.run(self._main))
 
     # These are called in the worker's own thread.
@@ -55,7 +54,7 @@ class Run:
         self._is_abandoned = True
         self._batcher.resume(self)
 
-    def relay(self) -> Generator[Piece | Wait, None, None]:
+    def relay(self) -> Generator[Piece | Future, None, None]:
         """The pieces of the stream that the hooks gave, made in their own thread. The first only arms the clean-up."""
         is_open = True
         try:
@@ -85,7 +84,7 @@ class Run:
         self._give_way()
         return [call.outputs[index] for index in range(len(rows))] if len(call.outputs) == len(rows) else None
 
-    def _wait_for_generator(self, wait: Wait) -> bool:
+    def _wait_for_generator(self, wait: Future) -> bool:
         self._raise_if_interrupted()
         if not (self._may_wait and self._batcher.may_wait()):
             return False
@@ -97,7 +96,7 @@ class Run:
         context = self._batcher.context
         ours = context.request_processor, caller.current
         with self._batcher.around_wait():
-            self.thread.give_way()
+            self.thread.suspend()
         context.request_processor, caller.current = ours
         self.call = self.wait = None
         self._has_waited = True
@@ -113,7 +112,7 @@ class Run:
         raise_if_interrupted()
 
     def _main(self) -> None:
-        with giving_way(self._wait_for_generator):
+        with suspending_with(self._wait_for_generator):
             sharing.this_thread.sharer = self
             try:
                 self.result = self._result()
@@ -133,10 +132,10 @@ class Run:
         self.is_interrupted = self._may_wait = self._has_waited = False
         return self._work()
 
-    def _make_pieces(self, pieces: Generator[Piece | Wait, None, None]) -> None:
-        self.thread.give_way()
+    def _make_pieces(self, pieces: Generator[Piece | Future, None, None]) -> None:
+        self.thread.suspend()
         while not self._is_abandoned:
             self._piece = next(pieces, None)
             if self._piece is None:
                 return
-            self.thread.give_way()
+            self.thread.suspend()

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sagemaker_hf_inference.core.coroutines import Future, block_on, can_suspend
 from sagemaker_hf_inference.core.messages import EngineUse, GenerationUsage
-from sagemaker_hf_inference.core.waiting import Wait, block, can_give_way
 from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.generation.generators.base import Failed, Finished, Generator, Job, NewToken, Resources
 from sagemaker_hf_inference.generation.generators.stepwise import Randomness, StepwiseGenerator, option_of
@@ -68,7 +68,7 @@ class Generators(Substitute):
 
     def candidates(self) -> Iterator[Generator]:
         """The generators to offer this thread's call to, in order."""
-        if self.stepwise is None or not can_give_way():
+        if self.stepwise is None or not can_suspend():
             yield from (one for one in self.ready if not one.only_for_overlap)
             return
         yield from self.ready
@@ -140,7 +140,7 @@ class _Call:
             is_torchs = generators.preferred is None or generators.preferred.name == "torch"
             record.note(generators.on_original(None if is_torchs else f"{generators} does not honour the call"))
             output = self._on_original(generators.stepwise)
-        if can_give_way() and not generators.is_current():  # another request has changed it meanwhile
+        if can_suspend() and not generators.is_current():  # another request has changed it meanwhile
             sharing.report_change()
         return output
 
@@ -224,14 +224,14 @@ class _Call:
     def _on_original(self, shared: StepwiseGenerator | None) -> Any:
         """Run `generate` itself: a step at a time if anyone gains by that, and if it then calls no script."""
         keywords, on_token = self._keywords, self._extras.on_token
-        if not (on_token or (shared and can_give_way() and is_pausable(self._model, keywords))):
+        if not (on_token or (shared and can_suspend() and is_pausable(self._model, keywords))):
             with Randomness(self._extras.seed, self._model.device).in_use():
                 return self._generate(**keywords)
         generator = shared or StepwiseGenerator(self._model, Resources(threads=1, cache_tokens=1, batch_size=1))
         job = Job(None, seed=self._extras.seed, logprobs=self._logprobs, generate=self._generate, keywords=keywords)
         with running(generator, [job]):
             while True:
-                block(Wait(lambda: bool(job.events if on_token else job.is_done), (generator.step,)))
+                block_on(Future(lambda: bool(job.events if on_token else job.is_done), (generator.step,)))
                 while job.events:
                     match job.events.popleft():
                         case Failed(error):
@@ -264,12 +264,12 @@ def running(generator: Generator, jobs: Sequence[Job], *, is_metered: bool = Tru
 
 
 def wait_for_all(generator: Generator, jobs: Sequence[Job]) -> None:
-    block(Wait(lambda: all(job.is_done for job in jobs), (generator.step,)))
+    block_on(Future(lambda: all(job.is_done for job in jobs), (generator.step,)))
 
 
 def _next_token(generator: Generator, job: Job) -> NewToken | None:
     if not job.events:
-        block(Wait(lambda: bool(job.events), (generator.step,)))
+        block_on(Future(lambda: bool(job.events), (generator.step,)))
     if isinstance(event := job.events.popleft(), Failed):
         raise _FailedError(event.error)
     return event if isinstance(event, NewToken) else None

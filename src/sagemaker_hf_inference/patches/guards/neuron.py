@@ -5,8 +5,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from sagemaker_hf_inference.core.coroutines import READY, block_on
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.waiting import PAUSE, block
 from sagemaker_hf_inference.engines.base import TOKENS
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.generation.generators.base import NewToken, token_from
@@ -72,7 +72,7 @@ class _Reporter:
         if self._streamer is not None:
             self._streamer.put(ids[:, -1])
         if self._asked.on_token:
-            block(PAUSE)  # before the token, as a stream must not wait between its last one and its end
+            block_on(READY)  # before the token, as a stream must not wait between its last one and its end
             token, seen = int(ids[0, -1]), self._scores
             self._asked.on_token(NewToken(token) if seen is None else token_from(seen, token, self._asked.alternatives))
         return False

@@ -15,7 +15,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedBody, as_reply
-from sagemaker_hf_inference.workers.streams import Answer
+from sagemaker_hf_inference.workers.worker import Answer
 
 Result = TypeVar("Result")
 

@@ -16,9 +16,8 @@ from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.workers import placement
-from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.link import Assignment
-from sagemaker_hf_inference.workers.pool import Pool
+from sagemaker_hf_inference.workers.pool import Backend, Pool
 from sagemaker_hf_inference.workers.sizing import Machine, size, workers_that_fit
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.workers.backend import Backend
+from sagemaker_hf_inference.workers.pool import Backend
 
 logger = logging.getLogger(__name__)
 

@@ -19,9 +19,7 @@ from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
 from sagemaker_hf_inference.server.trace import current_trace
 from sagemaker_hf_inference.workers.pool import Listener
-from sagemaker_hf_inference.workers.streams import Answer
-from sagemaker_hf_inference.workers.ticket import Loss, Ticket
-from sagemaker_hf_inference.workers.worker import Worker
+from sagemaker_hf_inference.workers.worker import Answer, Entry, LostRequest, Worker
 
 _MAX_ATTEMPTS = 5  # on workers that died before they began; it bounds what no rule below foresees
 _SMALL_BYTES = 2**16
@@ -35,7 +33,7 @@ class ServedModel(Listener):
         """`on_failure` is called if the current deployment can no longer load the model."""
         self.name = name
         self.loaded_at = int(time.time())
-        self.queue: Queue[Ticket] = Queue(first.settings.queue_size, first.settings.queue_bytes)
+        self.queue: Queue[Entry] = Queue(first.settings.queue_size, first.settings.queue_bytes)
         self.deployments: list[Deployment] = []  # the current one, then those that are finishing their requests
         self._pins: Counter[Version] = Counter()
         self._changed = asyncio.Event()
@@ -67,8 +65,8 @@ class ServedModel(Listener):
 
     async def answer(self, request: Request, pin: Version | None = None) -> Answer:
         """Queue a request, and wait for its answer. Cancel this when the caller has gone, and the work stops."""
-        with self._queued([request], pin) as (ticket,):
-            return await ticket.answer
+        with self._queued([request], pin) as (entry,):
+            return await entry.answer
 
     async def answer_all(
         self, requests: Iterable[Request], pin: Version | None = None
@@ -79,9 +77,9 @@ class ServedModel(Listener):
             1, min(self.settings.batch_size * self.current.pool.sizing.workers, self.settings.queue_size // 4)
         )
         while part := list(islice(remaining, at_once)):
-            with self._queued(part, pin) as tickets:
-                for ticket in tickets:
-                    answer = await ticket.answer
+            with self._queued(part, pin) as entries:
+                for entry in entries:
+                    answer = await entry.answer
                     assert isinstance(answer, Response)
                     yield answer
 
@@ -105,16 +103,16 @@ class ServedModel(Listener):
 
     async def drain(self, deployment: Deployment) -> None:
         """Wait until a deployment holds no request, and no other depends on it, or the model is closed."""
-        while not self._closed_because and (any(deployment.pool.tickets()) or deployment in self._needed()):
+        while not self._closed_because and (any(deployment.pool.entries()) or deployment in self._needed()):
             self._changed.clear()
             await self._changed.wait()
 
     def close(self, reason: str) -> None:
         """Refuse all that is unanswered, and all that comes."""
         self._closed_because = reason
-        for ticket in [*self.queue, *(ticket for one in self.deployments for ticket in one.pool.tickets())]:
-            self.queue.remove(ticket)
-            ticket.refuse(reason, 503)
+        for entry in [*self.queue, *(entry for one in self.deployments for entry in one.pool.entries())]:
+            self.queue.remove(entry)
+            entry.refuse(reason, 503)
         self._changed.set()
 
     def on_change(self) -> None:
@@ -122,9 +120,9 @@ class ServedModel(Listener):
             self._reported_failure = failure
             self._on_failure(failure)
         if not all(one.can_answer for one in self.deployments):
-            for ticket in [ticket for ticket in self.queue if not self._deployment_for(ticket.pin)]:
-                self.queue.remove(ticket)
-                ticket.refuse(self._why_unavailable(), 503)
+            for entry in [entry for entry in self.queue if not self._deployment_for(entry.pin)]:
+                self.queue.remove(entry)
+                entry.refuse(self._why_unavailable(), 503)
         self._dispatch()
         self._changed.set()
 
@@ -135,40 +133,40 @@ class ServedModel(Listener):
         if not self._closed_because:  # its series may have been removed
             self._metrics.record(self.name, usage)
 
-    def on_losses(self, losses: Sequence[Loss]) -> None:
+    def on_losses(self, losses: Sequence[LostRequest]) -> None:
         """Try lost requests again. Only one that was alone when its worker died is at fault."""
         for loss in reversed(losses):
-            ticket = loss.ticket
-            ticket.attempts += 1
-            if ticket.answer.done():
-                ticket.refuse("The worker ended before the answer did.", 500)
-            elif ticket.attempts < _MAX_ATTEMPTS and not loss.was_alone:
-                ticket.is_suspect |= loss.had_begun
-                self.queue.put_back(ticket, ticket.size, alone=ticket.is_suspect)
+            entry = loss.entry
+            entry.attempts += 1
+            if entry.answer.done():
+                entry.refuse("The worker ended before the answer did.", 500)
+            elif entry.attempts < _MAX_ATTEMPTS and not loss.was_alone:
+                entry.is_suspect |= loss.had_begun
+                self.queue.put_back(entry, entry.size, alone=entry.is_suspect)
             elif loss.timed_out:
-                ticket.refuse(
+                entry.refuse(
                     f"The request took more than {self.settings.timeout:g} s, so its worker was ended. The server's "
                     f"log shows where it was. If it needs longer, {LONGER_TIMEOUT}.",
                     504,
                 )
             else:
-                ticket.refuse("The worker died with this request, and is being replaced. See the server's log.", 500)
+                entry.refuse("The worker died with this request, and is being replaced. See the server's log.", 500)
 
     @contextmanager
-    def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Ticket]]:
+    def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Entry]]:
         self._require_open(pin)
-        tickets = [Ticket(request, pin) for request in requests]
+        entries = [Entry(request, pin) for request in requests]
         if trace := current_trace.get():
-            trace.follow(self.name, [ticket.timing for ticket in tickets])
+            trace.follow(self.name, [entry.timing for entry in entries])
         try:
-            for ticket in tickets:
-                self.queue.put(ticket, ticket.size)
+            for entry in entries:
+                self.queue.put(entry, entry.size)
             self._dispatch()
-            yield tickets
+            yield entries
         except BaseException:
-            for ticket in tickets:
-                self.queue.remove(ticket)
-                ticket.cancel()
+            for entry in entries:
+                self.queue.remove(entry)
+                entry.cancel()
             self._changed.set()
             raise
 
@@ -188,7 +186,7 @@ class ServedModel(Listener):
         return next((one for one in self.deployments if one.can_answer and pin in (None, one.version)), None)
 
     def _needed(self) -> set[Deployment | None]:
-        return {self._deployment_for(pin) for pin in {*self._pins, *(ticket.pin for ticket in self.queue)}}
+        return {self._deployment_for(pin) for pin in {*self._pins, *(entry.pin for entry in self.queue)}}
 
     def _dispatch(self) -> None:
         """Give each worker with room its share of the queue."""
@@ -203,17 +201,17 @@ class ServedModel(Listener):
                 share = math.ceil((len(self.queue) + sum(len(one.held) for one in ready)) / max(len(ready), 1))
                 if batch := self.queue.take(min(worker.room, share), max(idle, 1), fits):
                     self._metrics.batch_size.labels(self.name).observe(len(batch))
-                    for ticket in batch:
-                        ticket.timing.taken_at = now = time.monotonic()
-                        self._metrics.queue_seconds.labels(self.name).observe(now - ticket.timing.queued_at)
+                    for entry in batch:
+                        entry.timing.taken_at = now = time.monotonic()
+                        self._metrics.queue_seconds.labels(self.name).observe(now - entry.timing.queued_at)
                     deployment.pool.submit(worker, batch)
 
-    def _fits(self, deployment: Deployment, worker: Worker, max_bytes: float, ticket: Ticket) -> bool:
-        is_allowed = ticket.size <= max_bytes and not (ticket.is_suspect and worker.held)
-        return is_allowed and self._deployment_for(ticket.pin) is deployment
+    def _fits(self, deployment: Deployment, worker: Worker, max_bytes: float, entry: Entry) -> bool:
+        is_allowed = entry.size <= max_bytes and not (entry.is_suspect and worker.held)
+        return is_allowed and self._deployment_for(entry.pin) is deployment
 
 
 def _largest_to_join(worker: Worker) -> float:
     """The largest body that may pass those on a worker. Another large one does better to wait for whichever is free."""
-    largest = max((ticket.size for ticket in worker.held.values()), default=0)
+    largest = max((entry.size for entry in worker.held.values()), default=0)
     return max(_SMALL_BYTES, _PASSING_SHARE * largest) if largest > _SMALL_BYTES else math.inf

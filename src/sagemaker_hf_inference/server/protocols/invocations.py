@@ -12,7 +12,7 @@ from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.task_schemas import TASKS
-from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+from sagemaker_hf_inference.workers.worker import Answer, LiveStream
 
 Written = tuple[bytes, dict[str, str]]  # a reply's body, and its own headers
 

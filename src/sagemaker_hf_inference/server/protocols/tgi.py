@@ -9,7 +9,7 @@ from sagemaker_hf_inference.core.messages import Description, Response, value_in
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
 from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of, require_answer, task_of
-from sagemaker_hf_inference.workers.streams import Answer, LiveStream
+from sagemaker_hf_inference.workers.worker import Answer, LiveStream
 
 PATHS = ("/generate", "/generate_stream")
 _NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typical_p": (1,)}

@@ -10,9 +10,8 @@ from typing import Any
 
 from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.codecs.events import TokenStream, details_of
+from sagemaker_hf_inference.core.coroutines import Coro, gather, to_thread
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.threads import pausable
-from sagemaker_hf_inference.core.waiting import Pausable, together
 from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.patches.engines import generate
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, is_chat
@@ -26,7 +25,7 @@ class Generation(CheckedGeneration):
     csv_fields: Sequence[Fields] = ()
     streams = True
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         """Generate for each of a list's prompts on its own, so that none waits for another's longer answer."""
         truncated = self.truncated_prompts(call)
         if call.stream:
@@ -35,7 +34,7 @@ class Generation(CheckedGeneration):
         if prompts is not call.inputs or not prompts or not self.reads_parameters:
             return Prediction((yield from self.beside_others(partial(self._answer, call))), truncated)
         works = (self.beside_others(partial(self._answer, one)) for one in _one_for_each_prompt(call))
-        answers = yield from together(works, self.has_room)
+        answers = yield from gather(works, self.has_room)
         return Prediction([answer for (answer,) in answers], truncated)
 
     def _answer(self, call: Call) -> Any:
@@ -53,7 +52,7 @@ class Generation(CheckedGeneration):
         arguments.keywords["num_beams"] = 1
         repeats = arguments.keywords.get("return_full_text") and isinstance(call.inputs, str)
         transcript = Transcript(self.model, self._eos_ids(call), arguments.stops, call.inputs if repeats else "")
-        return TokenStream(transcript.stream(pausable(partial(self._generate, call, arguments, transcript))))
+        return TokenStream(transcript.stream(to_thread(partial(self._generate, call, arguments, transcript))))
 
     def _arguments(self, call: Call) -> Arguments:
         if not self.reads_parameters:

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference.core import hardware
-from sagemaker_hf_inference.core.threads import pausable
-from sagemaker_hf_inference.core.waiting import Pausable, Result, together
+from sagemaker_hf_inference.core.coroutines import Coro, Result, gather, to_thread
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.engines.discovery import writes_text
@@ -40,22 +39,22 @@ class GeneratingTask(Task):
     def is_stock(self) -> bool:
         return self.known_parameters is not None
 
-    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+    def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:
         if not self.generates:
             return (yield from super().predict(calls))
-        return (yield from together(map(self.outcome_of, calls), self.has_room))
+        return (yield from gather(map(self.outcome_of, calls), self.has_room))
 
     def has_room(self) -> bool:
         """Whether a request may begin on another of its inputs. Its first never waits."""
         return self.generates and self._calls_under_way < self.settings.batch_size
 
-    def beside_others(self, work: Callable[[], Result]) -> Pausable[Result]:
+    def beside_others(self, work: Callable[[], Result]) -> Coro[Result]:
         """Do the work, and let other requests run whenever it waits for the generator."""
         if not self.generates:
             return work()
         self._calls_under_way += 1
         try:
-            return (yield from pausable(work))
+            return (yield from to_thread(work))
         finally:
             self._calls_under_way -= 1
 

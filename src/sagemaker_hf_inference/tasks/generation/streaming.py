@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from sagemaker_hf_inference.core.coroutines import READY, Coro, Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Alternative, Finish, FinishReason, Token
-from sagemaker_hf_inference.core.waiting import PAUSE, Pausable, Wait
 from sagemaker_hf_inference.generation.generators.base import NewToken
 
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
@@ -35,12 +35,12 @@ class Transcript:
     def on_token(self, token: NewToken) -> None:
         self._unread.append(token)
 
-    def stream(self, call: Pausable[Any]) -> Generator[Token | Wait, None, None]:
+    def stream(self, call: Coro[Any]) -> Generator[Token | Future, None, None]:
         """A call's tokens, and what it waits for between them. It never waits between its last token and its end."""
         with closing(call):
             for wait in call:
                 yield from self.read(has_ended=False)
-                yield wait or PAUSE
+                yield wait or READY
         yield from self.read(has_ended=True)
 
     def read(self, *, has_ended: bool) -> Iterator[Token]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.backends.media import LABELS, TOKENS_IN_A_SECOND, SoundEngine, ZeroShotEngine
 from sagemaker_hf_inference.engines.backends.torch import is_torch
 from sagemaker_hf_inference.engines.base import Arrays, Engine
@@ -134,7 +134,7 @@ class _ZeroShot(BatchedMedia):
     def sample_parameters(self, number: int) -> dict[str, Any]:
         return {"candidate_labels": _SAMPLE_LABELS[number % len(_SAMPLE_LABELS)]}
 
-    def predict(self, calls: Sequence[Call]) -> Pausable[list[Prediction | BaseException]]:
+    def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:
         """Keep to "top_k", which these pipelines take and pass over."""
         outcomes = yield from super().predict(calls)
         for call, outcome in zip(calls, outcomes, strict=True):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.codecs import audio
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
@@ -92,7 +92,7 @@ class SpeechRecognition(GeneratingTask, AudioTask):
     def _is_english_only(self) -> bool:
         return getattr(self.model.model.generation_config, "is_multilingual", None) is False
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         return self.beside_others(partial(self.answer, call))
 
     def answer_decoded(self, call: Call) -> Prediction:

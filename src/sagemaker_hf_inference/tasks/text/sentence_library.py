@@ -15,10 +15,10 @@ from PIL import Image
 from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.codecs.csv_reader import Fields
 from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.waiting import Pausable
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, MULTI_VECTOR, Layout
 from sagemaker_hf_inference.tasks import spreading, weights
@@ -98,7 +98,7 @@ class _InLibrary(Task):
 
     def _run(
         self, rows: list[Any], call: Call, run: Callable[[list[Any]], Any], combine: Callable[[list[Any], str], Any]
-    ) -> Pausable[Prediction]:
+    ) -> Coro[Prediction]:
         """A prediction with `run`'s result for each row, which is a list of one or two texts, or else an image."""
         prediction, windows = Prediction(None), [[row] for row in rows]
         tokenizer, limit = getattr(self.model, "tokenizer", None), getattr(self.model, "max_seq_length", None)
@@ -173,7 +173,7 @@ class LibraryEmbeddings(_InLibrary):
         rows = [inputs["source_sentence"], *each_input(inputs.get("sentences"))] if _is_comparison(inputs) else inputs
         self._spend(each_input(rows), len(call.parameters.get("prompt") or ""), budget)
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         inputs = call.inputs
         if not _is_comparison(inputs):
             prediction = yield from self.embed(each_input(inputs), call)
@@ -187,7 +187,7 @@ class LibraryEmbeddings(_InLibrary):
         truncated = [*source.truncated, *(place + 1 for place in others.truncated)]
         return Prediction({"similarities": scores}, truncated, source.tokens + others.tokens)
 
-    def embed(self, given: list[Any], call: Call, role: str | None = None) -> Pausable[Prediction]:
+    def embed(self, given: list[Any], call: Call, role: str | None = None) -> Coro[Prediction]:
         """A prediction whose value is the library's tensor for each input."""
         parameters = call.parameters
         asked = parameters.get("prompt_name")
@@ -248,7 +248,7 @@ class LibraryCrossEncoder(_InLibrary):
     def estimate(self, call: Call, budget: Budget) -> None:
         self._spend(self._pairs(call.inputs), len(prompt_for(call.parameters, self._layout)), budget)
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         inputs, pairs, labels = call.inputs, self._pairs(call.inputs), self.model.num_labels
         prompt = self.text(prompt_for(call.parameters, self._layout))
         options: dict[str, Any] = {"show_progress_bar": False, "batch_size": _ROWS}

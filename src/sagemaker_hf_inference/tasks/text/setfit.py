@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.core.coroutines import Coro, run_until_complete
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.waiting import Pausable, without_pause
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.task_inference import SETFIT_CONFIG, SETFIT_HEAD
@@ -102,10 +102,10 @@ class LibrarySetFit(LibraryEmbeddings):
     def prepare(self, options: EngineOptions) -> None:
         super().prepare(options)
         self.known_parameters = _PARAMETERS
-        probe = without_pause(self.embed(["A text."], Call(None, {}, Budget(self.settings))))
+        probe = run_until_complete(self.embed(["A text."], Call(None, {}, Budget(self.settings))))
         self._head = Head(options.folder or Path(), probe.value[0].numpy())
 
-    def answer_in_parts(self, call: Call) -> Pausable[Prediction]:
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         prediction = yield from self.embed(list(map(self.text, each_input(call.inputs))), call)
         vectors = [one.numpy() for one in prediction.value]
         return replace(prediction, value=self._head.answer(call.inputs, vectors, call.parameters))

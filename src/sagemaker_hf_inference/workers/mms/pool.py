@@ -17,14 +17,12 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.http_connection import Connection
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.backend import Backend
 from sagemaker_hf_inference.workers.mms import launch
 from sagemaker_hf_inference.workers.mms.processes import family_of, holds_memory, sockets_of
-from sagemaker_hf_inference.workers.pool import Pool
+from sagemaker_hf_inference.workers.pool import Backend, Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
-from sagemaker_hf_inference.workers.ticket import Loss, Ticket
-from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Worker
+from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Entry, LostRequest, Worker
 
 HANDLER = f"{__package__}.handler:handle"
 _START_SECONDS = 120
@@ -82,7 +80,7 @@ class MmsBackend(Backend):
 class _Call:
     """A batch on its way through MMS, which picks the worker."""
 
-    tickets: dict[int, Ticket]
+    entries: dict[int, Entry]
     taker: asyncio.Future[Worker]
 
 
@@ -140,24 +138,24 @@ class MmsPool(Pool):
         idle = sum(not worker.held for worker in workers)
         return workers[min(idle, len(self._in_transit)) :]
 
-    def tickets(self) -> Iterator[Ticket]:
-        yield from super().tickets()
+    def entries(self) -> Iterator[Entry]:
+        yield from super().entries()
         for call in self._in_transit.values():
-            yield from call.tickets.values()
+            yield from call.entries.values()
 
-    def submit(self, worker: Worker, tickets: Sequence[Ticket]) -> None:
+    def submit(self, worker: Worker, entries: Sequence[Entry]) -> None:
         """Reach a busy worker by its link. An idle one waits for MMS, and stands for whichever MMS picks."""
         if worker.held:
-            super().submit(worker, tickets)
+            super().submit(worker, entries)
             return
-        call = _Call(self._numbered(tickets), asyncio.get_running_loop().create_future())
-        self._in_transit[min(call.tickets)] = call
+        call = _Call(self._numbered(entries), asyncio.get_running_loop().create_future())
+        self._in_transit[min(call.entries)] = call
         self._posts.add(post := asyncio.create_task(self._post(call)))
         post.add_done_callback(self._posts.discard)
 
     def _receive(self, worker: Worker, message: link.Message) -> None:
         if isinstance(message, link.Taken) and (call := self._in_transit.pop(min(message.numbers), None)):
-            worker.hold(call.tickets)
+            worker.hold(call.entries)
             call.taker.set_result(worker)
         if isinstance(message, link.Room) and message.count:
             self._waiting_for_release.add(worker)
@@ -186,18 +184,18 @@ class MmsPool(Pool):
         finally:
             reply.cancel()
         if not call.taker.done():
-            del self._in_transit[min(call.tickets)]
-            self.listener.on_losses([Loss(ticket, timed_out=timed_out) for ticket in call.tickets.values()])
+            del self._in_transit[min(call.entries)]
+            self.listener.on_losses([LostRequest(entry, timed_out=timed_out) for entry in call.entries.values()])
             self._announce()
         elif events:
             self._receive(call.taker.result(), events)
-        elif call.tickets.keys() & call.taker.result().held.keys():
+        elif call.entries.keys() & call.taker.result().held.keys():
             call.taker.result().kill()
 
     async def _reply_to(self, call: _Call) -> link.Events | None:
         """The events in MMS's reply, or None if the call failed."""
         connection = self._idle.pop() if self._idle else Connection(self._socket)
-        request = link.encode(link.Submit({number: ticket.request for number, ticket in call.tickets.items()}))
+        request = link.encode(link.Submit({number: entry.request for number, entry in call.entries.items()}))
         with contextlib.suppress(OSError):
             status, body = await connection.call("POST", f"/predictions/{self._name}", request, _BYTES)
             self._idle.append(connection)

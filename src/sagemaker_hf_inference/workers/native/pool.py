@@ -7,8 +7,7 @@ import time
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.backend import Backend
-from sagemaker_hf_inference.workers.pool import Pool
+from sagemaker_hf_inference.workers.pool import Backend, Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 from sagemaker_hf_inference.workers.worker import Worker
