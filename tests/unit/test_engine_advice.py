@@ -9,9 +9,9 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.checking.agreement import Agreement
 from sagemaker_hf_inference.engines.compile import compiler
-from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.check import describe
 from sagemaker_hf_inference.tools.overlap_check import check_script

@@ -11,11 +11,10 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import ENGINES, Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.base import Engine, stack
+from sagemaker_hf_inference.engines.base import CompileError, Engine, stack
 from sagemaker_hf_inference.engines.checking.samples import Samples, as_row, text_rows
 from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
-from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.patches.engines import adapter, record

@@ -117,3 +117,21 @@ def split(outputs: Arrays, rows: Sequence[Arrays], signature: Signature) -> list
 def default_input(name: str, input_ids: NDArray[Any]) -> NDArray[Any]:
     """What transformers' models assume for a mask or token types that were left out."""
     return np.ones_like(input_ids) if name == "attention_mask" else np.zeros_like(input_ids)
+
+
+class CompileError(Exception):
+    """An engine could not be made, or failed its check. The message is a clause, for the caller's own sentence."""
+
+
+class CompileTimeoutError(CompileError):
+    pass
+
+
+def first_line(error: BaseException) -> str:
+    """An error in one short line, with its type unless it is a CompileError."""
+    line = str(error).strip().partition("\n")[0][:300]
+    return line if isinstance(error, CompileError) else f"{type(error).__name__}: {line}"
+
+
+class UnusualModelError(Exception):
+    """The model does not take the usual inputs, or gives no named outputs, so that only its own pipeline can run it."""

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.base import first_line
 from sagemaker_hf_inference.patches.engines.discovery import models_within
 
 logger = logging.getLogger(__name__)

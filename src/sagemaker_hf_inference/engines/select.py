@@ -12,20 +12,16 @@ from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine
-from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
-from sagemaker_hf_inference.engines.backends.openvino import OpenVinoSession
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine, evaluating, is_fp32, is_torch
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession, OpenVinoSession, Session
 from sagemaker_hf_inference.engines.backends.prebuilt import open_onnx
-from sagemaker_hf_inference.engines.backends.sessions import Session
 from sagemaker_hf_inference.engines.backends.tensorflow import SavedModelEngine
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating, is_fp32, is_torch
-from sagemaker_hf_inference.engines.base import Engine
+from sagemaker_hf_inference.engines.base import CompileError, Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import neuron
 from sagemaker_hf_inference.engines.compile.capture import graph_engine
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
-from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator
 from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator, WhisperGenerator

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts
-from sagemaker_hf_inference.engines.backends.torch import evaluating
+from sagemaker_hf_inference.engines.backends.eager import evaluating
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.patches.engines.adapter import engines_within
 from sagemaker_hf_inference.patches.engines.discovery import models_within

@@ -13,10 +13,9 @@ from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.base import Arrays, Engine, UnusualModelError, length_of
 from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.errors import UnusualModelError
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch

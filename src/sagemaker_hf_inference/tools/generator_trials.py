@@ -9,9 +9,9 @@ from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.checking.generation import jobs_for, run_all
 from sagemaker_hf_inference.engines.compile.conversion import Original, converted
-from sagemaker_hf_inference.engines.errors import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Job
 from sagemaker_hf_inference.patches.engines.generators import original_of, resources_for

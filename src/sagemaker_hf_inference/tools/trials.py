@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.process import startup
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.engines.backends.sessions import Session
+    from sagemaker_hf_inference.engines.backends.onnx import Session
     from sagemaker_hf_inference.engines.base import Arrays, Engine
     from sagemaker_hf_inference.engines.checking.samples import Samples
     from sagemaker_hf_inference.engines.options import EngineOptions
@@ -32,7 +32,7 @@ def try_all(assignment: link.Assignment) -> list[Trial]:
     service = startup.load_service(assignment, {})
     from sagemaker_hf_inference.engines import select
     from sagemaker_hf_inference.engines.backends import eager
-    from sagemaker_hf_inference.engines.backends.torch import is_torch
+    from sagemaker_hf_inference.engines.backends.eager import is_torch
     from sagemaker_hf_inference.handler import acceleration
     from sagemaker_hf_inference.patches.engines.discovery import models_within, writes_text
     from sagemaker_hf_inference.tools.generator_trials import try_generators
@@ -94,7 +94,7 @@ def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -
     from sagemaker_hf_inference.engines import batching
     from sagemaker_hf_inference.engines.backends import eager, tensorflow
     from sagemaker_hf_inference.engines.checking import agreement
-    from sagemaker_hf_inference.engines.checking.reference import reference_answers
+    from sagemaker_hf_inference.engines.checking.agreement import reference_answers
 
     folder = options.cache / optimized.FIRST_VERSION
     original = eager.eager_engine(model, samples.rows)

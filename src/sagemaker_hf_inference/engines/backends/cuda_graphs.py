@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.engines.backends import cuda
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.backends.fixed_shape import Shape, pad_to, shape_of, trim_to
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending, split, stack
 from sagemaker_hf_inference.engines.lookups import check_ids, table_sizes
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.base import TOKENS, TOKENS_IN_A_PICTURE, Arrays, Signature
 
 LABELS = "labels."  # begins the name of an array with a line for each label

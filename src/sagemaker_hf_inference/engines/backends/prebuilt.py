@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
+from sagemaker_hf_inference.engines.backends.onnx import PaddedEngine, Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
 from sagemaker_hf_inference.engines.checking.probing import probe
 

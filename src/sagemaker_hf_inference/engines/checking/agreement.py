@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
 
 FP32_DRIFT = 1e-3
 _LOGIT_DRIFT = 1e-2  # scripts read logits, in which a confident or shifted score would hide a fault
@@ -107,3 +107,19 @@ def _compare_vectors(agreement: Agreement, original: NDArray[Any], other: NDArra
 
 def _relative_drift(original: NDArray[Any], other: NDArray[Any]) -> float:
     return float((np.abs(original - other) / np.maximum(1, np.abs(original))).max())
+
+
+_MAX_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
+
+
+def reference_answers(original: Engine, samples: Sequence[Arrays]) -> tuple[list[Arrays], list[Arrays]]:
+    """As many of `samples` as memory allows, sorted by length, and the outputs for each one alone."""
+    pairs, size = [], 0
+    for row in samples:
+        answer = original.run_rows([row])[0]
+        pairs.append((row, answer))
+        size += sum(values.nbytes for values in answer.values())
+        if size > _MAX_ANSWER_BYTES:
+            break
+    pairs.sort(key=lambda pair: length_of(pair[0]))
+    return [row for row, _ in pairs], [answer for _, answer in pairs]

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.torch import is_fp32
-from sagemaker_hf_inference.engines.base import TOKENS, length_of
+from sagemaker_hf_inference.engines.backends.eager import is_fp32
+from sagemaker_hf_inference.engines.base import TOKENS, CompileError, first_line, length_of
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Job, NewToken, Options, start_token_of
 
 _NEAR_TIE = 2e-3  # in log probability

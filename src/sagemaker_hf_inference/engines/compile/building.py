@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.engines.base import CompileError, CompileTimeoutError
 from sagemaker_hf_inference.engines.compile import cache, eviction
 from sagemaker_hf_inference.engines.compile.subprocesses import can_fork, run_in_child
-from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)

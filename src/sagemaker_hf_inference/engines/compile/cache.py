@@ -11,9 +11,8 @@ import msgspec
 import numpy as np
 
 from sagemaker_hf_inference.core import hardware
-from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
-from sagemaker_hf_inference.engines.backends.sessions import PaddedEngine, Session
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
+from sagemaker_hf_inference.engines.backends.onnx import PackedEngine, Packing, PaddedEngine, Session
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Signature
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
 

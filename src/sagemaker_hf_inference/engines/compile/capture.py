@@ -11,13 +11,11 @@ from sagemaker_hf_inference.core.errors import is_out_of_memory
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.cuda_graphs import CudaGraphEngine, Graph
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.backends.fixed_shape import Shape
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, stack
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, CompileError, Engine, Signature, first_line, stack
 from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.checking.agreement import compare
-from sagemaker_hf_inference.engines.checking.reference import reference_answers
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
+from sagemaker_hf_inference.engines.checking.agreement import compare, reference_answers
 from sagemaker_hf_inference.engines.lookups import position_table
 
 logger = logging.getLogger(__name__)

@@ -14,15 +14,13 @@ from typing import Any
 from filelock import FileLock
 
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.backends.sessions import Session
-from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.backends.onnx import Session
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, first_line, length_of
 from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
+from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare, reference_answers
 from sagemaker_hf_inference.engines.checking.probing import computes_padding
-from sagemaker_hf_inference.engines.checking.reference import reference_answers
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import building, cache
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from sagemaker_hf_inference.engines.base import CompileError, first_line
 from sagemaker_hf_inference.engines.checking.generation import TokenAgreement, check
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import building, cache
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Resources
 

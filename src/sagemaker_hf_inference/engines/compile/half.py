@@ -5,13 +5,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from sagemaker_hf_inference.engines.backends.eager import eager_engine
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine
 from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.checking.agreement import compare
-from sagemaker_hf_inference.engines.checking.reference import reference_answers
-from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.checking.agreement import compare, reference_answers
 
 logger = logging.getLogger(__name__)
 

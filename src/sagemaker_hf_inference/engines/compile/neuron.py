@@ -16,8 +16,7 @@ from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.neuron import Head
 from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.batching import run_all
-from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare
-from sagemaker_hf_inference.engines.checking.reference import reference_answers
+from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare, reference_answers
 from sagemaker_hf_inference.engines.options import EngineOptions
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sagemaker_hf_inference.core import libraries
-from sagemaker_hf_inference.engines.errors import CompileError, CompileTimeoutError, first_line
+from sagemaker_hf_inference.engines.base import CompileError, CompileTimeoutError, first_line
 
 Result = TypeVar("Result")
 _Outcome = tuple[Any, str | None]  # the result, or why there is none

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from sagemaker_hf_inference.engines.backends.torch import is_fp32
-from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.backends.eager import is_fp32
+from sagemaker_hf_inference.engines.base import first_line
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
     Failed,
     Generator,

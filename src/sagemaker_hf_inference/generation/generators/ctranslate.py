@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.core.coroutines import Coro
-from sagemaker_hf_inference.engines.errors import CompileError
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
     ConvertedGenerator,
     Job,

@@ -10,8 +10,8 @@ from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import Coro, Fiber, Future, ThreadSettings, any_of
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.base import first_line
 from sagemaker_hf_inference.engines.batching import sub_batches
-from sagemaker_hf_inference.engines.errors import first_line
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.exchange import Exchange, Stream
 from sagemaker_hf_inference.handler.overlap.locks import ScriptLocks

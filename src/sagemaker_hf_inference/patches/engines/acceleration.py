@@ -7,8 +7,8 @@ from typing import Any
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import cuda
-from sagemaker_hf_inference.engines.backends.torch import half_dtype, is_fp32
-from sagemaker_hf_inference.engines.errors import UnusualModelError, first_line
+from sagemaker_hf_inference.engines.backends.eager import half_dtype, is_fp32
+from sagemaker_hf_inference.engines.base import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.patches.engines import adapter
 from sagemaker_hf_inference.patches.engines.discovery import (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.base import Engine
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.engines.discovery import modules_within

@@ -23,9 +23,8 @@ from numpy.typing import NDArray
 from transformers.utils import ModelOutput
 
 from sagemaker_hf_inference.engines import sharing
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine, evaluating
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays
-from sagemaker_hf_inference.engines.errors import first_line
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, evaluating
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, first_line
 from sagemaker_hf_inference.patches.engines import modes
 from sagemaker_hf_inference.patches.engines.calls import CallReader, unpadded_lengths
 from sagemaker_hf_inference.patches.engines.gradients import OutputGraph

@@ -9,9 +9,9 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.base import CompileError, first_line
 from sagemaker_hf_inference.engines.checking.generation import check
 from sagemaker_hf_inference.engines.compile.conversion import Original, converted
-from sagemaker_hf_inference.engines.errors import CompileError, first_line
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Resources
 from sagemaker_hf_inference.generation.generators.continuous import ContinuousGenerator

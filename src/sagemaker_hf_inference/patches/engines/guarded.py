@@ -5,7 +5,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.messages import EngineUse
 from sagemaker_hf_inference.engines import sharing
-from sagemaker_hf_inference.engines.backends.torch import TorchEngine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.patches.engines import record
 from sagemaker_hf_inference.patches.engines.substitute import Substitute

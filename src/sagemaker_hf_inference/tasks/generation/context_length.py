@@ -5,7 +5,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines.backends.torch import is_torch
+from sagemaker_hf_inference.engines.backends.eager import is_torch
 from sagemaker_hf_inference.engines.lookups import position_table
 
 WITHOUT_OWN_LIMIT = 8192  # as for T5, whose memory would grow with the square of any length

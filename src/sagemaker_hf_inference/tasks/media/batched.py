@@ -12,13 +12,12 @@ from PIL import Image
 
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.engines.backends.eager import is_torch
 from sagemaker_hf_inference.engines.backends.media import LABELS, TOKENS_IN_A_SECOND, SoundEngine, ZeroShotEngine
-from sagemaker_hf_inference.engines.backends.torch import is_torch
-from sagemaker_hf_inference.engines.base import Arrays, Engine
+from sagemaker_hf_inference.engines.base import Arrays, Engine, first_line
 from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.probing import is_refusal, probe_batching
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.errors import first_line
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan

@@ -25,7 +25,7 @@ from sagemaker_hf_inference.core.checks import (
 from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines import select
-from sagemaker_hf_inference.engines.backends.torch import half_dtype
+from sagemaker_hf_inference.engines.backends.eager import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks import spreading

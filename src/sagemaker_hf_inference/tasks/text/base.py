@@ -10,7 +10,7 @@ from typing import Any
 from sagemaker_hf_inference.core.checks import Check
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.engines.backends.torch import is_torch
+from sagemaker_hf_inference.engines.backends.eager import is_torch
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.engines.lookups import position_table, table_sizes

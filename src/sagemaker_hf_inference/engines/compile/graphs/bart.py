@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.packed import Packing
+from sagemaker_hf_inference.engines.backends.onnx import Packing
 from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
 from sagemaker_hf_inference.engines.compile.graphs.layers import Attention, FeedForward, PackedLayers
 

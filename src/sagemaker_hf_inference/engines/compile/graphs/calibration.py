@@ -9,8 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
-from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
-from sagemaker_hf_inference.engines.backends.sessions import Session
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession, Session
 from sagemaker_hf_inference.engines.base import Arrays
 
 _TOKENS_KEPT = 48  # of each batch

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from sagemaker_hf_inference.core import hardware
-from sagemaker_hf_inference.engines.backends.sessions import Session
+from sagemaker_hf_inference.engines.backends.onnx import Session
 from sagemaker_hf_inference.engines.compile.graphs.builder import WEIGHTS
 from sagemaker_hf_inference.engines.compile.graphs.calibration import Activations, calibrate
 
