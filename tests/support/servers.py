@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 
 import httpx
@@ -18,11 +19,23 @@ BIN = Path(sys.executable).parent
 needs_mms = pytest.mark.skipif(
     not (find_spec("mms") and shutil.which("java")), reason="needs the mms extra and a Java runtime"
 )
-_ports = iter(range(20000 + os.getpid() % 20 * 500, 32000))  # MMS refuses the range that the kernel picks from
+_PORTS = range(20000, 32000)  # MMS refuses the range that the kernel picks from
+_BLOCK = 400
+
+
+def _ports_of_this_process():
+    """Goes round a block of ports, which it keeps from other test processes by holding the first."""
+    for first in _PORTS[::_BLOCK]:
+        with socket.socket() as holder, contextlib.suppress(OSError):
+            holder.bind(("127.0.0.1", first))
+            yield from cycle(range(first + 1, first + _BLOCK))
+
+
+_ports = _ports_of_this_process()
 
 
 def free_port():
-    for port in _ports:
+    for port in islice(_ports, _BLOCK):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
