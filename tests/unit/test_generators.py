@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.engines.checking.generation import run_all
+from sagemaker_hf_inference.generation.checking import run_all
 from sagemaker_hf_inference.generation.generators.base import Finished, Job, Options, Resources
 from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator
 from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator

@@ -12,7 +12,7 @@ from sagemaker_hf_inference.cli import check as command
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.agreement import Agreement
-from sagemaker_hf_inference.engines.checking.generation import TokenAgreement
+from sagemaker_hf_inference.generation.checking import TokenAgreement
 from sagemaker_hf_inference.testing import Client
 from sagemaker_hf_inference.tools import overlap_check, overlap_trial, trials
 from tests.support import models

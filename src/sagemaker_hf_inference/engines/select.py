@@ -7,7 +7,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from sagemaker_hf_inference.core import hardware, libraries
+from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.backends import cuda
@@ -23,9 +23,6 @@ from sagemaker_hf_inference.engines.compile.capture import graph_engine
 from sagemaker_hf_inference.engines.compile.compiler import compiled_engine
 from sagemaker_hf_inference.engines.compile.half import halved_engine
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator
-from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator, WhisperGenerator
-from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.patches.engines import adapter
 from sagemaker_hf_inference.patches.engines.suitability import is_stock
 
@@ -58,7 +55,6 @@ class Entry:
     is_compiled: bool = False  # it runs without the model's Python code
     # For an engine that is compiled to a graph and cached: what opens the graph, and whose version is in the key.
     session: type[Session] | None = None
-    generator: type[ConvertedGenerator] | None = None  # likewise, for a model that generates
 
     def open(self, *arguments: Any) -> Engine:
         assert self.build
@@ -88,10 +84,6 @@ def _compiled(session: type[Session], *precisions: str) -> Entry:
     return Entry(session.name, Kind.ENCODER, precisions, build=build, is_compiled=True, session=session)
 
 
-def _converted(generator: type[ConvertedGenerator]) -> Entry:
-    return Entry(generator.name, Kind.WRITER, ("fp32", "int8"), generator=generator)
-
-
 _FP32, _FLOATS = ("fp32",), ("fp32", "half")
 # Under `auto`, the first entry that fits is taken.
 ENGINES = (
@@ -99,9 +91,8 @@ ENGINES = (
     _compiled(OpenVinoSession, "fp32", "half"),
     Entry(CudaGraphEngine.name, Kind.ENCODER, accelerator=_FLOATS, build=_on_graphs, is_compiled=True),
     Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS, _on_torch),
-    _converted(OpenVinoGenerator),
-    _converted(TextGenerator),
-    _converted(WhisperGenerator),
+    Entry("openvino", Kind.WRITER, ("fp32", "int8"), is_compiled=True),
+    Entry("ctranslate2", Kind.WRITER, ("fp32", "int8"), is_compiled=True),
     Entry("torch", Kind.WRITER, _FP32, _FLOATS),
     Entry("torch", Kind.OTHER_TORCH, _FP32, _FLOATS),
     Entry("torch", Kind.DIFFUSION, _FLOATS, _FLOATS),
@@ -132,16 +123,10 @@ def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True) -> Entry:
     return _first_that_fits(entries, choice, on_cpu=on_cpu)
 
 
-def generator_entries(model: Any, choice: Choice) -> list[Entry]:
-    """The entries that know a generating model's architecture."""
-    entries = (entry for entry in ENGINES if entry.kind == Kind.WRITER)
-    # An older `generate` cannot be stopped before its loop, which is how a generator learns what a call asks for.
-    may_compile = choice.may_compile and not libraries.is_transformers_before(4, 56)
-    return [one for one in entries if not one.generator or (may_compile and one.generator.supports(model))]
-
-
-def generator_entry(model: Any, choice: Choice) -> Entry:
-    return _first_that_fits(generator_entries(model, choice), choice, on_cpu=model.device.type == "cpu")
+def generator_entry(converts_to: str | None, choice: Choice, *, on_cpu: bool) -> Entry:
+    """The entry for a generating model. `converts_to` is the engine that knows its architecture, if one does."""
+    entries = [entry for entry in ENGINES if entry.kind == Kind.WRITER and entry.engine in (converts_to, "torch")]
+    return _first_that_fits(entries, choice, on_cpu=on_cpu)
 
 
 def _first_that_fits(entries: list[Entry], choice: Choice, *, on_cpu: bool) -> Entry:

@@ -10,10 +10,10 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import CompileError
-from sagemaker_hf_inference.engines.checking.generation import jobs_for, run_all
-from sagemaker_hf_inference.engines.compile.conversion import Original, converted
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.generation.checking import jobs_for, run_all
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Job
+from sagemaker_hf_inference.generation.loading import Original, converted, converter_for
 from sagemaker_hf_inference.patches.engines.generators import original_of, resources_for
 from sagemaker_hf_inference.patches.engines.suitability import is_stock
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
@@ -22,8 +22,7 @@ _PROMPTS_ALONE = 3
 
 
 def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -> list[Trial]:
-    entries = [select.generator_entries(model, Choice(may_compile=is_stock(model)))[0] for model in models]
-    kinds = [entry.generator for entry in entries if entry.generator]
+    kinds = [kind for model in models if is_stock(model) and (kind := converter_for(model))]
     if len(kinds) < len(models) or len({kind.name for kind in kinds}) > 1:
         names = ", ".join(type(model).__name__ for model in models)
         raise StartupError(f"No one engine converts {names}, so there is nothing to optimize. Serve it as it is.")
@@ -31,7 +30,8 @@ def try_generators(models: Sequence[Any], holder: Any, options: EngineOptions) -
     alone = [_seconds_per_token(partial(_one_at_a_time, one.model), _jobs(one)[:_PROMPTS_ALONE]) for one in originals]
     speeds = [(seconds, seconds) for seconds in alone]
     first = timed(Trial("torch", "fp32", same="the original, timed one prompt at a time", generates=True), speeds)
-    return [first, *(_try(kinds, originals, precision, options) for precision in entries[0].cpu)]
+    precisions = select.generator_entry(kinds[0].name, Choice(), on_cpu=True).cpu
+    return [first, *(_try(kinds, originals, precision, options) for precision in precisions)]
 
 
 def _try(

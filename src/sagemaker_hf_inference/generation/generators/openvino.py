@@ -88,7 +88,7 @@ class OpenVinoGenerator(ConvertedGenerator):
 
     @staticmethod
     def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None:
-        from sagemaker_hf_inference.engines.compile.decoder_graph import write_decoder
+        from sagemaker_hf_inference.generation.generators.openvino_graph import write_decoder
 
         write_decoder(model, folder, precision)
 

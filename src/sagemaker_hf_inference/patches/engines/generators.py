@@ -10,13 +10,13 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import CompileError, first_line
-from sagemaker_hf_inference.engines.checking.generation import check
-from sagemaker_hf_inference.engines.compile.conversion import Original, converted
-from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.checking import check
 from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Resources
 from sagemaker_hf_inference.generation.generators.continuous import ContinuousGenerator
 from sagemaker_hf_inference.generation.generators.ctranslate import WhisperGenerator, language_job
 from sagemaker_hf_inference.generation.generators.stepwise import StepwiseGenerator
+from sagemaker_hf_inference.generation.loading import Original, converted, converter_for
 from sagemaker_hf_inference.patches.engines import generate
 from sagemaker_hf_inference.patches.engines.discovery import modules_within, preprocessor_for, samples_for
 from sagemaker_hf_inference.patches.engines.suitability import can_overlap, is_stock
@@ -92,14 +92,14 @@ def _open_converted(
     original: Callable[[], Original], model: Any, resources: Resources, options: EngineOptions
 ) -> Generator | None:
     asked = options.choice
-    may_compile = is_stock(model) and not model.training
-    entry = select.generator_entry(model, Choice(asked.engine, asked.precision, may_compile=may_compile))
-    if entry.generator is None:
+    kind = converter_for(model) if is_stock(model) and not model.training else None
+    entry = select.generator_entry(kind.name if kind else None, asked, on_cpu=model.device.type == "cpu")
+    if not (kind and entry.is_compiled):
         return None
     try:
         if asked.may_fall_back and 2 * model.get_memory_footprint() > hardware.free_memory_bytes():
             raise CompileError("there is too little memory for a second copy of its weights")
-        return converted(entry.generator, original(), asked.precision or "fp32", resources, options).generator
+        return converted(kind, original(), asked.precision or "fp32", resources, options).generator
     except Exception as error:  # the model works without, so nothing here may stop it unasked
         if isinstance(error, StartupError) and not options.is_implicit:
             raise

@@ -12,12 +12,15 @@ from typing import Any
 
 from filelock import FileLock
 
+from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.engines.base import CompileError, first_line
-from sagemaker_hf_inference.engines.checking.generation import TokenAgreement, check
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import building, cache
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.checking import TokenAgreement, check
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Resources
+from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator, WhisperGenerator
+from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,13 @@ class Converted:
     generator: ConvertedGenerator
     folder: Path
     agreement: TokenAgreement
+
+
+def converter_for(model: Any) -> type[ConvertedGenerator] | None:
+    """The generator that knows a model's architecture, if any does."""
+    if is_transformers_before(4, 56):  # whose `generate` cannot be stopped before its loop, to say what a call asks for
+        return None
+    return next((kind for kind in (OpenVinoGenerator, TextGenerator, WhisperGenerator) if kind.supports(model)), None)
 
 
 def converted(
