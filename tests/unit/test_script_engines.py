@@ -12,7 +12,8 @@ import torch
 from sagemaker_hf_inference.engines.checking.samples import Samples, text_rows
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
-from sagemaker_hf_inference.patches.engines import adapter, weights
+from sagemaker_hf_inference.engines.watch import Fingerprint
+from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.services import close_to
 
@@ -261,7 +262,7 @@ def test_what_changes_nothing_keeps_the_engine_and_reads_no_weights(pair, tokeni
     dense(model).weight.data.neg_()
     assert not counts
     outputs_of(model, tokenizer)
-    monkeypatch.setattr(weights.Fingerprint, "refresh", lambda *_: pytest.fail("it read a weight"))
+    monkeypatch.setattr(Fingerprint, "refresh", lambda *_: pytest.fail("it read a weight"))
     outputs_of(model, tokenizer)
     assert len(counts) == 2
 

@@ -9,18 +9,21 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.engines.backends.eager import half_dtype, is_fp32
 from sagemaker_hf_inference.engines.base import UnusualModelError, first_line
-from sagemaker_hf_inference.engines.options import Choice, EngineOptions
-from sagemaker_hf_inference.patches.engines import adapter
-from sagemaker_hf_inference.patches.engines.discovery import (
+from sagemaker_hf_inference.engines.discovery import (
+    has_decoder,
     is_encoder,
     models_within,
     samples_for,
     writes_text,
 )
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.stock import is_stock
+from sagemaker_hf_inference.patches.engines import adapter
 from sagemaker_hf_inference.patches.engines.generators import install_generators
-from sagemaker_hf_inference.patches.engines.suitability import is_stock, is_usual
 
 logger = logging.getLogger(__name__)
+
+_PICTURE_HEADS = ("", "ImageClassification", "ImageClassificationWithTeacher")
 
 
 def accelerate_within(holder: Any, options: EngineOptions) -> None:
@@ -61,7 +64,7 @@ def accelerate_within(holder: Any, options: EngineOptions) -> None:
 
 def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
     """Give an engine to the encoders that can take one. The script works without, so nothing here may stop it."""
-    for model in filter(is_usual, _encoders_to_patch(holder)):
+    for model in filter(_is_usual, _encoders_to_patch(holder)):
         if adapter.engine_of(model):
             continue
         is_fp32_on_cpu = model.device.type == "cpu" and is_fp32(model)
@@ -81,3 +84,13 @@ def _encoders_to_patch(holder: Any) -> Iterator[Any]:
         is_own_class = not type(model).__module__.startswith("transformers.") and not hasattr(model, "stored_engine")
         inner = list(_encoders_to_patch(list(model.children()))) if is_own_class else []
         yield from inner or filter(is_encoder, [model])
+
+
+def _is_usual(model: Any) -> bool:
+    """Whether an encoder's usual call is one that an engine can honour, so that making one is not in vain."""
+    config, head = model.config, type(model).__name__.partition("For")[2]
+    if config.output_attentions or config.output_hidden_states or not config.return_dict:
+        return False
+    if model.main_input_name == "pixel_values":  # detectors and the like take pictures of any size
+        return head in _PICTURE_HEADS
+    return bool(head) or not has_decoder(model)  # whose usual call returns a cache

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, default_input
-from sagemaker_hf_inference.patches.engines.suitability import has_decoder
+from sagemaker_hf_inference.engines.discovery import has_decoder
 
 # With these values the arguments ask for nothing beyond the usual outputs.
 _DEFAULT_KEYWORDS = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}

@@ -2,7 +2,7 @@
 
 A call runs on the engine only if all of this holds, and else on the original:
 
-- The model is as it was when the engine was made, and has no hooks (`watch.py`).
+- The model is as it was when the engine was made, and has no hooks (`engines/watch.py`).
 - torch is in no mode but `no_grad` or `inference_mode` (`modes.py`).
 - The arguments are the usual inputs, as plain tensors, and the engine has every output that they ask for (`calls.py`).
 - Gradients are off; or the engine has the model's own precision, and its outputs can be given their place in
@@ -22,13 +22,12 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils import ModelOutput
 
-from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine, evaluating
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, first_line
+from sagemaker_hf_inference.engines.substitutes import WatchedEngine, report_change, this_thread
 from sagemaker_hf_inference.patches.engines import modes
 from sagemaker_hf_inference.patches.engines.calls import CallReader, unpadded_lengths
 from sagemaker_hf_inference.patches.engines.gradients import OutputGraph
-from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
 from sagemaker_hf_inference.patches.engines.padding import UnpaddedTensor
 
 logger = logging.getLogger(__name__)
@@ -45,7 +44,7 @@ class _UnsuitableError(Exception):
 
 
 class EngineForward:
-    def __init__(self, model: Any, engine: GuardedEngine, *, in_script: bool) -> None:
+    def __init__(self, model: Any, engine: WatchedEngine, *, in_script: bool) -> None:
         functools.update_wrapper(self, model.forward, updated=())
         self.__signature__ = inspect.signature(model.forward)  # pipelines read it at every call
         self.engine, self.original = engine, model.forward
@@ -65,11 +64,11 @@ class EngineForward:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.original(*arguments, **keywords)
-        if self._is_on_torch and not sharing.this_thread.sharer:
+        if self._is_on_torch and not this_thread.sharer:
             self.engine.note_use()
             return self.original(*arguments, **keywords)
         if not self.engine.is_current():
-            sharing.report_change()
+            report_change()
             return self.original(*arguments, **keywords)
         try:
             return self._on_engine(arguments, keywords)
@@ -165,7 +164,7 @@ class EngineForward:
         count = len(next(iter(batch.values())))
         ends = [None] * count if lengths is None else lengths.tolist()
         rows = [{name: values[index, :end] for name, values in batch.items()} for index, end in enumerate(ends)]
-        results = sharing.run_rows(self.engine, rows)
+        results = self.engine.run_shared(rows)
         outputs = {}
         for name, first in results[0].items():
             if lengths is None or name not in signature.per_token:
