@@ -16,7 +16,7 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
-from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.server.protocols import completion, open_inference, tf_serving, torchserve
 
 SIZE, MOST_GROWTH = 20_000, 30
@@ -50,13 +50,13 @@ def release_in_pieces(text):
 
 
 def find_keys(text):
-    Exchange(Request("id", text.encode()), SETTINGS, has_own_postprocess=False).caller.names("a")
+    RequestState(Request("id", text.encode()), SETTINGS, has_own_postprocess=False).caller.names("a")
 
 
 def echo_header(text):
-    exchange = Exchange(Request("id", b"{}"), SETTINGS, has_own_postprocess=False)
-    exchange.processor.add_response_property(text, text)
-    exchange.response(b"", "")
+    state = RequestState(Request("id", b"{}"), SETTINGS, has_own_postprocess=False)
+    state.processor.add_response_property(text, text)
+    state.response(b"", "")
 
 
 def tensor(text):

@@ -58,7 +58,7 @@ def predict_fn(data, model, context):
 
 def test_start_up_says_once_that_a_script_is_not_batched(serve, saved, tmp_path):
     log = serve(models.with_script(tmp_path, SCRIPT + STATELESS, saved), "--workers", 2).log
-    (line,) = [line for line in log.splitlines() if "not batched" in line]
+    (line,) = [line for line in log.splitlines() if "Mode: alone" in line]
     assert "check MODEL --samples FILE" in line
 
 

@@ -6,7 +6,17 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, closing
 
-from sagemaker_hf_inference.core.messages import Answered, Description, Ended, Request, Response, Started, Streamed
+from sagemaker_hf_inference.core.messages import (
+    Answered,
+    Description,
+    Ended,
+    Mode,
+    Request,
+    Response,
+    Sharing,
+    Started,
+    Streamed,
+)
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.workers import link
@@ -68,7 +78,8 @@ class FakeWorker:
             if backend.load_failure:
                 self.send(link.Failed(backend.load_failure, 500))
                 return
-            self.send(link.Ready(Description(None, {}, None, None, backend.batches), 32 if backend.batches else 1))
+            mode = Mode(Sharing.BATCHED if backend.batches else Sharing.ALONE, "the test says so")
+            self.send(link.Ready(Description(None, {}, None, None, mode), 32 if backend.batches else 1))
             while (message := await link.read(reader)) is not None:
                 self._receive(message)
 

@@ -112,21 +112,21 @@ def assert_as_alone(script, source, bodies=None, **environ):
 def test_model_calls_share_a_batch_and_keep_their_answers(script, name, engine):
     source, batches = SCRIPTS[name]
     service = assert_as_alone(script, source, SAGEMAKER_HF_ENGINE=engine)
-    assert (service.description.overlaps, service.batches) == (True, batches)
+    assert (service.description.mode.overlaps, service.batches) == (True, batches)
 
 
 def test_the_script_may_ask_for_it_and_the_setting_overrules_that(script):
     asking = BARE + "BATCH_HOOKS = True"
-    assert script(asking, SAGEMAKER_HF_BATCH_HOOKS="").description.overlaps
-    assert "check MODEL --samples" in script(asking, SAGEMAKER_HF_BATCH_HOOKS="false").description.why_unbatched
+    assert script(asking, SAGEMAKER_HF_BATCH_HOOKS="").description.mode.overlaps
+    assert "check MODEL --samples" in script(asking, SAGEMAKER_HF_BATCH_HOOKS="false").description.mode.advice
     with pytest.raises(StartupError, match="True or False"):
         script(BARE + "BATCH_HOOKS = 'no'")
 
 
 def test_with_no_encoder_it_says_so_and_takes_one_request_at_a_time(script):
     description = script("def load_fn(folder): return len\ndef predict_fn(data, model): return 1").description
-    assert not description.batches
-    assert "needs a PyTorch encoder" in description.why_unbatched
+    assert not description.mode.batches
+    assert "needs a PyTorch encoder" in description.mode.advice
 
 
 def test_each_request_keeps_its_context_log_id_and_thread_state(script, caplog):
@@ -265,7 +265,7 @@ def test_a_small_request_passes_one_that_proves_large_and_that_stops_when_its_ca
         pass
     assert [(type(event), event.number) for event in events] == [(Answered, 1)]
     scheduler.cancel(0)
-    assert (len(scheduler), service.batcher.namespaces[0]["DONE"]) == (0, [1, len(large)])
+    assert (len(scheduler), service.namespaces[0]["DONE"]) == (0, [1, len(large)])
     assert len(service.batches) < 12
 
 
@@ -292,4 +292,4 @@ def load_fn(folder):
     MODEL = accelerate(parts(folder))
 def predict_fn(data, model): return score(MODEL, data["inputs"])
 """
-    assert assert_as_alone(script, source).description.overlaps
+    assert assert_as_alone(script, source).description.mode.overlaps

@@ -68,7 +68,7 @@ def test_a_pipeline_from_load_fn_is_batched_and_compiled(load, tmp_path, origina
         def model_fn(model_dir): return pipeline("sentiment-analysis", model_dir, top_k=None)
     """
     service = load(with_script(tmp_path, source, from_hub(SENTIMENT)))
-    assert (service.description.engine, service.description.batches) == ("onnx, fp32, without padding", True)
+    assert (service.description.engine, service.description.mode.batches) == ("onnx, fp32, without padding", True)
     assert service.ask(TEXTS[0]) == close_to([original(TEXTS[0], top_k=None)])
 
 

@@ -28,7 +28,7 @@ FILLER = "Rain fell on the valley for most of that week. " * 90
 def test_text_tasks(load, tmp_path, head, task, parameters):
     models.tiny("Bert" + head, tmp_path)
     service, stock = load(tmp_path), transformers.pipeline(task, str(tmp_path))
-    assert (service.description.task, service.description.batches) == (task, True)
+    assert (service.description.task, service.description.mode.batches) == (task, True)
     bodies = [{"inputs": inputs, "parameters": parameters} for inputs in [*TEXTS, TEXTS, 7]]
     *answers, refused = service.handle([request(body) for body in bodies])
     assert [json.loads(one.body) for one in answers] == close_to([stock(one, **parameters) for one in [*TEXTS, TEXTS]])

@@ -93,7 +93,7 @@ def asking(inputs, stream=False, **parameters):
 def test_an_unchanged_script_runs_on_the_generator(load, llama, expect, tmp_path):
     service = load(models.with_script(tmp_path, LOADING + GENERATING, llama))
     model, end = service.pipeline[0], expect(PROMPTS)[1][-5]
-    assert (service.description.engine, service.description.batches) == ("openvino, fp32", False)
+    assert (service.description.engine, service.description.mode.batches) == ("openvino, fp32", False)
     with counting_passes(model) as passes:
         for options in ({}, {"eos_token_id": end}, {"max_new_tokens": None, "max_length": 50, "min_length": 48}):
             assert service.ask(PROMPTS, **GREEDY | options) == expect(PROMPTS, **options)
@@ -163,7 +163,7 @@ def test_a_pipeline_in_predict_fn(load, llama, tmp_path):
     expected = transformers.pipeline("text-generation", str(llama))(PROMPTS, **GREEDY)
     with counting_passes(service.pipeline.model) as passes:
         assert bodies(service.handle([asking(one) for one in PROMPTS])) == expected
-    assert (service.description.overlaps, passes) == (True, [])
+    assert (service.description.mode.overlaps, passes) == (True, [])
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

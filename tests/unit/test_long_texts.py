@@ -200,7 +200,7 @@ def saved_embedder(folder, in_library):
 def test_embeddings_combine_the_librarys_vectors_for_each_window(load, tmp_path, in_library):
     model = saved_embedder(tmp_path, in_library)
     service = load(tmp_path, SAGEMAKER_HF_ENGINE="torch")
-    assert service.description.batches != in_library
+    assert service.description.mode.batches != in_library
     vectors = model.encode(windows_of(LONG, prompt="find: "), prompt_name="a")
     for how in ("mean", "max"):
         whole = combine(how, vectors)

@@ -26,7 +26,7 @@ def bodies_of(service, requests):
 def test_what_a_script_keeps_between_hooks_is_its_own_requests(script, source):
     service = script(source)
     assert bodies_of(service, [request({"inputs": text}) for text in "abc"]) == [b"a", b"b", b"c"]
-    assert not service.description.batches
+    assert not service.description.mode.batches
 
 
 def test_and_its_own_lines(script):
@@ -59,4 +59,4 @@ def parts(prediction, accept, context):
     ],
 )
 def test_which_scripts_are_batched(script, source, batches):
-    assert script(source).description.batches == batches
+    assert script(source).description.mode.batches == batches

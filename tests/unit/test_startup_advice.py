@@ -131,9 +131,9 @@ def test_a_script_that_is_mended_as_its_error_says(load, tmp_path, script, patte
 
 
 def test_the_hook_that_batches_any_model(load, tmp_path):
-    why = load(models.with_script(tmp_path, ECHO), SAGEMAKER_HF_BATCH_HOOKS="true").description.why_unbatched
+    why = load(models.with_script(tmp_path, ECHO), SAGEMAKER_HF_BATCH_HOOKS="true").description.mode.advice
     script = ECHO + f"def {re.search(r'write a ([a-z_]+)', why)[1]}(batch, model): return batch"
-    assert load(models.with_script(tmp_path, script)).description.batches
+    assert load(models.with_script(tmp_path, script)).description.mode.batches
 
 
 @pytest.mark.slow

@@ -77,7 +77,9 @@ def test_no_input_gives_a_500(case):
 def test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known(case):
     case, service = case
     assert service.ask(case.inputs, **case.parameters, batch_size=1)
-    is_compiled = service.description.batches and not (service.task.generates or isinstance(service.task, BatchedMedia))
+    is_compiled = service.description.mode.batches and not (
+        service.task.generates or isinstance(service.task, BatchedMedia)
+    )
     assert is_compiled == (service.task.name in COMPILED_TASKS)
     assert "'no_such'" in service.refusal(case.inputs, **case.parameters, no_such=1)
     if service.task.name not in ("sentence-embeddings", "text-ranking"):
@@ -139,4 +141,4 @@ def test_a_model_with_unusual_outputs_runs_on_its_pipeline(load, tmp_path):
     """
     CASES["feature-extraction"].save(tmp_path)
     service = load(models.with_script(tmp_path, script))
-    assert (service.description.batches, len(service.ask("a")[0])) == (False, 3)
+    assert (service.description.mode.batches, len(service.ask("a")[0])) == (False, 3)

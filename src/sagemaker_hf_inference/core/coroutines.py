@@ -7,8 +7,8 @@ such as a pipeline or a script's hook, runs in a `Fiber`.
 import contextvars
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -37,30 +37,29 @@ class Interrupted(BaseException):
 
 
 class _ThreadState(threading.local):
-    suspend: Callable[[Future], bool] | None = None
+    fiber: "Fiber | None" = None
 
 
 _this_thread = _ThreadState()
 
 
-@contextmanager
-def suspending_with(suspend: Callable[[Future], bool]) -> Iterator[None]:
-    """Have `block_on` in this thread call `suspend`, which lets others run, or returns False if it cannot just now."""
-    _this_thread.suspend = suspend
-    try:
-        yield
-    finally:
-        _this_thread.suspend = None
-
-
 def can_suspend() -> bool:
-    return _this_thread.suspend is not None
+    return _this_thread.fiber is not None
+
+
+def raise_if_interrupted() -> None:
+    """Go on unwinding this thread's fiber, even if a script has caught the first `Interrupted`."""
+    if (fiber := _this_thread.fiber) and fiber.interruption:
+        raise fiber.interruption
 
 
 def block_on(future: Future) -> None:
     """Return once a future is done. In a fiber, other requests run meanwhile. Any other thread drives it itself."""
     while True:
-        if not (_this_thread.suspend and _this_thread.suspend(future)):
+        raise_if_interrupted()
+        if (fiber := _this_thread.fiber) and fiber.may_suspend():
+            fiber.suspend(future)
+        else:
             drive([future])
         if future.done():
             return
@@ -119,52 +118,75 @@ def gather(coros: Iterable[Coro[Result]], has_room: Callable[[], bool]) -> Coro[
 
 
 class Fiber:
-    """A thread that runs only while its caller waits in `resume`, until its work ends or calls `suspend`."""
+    """A thread that runs only while its owner waits for it, so that blocking code can act as a generator."""
 
-    def __init__(self) -> None:
+    def __init__(self, stall_seconds: float = -1, on_stall: Callable[[int], None] = lambda ident: None) -> None:
+        """`on_stall` is called with the thread's id when it has run for `stall_seconds` without suspending."""
+        self.interruption: type[Interrupted] | None = None  # raised in the fiber for as long as it is set
+        self.may_suspend: Callable[[], bool] = lambda: True  # asked by `block_on`
+        self._stall_seconds, self._on_stall = stall_seconds, on_stall
         self._may_run, self._has_stopped = threading.Lock(), threading.Lock()
         self._may_run.acquire()
         self._has_stopped.acquire()
-        self._work: Callable[[], object] | None = None
+        self._work: Callable[[], Any] | None = None  # until it has ended
+        self._value: Any = None  # what the work has suspended with or returned
         self._error: BaseException | None = None
-        thread = threading.Thread(target=self._serve, name="fiber", daemon=True)
-        thread.start()
-        self.ident = thread.ident or 0
+        self._thread = threading.Thread(target=self._serve, name="fiber", daemon=True)
+        self._thread.start()
 
-    @property
-    def is_busy(self) -> bool:
-        return self._work is not None
+    def run(self, work: Callable[[], Result]) -> Generator[Any, None, Result]:
+        """Do `work`, and yield each value that it passes to `suspend`. Closing the generator interrupts it."""
+        self._work, self.interruption = work, None
+        try:
+            value = self._resume()
+            while self._work is not None:
+                yield value
+                while isinstance(value, Future) and not value.done():
+                    yield value
+                value = self._resume()
+            return value
+        finally:
+            if self._work is not None and not sys.is_finalizing():  # by when the thread can no longer run
+                self.interruption = Interrupted
+                with suppress(Interrupted, Exception):
+                    self._resume()
 
-    def assign(self, work: Callable[[], object]) -> None:
-        self._work = work
+    def suspend(self, value: object) -> None:
+        """In the fiber: have `run` yield `value`, and return when it is resumed."""
+        raise_if_interrupted()
+        self._value = value
+        self._switch_back()
+        raise_if_interrupted()
 
-    def resume(self, slow_seconds: float = -1, on_slow: Callable[[], None] = lambda: None) -> None:
-        """Run until the work suspends or ends, and raise what it raised. Past `slow_seconds`, call `on_slow`."""
+    def close(self) -> None:
+        """End the thread, which must have no work."""
         self._may_run.release()
-        if not self._has_stopped.acquire(timeout=slow_seconds):
-            on_slow()
+
+    def _resume(self) -> Any:
+        self._may_run.release()
+        if not self._has_stopped.acquire(timeout=self._stall_seconds):
+            self._on_stall(self._thread.ident or 0)
             self._has_stopped.acquire()
+        value, self._value = self._value, None
         if (error := self._error) is not None:
             self._error = None
             raise error
-
-    def suspend(self) -> None:
-        self._has_stopped.release()
-        self._may_run.acquire()
-
-    def close(self) -> None:
-        """End the thread, which must not be busy."""
-        self._may_run.release()
+        return value
 
     def _serve(self) -> None:
+        _this_thread.fiber = self
         self._may_run.acquire()
         while self._work:
             try:
-                self._work()
+                self._value = self._work()
             except BaseException as error:
                 self._error = error
             self._work = None
-            self.suspend()
+            self._switch_back()
+
+    def _switch_back(self) -> None:
+        self._has_stopped.release()
+        self._may_run.acquire()
 
 
 class ThreadSettings:
@@ -185,45 +207,15 @@ class ThreadSettings:
         if torch.get_default_device().type != "cpu":
             self._modes.append(partial(torch.device, torch.get_default_device()))
 
-    def run(self, work: Callable[[], object]) -> None:
+    def run(self, work: Callable[[], Result]) -> Result:
         """Do `work` with these settings, and keep what it changes of them from later requests."""
         with ExitStack() as stack:
             for mode in self._modes:
                 stack.enter_context(mode())
-            self._variables.copy().run(work)
+            return self._variables.copy().run(work)
 
 
 def to_thread(work: Callable[[], Result]) -> Coro[Result]:
     """Make a coroutine of a plain call, such as a pipeline's. It runs in a fiber, and yields at each `block_on`."""
-    fiber = Fiber()
-    results: list[Result] = []
-    waiting_for = READY
-    is_closed = False
-
-    def suspend(future: Future) -> bool:
-        nonlocal waiting_for
-        if not is_closed:
-            waiting_for = future
-            fiber.suspend()
-        if is_closed:
-            raise Interrupted
-        return True
-
-    def main() -> None:
-        with suspending_with(suspend):
-            results.append(work())
-
-    fiber.assign(partial(ThreadSettings().run, main))
-    try:
-        while not results:
-            if waiting_for.done():
-                fiber.resume()
-            if fiber.is_busy:
-                yield waiting_for
-        return results.pop()
-    finally:
-        is_closed = True
-        if fiber.is_busy and not sys.is_finalizing():  # by when the fiber can no longer run
-            with suppress(Interrupted, Exception):
-                fiber.resume()
-        fiber.close()
+    with closing(Fiber()) as fiber:
+        return (yield from fiber.run(partial(ThreadSettings().run, work)))

@@ -1,6 +1,7 @@
 """What travels between the front and the handler."""
 
 import json
+from enum import Enum
 from typing import Any, Literal
 
 import msgspec
@@ -70,11 +71,41 @@ class EngineUse(msgspec.Struct, frozen=True):
         )
 
 
+class Sharing(str, Enum):
+    """How requests share a worker's calls of the model."""
+
+    ALONE = "alone"  # each has its own
+    BATCHED = "batched"  # one prediction answers several
+    OVERLAPPED = "overlapped"  # their hooks run in fibers, and the calls that those make are batched
+
+
+class Mode(msgspec.Struct, frozen=True):
+    """How a worker schedules its requests, and why. `handler/mode.py` decides it."""
+
+    sharing: Sharing
+    reason: str
+    # What has the worker to itself, as the script could otherwise mix two requests up.
+    exclusive: Literal["request", "stream"] | None = None
+    generates: bool = False  # whether requests of any size join a generator's running batch
+    advice: str = ""  # on getting a script batched
+
+    @property
+    def batches(self) -> bool:
+        return self.sharing is not Sharing.ALONE
+
+    @property
+    def overlaps(self) -> bool:
+        return self.sharing is Sharing.OVERLAPPED
+
+    def __str__(self) -> str:
+        return f"{self.sharing.value}, as {self.reason}. {self.advice}".rstrip()
+
+
 class Running(msgspec.Struct):
     """How a worker runs now, which a script can make differ from how it was loaded."""
 
     engines: list[EngineUse] = []  # of the latest request that called a model, if a script can reach that
-    batches: bool = True
+    mode: Mode | None = None  # if the worker has had to change it
 
 
 class Usage(msgspec.Struct):
@@ -122,12 +153,9 @@ class Description(msgspec.Struct):
     steps: dict[str, str]  # whose function runs each step
     task: str | None
     engine: str | None
-    batches: bool  # whether several requests at once are quicker than one after another
+    mode: Mode
     streams: bool = False  # whether tokens can be streamed, through any hook in their way
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
-    overlaps: bool = False  # whether requests' hooks run in threads, and share their model calls
-    why_unbatched: str | None = None  # for a script that is not batched, with what to do about it
-    generates: bool = False  # whether requests wait side by side for a generator
     reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
     lacks_scores: bool = False  # whether tokens come without their log probabilities
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.settings import Settings
 
 AUTO_SECONDS = 60  # for a compile that can fall back; a longer wait would look like a hang
@@ -39,12 +40,21 @@ class EngineOptions:
     batch_tokens: int | None = None  # likewise
     in_script: bool = True  # a hook can reach the model, and so may change it
     from_load_fn: bool = False
-    batches_hooks: bool = False  # a model that stays on torch also gets its calls shared
-    overlaps: bool = False  # several requests may be in a model's `generate` at once
+    sharing: Sharing = Sharing.ALONE  # how the calls of a model may come to be shared between requests
     batch_size: int = 32
     kv_cache_tokens: int | None = None  # as the user set it
     prefix_cache: bool = False
     cache_bytes: int = Settings.cache_bytes
+
+    @property
+    def batches_hooks(self) -> bool:
+        """Whether even a model that stays on torch gets its calls shared."""
+        return self.sharing is Sharing.OVERLAPPED
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether several requests may be in a model's `generate` at once."""
+        return self.sharing is not Sharing.ALONE
 
     @property
     def is_implicit(self) -> bool:

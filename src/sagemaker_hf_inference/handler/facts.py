@@ -8,10 +8,12 @@ from typing import Any
 
 from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts
 from sagemaker_hf_inference.engines.backends.eager import evaluating
+from sagemaker_hf_inference.handler import mode
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.patches.engines.adapter import engines_within
 from sagemaker_hf_inference.patches.engines.discovery import models_within
 from sagemaker_hf_inference.patches.engines.generators import generators_within
+from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generation import context_length
@@ -22,15 +24,24 @@ from sagemaker_hf_inference.tasks.text.base import TextTask
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16": "half"}
 
 
-def settle_engine(description: Description, task: Task, hooks: Hooks, namespaces: list[dict[str, Any]]) -> None:
-    """Describe the engine as the script has left it at the end of the load. `namespaces` are the script's globals."""
-    facts, substitutes = description.facts, substitutes_within(task.model)
+def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict[str, Any]]) -> Description:
+    """The model as the script has left it at the end of the load. `namespaces` are the script's globals."""
+    chosen, facts = mode.decide(hooks, mode.ModelTraits.of(task, namespaces)), facts_of(task)
+    description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
+    description.tensors = task.tensors()
+    if isinstance(task, Generation) and not hooks.own_prediction:
+        description.streams = task.can_stream and (hooks.chat_aware or not hooks.postprocess)
+        description.reads_parameters = task.reads_parameters
+        description.lacks_scores = samples_on_device(task.model.model)
+        description.takes_chat_calls = task.kind == "TextGeneration" and (hooks.chat_aware or not hooks.preprocess)
+    substitutes = substitutes_within(task.model)
     if not description.engine and (substitutes := substitutes_within(namespaces)):  # given to `accelerate`
         description.engine = "; ".join(map(str, substitutes))
         facts.engine, facts.precision = _name_and_precision(substitutes[0])
     if use := _unused_default(hooks) or next(filter(None, map(_fallback_of, substitutes)), None):
         description.engine = str(use)
         facts.engine, facts.precision, facts.engine_note = use.name, use.precision, use.note
+    return description
 
 
 def substitutes_within(holder: Any) -> list[Any]:
@@ -40,7 +51,7 @@ def substitutes_within(holder: Any) -> list[Any]:
 
 def _unused_default(hooks: Hooks) -> EngineUse | None:
     """Says so if the script's prediction is given our model, and takes at most its tokenizer from it."""
-    hook = hooks.transform or hooks.predict_batch or hooks.predict
+    hook = hooks.own_prediction
     if hooks.load or not hook or not inspect.isfunction(hook.function):
         return None
     code, place = hook.function.__code__, 0 if hooks.transform else 1

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -54,32 +54,36 @@ class Hooks:
     predict_batch: Hook | None = None
     postprocess: Hook | None = None
     transform: Hook | None = None
+    asks_overlap: bool = False  # --batch-hooks, or BATCH_HOOKS where the setting says nothing
+    chat_aware: bool = False  # CHAT_HOOKS
 
     @property
-    def may_overlap(self) -> bool:
-        """Whether several requests may be between their first and last step at once.
+    def own_prediction(self) -> Hook | None:
+        return self.transform or self.predict_batch or self.predict
 
-        A script may keep a request's state in a global, from one hook to the next. So requests overlap only if it has
-        asked for that, or if a single call of a single hook is all that it sees of each.
-        """
-        if self.predict_batch:
-            return True
-        if self.predict or self.transform or (self.preprocess and (self.load or self.postprocess)):
-            return False
-        return not (self.postprocess and inspect.isgeneratorfunction(self.postprocess.function))
+    @property
+    def steps(self) -> dict[str, str]:
+        """The name of the function that runs each step."""
+        by_step = {
+            "load": self.load,
+            "preprocess": self.transform or self.preprocess,
+            "predict": self.own_prediction,
+            "postprocess": self.transform or self.postprocess,
+        }
+        return {step: hook.name if hook else "default" for step, hook in by_step.items()}
 
 
 def has_hooks(script: ModuleType) -> bool:
     return any(hasattr(script, name) for name in (*_NAMES, "EndpointHandler"))
 
 
-def asks_batched_hooks(script: ModuleType, settings: Settings) -> bool:
-    """Whether the setting asks for overlapped hooks, or the script does where the setting says nothing."""
-    in_script = switch_in(script, "BATCH_HOOKS")
-    return in_script if settings.batch_hooks is None else settings.batch_hooks
+def with_switches(hooks: Hooks, script: ModuleType, settings: Settings) -> Hooks:
+    in_script = _switch_in(script, "BATCH_HOOKS")
+    asks_overlap = in_script if settings.batch_hooks is None else settings.batch_hooks
+    return replace(hooks, asks_overlap=asks_overlap, chat_aware=_switch_in(script, "CHAT_HOOKS"))
 
 
-def switch_in(script: ModuleType, name: str) -> bool:
+def _switch_in(script: ModuleType, name: str) -> bool:
     if not isinstance(value := getattr(script, name, False), bool):
         raise StartupError(f"{name} in {script.__file__} is {value!r}, but must be True or False.")
     return value
@@ -103,7 +107,8 @@ def find_hooks(script: ModuleType) -> Hooks:
             predict=Hook("EndpointHandler", lambda data, handler: handler(data), 2),
         )
     _report_near_misses(script, names)
-    return Hooks(**{step: _bind(name, getattr(script, name), _KINDS[step]) for step, name in names.items()})
+    found: dict[str, Any] = {step: _bind(name, getattr(script, name), _KINDS[step]) for step, name in names.items()}
+    return Hooks(**found)
 
 
 def _name_in(script: ModuleType, kind: _Kind) -> str | None:

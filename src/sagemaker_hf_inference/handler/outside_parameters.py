@@ -9,15 +9,15 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, read_blank_line
 from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES, read_attributes, read_query
 from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
-from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.loose_options import option_names
 
 
-def with_outside_parameters(decoded: Decoded, exchange: Exchange, task: Task, *, is_default: bool) -> Decoded:
+def with_outside_parameters(decoded: Decoded, state: RequestState, task: Task, *, is_default: bool) -> Decoded:
     """`is_default` says that no hook predicts, which would get a JSON body as it was sent."""
-    request = exchange.request
-    is_json = exchange.content_type.kind in (media_types.JSON, media_types.JSON_LINES)
+    request = state.request
+    is_json = state.content_type.kind in (media_types.JSON, media_types.JSON_LINES)
     if is_json and not (is_default and task.known_parameters):
         return decoded
     headers = {} if is_json else request.headers

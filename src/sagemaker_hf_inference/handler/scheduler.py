@@ -10,12 +10,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import (
+    STREAM_BUFFER_BYTES,
     Answered,
     Ended,
     Event,
@@ -27,15 +29,38 @@ from sagemaker_hf_inference.core.messages import (
     piece_size,
 )
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT
-from sagemaker_hf_inference.handler.exchange import Exchange, Stream
-from sagemaker_hf_inference.handler.jobs import Job, StreamJob
-from sagemaker_hf_inference.handler.running import RunningReport
-from sagemaker_hf_inference.handler.service import HandlerService
+from sagemaker_hf_inference.handler.request import RequestState, Stream
+from sagemaker_hf_inference.handler.service import Answering, HandlerService
 
 TURN_SECONDS = 0.05  # a turn ends at the first pause after this
 _MAX_SMALL_COST = 2  # calls of the model
 # Shares of what one request may cost. Each is within the limits, but many heavy ones would not fit in memory.
 _MAX_SHARE_TOGETHER, _MAX_SHARE_OF_LARGE = 0.25, 1
+
+
+@dataclass(eq=False)
+class Job:
+    """Requests that are predicted together."""
+
+    numbers: dict[RequestState, int]  # of those that are still to be answered
+    work: Answering
+    cost: float = 0
+    seconds: float = 0  # that each has had: its share of the job's turns
+    future: Future | None = None  # the latest, once it has waited for a generator
+    in_flight: Future | None = None  # while its last batch is on a device
+
+
+@dataclass(eq=False)
+class StreamJob:
+    number: int
+    stream: Stream
+    collected: bytearray | None  # for a request that wants its answer whole
+    seconds: float
+    credit: int = STREAM_BUFFER_BYTES
+    future: Future | None = None
+
+    def ended(self, error: str | None = None) -> Ended:
+        return Ended(self.number, error, self.stream.head.usage)
 
 
 class _Generation:
@@ -48,8 +73,8 @@ _Turn = Job | StreamJob | _Generation
 
 class Scheduler:
     def __init__(self, service: HandlerService, clock: Callable[[], float] = time.monotonic) -> None:
-        self._service, self._settings, self._clock = service, service.settings, clock
-        self.batch_size = service.settings.batch_size if service.description.batches else 1
+        self._service, self._settings, self._mode, self._clock = service, service.settings, service.mode, clock
+        self.batch_size = service.settings.batch_size if service.mode.batches else 1
         self._waiting: dict[int, Request] = {}
         self._small: Job | None = None
         self._ahead: Job | None = None  # the small job before that one, whose batch has gone to the device
@@ -60,7 +85,6 @@ class Scheduler:
         self._is_smalls_turn = True
         self._stream_seconds = 0.0  # since the small job's last turn
         self._events: list[Event] = []
-        self._report = RunningReport(service)
 
     def __len__(self) -> int:
         """The requests that it holds."""
@@ -83,8 +107,8 @@ class Scheduler:
     @property
     def waits_for_device(self) -> bool:
         """Whether `step` would only block, and new requests could be worked on meanwhile."""
-        wait = self._ahead and self._ahead.in_flight
-        return bool(wait and self.room and not self._events and not wait.done())
+        future = self._ahead and self._ahead.in_flight
+        return bool(future and self.room and not self._events and not future.done())
 
     def submit(self, requests: Mapping[int, Request]) -> None:
         self._waiting |= requests
@@ -123,7 +147,10 @@ class Scheduler:
             self._service.rest()
         events, self._events = self._events, []
         for event in events:
-            self._report.add_to(event)
+            if isinstance(event, Answered):
+                self._service.report_running(event.response.usage, has_succeeded=event.response.status < 400)
+            elif isinstance(event, Ended) and event.usage:
+                self._service.report_running(event.usage, has_succeeded=not event.error)
         return events
 
     @property
@@ -137,32 +164,32 @@ class Scheduler:
     @property
     def _is_exclusive(self) -> bool:
         """Whether a stream runs whose script must not see another request before its end."""
-        return bool(self._streams) and not self._service.shares_streams
+        return bool(self._streams) and self._mode.exclusive is not None
 
     @property
     def _may_open(self) -> bool:
-        if self._small or self._is_exclusive or (self._jobs and not self._service.may_overlap):
+        if self._small or self._is_exclusive or (self._jobs and self._mode.exclusive == "request"):
             return False
-        if self._generating and not self._service.description.generates:  # it is about to stream
+        if self._generating and not self._mode.generates:  # it is about to stream
             return False
         return sum(one.estimate.used_share for job in self._jobs for one in job.numbers) <= _MAX_SHARE_OF_LARGE
 
     def _open_waiting(self) -> None:
         """Preprocess what waits, until there is a batch of small requests, or no memory for more."""
-        small: dict[Exchange, int] = {}
+        small: dict[RequestState, int] = {}
         share, seconds = 0.0, 0.0
         while self._waiting and self._may_open and len(small) < self.batch_size and share <= _MAX_SHARE_TOGETHER:
             number, started = next(iter(self._waiting)), self._clock()
-            exchange = self._service.open(self._waiting.pop(number))
-            if self._service.description.generates and not self._service.batcher:
-                work = self._service.answer([exchange])
-                self._generating.append(Job({exchange: number}, work, 0, self._clock() - started, READY))
-            elif (cost := self._service.cost_of(exchange)) > _MAX_SMALL_COST:
-                work = self._service.answer([exchange])
-                self._large.append(Job({exchange: number}, work, cost, self._clock() - started))
+            state = self._service.open(self._waiting.pop(number))
+            if self._mode.generates and not self._mode.overlaps:
+                work = self._service.answer([state])
+                self._generating.append(Job({state: number}, work, 0, self._clock() - started, READY))
+            elif (cost := self._service.cost_of(state)) > _MAX_SMALL_COST:
+                work = self._service.answer([state])
+                self._large.append(Job({state: number}, work, cost, self._clock() - started))
             else:
-                small[exchange] = number
-                share, seconds = share + exchange.estimate.used_share, seconds + self._clock() - started
+                small[state] = number
+                share, seconds = share + state.estimate.used_share, seconds + self._clock() - started
         if small:
             self._small = Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
 
@@ -176,41 +203,41 @@ class Scheduler:
         if self._small and self._is_smalls_turn:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
-        ready: list[_Turn] = [*dict.fromkeys(large), *(job for job in streams if not job.wait)]
-        ready += [_GENERATION] if self._generating or any(job.wait for job in streams) else []
+        ready: list[_Turn] = [*dict.fromkeys(large), *(job for job in streams if not job.future)]
+        ready += [_GENERATION] if self._generating or any(job.future for job in streams) else []
         self._round = deque(job for job in self._round if job in ready) or deque(ready)
         return self._round.popleft() if self._round else self._small
 
     def _generate(self) -> None:
         """Let in the jobs that are new, take one step for all, and go on with those that have what they waited for."""
-        for job in [job for job in self._generating if job.wait is READY]:
+        for job in [job for job in self._generating if job.future is READY]:
             if not self._is_exclusive:
                 self._advance(job)
         self._drive([*self._generating, *(job for job in self._streams.values() if job.credit > 0)])
         for job in list(self._generating):
-            if job.wait and job.wait is not READY and job.wait.done() and not self._is_exclusive:
+            if job.future and job.future is not READY and job.future.done() and not self._is_exclusive:
                 self._advance(job)
             else:
                 self._check_deadline(job)
         for stream in list(self._streams.values()):
             started = self._clock()
-            while self._streams.get(stream.number) and stream.credit > 0 and stream.wait and stream.wait.done():
+            while self._streams.get(stream.number) and stream.credit > 0 and stream.future and stream.future.done():
                 self._pull(stream)
                 if self._clock() - started >= TURN_SECONDS:
                     break
 
     def _drive(self, jobs: Sequence[Job | StreamJob]) -> None:
-        waiting, started = [job for job in jobs if job.wait], self._clock()
-        drive(job.wait for job in waiting if job.wait)
+        waiting, started = [job for job in jobs if job.future], self._clock()
+        drive(job.future for job in waiting if job.future)
         for job in waiting:
             job.seconds += (self._clock() - started) / len(waiting)
 
     def _advance(self, job: Job) -> None:
         started, count = self._clock(), len(job.numbers)
-        job.wait, job.in_flight = job.wait and READY, None
+        job.future, job.in_flight = job.future and READY, None
         for done in job.work:
             if isinstance(done, DeviceFuture):
-                if job is self._small and self._has_only_small and self._service.may_overlap:
+                if job is self._small and self._has_only_small and self._mode.exclusive != "request":
                     job.in_flight = done
                     break
                 continue
@@ -226,12 +253,12 @@ class Scheduler:
         self._remove_if_done(job)
         self._reassess(job)
 
-    def _park(self, job: Job, wait: Future) -> None:
+    def _park(self, job: Job, future: Future) -> None:
         """Have a job wait with the others that generate, which frees its place."""
-        if not job.wait:
+        if not job.future:
             self._remove(job)
             self._generating.append(job)
-        job.wait = wait
+        job.future = future
 
     def _check_deadline(self, job: Job) -> None:
         for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
@@ -239,34 +266,34 @@ class Scheduler:
 
     def _reassess(self, job: Job) -> None:
         """Count a job as large once all that is left of it has proved so. A hook's cost shows only as it runs."""
-        if (passes := min((exchange.passes for exchange in job.numbers), default=0)) > _MAX_SMALL_COST:
+        if (passes := min((state.passes for state in job.numbers), default=0)) > _MAX_SMALL_COST:
             job.cost = max(job.cost, passes)
             if job is self._small:
                 self._small = None
                 self._large.append(job)
 
-    def _deliver(self, job: Job, exchange: Exchange, answer: Response | Stream) -> bool:
+    def _deliver(self, job: Job, state: RequestState, answer: Response | Stream) -> bool:
         """Pass an answer on, and say whether the job's turn may go on."""
-        number = job.numbers.pop(exchange, None)
+        number = job.numbers.pop(state, None)
         if isinstance(answer, Response):
             self._events += [] if number is None else [Answered(number, answer)]
             return True
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
-        wants_whole = exchange.request.wants_whole
+        wants_whole = state.request.wants_whole
         self._streams[number] = StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
-        self._streams[number].wait = job.wait and READY
+        self._streams[number].future = job.future and READY
         self._events += [] if wants_whole else [Started(number, answer.head)]
         return False
 
     def _pull(self, job: StreamJob) -> None:
         """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
         started, head = self._clock(), job.stream.head
-        if job.wait and not job.wait.done():
+        if job.future and not job.future.done():
             return
-        job.wait = job.wait and READY
+        job.future = job.future and READY
         try:
             if isinstance(piece := next(job.stream.pieces, None), Future):
-                job.wait = piece
+                job.future = piece
             elif piece is None:
                 del self._streams[job.number]
                 head.body = bytes(job.collected or b"")
@@ -297,10 +324,10 @@ class Scheduler:
                 stream_job.stream.pieces.close()
             return True
         for job in self._jobs:
-            for exchange in [exchange for exchange, own in job.numbers.items() if own == number]:
-                exchange.is_dropped = True
-                exchange.release()
-                del job.numbers[exchange]
+            for state in [state for state, own in job.numbers.items() if own == number]:
+                state.is_dropped = True
+                state.release()
+                del job.numbers[state]
                 self._remove_if_done(job)
                 return True
         return self._waiting.pop(number, None) is not None

@@ -7,22 +7,22 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.handler.exchange import Exchange
+from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Task
 from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 
 _TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
 
 
-def tokenize(task: Task, exchange: Exchange) -> Coro[bytes]:
+def tokenize(task: Task, state: RequestState) -> Coro[bytes]:
     """The JSON of each text's tokens. The front has checked the body, and that there is a tokenizer."""
-    call, tokenizer, budget = json.loads(exchange.request.body), task.sole_tokenizer, exchange.budget
-    budget.answer_limit = exchange.estimate.answer_limit = Limit.ANSWER_BYTES
+    call, tokenizer, budget = json.loads(state.request.body), task.sole_tokenizer, state.budget
+    budget.answer_limit = state.estimate.answer_limit = Limit.ANSWER_BYTES
     texts = [task.as_read(text, call["prompt_name"]) for text in call["inputs"]]
     for text in texts:
         require_encodable(text)
         Limit.TEXT_LENGTH.check(len(text), task.settings)
-        exchange.estimate.spend_answer(characters=len(text) / CHARACTERS_PER_TOKEN * _TOKEN_CHARACTERS)
+        state.estimate.spend_answer(characters=len(text) / CHARACTERS_PER_TOKEN * _TOKEN_CHARACTERS)
     answers = []
     for text in texts:
         try:

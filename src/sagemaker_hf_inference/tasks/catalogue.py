@@ -6,6 +6,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -106,7 +107,7 @@ def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOpt
         return options
     if not select.allows(options.choice, "torch") or options.choice.precision == "int8":
         raise StartupError("This adapter cannot be merged, so it needs torch. Leave out --engine and --precision.")
-    return replace(options, choice=replace(options.choice, engine="torch"), overlaps=False, batches_hooks=False)
+    return replace(options, choice=replace(options.choice, engine="torch"), sharing=Sharing.ALONE)
 
 
 def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions, loaded: Any) -> Any:

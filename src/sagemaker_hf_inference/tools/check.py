@@ -1,5 +1,7 @@
 """Load a model as the server would, and say how it would be served."""
 
+from msgspec.structs import replace
+
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 
@@ -18,11 +20,7 @@ def describe(source: str, settings: Settings) -> Description:
 
 
 def findings(source: str, description: Description, settings: Settings) -> dict[str, str]:
-    batching = f"up to {settings.batch_size} requests" if description.batches else "one request at a time"
-    if description.overlaps:
-        batching += ", overlapped in the script"
-    elif description.why_unbatched and not settings.samples:
-        batching += f". {description.why_unbatched}"
+    mode = replace(description.mode, advice="") if settings.samples else description.mode  # which is to use --samples
     engine = description.engine or "the model's own forward pass"
     if description.engine and not (description.uses_defaults("predict") or description.facts.engine_note):
         engine += f", if {description.steps['predict']} calls the model in the usual way"
@@ -33,5 +31,6 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         **{step.capitalize(): function for step, function in description.steps.items()},
         "Task": description.task or "the script's own",
         "Engine": engine,
-        "Batching": batching,
+        "Mode": str(mode),
+        "Batching": f"up to {settings.batch_size} requests" if mode.batches else "one request at a time",
     }

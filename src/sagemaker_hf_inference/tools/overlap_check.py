@@ -38,7 +38,7 @@ class Verdict:
 def check_script(source: str, description: Description, settings: Settings, content_type: str | None) -> Verdict:
     assert settings.samples
     bodies = read_sample_bodies(Path(settings.samples), settings, content_type)
-    may_overlap = bool(description.overlaps or description.why_unbatched)
+    may_overlap = bool(description.mode.overlaps or description.mode.advice)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
         local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
@@ -109,13 +109,13 @@ class _Comparison:
 
 async def _verdict(trial: Callable[[bool, bool], Awaitable[Answers]], description: Description) -> Verdict:
     other = await trial(True, False)
-    overlapped = other if other.description.overlaps else None
+    overlapped = other if other.description.mode.overlaps else None
     alone = await trial(False, bool(overlapped))
-    verdict = Verdict(_what_ran(other if description.overlaps else alone))
+    verdict = Verdict(_what_ran(other if description.mode.overlaps else alone))
     if refusal := _refusal(alone.responses[: alone.count], verdict.findings):
         # Beside a script that is batched already, the samples may be meant for the engine's check alone.
         is_fault = (
-            description.overlaps or description.why_unbatched or any(one.status >= 500 for one in alone.responses)
+            description.mode.overlaps or description.mode.advice or any(one.status >= 500 for one in alone.responses)
         )
         return Verdict(verdict.findings, refusal) if is_fault else Verdict(verdict.findings | {"Not compared": refusal})
     comparison = _Comparison(alone)
@@ -133,12 +133,12 @@ async def _verdict(trial: Callable[[bool, bool], Awaitable[Answers]], descriptio
     if overlapped:
         changed = comparison.changed_in(overlapped)
         verdict.findings |= _overlap_findings(alone, overlapped, comparison, changed)
-        if description.overlaps and (overlapped.changes_model or not overlapped.waits):
+        if description.mode.overlaps and (overlapped.changes_model or not overlapped.waits):
             verdict.findings["Batching"] = "one request at a time, though the script is set up to overlap"
-        if description.overlaps and (changed or overlapped.changes_model):
+        if description.mode.overlaps and (changed or overlapped.changes_model):
             verdict.error = "The script is set up to overlap requests, and must not. See the advice above."
-    elif other.description.why_unbatched:
-        verdict.findings["Overlapped"] = f"not possible. {other.description.why_unbatched}"
+    elif other.description.mode.advice:
+        verdict.findings["Overlapped"] = f"not possible. {other.description.mode.advice}"
     return verdict
 
 

@@ -51,7 +51,7 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_
     record.has_sampled = False
     _watch_sampling(answers)
     if batcher:
-        watch = StateWatch(service.task.model, batcher.namespaces)
+        watch = StateWatch(service.task.model, service.namespaces)
         batcher.around_wait = watch.around_wait
     answers.responses = answer_whole(scheduler, requests, timeout)
     if batcher:
@@ -63,7 +63,7 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_
     answers.per_second = count / (time.perf_counter() - started)
     answers.has_drawn = _random_state() != random_state
     answers.has_sampled |= record.has_sampled
-    answers.changes_model = bool(batcher and not batcher.is_sharing)
+    answers.changes_model = bool(batcher and batcher.changed_mode)
     answers.in_training = in_training([service.task.model, *map(vars, script.own_modules())])
     return answers
 

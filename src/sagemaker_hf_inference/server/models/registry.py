@@ -212,7 +212,4 @@ def _log_steps(deployment: Deployment) -> None:
         )
     if description.task or description.engine:
         logger.info("Task: %s, on %s", description.task or "the script's own", description.engine or "its own pipeline")
-    if description.overlaps:
-        logger.info("Requests overlap in the script, and their model calls are batched")
-    elif description.why_unbatched:
-        logger.info("The script is not batched: it gets one request at a time. %s", description.why_unbatched)
+    logger.info("Mode: %s", description.mode)

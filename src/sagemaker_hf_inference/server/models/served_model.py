@@ -194,7 +194,7 @@ class ServedModel(Listener):
             workers = deployment.pool.with_room()
             for place, worker in enumerate(workers):
                 idle = sum(not other.held for other in workers[place:])
-                generates = deployment.description and deployment.description.generates  # any size joins its batch
+                generates = deployment.description and deployment.description.mode.generates  # any size joins its batch
                 fits = partial(self._fits, deployment, worker, math.inf if generates else _largest_to_join(worker))
                 # A busy worker will be free again, so one must not take all that waits.
                 ready = deployment.pool.ready

@@ -25,6 +25,7 @@ def about_model(model: ServedModel) -> dict[str, Any]:
     facts = description.facts if description else ModelFacts()
     running = [worker.running for worker in model.current.pool.ready if worker.running]
     engine = _engine_now(facts, [use for one in running for use in one.engines])
+    mode = next((one.mode for one in running if one.mode), description and description.mode)
     return {
         "name": model.name,
         "model_id": version.source,
@@ -36,7 +37,9 @@ def about_model(model: ServedModel) -> dict[str, Any]:
         "engine_note": engine.note,
         "script": version.files.script,
         "steps": description and description.steps,
-        "batched": description and description.batches and all(one.batches for one in running),
+        "batched": mode and mode.batches,
+        "mode": mode and mode.sharing.value,
+        "mode_reason": mode and mode.reason,
         "workers": sizing.workers,
         "threads": sizing.threads,
         "max_input_length": facts.max_tokens,

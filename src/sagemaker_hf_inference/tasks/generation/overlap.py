@@ -6,6 +6,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.coroutines import Coro, Result, gather, to_thread
+from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.engines.discovery import writes_text
@@ -24,8 +25,8 @@ class GeneratingTask(Task):
         if not writes_text(model):
             super().prepare(options)
             return
-        # A subclass may keep a request's data in itself.
-        options = replace(options, overlaps=options.batches_hooks or (options.overlaps and self.is_stock))
+        if options.sharing is Sharing.BATCHED and not self.is_stock:  # a subclass may keep a request's data in itself
+            options = replace(options, sharing=Sharing.ALONE)
         if self.is_ours and model.device.type == "cpu" and fits_in_fp32(model):
             model.float()
         super().prepare(options)

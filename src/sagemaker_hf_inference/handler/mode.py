@@ -1,0 +1,89 @@
+"""The one table that decides how requests share a worker: alone, batched or overlapped."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sagemaker_hf_inference.core.messages import Mode, Sharing
+from sagemaker_hf_inference.handler.hooks import Hooks
+from sagemaker_hf_inference.patches.engines.adapter import engines_within
+from sagemaker_hf_inference.patches.engines.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.patches.engines.generators import generators_within
+from sagemaker_hf_inference.tasks.base import Task
+
+ALONE, BATCHED, OVERLAPPED = Sharing
+
+_TRY_OVERLAP = (
+    "To see whether --batch-hooks would keep its answers and gain speed, run `sagemaker-hf check MODEL --samples FILE`."
+)
+_CANNOT_OVERLAP = (
+    "--batch-hooks needs a PyTorch encoder or a stock generating model in what load_fn returns. "
+    "For another model, write a predict_batch_fn."
+)
+
+AFTER_MODEL_CHANGE = Mode(ALONE, "the script changed its model while requests overlapped")
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What the loaded model allows."""
+
+    task_batches: bool  # the default prediction takes several requests at once
+    task_generates: bool  # and hands them to a generator
+    has_shared_generator: bool  # calls of its `generate` can run side by side
+    has_shared_engine: bool  # calls of its `forward` can be joined
+    may_be_shared: bool  # it is of a kind that --batch-hooks would give one of those two
+
+    @classmethod
+    def of(cls, task: Task, namespaces: list[dict[str, Any]]) -> "ModelTraits":
+        holders = [task.model, *namespaces]  # `accelerate` may have been given a global
+        return cls(
+            task.batches,
+            task.batches and task.generates,
+            any(generators.stepwise for generators in generators_within(holders)),
+            any(engine.signature.batching != "none" for engine in engines_within(holders)),
+            any(is_encoder(model) or writes_text(model) for model in models_within(task.model)),
+        )
+
+
+def decide(hooks: Hooks, model: ModelTraits) -> Mode:
+    """The first row whose condition holds."""
+    stateless, asked = _is_stateless(hooks), hooks.asks_overlap
+    batches, generates = stateless and model.task_batches, stateless and model.task_generates
+    filters = generates and hooks.postprocess is not None  # which would see two streams at once
+    was_asked, unseen = "--batch-hooks or BATCH_HOOKS is on", "no hook could mix two requests up"
+    why_alone = "this model is not batched" if stateless else "the script may keep a request's state in a global"
+    exclusive: Literal["request", "stream"] = "stream" if stateless else "request"
+    table = [
+        (hooks.predict_batch, Mode(BATCHED, "the script has a predict_batch_fn")),
+        # The default prediction.
+        (filters and asked, Mode(OVERLAPPED, was_asked, generates=True)),
+        (filters, Mode(BATCHED, unseen, "stream", generates=True)),
+        (generates, Mode(BATCHED, unseen, generates=True)),
+        (batches, Mode(BATCHED, unseen, "stream")),
+        (stateless and not hooks.load, Mode(ALONE, why_alone, exclusive)),
+        # The script's own model, or hooks that could tell.
+        (asked and model.has_shared_generator, Mode(OVERLAPPED, was_asked, generates=True)),
+        (asked and model.has_shared_engine, Mode(OVERLAPPED, was_asked, "stream")),
+        (asked, Mode(ALONE, "this model's calls cannot be batched", exclusive, advice=_CANNOT_OVERLAP)),
+        (model.may_be_shared, Mode(ALONE, why_alone, exclusive, advice=_TRY_OVERLAP)),
+        (not stateless, Mode(ALONE, why_alone, exclusive, advice=_CANNOT_OVERLAP)),
+        (True, Mode(ALONE, why_alone, exclusive)),
+    ]
+    return next(mode for holds, mode in table if holds)
+
+
+def prepare_for(hooks: Hooks) -> Sharing:
+    """How the model's calls may come to be shared. Its engines must be told before it is loaded."""
+    if hooks.predict_batch:  # which makes one call for its whole batch
+        return ALONE
+    if hooks.asks_overlap and (hooks.load or not _is_stateless(hooks)):
+        return OVERLAPPED
+    return BATCHED if _is_stateless(hooks) else ALONE
+
+
+def _is_stateless(hooks: Hooks) -> bool:
+    """Whether the script sees each request in only one call of one hook, and so cannot carry state to the next."""
+    if hooks.own_prediction or (hooks.preprocess and (hooks.load or hooks.postprocess)):
+        return False
+    return not (hooks.postprocess and inspect.isgeneratorfunction(hooks.postprocess.function))
