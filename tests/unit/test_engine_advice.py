@@ -65,7 +65,7 @@ def test_an_engine_that_fails_names_a_way_to_serve(load, saved, tmp_path, monkey
     def fail(*_):
         raise CompileError("it broke")
 
-    monkeypatch.setattr(compiler, "_place_of", fail)
+    monkeypatch.setattr(compiler.Compiler, "cache_entry", fail)
     if is_optimized:
         monkeypatch.setattr(optimized, "read_note", lambda folder: {"engine": "onnx", "precision": "int8"})
     message = refusal(load, saved, SAGEMAKER_HF_PRECISION="" if is_optimized else "int8")
@@ -127,8 +127,8 @@ def test_samples_of_the_wrong_kind_name_the_right_one(load, saved, tmp_path):
 def test_near_ties_count_once_the_samples_are_the_users(load, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO")
     models.tiny("BertForSequenceClassification", tmp_path, **CALM)
-    monkeypatch.setattr(compiler, "compare", lambda *_: Agreement(labels=68, changed=4))
-    monkeypatch.setattr(compiler.cache, "compare", lambda *_: Agreement())
+    # The check of all samples finds four near ties, and the few rows that are stored with the engine agree.
+    monkeypatch.setattr(compiler, "compare", lambda expected, _: Agreement(68, 0 if len(expected) in (1, 3) else 4))
     load(tmp_path, SAGEMAKER_HF_PRECISION="int8")
     assert re.search(r"64 of 68 labels the same.*near ties do not count.*--samples", caplog.text)
     (tmp_path / "mine.txt").write_text("One text.\nAnd another.\n")

@@ -10,7 +10,7 @@ import pytest
 
 from sagemaker_hf_inference.core import logs, progress
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines.compile import eviction
+from sagemaker_hf_inference.engines.compile import cache
 from sagemaker_hf_inference.models import hub, requirements
 from tests.support import models
 from tests.support.servers import eventually, run_cli
@@ -64,24 +64,22 @@ def folders_in(engines):
 def test_the_engines_used_longest_ago_go_first(tmp_path):
     for name, used_at in [("a", 30), ("b", 10), ("c", 20), ("d", 40)]:
         engine(tmp_path, name, used_at)
-    eviction.shrink(tmp_path, 400)
+    cache.shrink(tmp_path, 400)
     assert folders_in(tmp_path) == ["a", "b", "c", "d"]
-    eviction.shrink(tmp_path, 250)
+    cache.shrink(tmp_path, 250)
     assert folders_in(tmp_path) == ["a", "d"]
 
 
 def test_an_engine_stays_while_another_process_uses_it(tmp_path, caplog):
     engine(tmp_path, "a", 10)
-    code = (
-        f"import sys, pathlib, {eviction.__name__} as e; e.hold(pathlib.Path(sys.argv[1])); print(flush=True); input()"
-    )
+    code = f"import sys, pathlib, {cache.__name__} as e; e.hold(pathlib.Path(sys.argv[1])); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, tmp_path / "a"], **pipes) as user:
         user.stdout.readline()
-        eviction.shrink(tmp_path, 1)
+        cache.shrink(tmp_path, 1)
         assert (folders_in(tmp_path), "more than SAGEMAKER_HF_CACHE_BYTES" in caplog.text) == (["a"], True)
         user.kill()
-    eviction.shrink(tmp_path, 1)
+    cache.shrink(tmp_path, 1)
     assert folders_in(tmp_path) == []
 
 

@@ -61,6 +61,10 @@ class Engine(ABC):
         """The outputs for each row, as if it had run alone."""
         return split(self.run(stack(rows, self.signature)), rows, self.signature)
 
+    def run_each(self, rows: Sequence[Arrays]) -> list[Arrays]:
+        """The outputs for each row, from a forward pass of its own."""
+        return [self.run_rows([row])[0] for row in rows]
+
     def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
         """Like `run_rows`, but an asynchronous engine returns while its device is still at work."""
         outputs = self.run_rows(rows)
@@ -121,10 +125,6 @@ def default_input(name: str, input_ids: NDArray[Any]) -> NDArray[Any]:
 
 class CompileError(Exception):
     """An engine could not be made, or failed its check. The message is a clause, for the caller's own sentence."""
-
-
-class CompileTimeoutError(CompileError):
-    pass
 
 
 def first_line(error: BaseException) -> str:

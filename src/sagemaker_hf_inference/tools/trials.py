@@ -67,10 +67,11 @@ def _try(
     print(f"Trying {runtime.name} at {precision}", file=sys.stderr)
     try:
         for model, samples in targets:
-            folder = compiler.compiled_folder(runtime, model, samples, options, precision)
+            compiling = compiler.Compiler(runtime, model, samples, precision, options)
+            folder = compiling.cache_entry().build(Path, compiling.write)
             # In a child, so that no runtime's threads or memory weigh on the next one's figures.
-            measure = partial(_measure, runtime, folder, samples.rows, options.threads)
-            agreement, speed = subprocesses.run_in_child(measure, options.timeout)
+            speed = subprocesses.run_in_child(partial(_measure, compiling, folder), options.timeout)
+            agreement = compiler.Manifest.read(folder).agreement
             agreements.append(agreement)
             speeds.append(speed)
             trial.folders.append(str(folder))
@@ -79,13 +80,8 @@ def _try(
     return timed(agreed(trial, agreements), speeds)
 
 
-def _measure(
-    runtime: type["Session"], folder: Path, rows: Sequence["Arrays"], threads: int
-) -> tuple[Any, tuple[float, float]]:
-    from sagemaker_hf_inference.engines.compile import cache
-
-    engine, manifest = cache.load(runtime, folder, threads)
-    return manifest.agreement, _speed(engine, rows)
+def _measure(compiling: Any, folder: Path) -> tuple[float, float]:
+    return _speed(compiling.open(folder), compiling.samples.rows)
 
 
 def _try_saved_model(model: Any, samples: "Samples", options: "EngineOptions") -> Trial:

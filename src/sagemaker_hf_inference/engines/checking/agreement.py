@@ -1,5 +1,6 @@
 """How closely an engine's outputs follow the original's, and whether that keeps a precision's promise."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.engines.base import Arrays, Engine, length_of
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, length_of
+from sagemaker_hf_inference.engines.batching import run_all
+
+logger = logging.getLogger(__name__)
 
 FP32_DRIFT = 1e-3
 _LOGIT_DRIFT = 1e-2  # scripts read logits, in which a confident or shifted score would hide a fault
@@ -16,6 +20,7 @@ _SAME_LABEL = {"half": 0.997, "int8": 0.985}
 _COSINE = {"half": 0.999, "int8": 0.98}
 # Where the original's two best scores are this close, any rounding may swap them.
 _TIE = 0.1
+_MAX_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
 
 
 class Agreement(msgspec.Struct):
@@ -64,6 +69,20 @@ class Agreement(msgspec.Struct):
         return f"{self.summary}, drift up to {self.drift:.2g}{in_logits}"
 
 
+def check(engine: Engine, original: Engine, samples: Sequence[Arrays], *, count_ties: bool = False) -> Agreement:
+    """Run the samples on both. Raises CompileError unless the engine keeps the promise of its precision."""
+    rows, answers = reference_answers(original, samples)
+    agreement = compare(answers, run_all(engine, rows))
+    if not agreement.holds_for(engine.precision, count_ties=count_ties):
+        raise CompileError(f"its answers differ from the original's ({agreement})")
+    log_passed(agreement, engine.precision)
+    return agreement
+
+
+def log_passed(agreement: Any, precision: str) -> None:
+    logger.info("Checked against the original model: %s%s", agreement, agreement.reason_at(precision))
+
+
 def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
     """Compare outputs row by row: the logits if there are any, and else the vectors."""
     agreement = Agreement()
@@ -107,9 +126,6 @@ def _compare_vectors(agreement: Agreement, original: NDArray[Any], other: NDArra
 
 def _relative_drift(original: NDArray[Any], other: NDArray[Any]) -> float:
     return float((np.abs(original - other) / np.maximum(1, np.abs(original))).max())
-
-
-_MAX_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
 
 
 def reference_answers(original: Engine, samples: Sequence[Arrays]) -> tuple[list[Arrays], list[Arrays]]:

@@ -40,7 +40,7 @@ def _short_and_longer(samples: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
 
 def probe_batching(engine: Engine, rows: Sequence[Arrays]) -> None:
     """Narrow which rows may share a batch until `rows`, which differ in length, keep their own answers."""
-    signature, alone = engine.signature, [engine.run_rows([row])[0] for row in rows]
+    signature, alone = engine.signature, engine.run_each(rows)
     if signature.batching == "any" and all(engine.can_join(rows[0], row) for row in rows):
         if _keeps_answer(engine, alone, rows):
             return
@@ -49,9 +49,9 @@ def probe_batching(engine: Engine, rows: Sequence[Arrays]) -> None:
         signature.batching = "none"
 
 
-def computes_padding(engine: Engine, original: Engine, row: Arrays, longest: int) -> bool:
+def computes_padding(engine: Engine, original: Engine, rows: Sequence[Arrays]) -> bool:
     """Whether an engine also gives the original's outputs at padded positions, however far from the text."""
-    signature = original.signature
+    signature, row, longest = original.signature, min(rows, key=length_of), max(map(length_of, rows))
     if not signature.per_token or "attention_mask" not in signature.inputs:
         return True
     batch = stack([row, {name: np.resize(values, longest) for name, values in row.items()}], signature)

@@ -7,37 +7,33 @@ import numpy as np
 import torch
 
 from sagemaker_hf_inference.engines.backends.onnx import MASKED, Packing
-from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
-from sagemaker_hf_inference.engines.compile.graphs.heads import write_spans
-from sagemaker_hf_inference.engines.compile.graphs.layers import PackedLayers
-
-MODEL_TYPES = ("modernbert",)
+from sagemaker_hf_inference.engines.compile.graphs.bert import head_of, write_spans
+from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, UnlistedError
 
 
-def write(model: Any, graph: GraphBuilder) -> Packing:
+def write_modernbert(model: Any, graph: PackedGraph) -> Packing:
     config, base = model.config, model.base_model
-    layers = PackedLayers(graph, config.num_attention_heads, config.hidden_size)
     distances = np.arange(-config.max_position_embeddings, config.max_position_embeddings + 1)
     window = np.where(np.abs(distances) <= config.local_attention // 2, np.float32(0), MASKED)
-    masks = {False: layers.mask, True: graph.op("Add", layers.by_distance(window), layers.mask)}
+    masks = {False: graph.mask, True: graph.op("Add", graph.by_distance(window), graph.mask)}
     angles_for = cache(partial(_angles, base, graph))
 
-    tokens = graph.embed(base.embeddings.tok_embeddings, graph.input("input_ids", ["tokens"]))
+    tokens = graph.embed(base.embeddings.tok_embeddings, "input_ids")
     tokens = graph.layer_norm(tokens, base.embeddings.norm)
     for block in base.layers:
         is_first = isinstance(block.attn_norm, torch.nn.Identity)
         joined = graph.linear(tokens if is_first else graph.layer_norm(tokens, block.attn_norm), block.attn.Wqkv)
-        query, key, value = layers.by_head(joined, 3)
+        query, key, value = graph.by_head(joined, 3)
         is_local, size = _is_local(block), block.attn.head_dim
         query = _rotated(query, *angles_for(is_local, size**-0.5), size, graph)
-        mixed = layers.mix(query, _rotated(key, *angles_for(is_local, 1.0), size, graph), value, masks[is_local])
+        mixed = graph.mix([query, _rotated(key, *angles_for(is_local, 1.0), size, graph), value], masks[is_local])
         tokens = graph.op("Add", tokens, graph.linear(mixed, block.attn.Wo))
         signal, gate = graph.split(graph.linear(graph.layer_norm(tokens, block.mlp_norm), block.mlp.Wi), 2)
         gated = graph.op("Mul", graph.activate(signal, config.hidden_activation), gate)
         tokens = graph.op("Add", tokens, graph.linear(gated, block.mlp.Wo))
-    _write_head(model, graph.layer_norm(tokens, base.final_norm), graph, layers)
+    _write_head(model, graph.layer_norm(tokens, base.final_norm), graph)
     # A padded position with no text in its window gets another value from each of transformers' attention kernels.
-    return Packing(config.num_attention_heads, computes_padding=False)
+    return Packing(graph.heads, computes_padding=False)
 
 
 def _is_local(block: Any) -> bool:
@@ -46,7 +42,7 @@ def _is_local(block: Any) -> bool:
     return bool(block.attn.local_attention != (-1, -1))
 
 
-def _angles(base: Any, graph: GraphBuilder, is_local: bool, scale: float) -> tuple[str, str]:
+def _angles(base: Any, graph: PackedGraph, is_local: bool, scale: float) -> tuple[str, str]:
     """The cosines and sines that turn each column's vectors, scaled. The sines have the signs that `_rotated` needs."""
     block = next(block for block in base.layers if _is_local(block) == is_local)
     arguments = torch.zeros(1), torch.arange(base.config.max_position_embeddings)[None]
@@ -61,25 +57,25 @@ def _angles(base: Any, graph: GraphBuilder, is_local: bool, scale: float) -> tup
     return first, second
 
 
-def _rotated(vectors: str, cosines: str, sines: str, size: int, graph: GraphBuilder) -> str:
+def _rotated(vectors: str, cosines: str, sines: str, size: int, graph: PackedGraph) -> str:
     swapped = graph.op("Gather", graph.reshape(vectors, 0, 0, 0, 2, size // 2), graph.integers(1, 0), axis=3)
     turned = graph.op("Mul", graph.reshape(swapped, 0, 0, 0, size), sines)
     return graph.op("Add", graph.op("Mul", vectors, cosines), turned)
 
 
-def _write_head(model: Any, tokens: str, graph: GraphBuilder, layers: PackedLayers) -> None:
-    config, head = model.config, type(model).__name__.partition("For")[2]
+def _write_head(model: Any, tokens: str, graph: PackedGraph) -> None:
+    config, head = model.config, head_of(model)
     if head == "":
         graph.output("last_hidden_state", tokens)
         return
     if head not in ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM"):
         raise UnlistedError(f"the head {head}")
     if head == "SequenceClassification" and config.classifier_pooling == "cls":
-        tokens = layers.pick(tokens)
+        tokens = graph.pick(tokens)
     elif head == "SequenceClassification":  # the softmax of a mask gives each token that it shows an equal share
-        mean = graph.op("MatMul", graph.op("Softmax", layers.mask, axis=-1), layers.spread(tokens))
+        mean = graph.op("MatMul", graph.op("Softmax", graph.mask, axis=-1), graph.spread(tokens))
         tokens = graph.reshape(mean, -1, config.hidden_size)
-    tokens = graph.activate(graph.linear(tokens, model.head.dense), config.classifier_activation)
+    tokens = graph.dense(tokens, model.head.dense, config.classifier_activation)
     last = model.decoder if head == "MaskedLM" else model.classifier
     logits = graph.linear(graph.layer_norm(tokens, model.head.norm), last)
     if head == "QuestionAnswering":

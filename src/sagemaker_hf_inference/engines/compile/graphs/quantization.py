@@ -1,13 +1,13 @@
 """Rewrite a graph's products with weights to 8 bits.
 
 ONNX Runtime's own quantizer gives all activations of a batch one scale, so that an answer depends on its batch-mates.
-Here a product's input has a fixed scale where its tokens are all of a size, which takes the fewest passes over memory,
+Here a product's input has a static scale where its tokens are all of a size, which takes the fewest passes over memory,
 and otherwise one for each token. Transformers also have a few channels that are far larger than the rest; half of that
 is moved into the weights, as SmoothQuant (Xiao et al., 2023) describes.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,52 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from sagemaker_hf_inference.core import hardware
-from sagemaker_hf_inference.engines.backends.onnx import Session
+from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession, Session
+from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.compile.graphs.builder import WEIGHTS
-from sagemaker_hf_inference.engines.compile.graphs.calibration import Activations, calibrate
 
 _NARROWEST = 64  # a head with a few labels costs nothing, and is where rounding would show most
 _CONTRIB = "com.microsoft"
-_HEADROOM = 1.4  # of a fixed scale, over the largest value on the samples
-_MIN_TOKENS = 200  # to have seen before a scale is fixed
-_MAX_COARSENESS = 3.5  # of a fixed scale, against a typical token's own
+_HEADROOM = 1.4  # of a static scale, over the largest value on the samples
+_MIN_TOKENS = 200  # to have seen before a scale is static
+_MAX_COARSENESS = 3.5  # of a static scale, against a typical token's own
 _LOWEST = {"Gelu": -0.171, "Relu": 0.0}  # that these activations can give
 _LEVELS_BELOW_ZERO = 16  # after one of those
 _MAX_UNSMOOTHED_ERROR = 1.5  # against that with smoothing
 _MAX_SKEW = 250  # past this, one value of a token would round all its others to zero, so the product stays in fp32
+_TOKENS_KEPT = 48  # of each batch
 _TINY = 1e-12
 _LAST_AXIS = np.array([-1])
 
 
-def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *, may_fix_scales: bool) -> None:
-    """Rewrite a graph's products in int8. `exercise` runs typical inputs through the session that it is given."""
-    outline = onnx.load(path, load_external_data=False).graph
-    seen = calibrate(path, [node.input[0] for node in _products(outline)], threads, exercise)
+class Activations:
+    """Of one tensor: the extremes of each channel, and some whole tokens."""
+
+    def __init__(self) -> None:
+        self.low: Any = np.float32(0)
+        self.high: Any = np.float32(0)
+        self.count = 0
+        self._tokens: list[NDArray[Any]] = []
+
+    def add(self, values: NDArray[Any]) -> None:
+        tokens = values.reshape(-1, values.shape[-1])
+        self.low, self.high = np.minimum(self.low, tokens.min(axis=0)), np.maximum(self.high, tokens.max(axis=0))
+        self.count += len(tokens)
+        self._tokens.append(tokens[np.random.default_rng(0).permutation(len(tokens))[:_TOKENS_KEPT]])
+
+    @property
+    def tokens(self) -> NDArray[Any]:
+        return np.concatenate(self._tokens)
+
+    @property
+    def skew(self) -> float:
+        """The largest value of all, against a typical token's largest."""
+        return float(max(self.high.max(), -self.low.min()) / max(np.median(np.abs(self.tokens).max(axis=1)), _TINY))
+
+
+def quantize(path: Path, threads: int, run_samples: Callable[[Session], object], *, static_scales: bool) -> None:
+    """Rewrite a graph's products in int8. `run_samples` runs typical inputs through the session that it is given."""
+    seen = _calibrate(path, threads, run_samples)
     model = onnx.load(path)
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -52,7 +77,7 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *,
             add, bias = biases.get(result, (node, ""))
             product = _IntegerProduct(node.input[0], bias, add.output[0])
             weight = numpy_helper.to_array(constants[node.input[1]])
-            product.write(weight, seen[node.input[0]], producers.get(node.input[0], ""), may_fix_scales)
+            product.write(weight, seen[node.input[0]], producers.get(node.input[0], ""), static_scales)
             product.nodes[-1].output[0] = add.output[0]
             nodes += product.nodes
             added += product.constants
@@ -72,6 +97,25 @@ def quantize(path: Path, threads: int, exercise: Callable[[Session], object], *,
     onnx.save(quantized, path, save_as_external_data=True, location=WEIGHTS, size_threshold=2**15)
 
 
+def _calibrate(path: Path, threads: int, run_samples: Callable[[Session], object]) -> dict[str, Activations]:
+    """The values that each product's input takes on the samples."""
+    model = onnx.load(path, load_external_data=False)
+    known = {value.name for value in model.graph.output}
+    seen = {node.input[0]: Activations() for node in _products(model.graph)}
+    model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in seen if name not in known)
+    onnx.save(model, path.with_name("watched.onnx"))
+
+    class Watching(OnnxRuntimeSession):
+        def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+            results = super().run(inputs, list({*outputs, *seen}))
+            for name, activations in seen.items():
+                activations.add(results[name])
+            return {name: results[name] for name in outputs}
+
+    run_samples(Watching(path.with_name("watched.onnx"), "fp32", threads))
+    return seen
+
+
 class _IntegerProduct:
     """The nodes that take the place of one product and its bias."""
 
@@ -80,7 +124,7 @@ class _IntegerProduct:
         self.constants: list[Any] = []
         self._value, self._bias, self._result = value, bias, result
 
-    def write(self, weight: NDArray[Any], seen: Activations, producer: str, may_fix_scale: bool) -> None:
+    def write(self, weight: NDArray[Any], seen: Activations, producer: str, static_scale: bool) -> None:
         """Take the quickest way that rounds the `seen` values well enough. `producer` is the kind of node before."""
         # A channel that was small on the samples counts as an average one, as it may be large on other inputs.
         reach = np.maximum(_relative(np.maximum(seen.high, -seen.low)), 1)
@@ -93,7 +137,7 @@ class _IntegerProduct:
         is_even = seen.count >= _MIN_TOKENS and step <= _MAX_COARSENESS * np.median(own_steps)
 
         if producer in _LOWEST:
-            # These have rare values that no fixed scale could hold, but hardly any below zero, which saves a bit.
+            # These have rare values that no static scale could hold, but hardly any below zero, which saves a bit.
             levels = 255 - _LEVELS_BELOW_ZERO
             least = max(-_LOWEST[producer] / _LEVELS_BELOW_ZERO * levels, _TINY)
             steps = np.maximum(tokens.max(axis=1), least) / levels
@@ -103,7 +147,7 @@ class _IntegerProduct:
                 self._by_token(self._value, largest, weight, 1 / levels, _LEVELS_BELOW_ZERO)
                 return
         value = self._op("Mul", self._value, gain)
-        if is_even and may_fix_scale:
+        if is_even and static_scale:
             self._multiply(value, smoothed, step, round(-low / step), self._bias)
             return
         highest, lowest = (self._op(kind, value, _LAST_AXIS) for kind in ("ReduceMax", "ReduceMin"))

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,24 @@ import torch
 
 from sagemaker_hf_inference.engines.backends.onnx import Packing
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, length_of, stack
-from sagemaker_hf_inference.engines.compile.graphs import bart, deberta, encoders, modernbert
-from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder, UnlistedError
+from sagemaker_hf_inference.engines.compile.graphs import bert, deberta, modernbert
+from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, UnlistedError
 
-_FAMILIES = (encoders, bart, deberta, modernbert)
+_PACKED = {
+    **dict.fromkeys(bert.MODEL_TYPES, bert.write_bert),
+    "bart": bert.write_bart,
+    "deberta-v2": deberta.write_deberta,
+    "modernbert": modernbert.write_modernbert,
+}
 # Writes the graph at the path, and says how to pack its inputs unless it takes padded ones.
 Writer = Callable[[Any, Signature, Sequence[Arrays], Path], Packing | None]
 
 
 def write_packed(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path) -> Packing:
-    family = next((family for family in _FAMILIES if model.config.model_type in family.MODEL_TYPES), None)
-    if family is None or not type(model).__module__.startswith("transformers.models."):
+    if model.config.model_type not in _PACKED or not type(model).__module__.startswith("transformers.models."):
         raise UnlistedError(type(model).__name__)
-    graph = GraphBuilder(path)
-    packing = family.write(model, graph)
+    graph = PackedGraph(path, model.config.num_attention_heads, model.config.hidden_size)
+    packing = _PACKED[model.config.model_type](model, graph)
     graph.save()
     return packing
 
@@ -39,18 +44,11 @@ class _Positional(torch.nn.Module):
         return tuple(outputs[name] for name in self.signature.outputs)
 
 
-def export(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path) -> None:
-    axes = {0: torch.export.Dim.DYNAMIC} | ({1: torch.export.Dim.DYNAMIC} if TOKENS in signature.inputs else {})
-    _export(model, signature, samples, path, dynamo=True, dynamic_shapes=(tuple(axes for _ in signature.inputs),))
-
-
-def trace(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path) -> None:
-    """The older exporter, for models whose control flow the newer one refuses."""
+def export(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, *, dynamo: bool = True) -> None:
+    """Export the model's own code. The exporter without `dynamo` is for control flow that the newer one refuses."""
     axes = {0: "rows", 1: "tokens"} if TOKENS in signature.inputs else {0: "rows"}
-    _export(model, signature, samples, path, dynamo=False, dynamic_axes=dict.fromkeys(signature.inputs, axes))
-
-
-def _export(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, **how: Any) -> None:
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in signature.inputs)
+    dynamic = {"dynamic_shapes": (shapes,)} if dynamo else {"dynamic_axes": dict.fromkeys(signature.inputs, axes)}
     # Rows of unequal length, or the exporter would leave out the mask as having no effect.
     rows = sorted(samples, key=length_of)[1:6:2]
     example = tuple(torch.from_numpy(values) for values in stack(rows, signature).values())
@@ -63,8 +61,9 @@ def _export(model: Any, signature: Signature, samples: Sequence[Arrays], path: P
             input_names=signature.inputs,
             output_names=signature.outputs,
             opset_version=18,
-            **how,
+            dynamo=dynamo,
+            **dynamic,
         )
 
 
-WRITERS: tuple[Writer, ...] = (write_packed, export, trace)
+WRITERS: tuple[Writer, ...] = (write_packed, export, partial(export, dynamo=False))
