@@ -1,0 +1,205 @@
+"""A request to generate text, and the deltas of its answer. Every protocol fills the first and writes the second."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, structs
+
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.validation import convert, require_encodable
+
+_MAX_INT = 2**31 - 1
+_MAX_GRAMMAR_CHARACTERS = 100_000
+_MIN_TEMPERATURE = 1e-6  # a lower one makes the scores infinite
+
+Count = Annotated[int, Meta(ge=1, le=_MAX_INT)]
+TokenId = Annotated[int, Meta(ge=0, le=_MAX_INT)]
+Phrase = Annotated[list[TokenId], Meta(min_length=1, max_length=100)]
+TokenIds = Annotated[list[TokenId], Meta(max_length=10_000)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_StopText = Annotated[str, Meta(min_length=1, max_length=64)]
+Stop = _StopText | Annotated[list[_StopText], Meta(max_length=16)]
+Message = dict[str, Any]  # as chat templates take it
+FinishReason = Literal["eos_token", "stop_sequence", "length"]
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
+
+
+class Grammar(msgspec.Struct):
+    type: Literal["json", "json_schema", "regex"]
+    value: str | dict[str, Any]
+
+    def __post_init__(self) -> None:
+        source = json.dumps(self.value, ensure_ascii=False, default=str)
+        if len(source) > _MAX_GRAMMAR_CHARACTERS or (self.type == "regex" and not isinstance(self.value, str)):
+            raise InferenceError(
+                f'A "grammar" or a JSON schema may have up to {_MAX_GRAMMAR_CHARACTERS} characters, '
+                "and a regex must be a text."
+            )
+        require_encodable(source)
+
+
+class GenerateOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The options of transformers' `generate` that some other generator knows too. None leaves the model's default."""
+
+    max_new_tokens: Count | None = None
+    min_new_tokens: TokenId | None = None
+    eos_token_id: TokenId | Phrase | None = None
+    do_sample: bool | None = None
+    temperature: NonNegative | None = None
+    top_k: TokenId | None = None
+    top_p: NonNegative | None = None
+    min_p: NonNegative | None = None
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] | None = None
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=1000)] | None = None
+    sequence_bias: Annotated[list[tuple[Phrase, Annotated[float, Meta(le=1e6)]]], Meta(max_length=1000)] | None = None
+    bad_words_ids: Annotated[list[Phrase], Meta(max_length=1000)] | None = None
+    suppress_tokens: TokenIds | None = None
+    begin_suppress_tokens: TokenIds | None = None
+    forced_bos_token_id: TokenId | None = None
+    forced_eos_token_id: TokenId | Phrase | None = None
+    renormalize_logits: bool | None = None
+    num_beams: Count | None = None
+    length_penalty: Annotated[float, Meta(ge=-50, le=50)] | None = None
+    early_stopping: bool | Literal["never"] | None = None
+
+
+class SamplingParams(GenerateOptions, kw_only=True):
+    """How each token is chosen. A generator lists the fields that it honours, and gets no request that sets another."""
+
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    grammar: Grammar | None = None
+
+    def __post_init__(self) -> None:
+        if 0 < (self.temperature or 0) < _MIN_TEMPERATURE:
+            raise InferenceError(f'"temperature" must be 0, or at least {_MIN_TEMPERATURE}.')
+        if (self.seed or 0) >= 2**64:
+            raise InferenceError('"seed" must be below 2**64.')
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields that are set, as JSON's plain values."""
+        return json.loads(json.dumps(msgspec.to_builtins(self)))
+
+
+class ToolChoice(msgspec.Struct):
+    """Which calls to look for in an answer."""
+
+    names: list[str]
+    allows_several: bool = True
+
+
+class _Parameters(msgspec.Struct):
+    """The parameters of /invocations and TGI that have a field in the request, beside the sampling."""
+
+    stop: Stop = []
+    stop_sequences: Stop = []
+    stop_strings: Stop = []
+    tools: list[dict[str, Any]] | None = None
+    truncate: Count | None = None
+    details: bool = False
+    top_n_tokens: Alternatives = 0
+
+
+class GenerationRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One prompt, and how to answer it."""
+
+    prompt: str | list[Message] = ""
+    sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
+    stop: list[str] = []
+    tools: list[dict[str, Any]] | None = None  # for the chat template
+    truncate: int | None = None  # how many tokens to keep, from the end of a text
+    logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
+    pipeline_options: dict[
+        str, Any
+    ] = {}  # the other parameters of the pipeline and of `generate`, which the task checks
+    stream: bool = False
+
+    wants_deltas: bool = False  # rather than the pipeline's answer, or TGI's events
+    include_stop: bool = True  # whether the text keeps the stop text that ended it
+    tool_choice: ToolChoice | None = None
+    fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
+
+    def with_parameters(self, parameters: Mapping[str, Any]) -> "GenerationRequest":
+        """The request with the "parameters" of /invocations in the fields that it has left unset."""
+        given = {name: value for name, value in parameters.items() if value is not None}
+        sampling = _taken(given, SamplingParams)
+        own = _taken(given, _Parameters)
+        stop = [text for one in (own.stop, own.stop_sequences, own.stop_strings) for text in as_list(one)]
+        logprobs = own.top_n_tokens if own.details or own.top_n_tokens else None
+        # A null for one of `generate`'s options is passed on, as it switches the pipeline's default off.
+        nulls = {name: None for name in GenerateOptions.__struct_fields__ if parameters.get(name, 0) is None}
+        return structs.replace(
+            self,
+            sampling=structs.replace(sampling, **set_fields(self.sampling)),
+            stop=self.stop or stop,
+            tools=self.tools or own.tools,
+            truncate=self.truncate or own.truncate,
+            logprobs=logprobs if self.logprobs is None else self.logprobs,
+            pipeline_options=nulls | given | self.pipeline_options,
+        )
+
+    def parameters(self) -> dict[str, Any]:
+        """The request's "parameters", as a hook gets them."""
+        own = {"stop": self.stop, "tools": self.tools, "truncate": self.truncate, "top_n_tokens": self.logprobs}
+        return self.pipeline_options | self.sampling.as_dict() | {name: value for name, value in own.items() if value}
+
+
+class Token(msgspec.Struct):
+    """A generator gives the id and the log probabilities, and the output processor adds the text."""
+
+    id: int
+    logprob: float | None = None  # if it was asked for. A Neuron chip that draws the tokens gives none
+    top: "list[Token]" = []  # the likeliest tokens at this step
+    text: str = ""
+    special: bool = False
+
+
+class ToolCall(msgspec.Struct):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Finish(msgspec.Struct):
+    reason: FinishReason
+    prompt_tokens: int
+    new_tokens: int
+
+
+class Delta(msgspec.Struct, omit_defaults=True):
+    """What some tokens add to an answer. A whole answer is its deltas, joined."""
+
+    text: str = ""
+    tokens: list[Token] = []  # if log probabilities are wanted
+    tool_calls: list[ToolCall] = []
+    finish: Finish | None = None  # the last delta has it
+
+    @staticmethod
+    def joined(deltas: "Iterable[Delta]") -> "Delta":
+        parts = list(deltas)
+        return Delta(
+            "".join(one.text for one in parts),
+            [token for one in parts for token in one.tokens],
+            [call for one in parts for call in one.tool_calls],
+            parts[-1].finish,
+        )
+
+
+def set_fields(options: msgspec.Struct) -> dict[str, Any]:
+    return {name: value for name, value in structs.asdict(options).items() if value is not None}
+
+
+def as_list(value: Any) -> list[Any]:
+    """The values of an option that takes one or a list."""
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _taken(parameters: dict[str, Any], kind: type[_Struct]) -> _Struct:
+    """Remove the parameters that a struct has fields for, and check them."""
+    mine = {name: parameters.pop(name) for name in kind.__struct_fields__ if name in parameters}
+    return convert(mine, kind, noun="parameter")
