@@ -21,13 +21,48 @@ def test_existing_variables_keep_their_units():
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [("SAGEMAKER_HF_WORKERS", "0"), ("HF_TRUST_REMOTE_CODE", "maybe"), ("SAGEMAKER_HF_PARAMETERS", "[1]")],
+    ("name", "text", "setting", "value"),
+    [
+        ("HF_TRUST_REMOTE_CODE", "Yes", "trust_remote_code", True),
+        ("HF_TRUST_REMOTE_CODE", "True", "trust_remote_code", True),
+        ("SAGEMAKER_HF_PROGRESS", "OFF", "progress", False),
+        ("SAGEMAKER_HF_PROGRESS", "0", "progress", False),
+        ("SAGEMAKER_HF_PRECISION", "INT8", "precision", "int8"),
+        ("SAGEMAKER_BATCH_STRATEGY", "SingleRecord", "batch_strategy", "SINGLE_RECORD"),
+        ("SAGEMAKER_HF_PORT", "80, 8080", "port", (80, 8080)),
+        ("SAGEMAKER_HF_ALLOW_ORIGINS", "https://A.example/, *", "allow_origins", ("https://a.example", "*")),
+        ("SAGEMAKER_HF_ALLOW_HOSTS", "*.Example.com.", "allow_hosts", ("*.example.com",)),
+        ("SAGEMAKER_HF_STALL_SECONDS", "0.5", "stall_seconds", 0.5),
+        ("SAGEMAKER_HF_NAME", "null", "name", "null"),
+        ("HF_MODEL_REVISION", "1.10", "revision", "1.10"),
+        ("NEURON_RT_VISIBLE_CORES", "0-2,5", "neuron_cores", (0, 1, 2, 5)),
+    ],
 )
-def test_a_bad_value_is_quoted_with_its_name(name, value):
+def test_values_as_people_write_them(name, text, setting, value):
+    assert getattr(Settings.read({name: text}), setting) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("SAGEMAKER_HF_WORKERS", "0", "a whole number from 1"),
+        ("SAGEMAKER_HF_WORKERS", "null", "a whole number from 1"),
+        ("SAGEMAKER_HF_WORKERS", "1.5", "a whole number from 1"),
+        ("SAGEMAKER_HF_PORT", "80,70000", "a list, each a whole number from 1 to 65535"),
+        ("HF_TRUST_REMOTE_CODE", "maybe", "true or false"),
+        ("SAGEMAKER_HF_PARAMETERS", "[1]", "a JSON object"),
+        ("SAGEMAKER_HF_PARAMETERS", "{top_k: 2}", "a JSON object"),
+        ("SAGEMAKER_HF_PRECISION", "int4", "one of fp32, half, int8"),
+        ("SAGEMAKER_HF_LOAD_TIMEOUT", "nan", "a number of seconds above 0"),
+        ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "0", "a number of minutes above 0"),
+        ("SAGEMAKER_HF_ALLOW_ORIGINS", "app.example.com", "origins such as"),
+        ("SAGEMAKER_HF_ALLOW_HOSTS", "example.com:80", "names with no scheme or port"),
+    ],
+)
+def test_a_bad_value_is_quoted_with_its_name(name, value, expected):
     with pytest.raises(StartupError) as refusal:
         Settings.read({name: value})
-    assert f"{name} is {value!r}" in str(refusal.value)
+    assert f"{name} is {value!r}, but must be {expected}" in str(refusal.value)
 
 
 def test_tokens_are_not_printed():

@@ -11,7 +11,7 @@ import uvloop
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.settings import EngineName, Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import Choice
 from sagemaker_hf_inference.models import optimized
@@ -35,7 +35,7 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
         local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
-        framework = "tensorflow" if select.wants_tensorflow(choice) else "torch"
+        framework: EngineName = "tensorflow" if select.wants_tensorflow(choice) else "torch"
         as_saved = replace(settings, cache=str(scratch), engine=framework, precision="fp32", batch_hooks=False)
         threads = settings.threads or hardware.cpu_count()
         assignment = link.Assignment(settings.name, local, as_saved, str(scratch), threads)
