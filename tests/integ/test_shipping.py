@@ -70,7 +70,8 @@ def test_transform_keeps_a_spreadsheets_columns(model, tmp_path):
     rows[300][1], rows[301][1] = "bad", "=1+a"
     with (tmp_path / "in.csv").open("w", encoding="utf-16", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["March"], [], ["id", "Review", "label"], *rows])
-    result = run_cli("transform", model, "in.csv", "--column", "review", "--output", "out.csv", cwd=tmp_path)
+    flags = ["--column", "review", "--encoding", "utf-16", "--output", "out.csv"]
+    result = run_cli("transform", model, "in.csv", *flags, cwd=tmp_path)
     assert (result.returncode, "1 of 600 rows" in result.stderr, "row 301: not this one" in result.stderr) == (
         1,
         True,

@@ -36,7 +36,7 @@ from sagemaker_hf_inference.server.protocols import (
 from tests.support.media import file_of, picture
 
 SETTINGS = Settings(max_image_pixels=10**6)
-OFFERED = ["application/json", "application/jsonlines", "text/csv"]
+OFFERED = ("application/json", "application/jsonlines", "text/csv")
 
 
 def echo(body, content_type, settings=SETTINGS):

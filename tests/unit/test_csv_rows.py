@@ -33,7 +33,7 @@ def readers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
 
     def server(text, **settings):
-        return read_csv(text, Settings(**settings)).inputs
+        return read_csv(text, Settings(**settings))[1]
 
     def file(text, **settings):
         (folder / "in.csv").write_bytes(text.encode())

@@ -56,6 +56,10 @@ def test_advice_on_a_csv_body(load, tmp_path, body, before, advice, after, mende
         ("text\né\n".encode("cp1252"), "", "add --encoding cp1252", "--encoding cp1252", {}),
         ("text\né\n".encode("cp850"), "--encoding ascii", "name its encoding in --encoding", "--encoding cp850", {}),
         ("text\né\n".encode("cp1252"), "--encoding ansii", "Give one such as cp1252", "--encoding cp1252", {}),
+        ("text\né\n".encode("utf-16"), "", "or --encoding utf-16", "--encoding utf-16", {}),
+        ("text\né\n".encode("utf-16"), "--encoding cp1252", "name its encoding", "--encoding utf-16", {}),
+        ("text\né\n".encode("utf-8-sig"), "--encoding cp1252", "leave out --encoding", "", {}),
+        ("text\né\n".encode(), "--encoding hex", "'hex' is unknown", "", {}),
         ("text\né\n".encode(), "--sheet One", "Leave out --sheet", "", {}),
         ("id;note\n1;é\n".encode(), "--env A=1", "set any variables in the shell", "", {COLUMN: "note"}),
     ],
@@ -123,7 +127,7 @@ def test_a_run_that_cannot_be_resumed_is_not_told_to_resume(commands, caplog, fi
 
 
 def test_an_output_that_another_run_is_writing(commands):
-    with journal.opened(Path("._out.partial"), resumes=False):
+    with journal.opened(Path("._out.partial")):
         assert "Wait for it, or name another" in commands.refusal(TRANSFORM)
         commands.run("transform m in.csv --output other.csv")
     assert column_of("other.csv", "read") == ["a"]

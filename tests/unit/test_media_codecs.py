@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sagemaker_hf_inference.codecs.arrays import read_npy, write_npy
 from sagemaker_hf_inference.codecs.audio import read_audio, write_wav
+from sagemaker_hf_inference.codecs.decoding import read_npy
 from sagemaker_hf_inference.codecs.embedded import file_bytes
+from sagemaker_hf_inference.codecs.encoding import write_npy
 from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget

@@ -91,10 +91,13 @@ def test_gzip_members_are_joined_and_counted():
         http_body.expand(data, 10**6, Settings(max_inputs=2999))
 
 
-@pytest.mark.parametrize("line_end", [b"\r\n", b"\n"])
-def test_a_forms_fields(line_end):
+def test_a_forms_fields():
     body = readers.EXAMPLES[readers.forms][-1]
-    fields = http_body.read_multipart(body.replace(b"\r\n", line_end), FORM, Settings())
+    with pytest.raises(InferenceError, match="Write it with CRLF line ends"):
+        http_body.read_multipart(body.replace(b"\r\n", b"\n"), FORM, Settings())
+    with pytest.raises(InferenceError, match="a name twice"):
+        http_body.read_multipart(body.replace(b'name="b"', b'name="a"'), FORM, Settings())
+    fields = http_body.read_multipart(body, FORM, Settings())
     assert fields == {"a": http_body.Field(b"YQ==", "text/plain"), "b": http_body.Field(b"a", "")}
 
 

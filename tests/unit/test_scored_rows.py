@@ -10,18 +10,15 @@ import pytest
 
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tools import journal
-from sagemaker_hf_inference.tools.scored_rows import ScoredRows
+from sagemaker_hf_inference.tools.journal import Outcome
+from sagemaker_hf_inference.tools.scored_rows import write_scored
 
 
 def scored(source, ending, prediction=None):
     """The rows of the output as dicts, or its lines if it is a CSV."""
     table, output = TableFile(source, Settings(), Reading()), source.with_name(f"out.{ending}")
-    with journal.opened(None, resumes=False) as outcomes:
-        outcomes.begin({})
-        for _ in table.rows():
-            outcomes.add((200, prediction or {"label": "A"}, False))
-        ScoredRows(table, outcomes, escape_formulas=True).write(output)
+    outcomes = [Outcome(200, prediction or {"label": "A"}, False) for _ in table.rows()]
+    write_scored(table, outcomes, output, escape_formulas=True)
     if ending == "parquet":
         return pyarrow.parquet.read_table(output).to_pylist()
     if ending == "xlsx":
@@ -39,6 +36,14 @@ def test_columns_of_one_name_all_stay(tmp_path, ending):
     book.save(source := tmp_path / "in.xlsx")
     (row,) = scored(source, ending)
     assert row.items() >= {"id": 1, "id_3": 2, "id_2": 3, "": 4, "text": "a"}.items()
+
+
+def test_a_sheets_column_keeps_its_type_where_a_row_ends_before_it(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["text", "stars"], ["a", 5], ["b"]]:
+        book.active.append(row)
+    book.save(source := tmp_path / "in.xlsx")
+    assert [row["stars"] for row in scored(source, "parquet")] == [5, None]
 
 
 def test_a_renamed_prediction_does_not_replace_another(tmp_path):

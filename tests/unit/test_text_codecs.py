@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
-from sagemaker_hf_inference.codecs.media_types import negotiate
+from sagemaker_hf_inference.codecs.media_types import MediaType, first_choice, negotiate
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
 
@@ -20,11 +20,16 @@ values = st.recursive(
     st.none() | st.integers() | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
 )
-OFFERED = ["application/json", "application/jsonlines", "text/csv"]
+OFFERED = ("application/json", "application/jsonlines", "text/csv")
 
 
 def read(body, content_type, **settings):
     return [read() for read in decode(body, content_type_of(content_type, body), Settings(**settings)).readers]
+
+
+def read_text(text, encoding, content_type, **settings):
+    """UTF-8 needs no name, with a byte-order mark or without."""
+    return read(text.encode(encoding), content_type + "; charset=utf-16" * (encoding == "utf-16"), **settings)
 
 
 @given(
@@ -42,7 +47,7 @@ def test_a_written_csv_is_read_back(rows, delimiter, name, title, quoting, line_
     table = [["note", name], *rows] if has_notes else [[name], *([text] for _, text in rows)]
     above = [[title], []] if title and has_notes else []
     csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator=line_end).writerows([*above, *table, []])
-    assert read(file.getvalue().encode(encoding), "text/csv") == [{"inputs": [text for _, text in rows]}]
+    assert read_text(file.getvalue(), encoding, "text/csv") == [{"inputs": [text for _, text in rows]}]
 
 
 @given(st.lists(texts.filter(lambda text: "\n" not in text) | st.just(""), min_size=1, max_size=6))
@@ -56,19 +61,19 @@ def test_a_batch_job_reads_one_input_for_each_line(lines):
 def test_json_lines_are_read_back(records, line_end, encoding, content_type, has_blanks):
     records = [{"inputs": record} for record in records]
     text = (line_end * (1 + has_blanks)).join(json.dumps(record, ensure_ascii=False) for record in records)
-    assert read(text.encode(encoding), content_type) == records
+    assert read_text(text, encoding, content_type) == records
 
 
 @given(st.lists(texts.filter(lambda text: "\n" not in text), min_size=1, max_size=5), line_ends, encodings)
 def test_text_is_one_input_or_one_for_each_line(lines, line_end, encoding):
     text = line_end.join(lines)
-    assert read(text.encode(encoding), "text/plain") == [{"inputs": text}]
-    assert read(text.encode(encoding), "text/plain", text_lines=True) == [{"inputs": line} for line in lines]
+    assert read_text(text, encoding, "text/plain") == [{"inputs": text}]
+    assert read_text(text, encoding, "text/plain", text_lines=True) == [{"inputs": line} for line in lines]
 
 
 @given(values, encodings)
 def test_indented_json_is_one_record(value, encoding):
-    assert read(json.dumps({"inputs": value}, indent=2).encode(encoding), "application/json") == [{"inputs": value}]
+    assert read_text(json.dumps({"inputs": value}, indent=2), encoding, "application/json") == [{"inputs": value}]
 
 
 @given(
@@ -108,3 +113,41 @@ def test_a_refusal_lists_what_would_work():
 def test_a_code_fence_is_not_taken_for_data():
     with pytest.raises(InferenceError, match="code fence"):
         read(b"```csv\ninputs\nhello\n```\n", "text/csv")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "wrong", "right"),
+    [
+        ("utf-16", "", "; charset=utf-16"),
+        ("utf-16-le", "", "; charset=utf-16"),
+        ("cp1252", "", "; charset=cp1252"),
+        ("utf-8-sig", "; charset=iso-8859-1", '; Charset="UTF-8"'),
+    ],
+)
+def test_text_in_another_charset_is_refused_until_that_is_named(encoding, wrong, right):
+    body = "text\né\n".encode(encoding)
+    with pytest.raises(InferenceError, match="name the charset in the Content-Type"):
+        read(body, "text/csv" + wrong)
+    assert read(body, "text/csv" + right) == [{"inputs": ["é"]}]
+
+
+@pytest.mark.parametrize(
+    ("accept", "expected"),
+    [
+        ("text/csv, application/json", "text/csv"),
+        ("*/*, application/x-ndjson", "application/x-ndjson"),
+        ("text/*, */*", "text/csv"),
+        ("text/html, image/gif, *; q=.2", "application/json"),
+        ('json, application/json; a="b,c"; q=0.1, text/csv; q=0.2', "text/csv"),
+        ("", "application/json"),
+    ],
+)
+def test_the_clients_order_and_spelling_count(accept, expected):
+    assert negotiate(accept, OFFERED).name == expected
+
+
+def test_a_hook_gets_and_gives_parameters_as_they_were_sent():
+    assert MediaType.parse("Multipart/Mixed; Charset=utf-8; boundary=A=b").without("charset") == (
+        "multipart/mixed; boundary=A=b"
+    )
+    assert first_choice('*/*, a/b;q=0.1, video/mp4; codecs="a, b"; q=0.5', "") == 'video/mp4; codecs="a, b"'

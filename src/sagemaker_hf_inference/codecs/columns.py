@@ -1,9 +1,9 @@
-"""Match the names of a table's columns, and keep a script from overlooking those that it was not given."""
+"""A table's columns as a script sees them: under each name that it may ask for, or refused if it is not given them."""
 
 import ast
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -72,12 +72,14 @@ class ScriptColumns:
     A preprocess_fn parses the request itself, so no dict of ours could match the names as it asks for them.
     """
 
-    def __init__(self, names: Sequence[str], sources: Iterable[bytes]) -> None:
+    def __init__(self, titles: dict[str, str], sources: Iterable[bytes]) -> None:
+        """`titles` has each column's name as written, by its key in a record."""
+        names = {key: title.strip() for key, title in titles.items() if title.strip()}
         asked = defaultdict(set)
         for word in {word for source in sources for word in _keys_in(source)}:
             asked[loose_name(word)].add(word)
         alike = defaultdict(list)
-        for name in names:
+        for name in names.values():
             alike[loose_name(name)].append(name)
         for loose, group in alike.items():
             if len(group) > 1 and (unclear := sorted(word for word in asked[loose] if group.count(word) != 1)):
@@ -85,12 +87,13 @@ class ScriptColumns:
                     f"The script may read {unclear[0]!r}, which could be the column {group[0]!r} or {group[1]!r}. "
                     "Rename one of them. If the script reads no column but the input, add --no-columns."
                 )
-        self._spellings = {name: [normal_name(name), *sorted(asked[loose_name(name)])] for name in names}
+        self._spellings = {key: [normal_name(key), *sorted(asked[loose_name(key)])] for key in names}
 
     def added_to(self, request: Any, record: dict[str, Any]) -> Any:
         if not isinstance(request, dict):
             return request
-        columns = {key: value for name, value in record.items() for key in self._spellings.get(name, ())} | record
+        named = {key: value for key, value in record.items() if key in self._spellings}
+        columns = {spelling: value for key, value in named.items() for spelling in self._spellings[key]} | named
         # In a table, the parameters can only be JSON in a cell, and a row that has none has an empty cell.
         if parameters := columns.pop("parameters", None):
             with suppress(ValueError, TypeError, RecursionError):

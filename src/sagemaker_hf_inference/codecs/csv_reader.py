@@ -1,6 +1,9 @@
-"""Read the inputs in a CSV, as people and spreadsheets save it."""
+"""Read the inputs in a CSV, as people and spreadsheets save it.
 
-import functools
+Most of this is about finding the delimiter and the header. Where a line could be either the header or a row of data,
+the file is refused, with the reason.
+"""
+
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +11,7 @@ from itertools import islice
 from statistics import median_low
 
 from sagemaker_hf_inference.codecs.columns import normal_name
-from sagemaker_hf_inference.codecs.csv_rows import is_blank, lines_of, split_rows, whole_lines, width_of
+from sagemaker_hf_inference.codecs.csv_rows import lines_of, split_rows, whole_lines, width_of
 from sagemaker_hf_inference.codecs.text import check_line_count
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
@@ -20,61 +23,11 @@ Input = str | dict[str, str]
 TEXT_COLUMNS = ("inputs", "text", "sentence")
 ANY_TASK_FIELDS: tuple[Fields, ...] = (("question", "context"), ("text", "text_pair"))
 
-
-@dataclass
-class Table:
-    inputs: list[Input]
-    header: "Header"
-
-
-def read_csv(text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> Table:
-    check_line_count(text, settings)
-    Limit.VALUES.check(max(map(text.count, NAMED_DELIMITERS if "sep=" in text[:5].lower() else DELIMITERS)), settings)
-    header = find_header(text, wanted_columns(settings, task_fields), settings)
-    inputs = [value for value, _ in islice(read_rows(lines_of(text), header, settings), settings.max_inputs + 1)]
-    Limit.INPUTS.check(len(inputs), settings)
-    if not inputs and not settings.batch_job:
-        raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
-    return Table(inputs, header)
-
-
-def wanted_columns(settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> "Wanted":
-    if settings.csv_column:
-        return [(normal_name(settings.csv_column),)]
-    return [*task_fields, *((name,) for name in TEXT_COLUMNS)]
-
-
-def read_rows(lines: Iterable[str], header: "Header", settings: Settings) -> Iterator[tuple[Input, list[str]]]:
-    """Each input, with all the cells of its row."""
-    width, limit, is_one_column = max(width_of(header.names), 1), settings.max_request_bytes, len(header.names) < 2
-    # What is above the header has been read already, and a quote in a title is no fault.
-    skipped = max(header.line - 1, 0)
-    lines = ("\n" if number < skipped else line for number, line in enumerate(lines))
-    for line, cells in whole_lines(lines, limit) if is_one_column else split_rows(lines, header.delimiter, limit):
-        blank = not cells if is_one_column else is_blank(cells)  # writers put "" for an empty text in one column
-        if line > header.line and (settings.batch_job or not blank):
-            values = {name: "" if blank else _cell(line, cells, header, name, width) for name in header.columns}
-            yield values if len(values) > 1 else values.popitem()[1], cells
-
-
-def _cell(line: int, cells: list[str], header: "Header", name: str, width: int) -> str:
-    if width_of(cells) > width or header.columns[name] >= len(cells):
-        raise InferenceError(
-            f"Line {line} of the CSV has {len(cells)} columns, but the header has {width}. Give each row all columns "
-            f"and each column a name, and put double quotes around any text with {header.delimiter!r} in it."
-        )
-    return cells[header.columns[name]]
-
-
-Wanted = Sequence[tuple[str, ...]]  # the sets of columns that can be an input, the best first
-
-DELIMITERS = (",", ";", "\t")
-NAMED_DELIMITERS = ",;\t|:^~"  # on a first line such as "sep=|", which Excel reads and writes
-
+_DELIMITERS = ",;\t"
+_DELIMITER_LINE = re.compile(r'"?sep=([,;\t|:^~])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)  # as Excel reads and writes
+_NUMBER = re.compile(r"\s*[+-]?\d[\d.,:/ -]*")  # or a date
 _SEARCH_ROWS = 25
 _MAX_ADJOINING_TITLES = 2  # a title and a subtitle
-_DELIMITER_LINE = re.compile(rf'"?sep=([{NAMED_DELIMITERS}])"?[,;\t]*(?=[\r\n])', re.IGNORECASE)
-_NUMBER = re.compile(r"\s*[+-]?\d[\d.,:/ -]*")  # or a date
 
 
 @dataclass
@@ -82,8 +35,69 @@ class Header:
     line: int  # the last one above the data
     delimiter: str
     names: list[str]
-    columns: dict[str, int]  # the ones that we read
+    columns: dict[str, int]  # the ones that we read, each with its index
     is_in_text: bool = False
+
+    @property
+    def starts_with_number(self) -> bool:
+        """Whether its first name looks like a row's id or date."""
+        return 0 not in self.columns.values() and bool(_NUMBER.fullmatch(self.names[0]))
+
+    def input_in(self, cells: list[str]) -> Input:
+        values = {name: cells[index] if index < len(cells) else "" for name, index in self.columns.items()}
+        return values if len(values) > 1 else values.popitem()[1]
+
+
+def read_csv(
+    text: str, settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS
+) -> tuple[Header, list[Input]]:
+    check_line_count(text, settings)
+    named = _DELIMITER_LINE.match(text)
+    Limit.VALUES.check(max(map(text.count, _DELIMITERS + (named[1] if named else ""))), settings)
+    header = find_header(text, wanted_columns(settings, task_fields), settings)
+    inputs = list(map(header.input_in, islice(read_rows(lines_of(text), header, settings), settings.max_inputs + 1)))
+    Limit.INPUTS.check(len(inputs), settings)
+    if not inputs and not settings.batch_job:
+        raise InferenceError("The CSV has no rows of data. Put one input on each line below the header.")
+    return header, inputs
+
+
+def wanted_columns(settings: Settings, task_fields: Sequence[Fields] = ANY_TASK_FIELDS) -> list[Fields]:
+    """The sets of columns that can be an input, the best first."""
+    if settings.csv_column:
+        return [(normal_name(settings.csv_column),)]
+    return [*task_fields, *((name,) for name in TEXT_COLUMNS)]
+
+
+def read_rows(lines: Iterable[str], header: Header, settings: Settings) -> Iterator[list[str]]:
+    """The cells of each row below the header. Only a batch job keeps blank rows, as it pairs answers by position."""
+    width, limit, is_one_column = max(width_of(header.names), 1), settings.max_request_bytes, len(header.names) < 2
+    needed = max(header.columns.values()) + 1
+    lines = ("\n" if number < header.line else line for number, line in enumerate(lines, 1))  # a title may have a quote
+    for line, cells in whole_lines(lines, limit) if is_one_column else split_rows(lines, header.delimiter, limit):
+        is_blank = not (cells if is_one_column else width_of(cells))  # in one column, "" is an empty text
+        if line <= header.line or (is_blank and not settings.batch_job):
+            continue
+        if not is_blank and (len(cells) < needed or width_of(cells) > width):
+            raise InferenceError(
+                f"Line {line} of the CSV has {len(cells)} columns, but the header has {width}. Give each row all "
+                f"columns and each column a name, and put double quotes around any text that has {header.delimiter!r}."
+            )
+        yield [] if is_blank else cells
+
+
+def find_header(text: str, wanted: list[Fields], settings: Settings, delimiters: str = _DELIMITERS) -> Header:
+    """The header in the text, or else that of the settings, or else that of one column with no name."""
+    # A chunk of a batch job may start anywhere in the file, so its first line may be any text.
+    if not settings.batch_job and re.match(r"\s*```\w*[\r\n]", text):
+        raise InferenceError("The CSV is wrapped in a Markdown code fence. Remove the lines with ``` on them.")
+    if named := None if settings.batch_job else _DELIMITER_LINE.match(text):
+        delimiters, text = named[1], text[named.end() :]
+    search = _HeaderSearch(text, wanted, settings, delimiters)
+    header = search.own_or_supplied(settings.csv_header) if settings.csv_header else search.own_or_none()
+    if repeated := [field for field in header.columns if _normal(header.names).count(field) > 1]:
+        raise InferenceError(f"The CSV has several columns named {repeated[0]!r}. Rename all but one.")
+    return replace(header, line=max(header.line, bool(named)))
 
 
 @dataclass
@@ -94,173 +108,151 @@ class _Row:
     width: int  # up to its last filled cell
     filled: int
 
-
-def find_header(text: str, wanted: Wanted, settings: Settings, delimiters: Sequence[str] = DELIMITERS) -> Header:
-    """The header in the text, or else that of the settings, or else that of one column with no name."""
-    if not settings.batch_job and re.match(r"\s*```\w*[\r\n]", text):
-        raise InferenceError("The CSV is wrapped in a Markdown code fence. Remove the lines with ``` on them.")
-    if named := None if settings.batch_job else _DELIMITER_LINE.match(text):
-        delimiters, text = (named[1],), text[named.end() :]
-    heads = _heads(text, delimiters)
-    # A chunk of a batch job may start anywhere in the file, so nothing in it can be taken for a title.
-    depth = 1 if settings.batch_job or settings.csv_header else _SEARCH_ROWS
-    candidates = [
-        (position, Header(row.line, delimiter, row.cells, columns, is_in_text=True))
-        for delimiter, rows in heads.items()
-        for position, row in enumerate(rows[:depth])
-        if (columns := _match(row.cells, wanted)) and (row.line == 1 or not settings.batch_job)
-    ]
-    candidates.sort(key=lambda found: (found[1].line, -len(found[1].names)))
-    if settings.csv_header:
-        header = _own_or_supplied(candidates[0][1] if candidates else None, settings.csv_header, wanted, settings)
-    else:
-        header = _chosen(candidates, heads, text, wanted, settings)
-    names = _names(header.names)
-    if repeated := [field for field in header.columns if names.count(field) > 1]:
-        raise InferenceError(f"The CSV has several columns named {repeated[0]!r}. Rename all but one.")
-    return replace(header, line=max(header.line, bool(named)))
+    @property
+    def is_comment(self) -> bool:
+        return self.cells[0].startswith("#")
 
 
-def _heads(text: str, delimiters: Sequence[str]) -> dict[str, list[_Row]]:
-    """The first rows under each delimiter. Those that the text lacks share one reading, which may pass many blanks."""
-    absent = [one for one in delimiters if one not in text]
-    read = functools.cache(lambda one: list(islice(_filled_rows(text, one), 2 * _SEARCH_ROWS)))
-    return {one: read(absent[0] if one in absent else one) for one in delimiters}
+@dataclass
+class _Candidate:
+    """A row that names the input's column, with the filled rows around it."""
 
+    header: Header
+    above: list[_Row]
+    row: _Row
+    below: list[_Row]
 
-def _filled_rows(text: str, delimiter: str) -> Iterator[_Row]:
-    follows_blank = False
-    for line, cells in split_rows(lines_of(text), delimiter, strict=False):
-        if filled := sum(map(bool, map(str.strip, cells))):
-            yield _Row(line, cells, follows_blank, width_of(cells), filled)
-        follows_blank = not filled
+    @property
+    def usual_length(self) -> int:
+        return median_low([len(row.cells) for row in self.below] or [0])
 
+    def is_title(self, row: _Row) -> bool:
+        """Whether a row above cannot be a row of this table, or its header.
 
-def _chosen(
-    candidates: list[tuple[int, Header]], heads: dict[str, list[_Row]], text: str, wanted: Wanted, settings: Settings
-) -> Header:
-    """The first candidate that has only titles above it. Without one, the text must be a single column."""
-    doubts = []
-    for position, header in candidates:
-        rows = heads[header.delimiter]
-        if _starts_with_number(header):
-            if not position:
-                doubts.append(f"If line {header.line} is the header, give its first column a name that is no number.")
-        elif not position or (
-            _are_titles(rows, position, header) and not _has_other_delimiter(heads, header.delimiter)
-        ):
-            return header
-        elif _may_be_header(rows, position, is_named=bool(settings.csv_column) or "inputs" in header.columns):
-            doubts.append(f"If line {header.line} is the header, remove the lines above it, which could be rows.")
-    if reason := _why_not_one_column(text, list(heads), settings):
-        advice = [_advice(wanted), *doubts[:1], "If the CSV cannot have a header, give one in SAGEMAKER_HF_CSV_HEADER."]
-        raise InferenceError(" ".join([reason, *advice]))
-    if doubts:
-        raise InferenceError(
-            f"It is not clear where the CSV's header is. {doubts[0]} "
-            f"If each line is a text, add the header {settings.csv_column or 'inputs'!r} as line 1."
-        )
-    if settings.csv_column and not settings.batch_job:
-        raise InferenceError(f"The CSV has no column {settings.csv_column!r}, which SAGEMAKER_HF_CSV_COLUMN names.")
-    return Header(0, ",", [], {"inputs": 0})
-
-
-def _are_titles(rows: list[_Row], position: int, found: Header) -> bool:
-    """Whether no row above this one can be a row of its table, or the header of that table.
-
-    Each must be narrower than it, and have two of three signs: a single cell, fewer cells than the usual row below,
-    and a blank row or a # that sets it apart.
-    """
-    above, header, below = rows[:position], rows[position], rows[position + 1 :]
-    length = median_low([len(row.cells) for row in below] or [0])
-    width = median_low([row.width for row in below] or [0])
-
-    def is_title(row: _Row) -> bool:
-        is_short = len(row.cells) < length or row.width < width
-        if header.follows_blank or _is_comment(row):
+        It must be narrower than the header, and have two of three signs: a single cell, fewer cells than the usual row
+        below, and a blank row or a # that sets it apart.
+        """
+        if self.usual_length < 2 or row.width >= self.row.width:
+            return False
+        is_short = len(row.cells) < self.usual_length or row.width < median_low(one.width for one in self.below)
+        if self.row.follows_blank or row.is_comment:
             return row.filled == 1 or is_short
-        # Many lone cells in the input's column are rather texts whose other columns are empty.
-        is_among_texts = row.width - 1 in found.columns.values() and position > _MAX_ADJOINING_TITLES
+        # Many single cells in the input's column are rather texts whose other columns are empty.
+        is_among_texts = row.width - 1 in self.header.columns.values() and len(self.above) > _MAX_ADJOINING_TITLES
         return row.filled == 1 and is_short and not is_among_texts
 
-    return length > 1 and all(row.width < header.width and is_title(row) for row in above)
+    def may_be_header(self, *, is_named: bool) -> bool:
+        """Whether it is in doubt, below rows that are no titles. "text" on a line among other texts is just a text."""
+        if self.row.width > 1:
+            return self.usual_length > 1
+        is_set_apart = self.row.follows_blank or all(row.is_comment for row in self.above)
+        return is_named or is_set_apart or "inputs" in self.header.columns
 
 
-def _is_comment(row: _Row) -> bool:
-    return row.cells[0].startswith("#")
+class _HeaderSearch:
+    """The first rows of a text as each delimiter would split them."""
 
+    def __init__(self, text: str, wanted: list[Fields], settings: Settings, delimiters: str) -> None:
+        self._text, self._wanted, self._settings = text, wanted, settings
+        possible = [one for one in delimiters if one in text or one == delimiters[0]]
+        self._heads = {one: list(islice(self._filled_rows(one), 2 * _SEARCH_ROWS)) for one in possible}
 
-def _has_other_delimiter(heads: dict[str, list[_Row]], delimiter: str) -> bool:
-    """Whether another delimiter parts every row alike, so that the first is no title but a row like the others."""
-    lengths = ({len(row.cells) for row in rows} for other, rows in heads.items() if other != delimiter)
-    return any(len(found) == 1 and found != {1} for found in lengths)
+    def own_or_none(self) -> Header:
+        """The first candidate that has only titles above it. Without one, the text must be a single column."""
+        column, doubts = self._settings.csv_column, []
+        for found in self._candidates():
+            header, line = found.header, found.header.line
+            if header.starts_with_number:
+                if not found.above:
+                    doubts.append(f"If line {line} is the header, give its first column a name that is no number.")
+            elif not found.above or (all(map(found.is_title, found.above)) and not self._has_other(header.delimiter)):
+                return header
+            elif found.may_be_header(is_named=bool(column)):
+                doubts.append(f"If line {line} is the header, remove the lines above it, which could be rows.")
+        if row := next(filter(None, map(self._row_of_several_columns, self._heads)), None):
+            # An error may quote what looks like names of columns, but never the data.
+            are_names = all(len(cell) <= 30 and len(cell.split()) <= 3 for cell in row.cells)
+            shown = f": {_quoted(row.cells)}" if are_names else ""
+            reason = f"The CSV has no known header, and line {row.line} has {len(row.cells)} columns{shown}."
+            last_resort = "If the CSV cannot have a header, give one in SAGEMAKER_HF_CSV_HEADER."
+            raise InferenceError(" ".join([reason, self._advice(), *doubts[:1], last_resort]))
+        if doubts:
+            raise InferenceError(
+                f"It is not clear where the CSV's header is. {doubts[0]} "
+                f"If each line is a text, add the header {column or 'inputs'!r} as line 1."
+            )
+        if column and not self._settings.batch_job:
+            raise InferenceError(f"The CSV has no column {column!r}, which SAGEMAKER_HF_CSV_COLUMN names.")
+        return Header(0, ",", [], {"inputs": 0})
 
-
-def _may_be_header(rows: list[_Row], position: int, *, is_named: bool) -> bool:
-    """Whether a row with a column's name in it is in doubt. "text" on a line among other texts is just a text."""
-    if rows[position].width == 1:
-        return is_named or rows[position].follows_blank or all(map(_is_comment, rows[:position]))
-    return median_low([len(row.cells) for row in rows[position + 1 :]] or [0]) > 1
-
-
-def _starts_with_number(header: Header) -> bool:
-    return 0 not in header.columns.values() and bool(_NUMBER.fullmatch(header.names[0]))
-
-
-def _own_or_supplied(own: Header | None, setting: str, wanted: Wanted, settings: Settings) -> Header:
-    """The first row if it cannot be a row under the header in the settings, and else that header."""
-    delimiter = max(DELIMITERS, key=setting.count)
-    names = next(split_rows(lines_of(setting), delimiter))[1]
-    columns = _match(names, wanted)
-    if own and _names(own.names) == _names(names):
-        return own
-    if own and not settings.batch_job and not _starts_with_number(own):
-        shared = set(_names(own.names)) & set(_names(names)) - {""}
-        if not columns or len(shared) > 1 or not max(columns.values()) < width_of(own.names) <= width_of(names):
+    def own_or_supplied(self, supplied: str) -> Header:
+        """The first row if it cannot be a row under the header in the settings, and else that header."""
+        delimiter = max(_DELIMITERS, key=supplied.count)
+        _, names = next(split_rows(lines_of(supplied), delimiter))
+        columns = self._columns_in(names)
+        own = next((found.header for found in self._candidates() if not found.above), None)
+        if own and _normal(own.names) == _normal(names):
             return own
-        raise InferenceError(
-            f"Line {own.line} of the CSV could be its header, or a row under SAGEMAKER_HF_CSV_HEADER. "
-            f"Start the CSV with the header {setting!r}, in place of that line or above it."
-        )
-    if not columns:
-        raise InferenceError(f"SAGEMAKER_HF_CSV_HEADER names {_quoted(names)}. {_advice(wanted)}")
-    return Header(0, delimiter, names, columns)
+        if own and not self._settings.batch_job and not own.starts_with_number:
+            shared = set(_normal(own.names)) & set(_normal(names)) - {""}
+            if not columns or len(shared) > 1 or not max(columns.values()) < width_of(own.names) <= width_of(names):
+                return own
+            raise InferenceError(
+                f"Line {own.line} of the CSV could be its header, or a row under SAGEMAKER_HF_CSV_HEADER. "
+                f"Start the CSV with the header {supplied!r}, in place of that line or above it."
+            )
+        if not columns:
+            raise InferenceError(f"SAGEMAKER_HF_CSV_HEADER names {_quoted(names)}. {self._advice()}")
+        return Header(0, delimiter, names, columns)
+
+    def _candidates(self) -> list[_Candidate]:
+        """The highest first, and then the widest. Nothing in a chunk of a batch job can be taken for a title."""
+        found = [
+            _Candidate(Header(row.line, delimiter, row.cells, columns, True), rows[:index], row, rows[index + 1 :])
+            for delimiter, rows in self._heads.items()
+            for index, row in enumerate(rows[:_SEARCH_ROWS])
+            if (row.line == 1 or not self._settings.batch_job) and (columns := self._columns_in(row.cells))
+        ]
+        return sorted(found, key=lambda one: (one.row.line, -len(one.row.cells)))
+
+    def _columns_in(self, cells: list[str]) -> dict[str, int]:
+        names = _normal(cells)
+        fields = next((fields for fields in self._wanted if all(field in names for field in fields)), ())
+        return {field: names.index(field) for field in fields}
+
+    def _filled_rows(self, delimiter: str) -> Iterator[_Row]:
+        follows_blank = False
+        for line, cells in split_rows(lines_of(self._text), delimiter, strict=False):
+            if width := width_of(cells):
+                yield _Row(line, cells, follows_blank, width, sum(map(bool, map(str.strip, cells))))
+            follows_blank = not width
+
+    def _has_other(self, delimiter: str) -> bool:
+        """Whether another delimiter splits every row alike, so that the first is no title but a row like the rest."""
+        lengths = ({len(row.cells) for row in rows} for other, rows in self._heads.items() if other != delimiter)
+        return any(len(found) == 1 and found != {1} for found in lengths)
+
+    def _row_of_several_columns(self, delimiter: str) -> _Row | None:
+        """A row which shows that the text is not a single column."""
+        if delimiter not in self._text:
+            return None
+        rows = list(islice(self._filled_rows(delimiter), self._settings.max_inputs))
+        starts = {line for line, _ in islice(whole_lines(lines_of(self._text)), rows[-1].line if rows else 0)}
+        wide = [row for row in rows if len(row.cells) > 1 and row.line in starts]  # and so not inside a quoted cell
+        # Writers quote a comma in a text but not a semicolon or a tab, so those must split most rows to count.
+        is_prose = delimiter == ";" and len(rows) == 1 and "; " in self._text
+        if wide and (delimiter == "," or (2 * len(wide) > len(rows) and not is_prose)):
+            return next((row for row in wide if row.width > 1), wide[0])
+        return None
+
+    def _advice(self) -> str:
+        choices = " or ".join(repr(",".join(fields)) for fields in self._wanted)
+        return f"The header must name {choices}; SAGEMAKER_HF_CSV_COLUMN picks another column."
 
 
-def _why_not_one_column(text: str, delimiters: Sequence[str], settings: Settings) -> str | None:
-    for delimiter in (one for one in delimiters if one in text):
-        rows = list(islice(_filled_rows(text, delimiter), settings.max_inputs))
-        starts = {line for line, _ in islice(whole_lines(lines_of(text)), rows[-1].line if rows else 0)}
-        # A line that is one quoted cell is one column under any delimiter.
-        wide = [row for row in rows if len(row.cells) > 1 and row.line in starts]
-        # Writers quote a comma in a text but not a semicolon or a tab, so those must part most rows to count.
-        prose = delimiter == ";" and len(rows) == 1 and "; " in text
-        if wide and (delimiter == "," or (2 * len(wide) > len(rows) and not prose)):
-            row = next((row for row in wide if row.width > 1), wide[0])
-            found = f": {_quoted(row.cells)}" if all(map(_could_be_name, row.cells)) else ""
-            return f"The CSV has no known header, and line {row.line} has {len(row.cells)} columns{found}."
-    return None
-
-
-def _match(cells: list[str], wanted: Wanted) -> dict[str, int] | None:
-    names = _names(cells)
-    found = (fields for fields in wanted if all(field in names for field in fields))
-    return next(({field: names.index(field) for field in fields} for fields in found), None)
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [normal_name(cell) for cell in cells]
-
-
-def _could_be_name(cell: str) -> bool:
-    """Whether a cell looks like a column's name. Errors may quote those, but never the data."""
-    return len(cell) <= 30 and len(cell.split()) <= 3
+def _normal(names: list[str]) -> list[str]:
+    return [normal_name(name) for name in names]
 
 
 def _quoted(names: list[str]) -> str:
     return ", ".join(repr(name) for name in names[:20])
-
-
-def _advice(wanted: Wanted) -> str:
-    choices = " or ".join(repr(",".join(fields)) for fields in wanted)
-    return f"The header must name {choices}; SAGEMAKER_HF_CSV_COLUMN picks another column."

@@ -58,10 +58,6 @@ def whole_lines(lines: Iterable[str], max_length: int = sys.maxsize) -> Iterator
         return put_back.popleft() if put_back else next(unread, "")
 
     while first := take():
-        if '"' not in first:
-            yield line, [first.rstrip("\r\n")] if first.strip() else []
-            line += 1
-            continue
         taken, length = [first], len(first)
         is_open = first.startswith('"') and first.count('"') % 2 == 1
         while is_open and (more := take()):
@@ -69,22 +65,21 @@ def whole_lines(lines: Iterable[str], max_length: int = sys.maxsize) -> Iterator
                 raise _stray_quote(line, "its cell never ends")
             taken.append(more)
             is_open = more.count('"') % 2 == 0
-        if quoted := _QUOTED_CELL.fullmatch("".join(taken)):
+        if quoted := '"' in first and _QUOTED_CELL.fullmatch("".join(taken)):
             yield line, [quoted[1].replace('""', '"')]
             line += len(taken)
         else:
-            put_back.extendleft(reversed(taken[1:]))
-            yield line, [first.rstrip("\r\n")]
+            put_back.extendleft(taken[:0:-1])
+            yield line, [first.rstrip("\r\n")] if first.strip() else []
             line += 1
 
 
 def width_of(cells: list[str]) -> int:
-    """The number of cells, less the empty ones that spreadsheets add on the right."""
-    return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
-
-
-def is_blank(cells: list[str]) -> bool:
-    return not any(map(str.strip, cells))
+    """The number of cells, less the empty ones that spreadsheets add on the right. A blank row has none."""
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 def _stray_quote(line: int, reason: str) -> InferenceError:

@@ -1,15 +1,21 @@
 """The default preprocessing: a body becomes one or several records."""
 
+import io
+import math
 import re
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from tokenize import TokenError
 from typing import Any
 
+import numpy as np
+from numpy.lib import format as npy
+
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.arrays import read_npy
 from sagemaker_hf_inference.codecs.columns import without_columns
-from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, read_csv
+from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, Header, read_csv
 from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.codecs.json_format import check_total_values, is_json_lines, read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
@@ -21,8 +27,7 @@ from sagemaker_hf_inference.core.settings import Settings
 _TEXTUAL = (media_types.JSON, media_types.JSON_LINES, media_types.CSV, media_types.TEXT)
 READABLE = (*_TEXTUAL, media_types.NPY, "image/*", "audio/*", "video/*")
 
-_JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{"]')
-
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*[\[{"]')
 
 Reader = Callable[[], Any]  # gives a record's value afresh each time, as a hook may have changed the last one
 
@@ -34,8 +39,7 @@ class Decoded:
     readers: list[Reader]
     line_numbers: Sequence[int] = ()  # of each record, where each line is one
     csv_rows: int | None = None
-    csv_has_header: bool = True
-    csv_columns: Sequence[str] = ()
+    csv_header: Header | None = None
 
     @property
     def is_lines(self) -> bool:
@@ -43,9 +47,10 @@ class Decoded:
 
     def for_script(self) -> "Decoded":
         """The same for a script's own prediction, which must not take a default beside a column that it asks for."""
-        if not self.csv_columns:
+        if not (header := self.csv_header):
             return self
-        return replace(self, readers=[lambda: without_columns(self.readers[0](), self.csv_columns)])
+        others = [name for index, name in enumerate(header.names) if name and index not in header.columns.values()]
+        return replace(self, readers=[lambda: without_columns(self.readers[0](), others)]) if others else self
 
 
 def read_blank_line() -> Any:
@@ -94,14 +99,8 @@ def decode(
         )
     text = decode_text(body, content_type.parameter("charset"))
     if kind == media_types.CSV:
-        table = read_csv(text, settings, task_fields)
-
-        def read_rows() -> Any:
-            return {"inputs": [row if isinstance(row, str) else dict(row) for row in table.inputs]}
-
-        rows, header = len(table.inputs), table.header
-        others = [name for index, name in enumerate(header.names) if name and index not in header.columns.values()]
-        return Decoded([read_rows], csv_rows=rows, csv_has_header=header.is_in_text, csv_columns=others)
+        header, rows = read_csv(text, settings, task_fields)
+        return Decoded([lambda: {"inputs": list(map(copy, rows))}], csv_rows=len(rows), csv_header=header)
     if kind == media_types.TEXT and settings.text_lines:
         check_line_count(text, settings)
         return _lines(text, settings, lambda line: {"inputs": line})
@@ -124,3 +123,21 @@ def _lines(text: str, settings: Settings, read: Callable[[str], Any]) -> Decoded
         raise InferenceError("The body has only blank lines. Send one request on each line.")
     readers: list[Reader] = [partial(read, line) if line.strip() else read_blank_line for _, line in lines]
     return Decoded(readers, [number for number, _ in lines])
+
+
+def read_npy(data: bytes) -> Any:
+    """An array, but never one of pickled objects: reading those runs code."""
+    file = io.BytesIO(data)
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects")
+        # NumPy would first ask for all the memory that the header claims.
+        if math.prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1) > len(data):
+            raise ValueError("it is shorter than its header says")
+        file.seek(0)
+        return np.load(file, allow_pickle=False)
+    except (ValueError, TypeError, LookupError, SyntaxError, TokenError, EOFError, RecursionError) as error:
+        reason = str(error).partition(":")[0].partition(";")[0]
+        raise InferenceError(f"The NPY body cannot be read: {reason}. Send numbers or texts by numpy.save.") from None

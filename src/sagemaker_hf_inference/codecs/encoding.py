@@ -1,16 +1,19 @@
 """The default postprocessing: predictions become a body of the type that the client accepts."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from sagemaker_hf_inference.codecs import audio, images, media_types
-from sagemaker_hf_inference.codecs.arrays import write_npy
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, dicts_in, write_csv
 from sagemaker_hf_inference.codecs.decoding import Decoded
 from sagemaker_hf_inference.codecs.events import TokenStream, write_events
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
 from sagemaker_hf_inference.core.coroutines import Future
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Piece
 from sagemaker_hf_inference.core.settings import Settings
 
@@ -24,7 +27,7 @@ def encode(
     only = None if request.is_lines else predictions[0]
     if isinstance(only, TokenStream):
         return only.tokens, media_types.EVENTS
-    chosen = negotiate(accept, [*WRITABLE, *_also_writable(only)])
+    chosen = negotiate(accept, WRITABLE + _also_writable(only))
     if chosen.kind not in WRITABLE:
         return _in_own_format(only, chosen.kind), chosen.name
     if chosen.kind == media_types.CSV:
@@ -66,8 +69,8 @@ def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
         dicts = [as_one_dict(answer) for answer in answers]
     else:
         dicts = [row for prediction in predictions for row in dicts_in(prediction)]
-    header = request.csv_has_header or not settings.batch_job
-    return write_csv(dicts, settings, header=header)
+    is_later_chunk = settings.batch_job and request.csv_header and not request.csv_header.is_in_text
+    return write_csv(dicts, settings, header=not is_later_chunk)
 
 
 def _by_line(predictions: list[Any], request: Decoded) -> list[Any]:
@@ -76,3 +79,15 @@ def _by_line(predictions: list[Any], request: Decoded) -> list[Any]:
     if isinstance(whole, dict) and whole.keys() == {"embeddings"} and request.csv_rows is not None:
         return [{"embeddings": vector} for vector in whole["embeddings"]]
     return whole if isinstance(whole, list) and len(whole) == request.csv_rows else predictions
+
+
+def write_npy(prediction: Any) -> bytes:
+    if isinstance(prediction, dict) and len(prediction) == 1:  # such as {"embeddings": ...}
+        (prediction,) = prediction.values()
+    buffer = io.BytesIO()
+    try:
+        array = np.asarray(prediction.detach().cpu() if hasattr(prediction, "detach") else prediction)
+        np.save(buffer, array, allow_pickle=False)
+    except ValueError:
+        raise InferenceError("This answer is no array of numbers or texts. Accept application/json.", 406) from None
+    return buffer.getvalue()

@@ -1,23 +1,25 @@
-"""Read HTML forms, multipart and URL-encoded."""
+"""Undo what HTTP wraps around a body: an HTML form, or compression."""
 
-import binascii
+import math
 import re
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BytesIO
+from typing import cast
 from urllib.parse import unquote_to_bytes
 
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart import FormParser, multipart
 
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
 
-_TRANSFER_DECODERS: dict[bytes, Callable[..., bytes]] = {
-    b"base64": binascii.a2b_base64,
-    b"quoted-printable": binascii.a2b_qp,
-}
+ENCODINGS = ("gzip", "x-gzip", "deflate")
+
+# zlib copies whatever it was given beyond a member's end, so it gets little at first and more as the member goes on.
+_FIRST_PIECE, _MAX_PIECE = 256, 2**20
 _WHOLE_ESCAPES = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
 
 
@@ -27,80 +29,37 @@ class Field:
     content_type: str
 
 
-@dataclass
-class _Part:
-    headers: dict[bytes, bytes] = field(default_factory=dict)
-    content: bytearray = field(default_factory=bytearray)
-
-
 def read_multipart(body: bytes, content_type: MediaType, settings: Settings) -> dict[str, Field]:
-    """A form's fields by name. A form that is cut short, or has a name twice, is refused.
+    """A form's fields by name. Only a name that ends in [] may be repeated, and its values are joined by commas."""
+    parts: list[multipart.Field | multipart.File] = []
+    ends: list[bool] = []
 
-    A name that ends in [] may be repeated, and its values are joined by commas.
-    """
-    has_bare_line_ends = b"\r\n" not in body  # as a form written by hand does
-    fields: dict[str, Field] = {}
-    try:
-        boundary = content_type.parameter("boundary") or ""
-        for part in _parts(body.replace(b"\n", b"\r\n") if has_bare_line_ends else body, boundary, settings):
-            disposition = parse_options_header(part.headers.get(b"content-disposition"))[1]
-            name = disposition.get(b"name", b"").decode(errors="replace")
-            if name in fields and not name.endswith("[]"):
-                raise ValueError("two fields have the same name")
-            content = part.content.replace(b"\r\n", b"\n") if has_bare_line_ends else part.content
-            decode = _TRANSFER_DECODERS.get(part.headers.get(b"content-transfer-encoding", b"").lower(), bytes)
-            earlier = fields[name].content + b"," if name in fields else b""
-            fields[name] = Field(earlier + decode(content), part.headers.get(b"content-type", b"").decode("latin-1"))
-    except ValueError:  # the parser's errors are of this kind, and may quote the body
-        raise InferenceError(
-            "The form cannot be read: it is cut short, lacks its boundary, or has a name twice. "
-            "Send one field named data, or the body as it is."
-        ) from None
-    return fields
-
-
-def _parts(body: bytes, boundary: str, settings: Settings) -> list[_Part]:
-    parts: list[_Part] = []
-    name, value, has_ended = bytearray(), bytearray(), False
-
-    def begin_part() -> None:
-        parts.append(_Part())
+    def add(part: multipart.Field | multipart.File) -> None:
+        parts.append(part)
         Limit.FORM_FIELDS.check(len(parts), settings)
 
-    def end_header() -> None:
-        parts[-1].headers[bytes(name).lower()] = bytes(value).strip()
-        del name[:], value[:]
-
-    def end_form() -> None:
-        nonlocal has_ended
-        has_ended = True
-
-    parser = MultipartParser(
-        boundary,
-        {
-            "on_part_begin": begin_part,
-            "on_header_field": lambda data, start, end: name.extend(data[start:end]),
-            "on_header_value": lambda data, start, end: value.extend(data[start:end]),
-            "on_header_end": end_header,
-            "on_part_data": lambda data, start, end: parts[-1].content.extend(data[start:end]),
-            "on_end": end_form,
-        },
-    )
-    parser.write(body)
-    if not (boundary and parts and has_ended):
-        raise ValueError("the form is not whole")
-    return parts
+    boundary, in_memory = content_type.parameter("boundary") or None, {"MAX_MEMORY_FILE_SIZE": math.inf}
+    with suppress(ValueError):  # the parser's errors are of this kind, and may quote the body
+        FormParser("multipart/form-data", add, add, lambda: ends.append(True), boundary, config=in_memory).write(body)
+    if not (parts and ends):
+        raise InferenceError(
+            "The form cannot be read: it is cut short, or lacks its boundary or a field's name. Write it with CRLF "
+            "line ends and no Content-Transfer-Encoding, as `curl -F data=@FILE` does, or send the file as the body."
+        )
+    fields: dict[str, Field] = {}
+    for part in parts:
+        name = (part.field_name or b"").decode(errors="replace")
+        if name in fields and not name.endswith("[]"):
+            raise InferenceError("The form has a name twice. Send one field named data, or the file as the body.")
+        content = part.value or b"" if isinstance(part, multipart.Field) else cast(BytesIO, part.file_object).getvalue()
+        earlier = fields[name].content + b"," if name in fields else b""
+        fields[name] = Field(earlier + content, part.content_type or "")
+    return fields
 
 
 def read_url_encoded(value: bytes) -> bytes:
     """Undo a field's escapes, in pieces, since the standard function makes an object of each."""
     return b"".join(unquote_to_bytes(piece[0].replace(b"+", b" ")) for piece in _WHOLE_ESCAPES.finditer(value))
-
-
-ENCODINGS = ("gzip", "x-gzip", "deflate")
-
-# zlib copies whatever it was given beyond a member's end, so it gets little at first and more as the member goes on.
-_FIRST_PIECE, _MAX_PIECE = 256, 2**20
 
 
 def expand(data: bytes, max_bytes: int, settings: Settings) -> bytes | None:

@@ -1,10 +1,12 @@
-"""Parse Content-Type and Accept headers, and choose the type of an answer."""
+"""Media types: parse Content-Type and Accept headers, choose the type of an answer, and tell that of a file."""
 
 import mimetypes
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+
+import mimeparse
 
 from sagemaker_hf_inference.core.errors import InferenceError
 
@@ -42,17 +44,21 @@ _BY_ENDING = {
     ".ogg": "audio/ogg",
     ".m4a": "audio/mp4",
 }
+_MAX_LENGTH = 1024  # of a type with its parameters, as SageMaker allows. mimeparse takes quadratic time.
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')  # a comma may stand inside quotes
 
 
 @dataclass(frozen=True)
 class MediaType:
     name: str  # in lower case, as the client spelled it
-    parameters: tuple[str, ...] = ()  # each "key=value", as sent
+    parameters: str = ""  # as sent, from the first semicolon on
 
-    @classmethod
-    def parse(cls, header: str) -> "MediaType":
-        name, _, rest = header.partition(";")
-        return cls(name.strip().lower(), tuple(_split(rest, ";")))
+    @staticmethod
+    @lru_cache
+    def parse(header: str) -> "MediaType":
+        name, semicolon, rest = header.partition(";")
+        return MediaType(name.strip().lower(), semicolon + rest.rstrip())
 
     @property
     def kind(self) -> str:
@@ -60,56 +66,44 @@ class MediaType:
         return JSON if self.name.endswith("+json") else _SPELLINGS.get(self.name, self.name)
 
     def parameter(self, key: str) -> str | None:
-        values = (item.partition("=")[2].strip().strip("\"'") for item in self.parameters if _key(item) == key)
-        return next(values, None)
+        return _parsed(self.parameters).get(key)
 
     def without(self, key: str) -> str:
-        return "; ".join([self.name, *(item for item in self.parameters if _key(item) != key)])
+        """The header, less one parameter."""
+        return self.name + re.sub(rf"(?i);\s*{key}\s*=[^;]*", "", self.parameters) if self.parameters else self.name
 
-    @property
-    def weight(self) -> float:
-        try:
-            weight = float(self.parameter("q") or 1)
-        except ValueError:
-            return 1.0
-        return weight if 0 <= weight <= 1 else 1.0
+
+@lru_cache
+def _parsed(parameters: str) -> dict[str, str]:
+    """The parameters by name. They always include a weight from 0 to 1, as "q"."""
+    return mimeparse.parse_media_range(ANY + parameters[:_MAX_LENGTH])[2]
+
+
+def _weighted_ranges(accept: str) -> list[tuple[MediaType, float]]:
+    ranges = [MediaType.parse(item) for item in _LIST_ITEM.findall(accept) if item.strip()]
+    return [(one, float(_parsed(one.parameters)["q"])) for one in ranges]
+
+
+@lru_cache
+def negotiate(accept: str, offered: tuple[str, ...]) -> MediaType:
+    """The offered type that the client likes best, as it spells it. The client's order breaks a tie, and then ours."""
+    ranges = _weighted_ranges(accept) or [(MediaType(ANY), 1)]
+    named = [one for one, _ in ranges if one.kind in offered]
+    preferred = [*dict.fromkeys([*(one.kind for one in named), *offered])]
+    usual_spelling = ",".join(f"{one.kind};q={weight}" for one, weight in ranges if one.kind.count("/") == 1)
+    if not (best := mimeparse.best_match(preferred[::-1], usual_spelling)):
+        raise InferenceError(f"This answer cannot be sent as {accept[:200]}. Accept one of: {', '.join(offered)}.", 406)
+    return MediaType(next((one.name for one in named if one.kind == best), best))
+
+
+@lru_cache
+def first_choice(accept: str, default: str) -> str:
+    """The content type for a body that a hook made itself, knowing `accept`."""
+    named = [(one, weight) for one, weight in _weighted_ranges(accept) if "*" not in one.name and weight]
+    return max(named, key=lambda pair: pair[1])[0].without("q") if named else default
 
 
 def content_type_of_file(file: Path | None, data: bytes) -> str:
     if file and (known := _BY_ENDING.get(file.suffix.lower()) or mimetypes.guess_type(file)[0]):
         return known
-    return JSON if data.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[") else TEXT
-
-
-def negotiate(accept: str, offered: Sequence[str]) -> MediaType:
-    """The type that the client likes best among `offered`, whose order settles what a wildcard means."""
-    ranges = [MediaType.parse(item) for item in _split(accept, ",")] or [MediaType(ANY)]
-    choices = []
-    for preference, kind in enumerate(offered):
-        patterns = (kind, kind.partition("/")[0] + "/*", ANY)
-        matches = [(patterns.index(r.kind), position) for position, r in enumerate(ranges) if r.kind in patterns]
-        if matches:
-            # The most specific range gives the weight, so "text/csv;q=0, */*" rules CSV out.
-            vagueness, position = min(matches)
-            name = kind if vagueness else ranges[position].name
-            choices.append((-ranges[position].weight, vagueness, position, preference, name))
-    if not choices or min(choices)[0] == 0:
-        raise InferenceError(f"This answer cannot be sent as {accept[:200]}. Accept one of: {', '.join(offered)}.", 406)
-    return MediaType(min(choices)[-1])
-
-
-def first_choice(accept: str, default: str) -> str:
-    """The content type for a body that a hook made itself, knowing `accept`."""
-    ranges = [MediaType.parse(item) for item in _split(accept, ",")]
-    named = [r for r in ranges if "*" not in r.name and r.weight > 0]
-    return max(named, key=lambda r: r.weight).without("q") if named else default
-
-
-def _split(text: str, separator: str) -> list[str]:
-    """Split at each separator that is outside quotes."""
-    parts = re.findall(rf'(?:"[^"]*"|[^{separator}])+', text)
-    return [part.strip() for part in parts if part.strip()]
-
-
-def _key(parameter: str) -> str:
-    return parameter.partition("=")[0].strip().lower()
+    return JSON if _JSON_START.match(data) else TEXT

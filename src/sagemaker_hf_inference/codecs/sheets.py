@@ -2,32 +2,22 @@
 
 import datetime
 import decimal
+import io
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError
 
-WORKBOOK, PARQUET = "xlsx", "parquet"
-_BY_START = {b"PK\x03\x04": WORKBOOK, b"PAR1": PARQUET}
 _MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
 _MAX_EXACT_NUMBER = 10**15  # Excel keeps 15 digits
 
 
 class TooLargeError(InferenceError):
     """A cell is too long for a workbook, or there are too many rows."""
-
-
-def format_of(start: bytes) -> str | None:
-    """What a file is, by its first bytes. None is text."""
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InferenceError("It is an .xls workbook, or has a password. Save it as .xlsx without one.")
-    if start.startswith(b"\x1f\x8b"):
-        raise InferenceError("It is compressed with gzip. Unpack it first.")
-    return _BY_START.get(start[:4])
 
 
 def require_parquet() -> None:
@@ -39,26 +29,25 @@ def workbook_rows(path: Path, sheet: str | None) -> Iterator[list[Any]]:
     """A sheet's values. Those of formulas are as the spreadsheet last computed them."""
     import openpyxl
 
-    with path.open("rb") as file, path.open("rb") as again:  # by a name it would judge the ending
-        try:
-            values, formulas = (
-                openpyxl.load_workbook(one, read_only=True, data_only=one is file) for one in (file, again)
-            )
-            with closing(values), closing(formulas):
-                name = _sheet_in(values, sheet)
-                for book in (values, formulas):
-                    book[name].reset_dimensions()  # which some programs write wrongly
-                rows = zip(*(book[name].iter_rows() for book in (values, formulas)), strict=True)
-                yield from ([_value_of(*cells) for cells in zip(*pair, strict=True)] for pair in rows)
-        except (zipfile.BadZipFile, KeyError, ValueError, OSError, SyntaxError, EOFError) as error:
-            raise InferenceError(f"It is no whole .xlsx workbook ({error}). Save it again, or as CSV.") from None
+    data = path.read_bytes()  # given a name, openpyxl would judge the file by its ending
+    try:
+        books = [openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=one) for one in (True, False)]
+        name = _sheet_in(books[0], sheet)
+        for book in books:
+            book[name].reset_dimensions()  # which some programs write wrongly
+        for computed, written in zip(*(book[name].iter_rows() for book in books), strict=True):
+            yield list(map(_value_of, computed, written))
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, OSError, SyntaxError, EOFError) as error:
+        raise InferenceError(f"It is no whole .xlsx workbook ({error}). Save it again, or as CSV.") from None
 
 
 def _sheet_in(book: Any, wanted: str | None) -> str:
     names = [one.title for one in book.worksheets]
+    if wanted and wanted in names:
+        return wanted
     filled = [one.title for one in book.worksheets if one.sheet_state == "visible" and any(map(any, one.values))]
-    if wanted in names or (wanted is None and len(filled) <= 1):
-        return wanted or (filled or names)[0]
+    if wanted is None and len(filled) <= 1:
+        return (filled or names)[0]
     raise InferenceError(f"It has the sheets {', '.join(map(repr, filled))}. Name one with --sheet.")
 
 

@@ -1,49 +1,43 @@
-"""Bytes to text, by byte-order mark, then by the named charset, else as UTF-8. Nothing is guessed."""
+"""Bytes to text, as UTF-8 or in the charset that is named, and text to lines. Nothing is guessed."""
 
 import codecs
 import re
+from functools import lru_cache
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+UTF8 = "utf-8-sig"
 # Python knows these as codecs, but they are no charsets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 _LINES_PER_ROW = 8
-CHARSET_ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=windows-1252'."
+CHARSET_ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=cp1252' or utf-16."
 
 # str.splitlines would also split at characters that may stand inside a JSON string or a cell.
 LINE_END = re.compile(r"\r\r\n|\r\n|\n|\r")
 
 
-def encoding_of(start: bytes, charset: str | None) -> str:
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), charset or "utf-8")
-
-
 def decode_text(body: bytes, charset: str | None = None) -> str:
-    encoding = encoding_of(body, charset)
+    charset = (charset or "utf-8")[:50]
     try:
-        if codecs.lookup(encoding).name in _NOT_CHARSETS:
-            raise LookupError(encoding)
-        text = body.decode(encoding)
+        text = body.decode(codec := codec_for(charset))
     except UnicodeDecodeError as error:
-        line = body.count(b"\n", 0, error.start) + 1
-        raise InferenceError(
-            f"The body is not {encoding} text: byte 0x{body[error.start]:02x} on line {line}. {CHARSET_ADVICE}"
-        ) from None
+        byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
+        raise InferenceError(f"The body is not {charset}: byte {byte:#x} on line {line}. {CHARSET_ADVICE}") from None
     except (LookupError, ValueError):
-        raise InferenceError(f"The charset {encoding[:50]!r} is unknown. {CHARSET_ADVICE}", 415) from None
-    if "\0" in text:
-        raise InferenceError(f"The body has NUL bytes, as binary files and UTF-16 text do. {CHARSET_ADVICE}")
+        raise InferenceError(f"The charset {charset!r} is unknown. {CHARSET_ADVICE}", 415) from None
+    if "\0" in text or (codec != UTF8 and body.startswith(codecs.BOM_UTF8)):  # which would decode, but to nonsense
+        raise InferenceError(f"The body is binary, or in another charset than {charset}. {CHARSET_ADVICE}")
     return text
+
+
+@lru_cache
+def codec_for(charset: str) -> str:
+    """Python's codec for a charset, or a LookupError. Those for Unicode drop a byte-order mark."""
+    if (name := codecs.lookup(charset).name) in _NOT_CHARSETS:
+        raise LookupError(charset)
+    return UTF8 if name == "utf-8" else name
 
 
 def split_lines(text: str) -> list[str]:

@@ -1,32 +1,51 @@
-"""Measure folders."""
+"""Files on disk: walk and measure folders, and write outputs whole or not at all, and never over an input."""
 
 import os
 import shutil
 import signal
-import stat
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sagemaker_hf_inference.core.errors import StartupError
 
+# Packing and serving pass over names that start so, should SIGKILL leave a draft behind.
+_DRAFT = "._draft-"
+
+
+def walk(folders: Iterable[Path], enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
+    """The entries below folders that may be changing, level by level. A folder with several links comes once."""
+    pending, seen = deque(map(str, folders)), set()
+    while pending:
+        if (real := os.path.realpath(folder := pending.popleft())) not in seen:
+            seen.add(real)
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    yield entry
+                    if entry.is_dir() and enters(entry):
+                        pending.append(entry.path)
+
 
 def bytes_in(folder: Path) -> int:
-    """The size of all files below a folder, which another process may be changing."""
+    """The size of all files below a folder, without following links."""
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                total += os.lstat(os.path.join(parent, name)).st_size
+    for entry in walk([folder], lambda entry: not entry.is_symlink()):
+        with suppress(OSError):
+            total += 0 if entry.is_dir() else entry.stat(follow_symlinks=False).st_size
     return total
 
 
-# Packing and serving pass over names that start so, should SIGKILL leave a draft behind.
-_DRAFT_PREFIX = "._draft-"
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+def require_apart(output: Path | None, inputs: dict[str, str | Path | None]) -> None:
+    """Refuse an output that is one of `inputs`, which are by their names in the error. None is standard output."""
+    for what, name in inputs.items():
+        with suppress(OSError):  # as for a new output or a Hub id
+            path = Path(name or "").expanduser()
+            if path.is_file() and os.path.samestat(os.stat(output or 1), path.stat()):
+                raise StartupError(f"The output would be written over {what}, {name}. Name another in --output.")
 
 
 @contextmanager
@@ -36,11 +55,10 @@ def atomic_file(path: Path) -> Iterator[Path]:
         if path.exists() and not path.is_file():  # a pipe or a device holds nothing to lose, and cannot be replaced
             yield path
             return
-        target = path.resolve()
-        with _draft_folder(target.parent) as folder:
+        with _draft_folder((target := path.resolve()).parent) as folder:
             yield (draft := folder / target.name)
             if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                shutil.copymode(target, draft)
             _sync(draft)
             draft.replace(target)
 
@@ -50,55 +68,34 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     """Give a draft to fill, which becomes the new or empty folder `path` when the block ends well."""
     target = path.resolve()
     with _reported(path):
-        # A folder that exists may be a mount or a shell's working directory, so it is filled rather than replaced.
-        exists = target.is_dir()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_folder(target if exists else target.parent) as folder:
-            (draft := folder / "draft").mkdir()
+        # A folder that exists may be a mount or a shell's working directory, so it is filled rather than replaced.
+        with _draft_folder(target if (exists := target.is_dir()) else target.parent) as folder, ExitStack() as undo:
+            (draft := folder / target.name).mkdir()
             yield draft
             for file in filter(Path.is_file, draft.rglob("*")):
                 _sync(file)
-            if exists:
-                _move_entries(draft, target)
-            else:
-                draft.rename(target)
-
-
-def _move_entries(draft: Path, target: Path) -> None:
-    entries = list(draft.iterdir())
-    try:
-        for entry in entries:
-            entry.rename(target / entry.name)
-    except BaseException:
-        for entry in entries:
-            if not entry.exists():
-                (target / entry.name).rename(entry)
-        raise
-
-
-@contextmanager
-def _draft_folder(parent: Path) -> Iterator[Path]:
-    """A folder on the target's file system, where a rename is atomic. It is removed however the block ends."""
-    with exit_on_stop_signals():
-        folder = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=parent))
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            for entry in list(draft.iterdir()) if exists else [draft]:
+                undo.callback(entry.rename(folder.parent / entry.name).rename, entry)
+            undo.pop_all()
 
 
 @contextmanager
 def exit_on_stop_signals() -> Iterator[None]:
     """Turn SIGTERM and SIGHUP into SystemExit, as by default they end the process with no clean-up."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [number for number in _STOP_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
+    with ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
         yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _draft_folder(parent: Path) -> Iterator[Path]:
+    """A folder on the target's file system, where a rename is atomic. It is removed however the block ends."""
+    with exit_on_stop_signals(), TemporaryDirectory(prefix=_DRAFT, dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @contextmanager

@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
+from sagemaker_hf_inference.core.disk import walk
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.source import LocalModel
 
@@ -60,31 +60,16 @@ def first_changed(before: Stamps, after: Stamps) -> str | None:
     return next((path for path, stamp in after.items() if before.get(path, stamp) != stamp), None)
 
 
-def _stamps(folders: Iterable[Path]) -> Stamps:
+def _stamps(folders: list[Path]) -> Stamps:
+    """Stamps of the files below folders, less hidden ones, logs, and virtual environments."""
+
+    def counts(entry: os.DirEntry[str]) -> bool:
+        return not entry.name.startswith(".") and not entry.name.endswith(_NOT_READ_BY_MODELS)
+
     stamps = {}
-    for entry in _files_in(folders):
+    entries = walk(folders, lambda entry: counts(entry) and not os.path.exists(f"{entry.path}/pyvenv.cfg"))
+    for entry in filter(counts, islice(entries, _MAX_ENTRIES)):
         with suppress(OSError):  # it may have gone since it was listed
-            stamps[os.path.abspath(entry.path)] = entry.stat().st_mtime_ns, entry.stat().st_size
+            if entry.is_file():
+                stamps[os.path.abspath(entry.path)] = entry.stat().st_mtime_ns, entry.stat().st_size
     return stamps
-
-
-def _files_in(folders: Iterable[Path]) -> Iterator[os.DirEntry[str]]:
-    """Files, level by level, less hidden ones, logs, and virtual environments."""
-    pending = deque(map(str, folders))
-    seen = set()
-    count = 0
-    while pending:
-        folder = pending.popleft()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if (count := count + 1) > _MAX_ENTRIES:
-                    return
-                if entry.name.startswith(".") or entry.name.endswith(_NOT_READ_BY_MODELS):
-                    continue
-                if entry.is_file():
-                    yield entry
-                elif entry.is_dir() and not os.path.exists(os.path.join(entry.path, "pyvenv.cfg")):
-                    pending.append(entry.path)

@@ -7,13 +7,14 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from sagemaker_hf_inference.core.disk import walk
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.archive import leads_outside
-from sagemaker_hf_inference.models.contents import is_left_out, is_packaged
+from sagemaker_hf_inference.models.contents import is_junk, is_left_out, is_packaged
 from sagemaker_hf_inference.models.files import newest_saved_model
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,19 @@ def fetch_base(adapter: Adapter, settings: Settings) -> Path:
             f"Save that model in {adapter.folder / BASE}, or correct base_model_name_or_path in {CONFIG}.",
             error.status,
         ) from None
+
+
+def require_outside(output: Path, source: str, model: LocalModel) -> None:
+    """Refuse an output that is a file of the model, of its script or of its base, by any path or link."""
+    adapter = Adapter.of(Path(model.folder))
+    folders = [source, model.folder, model.script and os.path.dirname(model.script), adapter and adapter.local_base()]
+    for folder in [Path(one).expanduser() for one in folders if one and output.is_file()]:
+        files = filter(os.path.isfile, walk([folder], lambda entry: not is_junk(entry.name)))
+        if output.resolve().is_relative_to(folder.resolve()) or any(map(output.samefile, files)):
+            raise StartupError(
+                f"The output would be written over {output}, one of the model's files in {folder}. "
+                "Name another in --output, or remove that file first."
+            )
 
 
 def is_hub_id(source: str) -> bool:

@@ -1,15 +1,14 @@
 """The predictions of a file so far. They lie beside the output until that is written, so that a run can be resumed."""
 
 import fcntl
-import hashlib
 import json
 import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from sagemaker_hf_inference.core.errors import StartupError
 
@@ -17,56 +16,58 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 _START = b'{"format": '
-Outcome = tuple[int, Any, bool]  # the status, the prediction or the error's message, and whether it was truncated
+
+
+class Outcome(NamedTuple):
+    status: int
+    value: Any  # the prediction, or the error's message
+    is_truncated: bool
+
+    @property
+    def is_error(self) -> bool:
+        return self.status >= 400
 
 
 class Journal:
-    """JSON Lines: what the run is of, and then an outcome for each row."""
+    """JSON Lines: what is being scored, and then an outcome for each row."""
 
-    def __init__(self, file: IO[bytes], *, resumes: bool) -> None:
-        self._file, self._resumes = file, resumes
-        self.count = 0
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file  # which is open for appending
         self.has_begun = False
 
-    def begin(self, about: dict[str, str]) -> None:
-        """Start or resume. `about` has a digest of each thing that the predictions depend on, by its name in errors."""
+    def begin(self, digests: dict[str, str], *, resumes: bool) -> int:
+        """Give the number of rows that are done. `digests` has what predictions depend on, by its name in errors."""
         self._file.seek(0)
-        if first := self._file.readline():
-            if self._resumes:
-                self._resume(first, about)
-                self.has_begun = True
-                return
-            logger.warning("Starting again from the first row, in place of an earlier run that was not finished")
-        self._file.truncate(0)
-        self._append({"format": FORMAT, **about})
+        if (first := self._file.readline()) and resumes:
+            done = self._resume(first, digests)
+        else:
+            if first:
+                logger.warning("Starting again from the first row, in place of an earlier run that was not finished")
+            done = self._file.truncate(0)
+            self.add({"format": FORMAT, **digests})
         self.has_begun = True
+        return done
 
-    def _resume(self, first: bytes, about: dict[str, str]) -> None:
-        earlier = _read(first)
-        if not isinstance(earlier, dict) or earlier.get("format") != FORMAT:
+    def _resume(self, first: bytes, digests: dict[str, str]) -> int:
+        if not isinstance(earlier := _read(first), dict) or earlier.get("format") != FORMAT:
             raise StartupError("The earlier run's file cannot be read. Leave out --resume to start again.")
-        if changed := [name for name, digest in about.items() if earlier.get(name) != digest]:
+        if changed := [name for name, digest in digests.items() if earlier.get(name) != digest]:
             raise StartupError(f"Since the earlier run, {changed[0]} changed. Leave out --resume to start again.")
-        end = self._file.tell()
+        done, end = 0, len(first)
         # A row may be half written, and the interruption itself may have failed the last ones.
-        while (outcome := _read(line := self._file.readline())) and outcome[0] < 500:
-            self.count += 1
-            end += len(line)
+        while (outcome := _read(line := self._file.readline())) and Outcome(*outcome).status < 500:
+            done, end = done + 1, end + len(line)
         self._file.truncate(end)
+        return done
 
-    def add(self, outcome: Outcome) -> None:
-        self._append(outcome)
-        self.count += 1
-
-    def _append(self, value: Any) -> None:
-        self._file.seek(0, os.SEEK_END)
-        self._file.write(json.dumps(value).encode() + b"\n")
+    def add(self, entry: Outcome | dict[str, Any]) -> None:
+        self._file.write(json.dumps(entry).encode() + b"\n")
         self._file.flush()
 
     def __iter__(self) -> Iterator[Outcome]:
         self._file.seek(0)
         self._file.readline()
-        return map(json.loads, self._file)
+        return (Outcome(*json.loads(line)) for line in self._file)
 
 
 def path_for(output: Path | None) -> Path | None:
@@ -79,11 +80,11 @@ def path_for(output: Path | None) -> Path | None:
 
 
 @contextmanager
-def opened(path: Path | None, *, resumes: bool) -> Iterator[Journal]:
+def opened(path: Path | None) -> Iterator[Journal]:
     """The journal at `path`, which is removed if the block ends well. Without a path it is a temporary one."""
     if path is None:
-        with tempfile.TemporaryFile() as temporary:
-            yield Journal(temporary, resumes=False)
+        with tempfile.TemporaryFile("a+b") as temporary:
+            yield Journal(temporary)
         return
     if _is_foreign(path):
         raise StartupError(f"{path} is in the way of the rows that are kept for --resume. Name another --output.")
@@ -92,9 +93,8 @@ def opened(path: Path | None, *, resumes: bool) -> Iterator[Journal]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError("Another run is writing this output. Wait for it, or name another.") from None
-        journal = Journal(file, resumes=resumes)
         try:
-            yield journal
+            yield (journal := Journal(file))
         except BaseException:
             file.seek(0)
             if not (file.readline() and file.readline()):
@@ -113,20 +113,6 @@ def _is_foreign(path: Path) -> bool:
         return not _START.startswith(file.read(len(_START)))
 
 
-def digest_of(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()
-
-
-def digest_of_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _read(line: bytes) -> Any:
-    try:
+    with suppress(ValueError):
         return json.loads(line) if line.endswith(b"\n") else None
-    except ValueError:
-        return None

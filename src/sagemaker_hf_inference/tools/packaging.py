@@ -4,12 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from sagemaker_hf_inference.core.disk import require_apart
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.contents import Selection, is_packaged
-from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.tools import outputs
+from sagemaker_hf_inference.models.source import fetch, require_outside
 from sagemaker_hf_inference.tools.check import describe
 
 DEFAULT_OUTPUT = Path("model.tar.gz")
@@ -18,13 +18,13 @@ DEFAULT_OUTPUT = Path("model.tar.gz")
 def package(source: str, named: Path | None, settings: Settings, selection: Selection, *, checks: bool) -> Path:
     """Write the archive, and say where. An earlier one of ours is replaced, unless it is the source."""
     output = named or DEFAULT_OUTPUT
-    outputs.require_apart(output, {"the model": source, "the samples": settings.samples})
+    require_apart(output, {"the model": source, "the samples": settings.samples})
     if not named and output.exists() and not is_packaged(output):
         raise StartupError(f"{output} is here already, and `package` did not write it. Name another in --output.")
     with tempfile.TemporaryDirectory() as scratch:
         model = fetch(source, settings, Path(scratch))
         if not is_packaged(output):
-            outputs.require_outside(output, source, model)
+            require_outside(output, source, model)
         if checks and not selection.exclude:
             _check(source, settings)
         files = archive.files_to_pack(Path(model.folder), output, model.script, selection)

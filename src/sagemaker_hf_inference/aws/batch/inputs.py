@@ -17,7 +17,7 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.columns import normal_name
 from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, find_header, wanted_columns
 from sagemaker_hf_inference.codecs.media_types import content_type_of_file
-from sagemaker_hf_inference.codecs.text import LINE_END, encoding_of
+from sagemaker_hf_inference.codecs.text import LINE_END, codec_for
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import split_s3_uri
@@ -189,7 +189,7 @@ def _scan(account: Account, bucket: str, keys: list[str], *, is_csv: bool) -> It
         scan = _Scan(f"s3://{bucket}/{key}")
         with closing(_chunks(account, bucket, key)) as chunks:
             for chunk in chunks:
-                if not scan.size and encoding_of(chunk, None) in ("utf-16", "utf-32"):
+                if not scan.size and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
                     raise AwsError(f"{scan.uri} is UTF-16 or UTF-32, which SageMaker cannot split. Save it as UTF-8.")
                 scan.add(chunk)
                 if is_csv:
@@ -216,9 +216,9 @@ def _chunks(account: Account, bucket: str, key: str) -> Generator[bytes, None, N
 
 
 def _head_of(scan: _Scan, charset: str | None) -> str:
-    encoding = encoding_of(scan.head, charset)
+    encoding = charset or "utf-8"
     try:
-        return codecs.getincrementaldecoder(encoding)().decode(scan.head)  # which may end inside a character
+        return codecs.getincrementaldecoder(codec_for(encoding))().decode(scan.head)  # which may end inside a character
     except LookupError:
         raise AwsError(f"The encoding {charset!r} is unknown. Give one such as cp1252.") from None
     except UnicodeError:
