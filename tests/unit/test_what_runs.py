@@ -5,7 +5,6 @@ import re
 import sys
 
 import pytest
-import torch
 import transformers
 
 from sagemaker_hf_inference.cli import check as command
@@ -77,7 +76,6 @@ def check(load, saved, tmp_path, monkeypatch, capfd):
         overlap_trial.startup, "load_service", lambda one, _: service_for(one.model.folder, one.settings)
     )
     monkeypatch.setattr(overlap_trial, "_TIMED_REQUESTS", 8)
-    monkeypatch.setattr(torch, "multinomial", torch.multinomial)
 
     def run(source, lines=LINES, model=saved, **flags):
         folder, samples = tmp_path / "model", tmp_path / "samples.jsonl"

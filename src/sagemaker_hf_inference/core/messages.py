@@ -49,6 +49,7 @@ class GenerationUsage(msgspec.Struct):
     first_token_seconds: float | None = None  # from the request's arrival, as the front works it out
     gaps: int = 0  # between one token and the next, as far as they were timed
     gap_seconds: float = 0
+    has_sampled: bool = False  # whether any token was drawn at random, which `check` must know
 
     def add(self, other: "GenerationUsage") -> None:
         self.prompt_tokens += other.prompt_tokens
@@ -146,6 +147,16 @@ class ModelFacts(msgspec.Struct):
     parameters: dict[str, Any] | None = None  # the JSON Schema of each that the task checks
 
 
+class PatchStatus(msgspec.Struct):
+    """One of our changes to another library, as a worker has it."""
+
+    target: str
+    reason: str
+    releases: str
+    guard: bool
+    state: str
+
+
 class Description(msgspec.Struct):
     """How a loaded model is served."""
 
@@ -160,6 +171,7 @@ class Description(msgspec.Struct):
     lacks_scores: bool = False  # whether tokens come without their log probabilities
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
     facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
+    patches: list[PatchStatus] = []
 
     def uses_defaults(self, *steps: str) -> bool:
         return all(self.steps[step] == "default" for step in steps)

@@ -6,14 +6,15 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts
+from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts, PatchStatus
 from sagemaker_hf_inference.engines.backends.eager import evaluating
+from sagemaker_hf_inference.engines.discovery import models_within
+from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.handler import mode
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.patches.engines.adapter import engines_within
-from sagemaker_hf_inference.patches.engines.discovery import models_within
 from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
+from sagemaker_hf_inference.patches.registry import PATCHES
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generation import context_length
@@ -29,6 +30,7 @@ def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict
     chosen, facts = mode.decide(hooks, mode.ModelTraits.of(task, namespaces)), facts_of(task)
     description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
     description.tensors = task.tensors()
+    description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]
     if isinstance(task, Generation) and not hooks.own_prediction:
         description.streams = task.can_stream and (hooks.chat_aware or not hooks.postprocess)
         description.reads_parameters = task.reads_parameters

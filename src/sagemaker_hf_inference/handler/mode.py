@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sagemaker_hf_inference.core.messages import Mode, Sharing
+from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.patches.engines.adapter import engines_within
-from sagemaker_hf_inference.patches.engines.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.tasks.base import Task
 

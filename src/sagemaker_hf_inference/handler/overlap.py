@@ -25,14 +25,13 @@ from sagemaker_hf_inference.core.coroutines import (
 )
 from sagemaker_hf_inference.core.messages import Mode
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines import sharing
 from sagemaker_hf_inference.engines.base import Arrays, first_line
 from sagemaker_hf_inference.engines.batching import count_sub_batches, sub_batches
+from sagemaker_hf_inference.engines.discovery import find_within
+from sagemaker_hf_inference.engines.substitutes import WatchedEngine, this_thread
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.mode import AFTER_MODEL_CHANGE
 from sagemaker_hf_inference.handler.request import RequestState, Stream
-from sagemaker_hf_inference.patches.engines.discovery import find_within
-from sagemaker_hf_inference.patches.engines.guarded import GuardedEngine
 from sagemaker_hf_inference.patches.guards import caller
 
 logger = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class _Restart(Interrupted):
 
 @dataclass(eq=False)
 class _ModelCall:
-    engine: GuardedEngine
+    engine: WatchedEngine
     rows: Sequence[Arrays]
     passes: float
     outputs: dict[int, Arrays] = field(default_factory=dict)  # by row; some are missing if their batch failed
@@ -150,7 +149,7 @@ class HookBatcher:
             yield execution.state, execution.result
         yield None
 
-    def _run_calls(self, engine: GuardedEngine, calls: dict[_Execution, _ModelCall]) -> Coro[None]:
+    def _run_calls(self, engine: WatchedEngine, calls: dict[_Execution, _ModelCall]) -> Coro[None]:
         """Run the rows of these calls by length, in sub-batches, and leave the outputs with each call."""
         entries = [(one.state, call, index) for one, call in calls.items() for index in range(len(call.rows))]
         entries.sort(key=lambda entry: engine.tokens_in(entry[1].rows[entry[2]]))
@@ -192,7 +191,7 @@ class HookBatcher:
 
     # These are called in a fiber.
 
-    def wait_for(self, engine: GuardedEngine, rows: Sequence[Arrays]) -> list[Arrays] | None:
+    def wait_for(self, engine: WatchedEngine, rows: Sequence[Arrays]) -> list[Arrays] | None:
         """The rows' outputs from a shared batch, or None if the caller must run them itself."""
         raise_if_interrupted()
         if not self._may_suspend():
@@ -213,7 +212,7 @@ class HookBatcher:
 
     def _main(self, work: Callable[[], Any]) -> None:
         execution = self._current
-        sharing.this_thread.sharer = self
+        this_thread.sharer = self
         try:
             try:
                 result = work()
@@ -221,7 +220,7 @@ class HookBatcher:
                 execution.fiber.interruption, execution.may_suspend, execution.has_suspended = None, False, False
                 result = work()
         finally:
-            sharing.this_thread.sharer = None
+            this_thread.sharer = None
         execution.result = result
         if isinstance(result, Stream):  # whose pieces are made in this thread too
             try:

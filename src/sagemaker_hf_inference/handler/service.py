@@ -25,6 +25,7 @@ from sagemaker_hf_inference.core.messages import (
     error_response,
 )
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.substitutes import take_uses
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import substitutes_within
 from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
@@ -34,7 +35,6 @@ from sagemaker_hf_inference.handler.outside_parameters import with_outside_param
 from sagemaker_hf_inference.handler.overlap import HookBatcher, Work
 from sagemaker_hf_inference.handler.request import Body, Pieces, Record, RequestState, Step, Stream
 from sagemaker_hf_inference.handler.tokenizing import tokenize
-from sagemaker_hf_inference.patches.engines import record as engine_record
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction
 from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
@@ -62,7 +62,7 @@ class HandlerService:
         self._engines: list[EngineUse] = []  # of the latest request that called a model
         has_engine = self.description.facts.engine and self.hooks.own_prediction and substitutes_within(self.task.model)
         self._if_uncalled = [_UNCALLED] if has_engine else []
-        engine_record.take()  # the calls of the load
+        take_uses()  # the calls of the load
 
     def open(self, request: Request) -> RequestState:
         """Preprocess a request, as far as is needed to tell its cost. Never raises."""
@@ -115,7 +115,7 @@ class HandlerService:
     def report_running(self, usage: Usage, *, has_succeeded: bool) -> None:
         """Tell the front, with an answer, how the worker runs now. A script may leave its engine, or never call it."""
         has_predicted = has_succeeded and "predict" in usage.seconds
-        self._engines = engine_record.take() or self._engines or (self._if_uncalled if has_predicted else [])
+        self._engines = take_uses() or self._engines or (self._if_uncalled if has_predicted else [])
         usage.running = Running(self._engines, self.batcher.changed_mode if self.batcher else None)
 
     def rest(self) -> None:

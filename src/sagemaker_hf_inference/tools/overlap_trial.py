@@ -4,7 +4,6 @@ import sys
 import time
 from contextlib import nullcontext
 from itertools import cycle, islice
-from typing import Any
 
 import msgspec
 
@@ -42,14 +41,13 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_
     service = startup.load_service(assignment, {})
     from sagemaker_hf_inference.handler import script
     from sagemaker_hf_inference.handler.scheduler import Scheduler
-    from sagemaker_hf_inference.patches.engines import record
+    from sagemaker_hf_inference.patches import registry, sampling
     from sagemaker_hf_inference.patches.guards.training import in_training
 
     scheduler, batcher, timeout = Scheduler(service), service.batcher, assignment.settings.timeout
     answers = Answers(service.description, len(bodies))
     requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
-    record.has_sampled = False
-    _watch_sampling(answers)
+    registry.install(sampling.note_sampling)
     if batcher:
         watch = StateWatch(service.task.model, service.namespaces)
         batcher.around_wait = watch.around_wait
@@ -62,24 +60,10 @@ def answer_all(assignment: link.Assignment, bodies: list[tuple[bytes, str]], is_
     answers.responses += answer_whole(scheduler, list(islice(cycle(requests), count)), timeout)
     answers.per_second = count / (time.perf_counter() - started)
     answers.has_drawn = _random_state() != random_state
-    answers.has_sampled |= record.has_sampled
+    answers.has_sampled = any(response.usage.generation.has_sampled for response in answers.responses)
     answers.changes_model = bool(batcher and batcher.changed_mode)
     answers.in_training = in_training([service.task.model, *map(vars, script.own_modules())])
     return answers
-
-
-def _watch_sampling(answers: Answers) -> None:
-    """Note when tokens are drawn on torch, by `generate` or by a loop of the script's."""
-    torch: Any = sys.modules.get("torch")
-    if torch is None:
-        return
-    multinomial = torch.multinomial
-
-    def noted(*arguments: Any, **keywords: Any) -> Any:
-        answers.has_sampled = True
-        return multinomial(*arguments, **keywords)
-
-    torch.multinomial = noted
 
 
 def _random_state() -> bytes | None:

@@ -18,6 +18,7 @@ from sagemaker_hf_inference.patches.engines import record
 from sagemaker_hf_inference.patches.engines.code import has_own_method
 from sagemaker_hf_inference.patches.engines.plans import Plan, is_pausable, plan_of
 from sagemaker_hf_inference.patches.engines.substitute import Substitute
+from sagemaker_hf_inference.patches.guards import caller
 
 logger = logging.getLogger(__name__)
 
@@ -123,8 +124,8 @@ class _Call:
         ids = self._keywords.get("input_ids", self._keywords.get("inputs"))
         if self._extras.on_prompt and ids is not None:
             self._extras.on_prompt(ids[0].tolist())
-        if option_of(self._model, self._keywords, "do_sample"):
-            record.has_sampled = True
+        if option_of(self._model, self._keywords, "do_sample") and caller.current:
+            caller.current.usage.has_sampled = True
         generators = generators_of(self._model)
         if generators and not generators.is_current():
             sharing.report_change()

@@ -3,4 +3,3 @@
 from sagemaker_hf_inference.engines.substitutes import note_use, take_uses
 
 note, take = note_use, take_uses
-has_sampled = False
