@@ -14,7 +14,7 @@ from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.generation.overlap import fits_in_fp32
-from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code
+from sagemaker_hf_inference.tasks.pipelines import load_part, needing_trust, require_own_code
 
 _AUTO_CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -30,15 +30,15 @@ _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")
 _PER_TOKEN = ("TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 
-def load_adapted(adapter: Adapter, base: Path, settings: Settings, **placement: Any) -> Any:
-    """The adapter on its base, as a PeftModel. `placement` is for the base's `from_pretrained`."""
+def load_adapted(adapter: Adapter, base: Path, settings: Settings, device_map: str | None = None) -> Any:
+    """The adapter on its base, as a PeftModel."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(adapter.folder)
     if config.task_type != _task_type(adapter):  # sentence-transformers chooses the class, whatever this says
         config.task_type = None
     shapes = {name: one.shape for name, one in peft.load_peft_weights(str(adapter.folder), device="cpu").items()}
-    model = _base_model(adapter, base, shapes, settings, placement)
+    model = _base_model(adapter, base, shapes, settings, device_map=device_map)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # what they say is checked here
         try:
@@ -48,7 +48,11 @@ def load_adapted(adapter: Adapter, base: Path, settings: Settings, **placement: 
             if is_out_of_memory(error):
                 raise
             raise _mismatch_error(adapter, str(error)[:500].rstrip(".")) from None
-    if names := _unfilled(adapted, report.missing_keys):
+    # peft saves a weight that is tied or shared only once, so it counts as filled under any of its names.
+    tensors = adapted.state_dict(keep_vars=True)
+    filled = {id(tensors[name]) for name in tensors.keys() - set(report.missing_keys)}
+    parameters = dict(adapted.named_parameters(remove_duplicate=False))
+    if names := [name for name in report.missing_keys if name in parameters and id(parameters[name]) not in filled]:
         raise _mismatch_error(adapter, f"it lacks {listed(names)}")
     layers = dict(adapted.named_modules(remove_duplicate=False))  # one that is tied to another reads nothing itself
     if names := [name for name in report.unexpected_keys if name.rpartition(".")[0] not in layers]:
@@ -65,7 +69,7 @@ def acts_outside_layers(adapted: Any) -> bool:
 
 def for_pipeline(adapted: Any) -> Any:
     """What a pipeline calls to get peft's answer, with nothing merged."""
-    model, config, forward = adapted.get_base_model(), adapted.active_peft_config, adapted.forward
+    model, config = adapted.get_base_model(), adapted.active_peft_config
     if not acts_outside_layers(adapted):
         return model
     text_config = model.config.get_text_config()
@@ -74,50 +78,41 @@ def for_pipeline(adapted: Any) -> Any:
 
     @functools.wraps(model.forward)  # a model is given the inputs that it names, and peft names only some
     def for_text_alone(input_ids: Any, **keywords: Any) -> Any:
-        outputs = forward(input_ids, **keywords)
+        outputs = adapted.forward(input_ids, **keywords)
         if config.task_type in _PER_TOKEN:  # a task would take a learned prompt's outputs for the first tokens'
             for name in outputs.keys() & {"logits", "start_logits", "end_logits", "last_hidden_state"}:
                 outputs[name] = outputs[name][:, -input_ids.shape[1] :]
         return outputs
 
-    adapted.forward = for_text_alone
-    return adapted
+    # The same model as an instance of a subclass. It keeps the name, by which pipelines and the cache know it.
+    subclass = type(type(adapted).__name__, (type(adapted),), {"forward": staticmethod(for_text_alone)})
+    wrapped: Any = object.__new__(subclass)
+    vars(wrapped).update(vars(adapted))
+    return wrapped
 
 
-def _unfilled(adapted: Any, missing: list[str]) -> list[str]:
-    """The adapter's weights that its file lacks. peft saves one that is tied or shared only once."""
-    tensors = adapted.state_dict(keep_vars=True)
-    filled = {id(tensors[name]) for name in tensors.keys() - set(missing)}
-    weights = dict(adapted.named_parameters(remove_duplicate=False))
-    return [name for name in missing if name in weights and id(weights[name]) not in filled]
+def load_in_saved_dtype(model_class: Any, folder: Path, **keywords: Any) -> Any:
+    keywords["torch_dtype" if is_transformers_before(4, 56) else "dtype"] = "auto"
+    return model_class.from_pretrained(folder, **keywords)
 
 
-def _base_model(
-    adapter: Adapter, base: Path, shapes: dict[str, Any], settings: Settings, placement: dict[str, Any]
-) -> Any:
+def _base_model(adapter: Adapter, base: Path, shapes: dict[str, Any], settings: Settings, **keywords: Any) -> Any:
     """The base with the head and the vocabulary that the adapter was trained with, which only its weights tell."""
     import torch
-    import transformers
 
-    keywords: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-    with needing_trust(base, settings):
-        config = transformers.AutoConfig.from_pretrained(base, **keywords)
-    own = read_settings(adapter.folder / "config.json")
-    labels = _rows_of(shapes, _HEADS)
+    config, own = load_part("AutoConfig", base, settings), read_settings(adapter.folder / "config.json")
     if own.get("id2label"):
         config.id2label = {int(index): name for index, name in own["id2label"].items()}
         config.label2id = {name: index for index, name in config.id2label.items()}
-    if labels and labels != config.num_labels:
+    if (labels := _rows_of(shapes, _HEADS)) and labels != config.num_labels:
         config.num_labels = labels
     config.update({name: own[name] for name in ("problem_type", "pad_token_id") if own.get(name) is not None})
-    loader = getattr(transformers, _class_for(adapter, config))
-    keywords |= placement | {"torch_dtype" if is_transformers_before(4, 56) else "dtype": "auto"}
     is_quantized = bool(getattr(config, "quantization_config", None))
+    keywords["ignore_mismatched_sizes"] = bool(labels) and not is_quantized
+    keywords["trust_remote_code"] = settings.trust_remote_code
     try:
         with needing_trust(base, settings):
-            model = loader.from_pretrained(
-                base, config=config, ignore_mismatched_sizes=bool(labels) and not is_quantized, **keywords
-            )
+            model = load_in_saved_dtype(_class_for(adapter, config), base, config=config, **keywords)
     except Exception as error:
         if not is_quantized or isinstance(error, StartupError) or is_out_of_memory(error):
             raise
@@ -144,7 +139,7 @@ def _tokens_with_new_ones(adapter: Adapter, model: Any) -> int | None:
     return size + len(new) if new and max(new) < size + len(new) else None
 
 
-def _class_for(adapter: Adapter, config: Any) -> str:
+def _class_for(adapter: Adapter, config: Any) -> Any:
     import transformers
 
     kind = _task_type(adapter)
@@ -152,14 +147,14 @@ def _class_for(adapter: Adapter, config: Any) -> str:
     named = (adapter.config.get("auto_mapping") or {}).get("base_model_class")
     is_for_more_than_text = kind in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and saved_as.endswith("ForConditionalGeneration")
     if kind in _AUTO_CLASSES and not is_for_more_than_text and not named:
-        return _AUTO_CLASSES[kind]
+        return getattr(transformers, _AUTO_CLASSES[kind])
     wanted = named or saved_as
     own = (name for name, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{wanted}"))
     if not hasattr(transformers, found := next(own, wanted) or "-"):
         raise StartupError(
             f"The adapter in {adapter.folder} is for a class that transformers lacks. Load it with peft in a load_fn."
         )
-    return found
+    return getattr(transformers, found)
 
 
 def _task_type(adapter: Adapter) -> str | None:

@@ -1,4 +1,7 @@
-"""Merge a peft adapter into its base where that keeps its answers, so that every task and engine applies."""
+"""Merge a peft adapter into its base where that keeps its answers, so that every task and engine applies.
+
+An adapter's folder may also have a whole model's weights: its base, the merged model, or another model.
+"""
 
 import gc
 import logging
@@ -6,6 +9,7 @@ import shutil
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,14 +17,13 @@ from typing import Any
 from filelock import FileLock
 
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
-from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.source import fetch_base
-from sagemaker_hf_inference.tasks import spreading, weights_beside
-from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted
+from sagemaker_hf_inference.tasks import spreading
+from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted, load_in_saved_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +33,10 @@ _NOT_LINKED = (".safetensors", ".bin", ".h5", ".onnx", ".index.json", CONFIG)
 _BASE_LINK = ".base"  # in the folder of an adapter that is not merged
 _MERGED_UNCHECKED = ("LORA", "IA3")  # also into a model that reads no text, which cannot be tried
 _DRIFT_IN_FP32, _DRIFT_IN_HALF = 1e-4, 0.05  # as a share of the largest output
+_NEAR, _SURE = 0.25, 3  # a distance between shares of the adapter's change, and a number of standard deviations
+_ADVICE = (
+    f"If it goes on those, move them and their config.json to {BASE}/. If they have it merged in, remove {CONFIG}."
+)
 
 
 def open_adapter(adapter: Adapter, settings: Settings, options: EngineOptions) -> tuple[Path, Any]:
@@ -50,9 +57,9 @@ def open_adapter(adapter: Adapter, settings: Settings, options: EngineOptions) -
     import transformers
 
     base = (folder / _BASE_LINK).resolve()
-    placement = {"device_map": "auto"} if spreading.must_spread(base, options) else {}
-    model = for_pipeline(load_adapted(adapter, base, settings, **placement))
-    if placement:
+    device_map = "auto" if spreading.must_spread(base, options) else None
+    model = for_pipeline(load_adapted(adapter, base, settings, device_map))
+    if device_map:
         spreading.require_all_on_gpus(model)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -67,18 +74,17 @@ def _write(folder: Path, adapter: Adapter, settings: Settings) -> None:
     except StartupError:
         if not adapter.has_whole_weights:
             raise
-        base = weights_beside.link_into(own, adapter)
+        base = _link_whole_model(own, adapter)
     logger.info("Putting the adapter on %s", "the weights beside it" if base == own else base)
     loaded = [load_adapted(adapter, base, settings)]  # in a list, so that `_merge` can let go of it
     if base != own:
-        weights_beside.require_same_base(adapter, loaded[0])
-    if base == own and weights_beside.have_it_merged_in(adapter, loaded[0]):
+        _require_same_base(adapter, loaded[0])
+    if base == own and _is_merged_already(adapter, loaded[0]):
         logger.info("Those weights have the adapter merged in already, and are served as they are")
-        weights_beside.link_into(draft, adapter)
+        _link_whole_model(draft, adapter)
     else:
-        model = loaded[0].get_base_model()
-        config = model.config.from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
-        del model
+        config, name = loaded[0].get_base_model().config, type(loaded[0].get_base_model()).__name__
+        config = config.from_dict(config.to_dict() | {"architectures": [name]})  # a copy from before merging
         if obstacle := _merge(loaded, draft):
             logger.info("The adapter runs unmerged, as %s", obstacle)
             shutil.rmtree(draft, ignore_errors=True)
@@ -97,7 +103,7 @@ def _merge(loaded: list[Any], folder: Path) -> str | None:
         return "it works on the prompt"
     if getattr(model, "is_quantized", False):
         return "its base is quantized"
-    expected = _trial_output(model)
+    expected = _sample_output(model)
     if expected is None and adapted.active_peft_config.peft_type not in _MERGED_UNCHECKED:
         return "merging its kind cannot be checked on this model"
     if _untie(adapted) and model.config.is_encoder_decoder:  # whose config cannot say which parts are still tied
@@ -113,8 +119,7 @@ def _merge(loaded: list[Any], folder: Path) -> str | None:
         model_class, dtype = type(model), model.dtype
         del adapted, model
         gc.collect()
-        keywords = {"torch_dtype" if is_transformers_before(4, 56) else "dtype": dtype}
-        actual = _trial_output(model_class.from_pretrained(folder, **keywords))
+        actual = _sample_output(load_in_saved_dtype(model_class, folder))
     except Exception as error:  # each kind of adapter that cannot be merged has an error of its own for that
         if isinstance(error, OSError) or is_out_of_memory(error):
             raise
@@ -124,7 +129,7 @@ def _merge(loaded: list[Any], folder: Path) -> str | None:
     return None if is_same else "merging changes its answers"
 
 
-def _trial_output(model: Any) -> Any:
+def _sample_output(model: Any) -> Any:
     """The model's first output for a few tokens, or None if it reads something else."""
     import torch
 
@@ -170,6 +175,72 @@ def _link_other_files(own: Path, base: Path, merged: Path) -> None:
     has_tokenizer = (own / "tokenizer_config.json").exists() or (own / "tokenizer.json").exists()
     patterns = _OTHER_FILES if has_tokenizer else _TOKENIZER_FILES + _OTHER_FILES
     from_base = [file for pattern in patterns for file in base.glob(pattern)]
-    for path in (*own.iterdir(), *from_base):
-        if path.name != BASE and not path.name.endswith(_NOT_LINKED) and not (merged / path.name).exists():
-            (merged / path.name).symlink_to(path.absolute())
+    paths = (*own.iterdir(), *from_base)
+    _link_into(merged, (path for path in paths if path.name != BASE and not path.name.endswith(_NOT_LINKED)))
+
+
+def _link_whole_model(folder: Path, adapter: Adapter) -> Path:
+    """Make a folder with the whole model alone. Where it finds an adapter too, transformers applies that."""
+    folder.mkdir(exist_ok=True)
+    _link_into(folder, (path for path in adapter.folder.iterdir() if not path.name.startswith("adapter_")))
+    return folder
+
+
+def _link_into(folder: Path, paths: Iterable[Path]) -> None:
+    for path in paths:
+        if not (folder / path.name).exists():
+            (folder / path.name).symlink_to(path.absolute())
+
+
+def _require_same_base(adapter: Adapter, adapted: Any) -> None:
+    """Refuse the weights unless they are the adapter's base, merged or not, since they go unused."""
+    from transformers.modeling_utils import load_state_dict
+
+    # A layer that peft has wrapped has other names now, and one that is tied to it may be changed by merging.
+    ours = adapted.get_base_model().state_dict(keep_vars=True)
+    changed = {id(one) for name, one in ours.items() if ".base_layer." in name}
+    trains_biases = getattr(adapted.active_peft_config, "bias", "none") != "none"
+    for file in torch_weights(adapter.folder):
+        for name, own in load_state_dict(str(file)).items():
+            if name not in ours or id(ours[name]) in changed or (trains_biases and name.endswith("bias")):
+                continue
+            shared = min(own.numel(), ours[name].numel())  # tokens may have been added
+            if not own.flatten()[:shared].equal(ours[name].flatten()[:shared].to(own)):
+                raise StartupError(
+                    f"{adapter.folder} has an adapter for {adapter.base_name}, and another model's weights. {_ADVICE}"
+                )
+
+
+def _is_merged_already(adapter: Adapter, adapted: Any) -> bool:
+    """Tell the merged model from the base, which is not at hand. `adapted` is the adapter on the weights beside it."""
+    if acts_outside_layers(adapted):
+        return False
+    wrappers = (one for one in adapted.modules() if hasattr(one, "original_module"))
+    if trained := [one for one in wrappers if "default" in getattr(one, "modules_to_save", ())]:  # such as a head
+        return all(_is_same(one.original_module, one.modules_to_save["default"]) for one in trained)
+    if adapted.active_peft_config.peft_type == "LORA":
+        share, noise = _share_of_change(adapted)
+        for is_merged in (False, True):
+            if abs(share - is_merged) <= max(_NEAR, _SURE * noise) < abs(share - (not is_merged)):
+                return is_merged
+    raise StartupError(
+        f"{adapter.folder} has an adapter whose base, {adapter.base_name}, is not here, and a whole model's weights. "
+        + _ADVICE
+    )
+
+
+def _is_same(layer: Any, other: Any) -> bool:
+    pairs = zip(layer.parameters(), other.parameters(), strict=True)
+    return all(one.float().allclose(two.float(), rtol=0.01, atol=1e-6) for one, two in pairs)  # it may have been cast
+
+
+def _share_of_change(adapted: Any) -> tuple[float, float]:
+    """How much of a LoRA's change the weights hold, which is 1 if merged and else 0, and how far chance moves that."""
+    overlap = size = variance = 0.0
+    for layer in [one for one in adapted.modules() if hasattr(one, "lora_A")]:
+        change, weight = layer.get_delta_weight("default").detach().float(), layer.get_base_layer().weight.float()
+        if change.shape == weight.shape:
+            overlap += float((change * weight.detach()).sum())
+            size += (own := float(change.square().sum()))
+            variance += own * float(weight.detach().var())
+    return (overlap / size, variance**0.5 / size) if size else (0, 0)
