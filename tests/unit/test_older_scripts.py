@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.handler.compat.ts_base_handler import BaseHandler
+from sagemaker_hf_inference.handler.compat.torchserve import BaseHandler
 from sagemaker_hf_inference.handler.context import Context
 from tests.support import models
 from tests.support.every_task import CASES

@@ -6,7 +6,7 @@ import pytest
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.task_inference import infer_task
-from sagemaker_hf_inference.patches import pipelines as compat
+from sagemaker_hf_inference.patches import registry, worker  # noqa: F401
 from sagemaker_hf_inference.tasks import catalogue
 
 
@@ -43,7 +43,7 @@ def test_an_unknown_architecture_asks_for_the_task(tmp_path):
 @pytest.mark.parametrize("speech_type", ["ctc", "seq2seq_whisper"])
 @pytest.mark.parametrize("may_batch", [True, False])
 def test_every_installed_task_that_reads_files_is_kept_from_opening_paths(speech_type, may_batch):
-    compat.install()
+    registry.install(registry.Scope.ALWAYS)
     from transformers import pipelines
 
     for task in pipelines.get_supported_tasks():

@@ -34,7 +34,6 @@ def size_of(data: bytes, settings: Settings) -> tuple[int, int]:
 @contextmanager
 def _opened(data: bytes, settings: Settings) -> Iterator[Image.Image]:
     Image.init()
-    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, settings.max_image_pixels)
     try:
         image = Image.open(io.BytesIO(data), formats=[name for name in _READABLE if name in Image.OPEN])
         Limit.PIXELS.check(image.width * image.height, settings)

@@ -39,7 +39,7 @@ class MissingExtraError(StartupError):
         )
 
 
-_VALIDATING_LIBRARIES = ("transformers.", "diffusers.", "pandas.", "sagemaker_hf_inference.patches.pipelines.")
+_VALIDATING_LIBRARIES = ("transformers.", "diffusers.", "pandas.", "sagemaker_hf_inference.tasks.restored.")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 # torch's CPU allocator and ONNX Runtime raise general errors, which only their text sets apart.

@@ -15,16 +15,16 @@ from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.handler import acceleration, mode, script, training_mode
-from sagemaker_hf_inference.handler.compat import aliases, torchserve
+from sagemaker_hf_inference.handler import acceleration, compat, mode, script, training_mode
+from sagemaker_hf_inference.handler.compat import torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import describe
 from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, with_switches
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.patches import guards, transformers4
-from sagemaker_hf_inference.patches import pipelines as compat
-from sagemaker_hf_inference.patches.pipelines.vocabularies import NoVocabularyError
+from sagemaker_hf_inference.patches import registry, transformers4, worker
+from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
+from sagemaker_hf_inference.patches.transformers4.tokenizers import NoVocabularyError
 from sagemaker_hf_inference.tasks import catalogue, weights
 from sagemaker_hf_inference.tasks.base import Task
 
@@ -42,13 +42,11 @@ class Loaded:
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     acceleration.current = options
-    compat.install()
-    guards.install(model, settings, has_gpu=options.has_gpu)
+    worker.install(model, settings, has_gpu=options.has_gpu)
     script.enter(model)
     hooks, incomplete = Hooks(), weights.Incomplete()
     if model.script:
-        aliases.install()
-        transformers4.install()
+        compat.provide_modules()
         with _blaming(f"Importing {model.script}"), incomplete.collecting():
             module = script.import_script(model.script, model.sources)
             hooks = _hooks_in(module, Path(model.folder), context, settings)
@@ -68,7 +66,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         training_mode.require_eval(own_model, modules, hooks.load.name if hooks.load else None)
     if hooks.load:
         with _blaming(f"Preparing what {hooks.load.name} returned"):
-            transformers4.finish_loading(own_model)
+            move_generation_settings(own_model)
             task = catalogue.for_own_model(own_model, settings, options, predicts=not hooks.own_prediction)
     else:
         with _blaming(f"Loading the model in {model.folder}", from_script=False):
@@ -77,6 +75,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
+    registry.require_guards()
     return Loaded(hooks, task, describe(model.script, hooks, task, namespaces), namespaces)
 
 
@@ -113,6 +112,7 @@ def _blaming(what: str, *, from_script: bool = True) -> Iterator[None]:
     except NoVocabularyError as error:
         raise StartupError(str(error)) from None
     except (Exception, SystemExit) as error:
+        registry.require_guards()  # an import that failed for that may have been turned into any error
         report = traceback.TracebackException.from_exception(error)
         theirs = [frame for frame in report.stack if not frame.filename.startswith((_OUR_PACKAGE, "<frozen"))]
         if theirs or isinstance(error, SyntaxError):

@@ -185,8 +185,12 @@ def wrap(owner: Any, name: str, replacement: Replacement) -> None:
     found = inspect.getattr_static(owner, name)
     is_class_method = isinstance(found, classmethod | ClassMethodDescriptorType)
     original = getattr(found, "__func__", found)
-    if name not in vars(owner):  # so it is looked up at each call, as torch's tracers replace `Module.__call__`
-        original = functools.wraps(original)(lambda self, /, *a, **k: getattr(super(owner, self), name)(*a, **k))
+    if name not in vars(owner):
+
+        @functools.wraps(original)
+        def original(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            # An inherited one is looked up at each call, as torch's tracers replace `Module.__call__` while they work.
+            return getattr(super(owner, self), name)(*arguments, **keywords)
 
     @functools.wraps(original)
     def patched(*arguments: Any, **keywords: Any) -> Any:
@@ -205,6 +209,23 @@ def for_each_subclass(base: type, change: Callable[[Any], None]) -> None:
     wrap(base, "__init_subclass__", on_subclass)
     for cls in sorted(_subclasses(base), key=lambda one: len(one.__mro__)):
         change(cls)
+
+
+def wrap_overrides(base: type, name: str, replacement: Replacement) -> None:
+    """Wrap each method of this name that a subclass of `base` defines or inherits, unless it has a patch already."""
+
+    def wrap_if_own(cls: Any) -> None:
+        method = inspect.getattr_static(cls, name, None)
+        if inspect.isfunction(method) and method.__globals__ is not globals():  # else it has been wrapped
+            wrap(cls, name, replacement)
+
+    for_each_subclass(base, wrap_if_own)
+
+
+def calls_namesake(method: Callable[..., Any]) -> bool:
+    """Whether a method calls another of its own name, as in `super().generate` or `self.decoder.generate`."""
+    code = inspect.unwrap(method).__code__
+    return code.co_name in code.co_names
 
 
 def by_name(method: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -250,7 +271,7 @@ def _find(name: str) -> ModuleSpec | None:
     if not parent:
         return getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
     folders = getattr(_find(parent), "submodule_search_locations", None)
-    return PathFinder.find_spec(child, list(folders)) if folders else None
+    return PathFinder.find_spec(child, list(map(str, folders))) if folders else None  # transformers lists a Path
 
 
 def _release_of(library: str) -> str | None:
@@ -264,13 +285,3 @@ def _release_of(library: str) -> str | None:
 
 def _subclasses(cls: Any) -> set[type]:
     return {one for child in cls.__subclasses__() for one in (child, *_subclasses(child))}
-
-
-Change = Callable[[Any], None]
-_registered: set[tuple[str, Change]] = set()
-
-
-def after_import(name: str, change: Change) -> None:
-    if (name, change) not in _registered:
-        _registered.add((name, change))
-        install(edits(name, scope=Scope.ON_DEMAND)(lambda module: change(module)))

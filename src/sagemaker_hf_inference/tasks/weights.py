@@ -15,7 +15,7 @@ from weakref import WeakSet
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.patches.engines.discovery import find_within, is_encoder, modules_within
+from sagemaker_hf_inference.engines.discovery import find_within, is_encoder, modules_within
 
 logger = logging.getLogger(__name__)
 
@@ -87,23 +87,12 @@ class Incomplete:
         return list(self.loaded)
 
 
-def watch_loading(module: Any) -> None:
-    """Have `from_pretrained` note each model's missing and unused weights."""
-    load = module.PreTrainedModel.from_pretrained.__func__
-
-    @functools.wraps(load)
-    def from_pretrained(*arguments: Any, **keywords: Any) -> Any:
-        model, report = load(*arguments, **keywords | {"output_loading_info": True})
-        # Those of another shape are left random too, with ignore_mismatched_sizes.
-        reshaped = (one if isinstance(one, str) else one[0] for one in report.get("mismatched_keys", ()))
-        _note(model, sorted({*report["missing_keys"], *reshaped}), sorted(report["unexpected_keys"]))
-        return (model, report) if keywords.get("output_loading_info") else model
-
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
-
-
-def _note(model: Any, names: list[str], unused: list[str]) -> None:
-    missing = _as_untrained(model, names)
+def note_loaded(model: Any, loading_info: dict[str, Any]) -> None:
+    """Note the missing and unused weights that `from_pretrained` has reported."""
+    # Those of another shape are left random too, with ignore_mismatched_sizes.
+    reshaped = (one if isinstance(one, str) else one[0] for one in loading_info.get("mismatched_keys", ()))
+    missing = _as_untrained(model, sorted({*loading_info["missing_keys"], *reshaped}))
+    unused = sorted(loading_info["unexpected_keys"])
     advice = _advice(model, list(missing), unused)
     _attach(model, _LoadReport(missing, unused, model.name_or_path, type(model).__name__, advice))
     if not (missing or _describe_unused(model, script_calls_it=False)):

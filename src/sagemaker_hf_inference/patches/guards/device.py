@@ -3,46 +3,49 @@
 These stand at torch's own functions, so that they also cover a script's calls, models and tables of any kind.
 """
 
-import functools
-from collections.abc import Callable
+import sys
 from typing import Any
 
 from sagemaker_hf_inference.engines.base import TOKENS
 from sagemaker_hf_inference.engines.lookups import LookupRefusedError, PositionTable, position_table
-from sagemaker_hf_inference.patches.model_calls import wrap_model_calls
+from sagemaker_hf_inference.patches.registry import Scope, edits, wrap, wraps
 
 
-def guard_torch(torch: Any) -> None:
-    def check_lookup(weight: Any, indices: Any, *_: Any, **__: Any) -> None:
-        if _can_read(torch, indices):
+@edits("torch", guard=True, scope=Scope.GPU)
+def guard_kernels(torch: Any) -> None:
+    """Refuses an index past an embedding table, or scores that cannot be sampled, before a GPU kernel asserts."""
+
+    def embedding(original: Any, weight: Any, indices: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling() and _can_read(torch, indices):
             _check_rows(torch, indices, range(len(weight)))
+        return original(weight, indices, *arguments, **keywords)
 
-    def check_draw(input: Any, *_: Any, **__: Any) -> None:
-        if _can_read(torch, input) and not _can_be_sampled(input):
+    def multinomial(original: Any, input: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling() and _can_read(torch, input) and not _can_be_sampled(input):
             raise LookupRefusedError(
                 "No token is left to draw: its scores are all ruled out, or have overflowed. "
                 "Loosen the parameters that ban or favour tokens."
             )
+        return original(input, *arguments, **keywords)
 
-    _check_before(torch, "embedding", check_lookup)
-    _check_before(torch, "multinomial", check_draw)
+    wrap(torch, "embedding", embedding)
+    wrap(torch, "multinomial", multinomial)
+    for name in ("embedding", "multinomial"):
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # TorchScript goes by identity
 
 
-def guard_models(module: Any) -> None:
-    """Check positions when a model is called, as some gather from their table of positions, or index it."""
-    import torch
-
-    def checked_call(model: Any, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        if not (torch.compiler.is_compiling() or model.config.sub_configs) and (table := position_table(model)):
-            ids: Any = keywords.get(TOKENS, arguments[0] if arguments and model.main_input_name == TOKENS else None)
-            if (positions := keywords.get("position_ids")) is not None:
-                if _can_read(torch, positions):
-                    _check_rows(torch, positions, table.ids)
-            elif _can_read(torch, ids) and ids.ndim == 2 and not ids.is_floating_point():
-                _check_length(ids, table)
-        return run(*arguments, **keywords)
-
-    wrap_model_calls(module, checked_call)
+@wraps("transformers.modeling_utils:PreTrainedModel.__call__", guard=True, scope=Scope.GPU)
+def check_positions(call: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Refuses positions past a model's table of them, which some models index without `torch.embedding`."""
+    torch = sys.modules["torch"]
+    if not (torch.compiler.is_compiling() or model.config.sub_configs) and (table := position_table(model)):
+        ids: Any = keywords.get(TOKENS, arguments[0] if arguments and model.main_input_name == TOKENS else None)
+        if (positions := keywords.get("position_ids")) is not None:
+            if _can_read(torch, positions):
+                _check_rows(torch, positions, table.ids)
+        elif _can_read(torch, ids) and ids.ndim == 2 and not ids.is_floating_point():
+            _check_length(ids, table)
+    return call(model, *arguments, **keywords)
 
 
 def _can_be_sampled(scores: Any) -> bool:
@@ -68,19 +71,6 @@ def _check_length(ids: Any, table: PositionTable) -> None:
             f"The text has {length} tokens, and the model reads {table.positions}. "
             "Shorten it, or tokenize with truncation=True."
         )
-
-
-def _check_before(torch: Any, name: str, check: Callable[..., None]) -> None:
-    original = getattr(torch, name)
-
-    @functools.wraps(original, assigned=("__name__", "__doc__"))
-    def checked(*arguments: Any, **keywords: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            check(*arguments, **keywords)
-        return original(*arguments, **keywords)
-
-    setattr(torch, name, checked)
-    torch.jit._builtins._register_builtin(checked, f"aten::{name}")  # TorchScript knows its operators by identity
 
 
 def _can_read(torch: Any, tensor: Any) -> bool:

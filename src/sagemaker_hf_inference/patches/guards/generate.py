@@ -12,11 +12,12 @@ from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import GenerationUsage
 from sagemaker_hf_inference.engines.base import TOKENS
+from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.patches.engines import generate as adapter
-from sagemaker_hf_inference.patches.engines.discovery import writes_text
 from sagemaker_hf_inference.patches.guards import caller
+from sagemaker_hf_inference.patches.registry import by_name, calls_namesake, edits, wrap_overrides, wraps
 from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.parameters import lookup, tables
 
@@ -26,34 +27,56 @@ _DEFAULT_LENGTH = 20  # transformers' own, where nothing sets one
 _FLOAT_BYTES = 4
 
 
-def guard_torch(module: Any) -> None:
-    _guard(module.GenerationMixin)
+@wraps("transformers.generation_utils:GenerationMixin.generate", guard=True, releases="<4.25")
+@wraps("transformers.generation_tf_utils:TFGenerationMixin.generate", guard=True, releases="<4.25")
+@wraps("transformers.generation.tf_utils:TFGenerationMixin.generate", guard=True, releases=">=4.25,<5")
+@wraps("transformers.generation.utils:GenerationMixin.generate", guard=True, releases=">=4.25")
+def check_generate(generate: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Refuses options that run code, checks a caller's other options, and limits the tokens that are generated."""
+    if (current := caller.current) is None:
+        return generate(model, *arguments, **keywords)
+    keywords = by_name(generate, arguments, keywords)
+    with current.ending_stream(keywords.get("streamer")):
+        current.refuse_code(keywords)
+        return _Call(model, keywords, current).run(functools.partial(generate, model))
 
 
-def guard_torch_before_4_25(module: Any) -> None:
-    """Later releases keep this module for a while, with a subclass that has the guard already."""
-    if "generate" in vars(module.GenerationMixin):
-        guard_torch(module)
+@edits("transformers.modeling_tf_utils:TFPreTrainedModel", guard=True, releases="<5")
+@edits("transformers.modeling_utils:PreTrainedModel", guard=True)
+def guard_own_generate(base: type) -> None:
+    """Refuses code and limits the tokens for models that have their own `generate`, such as MusicGen."""
+    wrap_overrides(base, "generate", _check_own_generate)
 
 
-def guard_tensorflow(module: Any) -> None:
-    _guard(module.TFGenerationMixin)
+def _check_own_generate(generate: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if (current := caller.current) is None:
+        return generate(model, *arguments, **keywords)
+    with current.ending_stream(keywords.get("streamer")):
+        given = by_name(generate, arguments, keywords)
+        current.refuse_code(given)
+        if not calls_namesake(generate):  # else the call that does the work is checked
+            keywords = _checked(keywords, tables.GENERATE, current, all_names=False)  # it may have options of any kind
+            _spend_on_own_loop(model, given | keywords, current)
+        return generate(model, *arguments, **keywords)
 
 
-def _guard(mixin: Any) -> None:
-    generate = mixin.generate
-    positional = list(inspect.signature(generate).parameters)[1:]
+def _spend_on_own_loop(model: Any, given: dict[str, Any], current: caller.Caller) -> None:
+    """Charge all the tokens that are asked for, as the output may be sound or anything else."""
+    defaults = given.get("generation_config") or getattr(model, "generation_config", None)
 
-    @functools.wraps(generate)
-    def checked_generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (current := caller.current) is None:
-            return generate(model, *arguments, **keywords)
-        keywords = dict(zip(positional, arguments, strict=False)) | keywords
-        with current.ending_stream(keywords.get("streamer")):
-            current.refuse_code(keywords)
-            return _Call(model, keywords, current).run(functools.partial(generate, model))
+    def option(name: str) -> int:
+        return given.get(name) or getattr(defaults, name, None) or 0
 
-    mixin.generate = checked_generate
+    beams = max(option("num_beams"), option("num_return_sequences"), 1)
+    sequences = beams * _shape_of(_text_input(given))[0]
+    Limit.BEAMS.check(beams, current.settings)
+    current.budget.spend(Limit.SEQUENCES, sequences)
+    current.budget.spend(Limit.GENERATED_TOKENS, sequences * (option("max_new_tokens") or option("max_length")))
+
+
+def _checked(keywords: dict[str, Any], known: Any, current: caller.Caller, *, all_names: bool) -> dict[str, Any]:
+    checked = check_parameters(keywords, known, current.names, all_values=False, all_names=all_names)
+    return {name: one for name, one in checked.items() if not (name in _NOT_FOR_CALLERS and current.names(name))}
 
 
 class _Call:
@@ -62,10 +85,7 @@ class _Call:
     def __init__(self, model: Any, keywords: dict[str, Any], current: caller.Caller) -> None:
         self._model, self._caller = model, current
         self._settings = current.settings
-        known = _own_options(model.__class__) | tables.GENERATE
-        self._keywords = check_parameters(keywords, known, current.names, all_values=False)
-        for name in filter(self._is_callers, _NOT_FOR_CALLERS):
-            del self._keywords[name]
+        self._keywords = _checked(keywords, _own_options(model.__class__) | tables.GENERATE, current, all_names=True)
         if isinstance(watermark := self._keywords.get("watermarking_config"), dict):  # only version 5 converts it
             self._keywords["watermarking_config"] = sys.modules["transformers"].WatermarkingConfig(**watermark)
         self._beams = max(self._option("num_beams") or 1, self._option("num_return_sequences") or 1)

@@ -12,40 +12,38 @@ from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.generation.generators.base import NewToken, token_from
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.patches.engines.generate import Extras, asking, extras
+from sagemaker_hf_inference.patches.registry import wraps
 from sagemaker_hf_inference.tasks.generation import context_length
 
 logger = logging.getLogger(__name__)
 
-MODULE = "optimum.neuron.models.inference.backend.modules.generation.generation_utils"
+_MIXIN = "optimum.neuron.models.inference.backend.modules.generation.generation_utils:NxDGenerationMixin"
 _FOLLOWED_ON_CHIP = ("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper")
 _UNUSED = ("streamer", "synced_gpus", "past_key_values", "use_cache", "cache_position")  # it would log each, each time
 
 
-def guard(module: Any) -> None:
-    mixin = module.NxDGenerationMixin
-    generate, sample = mixin.generate, mixin._sample
+@wraps(f"{_MIXIN}.generate", guard=True, releases=">=0.2")
+def check_generate(generate: Any, model: Any, /, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Refuses prompts and options that a model on Inferentia cannot take, and reports its tokens to streams."""
+    asked = extras.get()
+    streamer = keywords.get("streamer")
+    _check(model, input_ids, keywords, asked)
+    keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not samples_on_device(model))
+    with asking(asked and replace(asked, on_token=None)):
+        output = generate(model, input_ids, *arguments, **keywords)
+    if streamer is not None:
+        streamer.end()
+    return output
 
-    @functools.wraps(generate)
-    def reporting_generate(model: Any, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
-        asked = extras.get()
-        streamer = keywords.get("streamer")
-        _check(model, input_ids, keywords, asked)
-        keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not samples_on_device(model))
-        with asking(asked and replace(asked, on_token=None)):
-            output = generate(model, input_ids, *arguments, **keywords)
-        if streamer is not None:
-            streamer.end()
-        return output
 
-    @functools.wraps(sample)
-    def checked_sample(model: Any, input_ids: Any, **keywords: Any) -> Any:
-        _fit_top_k(model, keywords["generation_config"])
-        names = [type(one).__name__ for one in keywords["logits_processor"]]
-        if samples_on_device(model) and (ignored := [name for name in names if name not in _FOLLOWED_ON_CHIP]):
-            _refuse_or_warn(", ".join(ignored))
-        return sample(model, input_ids, **{name: value for name, value in keywords.items() if name not in _UNUSED})
-
-    mixin.generate, mixin._sample = reporting_generate, checked_sample
+@wraps(f"{_MIXIN}._sample", guard=True, releases=">=0.2")
+def check_sampling(sample: Any, model: Any, /, input_ids: Any, **keywords: Any) -> Any:
+    """Refuses the sampling options that the chip would ignore."""
+    _fit_top_k(model, keywords["generation_config"])
+    names = [type(one).__name__ for one in keywords["logits_processor"]]
+    if samples_on_device(model) and (ignored := [name for name in names if name not in _FOLLOWED_ON_CHIP]):
+        _refuse_or_warn(", ".join(ignored))
+    return sample(model, input_ids, **{name: value for name, value in keywords.items() if name not in _UNUSED})
 
 
 def samples_on_device(model: Any) -> bool:

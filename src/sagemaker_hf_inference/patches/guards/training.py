@@ -9,8 +9,9 @@ from typing import Any
 from weakref import WeakSet
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.patches.engines.discovery import find_within
+from sagemaker_hf_inference.engines.discovery import find_within
 from sagemaker_hf_inference.patches.guards import caller
+from sagemaker_hf_inference.patches.registry import Scope, wraps
 
 # These call `train` only to pass a call on, or to put back the mode that they found.
 _LIBRARIES = ("torch", "transformers", "peft", "sentence_transformers", __name__.partition(".")[0])
@@ -19,19 +20,14 @@ _SETS_MODE = (".training = True", ".training=True")
 _asked: WeakSet[Any] = WeakSet()
 
 
-def note_requests(module_class: Any) -> None:
-    """Remember the modules whose `.train()` a script calls, as it does for Monte Carlo dropout."""
-    train = module_class.train
-
-    @functools.wraps(train)
-    def noted_train(layer: Any, mode: bool = True) -> Any:
-        if mode:
-            callers = (one for one in _frames() if not (one.f_code.co_name.endswith("train") and _is_library(one)))
-            if not _is_library(next(callers)):
-                _asked.update(layer.modules())
-        return train(layer, mode)
-
-    module_class.train = noted_train
+@wraps("torch:nn.Module.train", guard=True, scope=Scope.SCRIPT)
+def note_train(train: Any, layer: Any, /, mode: bool = True) -> Any:
+    """Notes the modules whose `.train()` a script calls, as for Monte Carlo dropout, so that those may train."""
+    if mode:
+        callers = (one for one in _frames() if not (one.f_code.co_name.endswith("train") and _is_library(one)))
+        if not _is_library(next(callers)):
+            _asked.update(layer.modules())
+    return train(layer, mode)
 
 
 def call(layer: Any, run: Callable[[], Any]) -> Any:
@@ -127,10 +123,10 @@ def _random_state(torch: Any) -> list[Any]:
 
 
 def _frames() -> Iterator[FrameType]:
-    """The stack, from the caller of this module's functions outwards."""
+    """The stack, from the caller of this module's functions, or of their wrappers, outwards."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code is call.__code__ or frame.f_globals is not globals():
+        if frame.f_code is call.__code__ or frame.f_globals.get("__name__") not in (__name__, wraps.__module__):
             yield frame
         frame = frame.f_back
 

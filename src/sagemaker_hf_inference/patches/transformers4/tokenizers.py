@@ -1,11 +1,24 @@
-"""The methods of a tokenizer that transformers 5 removed, or gave another meaning."""
+"""The methods of a tokenizer that transformers 5 removed or changed, and the tokenizers that it loads otherwise."""
 
-import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.patches.transformers4.both_forms import in_both_forms, is_called_by_script
+from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.patches.registry import edits, for_each_subclass, wrap, wraps
+from sagemaker_hf_inference.patches.transformers4 import FOR_SCRIPTS_ON_5
+from sagemaker_hf_inference.patches.transformers4.results import is_called_by_script
+
+_MODULE = "transformers.tokenization_utils_base"
+_BASE = f"{_MODULE}:PreTrainedTokenizerBase"
+_TYPES = "token_type_ids"
+_PLACEHOLDERS = 10  # tokens beside the special ones, of which a tokenizer with no vocabulary may have a few
+# These gave the two texts of a pair different types, and no longer do.
+_LOST_TYPES = (
+    *("TokenizersBackend", "AlbertTokenizer", "RemBertTokenizer", "RoFormerTokenizer", "XLNetTokenizer"),
+    *("FunnelTokenizer", "HerbertTokenizer", "SplinterTokenizer", "BertJapaneseTokenizer", "RoCBertTokenizer"),
+)
 
 
 class _Removed:
@@ -66,82 +79,103 @@ def _framed(tokenizer: Any, first: list[int], second: list[int] | None) -> list[
     return framed
 
 
-def restore(module: Any) -> None:
+@edits(_MODULE, **FOR_SCRIPTS_ON_5)
+def restore_methods(module: Any) -> None:
+    """Brings back `encode_plus`, `as_target_tokenizer` and the other methods that transformers 5 removed."""
     base = module.PreTrainedTokenizerBase
     for name, member in vars(_Removed).items():
         if not name.startswith("_") and name not in vars(base):
             setattr(base, name, member)
     module.BatchEncoding.words = module.BatchEncoding.word_ids
-    _bridge_decoding(base)
-    _bridge_chats(base)
-    _bridge_vocabulary_files(base)
 
 
-def _bridge_decoding(base: Any) -> None:
-    decode, batch_decode = base.decode, base.batch_decode
-
-    def cleaned(tokenizer: Any, text: Any, options: dict[str, Any]) -> Any:
-        """Version 5 ignores this option for BPE."""
-        is_wanted = options.get("clean_up_tokenization_spaces") and isinstance(text, str)
-        return tokenizer.clean_up_tokenization(text) if is_wanted else text
-
-    @functools.wraps(decode)
-    def decode_one(tokenizer: Any, *arguments: Any, **options: Any) -> Any:
-        text = decode(tokenizer, *arguments, **options)
-        return cleaned(tokenizer, text, options) if is_called_by_script() else text
-
-    @functools.wraps(batch_decode)
-    def decode_each(tokenizer: Any, sequences: Any, *arguments: Any, **options: Any) -> Any:
-        if not is_called_by_script():
-            return batch_decode(tokenizer, sequences, *arguments, **options)
-        rows = sequences.tolist() if hasattr(sequences, "tolist") else sequences
-        # Of a flat list, each id gave a text.
-        rows = [row if getattr(row, "ndim", hasattr(row, "__len__")) else [int(row)] for row in rows]
-        return [cleaned(tokenizer, text, options) for text in batch_decode(tokenizer, rows, *arguments, **options)]
-
-    base.decode, base.batch_decode = decode_one, decode_each
+@wraps(f"{_BASE}.decode", **FOR_SCRIPTS_ON_5)
+def decode(decode: Any, tokenizer: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Follows `clean_up_tokenization_spaces`, which transformers 5 ignores for BPE."""
+    text = decode(tokenizer, *arguments, **options)
+    return _cleaned(tokenizer, text, options) if is_called_by_script() else text
 
 
-def _bridge_chats(base: Any) -> None:
-    apply = base.apply_chat_template
-
-    @functools.wraps(apply)
-    def apply_chat_template(*arguments: Any, **options: Any) -> Any:
-        result = apply(*arguments, **options)
-        gave_ids = "return_dict" not in options and hasattr(result, "keys") and is_called_by_script()
-        return in_both_forms(result["input_ids"], result) if gave_ids else result
-
-    base.apply_chat_template = apply_chat_template
+@wraps(f"{_BASE}.batch_decode", **FOR_SCRIPTS_ON_5)
+def batch_decode(decode: Any, tokenizer: Any, /, sequences: Any, *arguments: Any, **options: Any) -> Any:
+    """Gives a text for each id of a flat list, and follows `clean_up_tokenization_spaces`."""
+    if not is_called_by_script():
+        return decode(tokenizer, sequences, *arguments, **options)
+    rows = sequences.tolist() if hasattr(sequences, "tolist") else sequences
+    rows = [row if getattr(row, "ndim", hasattr(row, "__len__")) else [int(row)] for row in rows]
+    return [_cleaned(tokenizer, text, options) for text in decode(tokenizer, rows, *arguments, **options)]
 
 
-def _bridge_vocabulary_files(base: Any) -> None:
-    """`BertTokenizer(vocab_file=...)` now makes a tokenizer that knows no word."""
-
-    def on_subclass(cls: Any, /, **keywords: Any) -> None:
-        super(base, cls).__init_subclass__(**keywords)
-        _take_files(cls)
-
-    base.__init_subclass__ = classmethod(on_subclass)
-    for cls in _subclasses(base):
-        _take_files(cls)
+def _cleaned(tokenizer: Any, text: Any, options: dict[str, Any]) -> Any:
+    is_wanted = options.get("clean_up_tokenization_spaces") and isinstance(text, str)
+    return tokenizer.clean_up_tokenization(text) if is_wanted else text
 
 
-def _subclasses(cls: Any) -> set[Any]:
-    return {one for child in cls.__subclasses__() for one in (child, *_subclasses(child))}
+@edits(_BASE, **FOR_SCRIPTS_ON_5)
+def take_vocabulary_files(base: type) -> None:
+    """Follows `BertTokenizer(vocab_file=...)`, which in transformers 5 makes a tokenizer that knows no word."""
 
-
-def _take_files(cls: Any) -> None:
-    initialize = vars(cls).get("__init__")
-    code = getattr(initialize, "__code__", None)
-    takes = code.co_varnames[: code.co_argcount] if code else ()
-    if initialize is None or "vocab" not in takes or "vocab_file" in takes:
-        return
-
-    @functools.wraps(initialize)
-    def with_files(tokenizer: Any, *arguments: Any, **options: Any) -> None:
+    def with_files(initialize: Any, tokenizer: Any, /, *arguments: Any, **options: Any) -> None:
         if not arguments and options.get("vocab") is None and is_called_by_script():
             for name in [name for name in ("vocab", "merges") if options.get(f"{name}_file")]:
                 options[name] = str(options.pop(f"{name}_file"))
         initialize(tokenizer, *arguments, **options)
 
-    cls.__init__ = with_files
+    def change(cls: type) -> None:
+        code = getattr(vars(cls).get("__init__"), "__code__", None)
+        takes = code.co_varnames[: code.co_argcount] if code else ()
+        if "vocab" in takes and "vocab_file" not in takes:
+            wrap(cls, "__init__", with_files)
+
+    for_each_subclass(base, change)
+
+
+@wraps(f"{_BASE}.from_pretrained", guard=True)
+def load_tokenizer(load: Any, cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Refuses a tokenizer whose files are missing, and gives token types to the models that were trained with them."""
+    is_five = not is_transformers_before(5)
+    name = arguments[0] if arguments else keywords.get("pretrained_model_name_or_path")
+    folder = Path(str(name), keywords.get("subfolder") or "")
+    try:
+        tokenizer = load(cls, *arguments, **keywords)
+    except Exception:  # version 4 fails, though with no word of the cause
+        if folder.is_dir():
+            _require_files(cls, folder)
+        raise
+    if is_five and len(tokenizer) - len(tokenizer.added_tokens_decoder) < _PLACEHOLDERS:
+        _require_files(cls, folder)
+    if "model_input_names" not in keywords:
+        _settle_types(tokenizer, keywords, restores=is_five)
+    return tokenizer
+
+
+class NoVocabularyError(OSError):
+    """An OSError, as scripts catch that to fall back on another tokenizer."""
+
+
+def _require_files(cls: Any, folder: Path) -> None:
+    files = sorted({*cls.vocab_files_names.values()} - {"tokenizer_config.json"})
+    if files and not any((folder / name).exists() for name in files):
+        raise NoVocabularyError(
+            f"{folder} has no tokenizer: none of {', '.join(files)} is there. Save the tokenizer beside the model, "
+            "with tokenizer.save_pretrained."
+        )
+
+
+def _settle_types(tokenizer: Any, keywords: dict[str, Any], *, restores: bool) -> None:
+    """Give token types to the models that read them, and to no other."""
+    from transformers import PretrainedConfig
+
+    config: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        where = {name: keywords[name] for name in ("subfolder", "revision", "cache_dir") if keywords.get(name)}
+        config = PretrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True, **where)[0]
+    names = list(tokenizer.model_input_names)
+    kind = config.get("model_type")
+    reads_types = (config.get("type_vocab_size") or 0) > 1 or kind in ("xlnet", "funnel")
+    has_lost_them = type(tokenizer).__name__ in _LOST_TYPES and "model_input_names" not in tokenizer.init_kwargs
+    was_saved_by_four = not str(config.get("transformers_version")).startswith("5.")
+    if kind == "distilbert":  # whose tokenizer version 5 saves as BERT's, so 4 needs this too
+        tokenizer.model_input_names = [name for name in names if name != _TYPES]
+    elif restores and reads_types and has_lost_them and was_saved_by_four and _TYPES not in names:
+        tokenizer.model_input_names = [names[0], _TYPES, *names[1:]]

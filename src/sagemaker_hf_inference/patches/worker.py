@@ -1,0 +1,36 @@
+"""The one place that installs a worker's patches. Importing it declares them all."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.patches import media, registry, sampling  # noqa: F401
+from sagemaker_hf_inference.patches.engines import generate as generators
+from sagemaker_hf_inference.patches.guards import caller, device, generate, inputs, layers, neuron  # noqa: F401
+from sagemaker_hf_inference.patches.registry import Scope
+from sagemaker_hf_inference.patches.transformers4 import loaders, older_releases, pipelines, results, tokenizers  # noqa: F401
+
+registry.edits("transformers.generation.utils", releases=">=4.25")(generators.patch)
+
+
+def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
+    """Call it before the script is imported, and `registry.require_guards` once the model has loaded."""
+    caller.operator = caller.Operator(Path(model.script).parent if model.script else None, model.sources, settings)
+    media.allow_pixels(settings.max_image_pixels)
+    scopes = {Scope.ALWAYS: True, Scope.SCRIPT: model.script, Scope.GPU: has_gpu}
+    registry.install(*(scope for scope, is_wanted in scopes.items() if is_wanted))
+
+
+@registry.listed("sys:modules")
+def provide_module(name: str, module: ModuleType) -> None:
+    """Lets scripts import the modules of AWS's toolkit, MMS and TorchServe, which are not installed."""
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        if parent not in sys.modules:
+            provide_module(parent, importlib.util.module_from_spec(ModuleSpec(parent, None, is_package=True)))
+        setattr(sys.modules[parent], child, module)
