@@ -82,11 +82,11 @@ def test_a_missing_folder_is_named(tmp_path):
         fetch(str(tmp_path / "absent"), Settings(), tmp_path)
 
 
-def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch):
+def test_a_full_disk_is_not_blamed_on_the_hub(monkeypatch, tmp_path):
     def download(*_, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(hub, "hf_hub_download", download)
     with pytest.raises(StartupError, match=r"No space left on device\. Make room"):
         hub.download(SENTIMENT, Settings())

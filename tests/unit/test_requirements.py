@@ -13,7 +13,7 @@ from botocore.stub import Stubber
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.models.source import LocalModel, fetch
 from tests.support.models import write_wheel
 
 TOKEN = "s3cret-t0ken"
@@ -96,3 +96,11 @@ def test_the_installed_torch_is_kept_unless_the_file_pins_another(tmp_path, capl
         == installed
     )
     assert ("needs another torch" in caplog.text) == ("torch-1" in installed)
+
+
+def test_a_torchserve_archive_may_give_the_file_another_name(tmp_path):
+    (model := tmp_path / "model/MAR-INF").mkdir(parents=True)
+    (model / "MANIFEST.json").write_text('{"model": {"requirementsFile": "serving.txt"}}')
+    (model.parent / "serving.txt").write_text(f"--no-index\n{write_wheel(tmp_path)}")
+    found = fetch(str(model.parent), Settings(), tmp_path)
+    assert Path(with_packages(found, Settings(), tmp_path).packages, "greeting.py").exists()

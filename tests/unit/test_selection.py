@@ -15,7 +15,7 @@ def shipped(folder, names, script="", **patterns):
     for name in [*names, *["code/inference.py"] * bool(script)]:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(script)
-    return sorted(set(files_to_ship(folder, None, lambda path: False, Selection(**patterns))) - {"code/inference.py"})
+    return sorted(set(files_to_ship(folder, None, [], Selection(**patterns))) - {"code/inference.py"})
 
 
 def test_training_state_beside_a_final_model_is_left_out_and_named(tmp_path, caplog):

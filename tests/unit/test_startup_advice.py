@@ -200,7 +200,7 @@ def test_the_variable_that_moves_a_full_cache_wins_over_the_one_that_placed_it(m
     def download(*_, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(hub, "hf_hub_download", download)
     (name,) = advice(r"name another folder in (\w+)", partial(hub.download, models.SENTIMENT, Settings()))
     variables = os.environ | {"HF_HOME": "/full", "HF_HUB_CACHE": "/full/hub", name: str(tmp_path)}

@@ -1,4 +1,4 @@
-"""Read a model's small files, and see which weights it has."""
+"""Read a model's small files, see which weights it has, and estimate the memory that those take."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,12 @@ from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import MIB
+
+FORMAT = 1  # of the archives and folders that `package` and `optimize` write
+_WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
+_HEADER_BYTES = 2**14  # of a safetensors file, which begins by listing its tensors' types
+_CUDA_CONTEXT_BYTES = 600 * MIB
+_WITH_ACTIVATIONS = 1.2
 
 
 def read_json(path: Path) -> Any:
@@ -25,6 +31,16 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
+def read_note(path: Path) -> dict[str, Any]:
+    """What `package` or `optimize` noted in a file, if there is one."""
+    if (note := read_json(path)) is not None and (not isinstance(note, dict) or note.get("format") != FORMAT):
+        raise StartupError(
+            f"{path} is not of format {FORMAT}, so a later release wrote it. "
+            "Upgrade sagemaker-hf-inference, or package or optimize the original model again with this one."
+        )
+    return note or {}
+
+
 def torch_weights(folder: Path) -> list[Path]:
     """The files of a whole model's weights, which an adapter's are not."""
     files = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
@@ -32,17 +48,11 @@ def torch_weights(folder: Path) -> list[Path]:
 
 
 def newest_saved_model(folder: Path) -> Path | None:
-    """The folder of the highest version, else `folder` if it is a SavedModel itself, else None."""
+    """TensorFlow Serving's highest numbered version, else `folder` if it is a SavedModel itself, else None."""
     found = [graph.parent for pattern in ("*", "saved_model/*") for graph in folder.glob(f"{pattern}/saved_model.pb")]
     versions = [place for place in found if place.name.isdecimal()]
     alone = folder if (folder / "saved_model.pb").exists() else None
     return max(versions, key=lambda place: int(place.name), default=alone)
-
-
-_WEIGHT_FILES = (".safetensors", ".bin", ".h5", ".onnx", ".pt", ".pth")
-_HEADER_BYTES = 2**14  # of a safetensors file, which begins by listing its tensors' types
-_CUDA_CONTEXT_BYTES = 600 * MIB
-_WITH_ACTIVATIONS = 1.2
 
 
 def weight_bytes(folder: Path) -> int:

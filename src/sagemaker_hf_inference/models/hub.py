@@ -10,17 +10,31 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 
 from sagemaker_hf_inference.core.disk import bytes_in
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.progress import announced
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models.contents import is_checkpoint, is_training_state
+from sagemaker_hf_inference.models.contents import CHECKPOINT, TRAINING_STATE
 
 logger = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 8
+_SAFETENSORS = ("*.safetensors", "*.safetensors.index*.json")
+_PICKLES = ("*pytorch_model*.bin", "*pytorch_model*.bin.index*.json", "adapter_model.bin")
+_TENSORFLOW = ("tf_model*",)
+_ONNX = ("*.onnx", "*.onnx_data", "*.onnx.data")
+_OTHER_WEIGHTS = ("*.pt", "*.pth", "*.bin", "*.h5", "*.keras", "*.npz", "*.pdparams", "*.engine", "*.pte")
+_NEVER_LOADED = ("flax_model*", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.gguf", "*.ckpt*", "*.tar.gz", "*.nemo")
+_PART_FOLDERS = ("base", "language_model")  # of an adapter, and of a CTC speech model
+_EXPORT_FOLDERS = ("onnx", "openvino", "coreml", "original", "runs")
+# The names that transformers, diffusers and peft look for, with a shard's number and a variant such as fp16.
+_USUAL_NAME = re.compile(
+    r"(?:model|(?:diffusion_)?pytorch_model|tf_model|adapter_model)(?:\.safetensors(?=-))?(?:[-_]\d+-of-\d+)?"
+    r"(?:\.(?!safetensors|bin|h5)(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin|h5)"
+    r"(?:\.index(?:\.(?P<of_index>\w+))?\.json)?"
+)
 
 
 def download(model_id: str, settings: Settings, *, for_script: bool = False) -> Path:
@@ -31,13 +45,12 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
         wanted = files_to_load(names, has_torch=find_spec("torch") is not None, for_own_code=for_own_code)
         if not wanted:
             raise StartupError(f"{model_id} has no model files on the Hub. Check the name and HF_MODEL_REVISION.", 404)
-        cached = [try_to_load_from_cache(model_id, name, revision=info.sha) for name in wanted]
-        if all(isinstance(path, str) for path in cached):
-            return _snapshot_of(cached[0], wanted[0])
-        missing = {name for name, path in zip(wanted, cached, strict=True) if not isinstance(path, str)}
-        size = sum(file.size or 0 for file in info.siblings if file.rfilename in missing)
-        with announced(f"Downloading {model_id} from the Hub", _download_status(model_id, size)):
-            return _fetch(model_id, wanted, info.sha, settings)
+        folder = _in_cache(model_id) / "snapshots" / info.sha
+        if missing := [name for name in wanted if not (folder / name).is_file()]:
+            size = sum(file.size or 0 for file in info.siblings if file.rfilename in missing)
+            with announced(f"Downloading {model_id} from the Hub", _download_status(model_id, size)):
+                _fetch(model_id, missing, info.sha, settings)
+        return folder
     except errors.RevisionNotFoundError:
         raise StartupError(f"{model_id} has no revision {settings.revision!r}. Correct HF_MODEL_REVISION.") from None
     except errors.GatedRepoError:
@@ -64,53 +77,34 @@ def download(model_id: str, settings: Settings, *, for_script: bool = False) -> 
     return folder
 
 
-def _fetch(model_id: str, names: list[str], commit: str, settings: Settings) -> Path:
+def _fetch(model_id: str, names: list[str], commit: str, settings: Settings) -> None:
     """Download files of the commit that was listed.
 
     `snapshot_download` would look the branch up again, and list it by a call that some mirrors of the Hub lack.
     """
     one_file = partial(hf_hub_download, model_id, revision=commit, token=settings.hub_token)
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-        first, *_ = threads.map(one_file, names)
-    folder = _snapshot_of(first, names[0])
+        list(threads.map(one_file, names))
     if settings.revision != commit:  # by this the cache finds the copy when the Hub does not answer
-        reference = folder.parents[1] / "refs" / (settings.revision or constants.DEFAULT_REVISION)
+        reference = _in_cache(model_id) / "refs" / (settings.revision or constants.DEFAULT_REVISION)
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
-    return folder
 
 
 def _download_status(model_id: str, size: int) -> Callable[[], str]:
     """A function that says how far a download has come, by the growth of its folder. Some mirrors give no `size`."""
-    blobs = Path(constants.HF_HUB_CACHE, "--".join(["models", *model_id.split("/")]), "blobs")
+    blobs = _in_cache(model_id) / "blobs"
     before = bytes_in(blobs)
     return lambda: f"{(bytes_in(blobs) - before) / 1e6:.0f}" + (f" of {size / 1e6:.0f} MB" if size else " MB")
 
 
-def _snapshot_of(path: str, name: str) -> Path:
-    """The folder of the commit, from where the cache keeps its file `name`."""
-    return Path(path).parents[name.count("/")]
+def _in_cache(model_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *model_id.split("/")])).absolute()
 
 
 def _transfer_errors() -> tuple[type[Exception], ...]:
     """OSError, and the error of the HTTP library that this version of huggingface_hub uses."""
     return OSError, *(library.HTTPError for name in ("httpx", "httpx2") if (library := sys.modules.get(name)))
-
-
-_SAFETENSORS = ("*.safetensors", "*.safetensors.index*.json")
-_PICKLES = ("*pytorch_model*.bin", "*pytorch_model*.bin.index*.json", "adapter_model.bin")
-_TENSORFLOW = ("tf_model*",)
-_ONNX = ("*.onnx", "*.onnx_data", "*.onnx.data")
-_OTHER_WEIGHTS = ("*.pt", "*.pth", "*.bin", "*.h5", "*.keras", "*.npz", "*.pdparams", "*.engine", "*.pte")
-_NEVER_LOADED = ("flax_model*", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.gguf", "*.ckpt*", "*.tar.gz", "*.nemo")
-_PART_FOLDERS = ("base", "language_model")  # of an adapter, and of a CTC speech model
-_EXPORT_FOLDERS = ("onnx", "openvino", "coreml", "original", "runs")
-# The names that transformers, diffusers and peft look for, with a shard's number and a variant such as fp16.
-_USUAL_NAME = re.compile(
-    r"(?:model|(?:diffusion_)?pytorch_model|tf_model|adapter_model)(?:\.safetensors(?=-))?(?:[-_]\d+-of-\d+)?"
-    r"(?:\.(?!safetensors|bin|h5)(?P<variant>\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin|h5)"
-    r"(?:\.index(?:\.(?P<of_index>\w+))?\.json)?"
-)
 
 
 def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool = False) -> list[str]:
@@ -119,7 +113,7 @@ def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool =
     formats = [_SAFETENSORS, _PICKLES, _TENSORFLOW] if has_torch else [_TENSORFLOW, _SAFETENSORS, _PICKLES]
     formats.append(_ONNX)
     usable = [path for path in paths if path.parts[0] not in _EXPORT_FOLDERS and not _matches(path, _NEVER_LOADED)]
-    usable = [path for path in usable if not is_training_state(path.name)]
+    usable = [path for path in usable if not TRAINING_STATE.fullmatch(path.name)]
     if not for_own_code and "neuron_config.json" not in names:  # such a decoder's graph is model.pt
         usable = _without_spare_weights(usable, has_parts=bool({"modules.json", "model_index.json"} & set(names)))
 
@@ -139,7 +133,7 @@ def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool =
 
 def _without_spare_weights(paths: list[PurePosixPath], *, has_parts: bool) -> list[PurePosixPath]:
     """Leave out checkpoints, variants, and whatever other weights lie beside or below those of the usual names."""
-    paths = _without_variants([path for path in paths if not any(map(is_checkpoint, path.parts[:-1]))])
+    paths = _without_variants([path for path in paths if not any(map(CHECKPOINT.fullmatch, path.parts[:-1]))])
     # An index may name its shards as it likes, so it counts only with shards of the usual names.
     complete = {path.parent for path in paths if _USUAL_NAME.fullmatch(path.name) and path.suffix != ".json"}
 

@@ -8,27 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.disk import atomic_folder
-from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.models import files
 from sagemaker_hf_inference.models.contents import OPTIMIZED_NOTE, files_to_ship
-from sagemaker_hf_inference.models.files import read_json
 from sagemaker_hf_inference.models.source import LocalModel
 
-FORMAT = 1
 ENGINES = "sagemaker-hf-engines"
 FIRST_VERSION = "1"  # the folder of a SavedModel, where TensorFlow Serving looks for it too
 
 
 def read_note(folder: Path) -> dict[str, Any]:
     """The engine, precision and task that a folder was optimized for, if it was."""
-    if (note := read_json(folder / OPTIMIZED_NOTE)) is None:
-        return {}
-    if not isinstance(note, dict) or note.get("format") != FORMAT:
-        raise StartupError(
-            f"{folder / OPTIMIZED_NOTE} is not of format {FORMAT}, so a later release wrote it. "
-            "Upgrade sagemaker-hf-inference, or optimize the model again with this one."
-        )
-    return note
+    return files.read_note(folder / OPTIMIZED_NOTE)
 
 
 def with_stored_task(settings: Settings, folder: Path) -> Settings:
@@ -40,13 +31,12 @@ def write(
 ) -> None:
     """Write the folder. The original weights stay, so that another runtime or processor can compile from them."""
     folder = Path(model.folder)
-    left_out = {path.resolve() for path in (output, folder / OPTIMIZED_NOTE, folder / ENGINES, *without)}
-    files = files_to_ship(folder, model.script, lambda path: path.resolve() in left_out)
+    shipped = files_to_ship(folder, model.script, [output, folder / OPTIMIZED_NOTE, folder / ENGINES, *without])
     with atomic_folder(output) as draft:
-        for name, path in files.items():
+        for name, path in shipped.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / name)
         for engine in engines:
             place = engine.name if engine.name == FIRST_VERSION else f"{ENGINES}/{engine.name.partition('+')[0]}"
             shutil.copytree(engine, draft / place, dirs_exist_ok=True)
-        (draft / OPTIMIZED_NOTE).write_text(json.dumps({"format": FORMAT, **choice}, indent=2) + "\n")
+        (draft / OPTIMIZED_NOTE).write_text(json.dumps({"format": files.FORMAT, **choice}, indent=2) + "\n")

@@ -27,7 +27,7 @@ from sagemaker_hf_inference.models.source import LocalModel
 
 logger = logging.getLogger(__name__)
 
-NAME = "requirements.txt"
+_PIP_INSTALL = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check")
 _ARN = re.compile(r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/([^/]+)")
 _WEIGHTS = shutil.ignore_patterns("*.safetensors", "*.bin", "*.h5", "*.onnx", "*.pt", "*.pth", ".git", ".venv")
 _PASSWORD = re.compile(r"(://[^/:@\s]*:)[^@\s]+@")
@@ -41,14 +41,10 @@ Watch = Callable[[int], AbstractContextManager[object]]  # is told of pip's proc
 
 
 def with_packages(model: LocalModel, settings: Settings, scratch: Path, watch: Watch = nullcontext) -> LocalModel:
+    """The model with its requirements installed. A package that the server has is used if it fits."""
     if model.requirements is None:
         return model
-    return replace(model, packages=_install(Path(model.requirements), settings, scratch, watch))
-
-
-def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str:
-    """Install a requirements file, and give the packages' folder. What we have is used if it fits."""
-    root = Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
+    file, root = Path(model.requirements), Path(tempfile.mkdtemp(prefix="packages-", dir=scratch))
     venv.create(root, symlinks=True, with_pip=find_spec("pip") is None)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(root)}))
     # Through this pip sees our packages, yet will not remove them, as they lie outside its environment.
@@ -56,44 +52,32 @@ def _install(file: Path, settings: Settings, scratch: Path, watch: Watch) -> str
     ours.write_text("".join(f"{path}\n" for path in sys.path if path.endswith(("site-packages", "dist-packages"))))
     # pip builds a local package where it lies, and the model's folder is never written to.
     copy = shutil.copytree(file.parent, root / "code", ignore=_WEIGHTS, copy_function=shutil.copyfile)
-    for folder in (copy, *(path for path in copy.rglob("*") if path.is_dir())):
+    for folder in (copy, *filter(Path.is_dir, copy.rglob("*"))):
         folder.chmod(0o700)
-
-    environ = {**os.environ, "TMPDIR": str(root), "PIP_USER": "0"}
-    token = ""
-    if settings.repository_arn:
-        environ["PIP_INDEX_URL"], token = _code_artifact(settings.repository_arn)
-    command = [f"{root}/bin/python", "-m", "pip", "install", "--no-input", "--disable-pip-version-check", "-r", NAME]
-    run = partial(_run_pip, file=file, folder=copy, environ=environ, settings=settings, watch=watch)
     # Left free, pip takes the newest torchvision for timm, and with that gigabytes of another torch.
-    (kept := root / "constraints.txt").write_text("".join(f"{pin}\n" for pin in _installed_torch()))
-    status, output = run([*command, "--constraint", str(kept)])
+    torch = next(iter(metadata.distributions(name="torch")), None)
+    (pins := root / "constraints.txt").write_text(f"torch=={torch.version}" if torch else "")
+    status, output = _run_pip(file, root, ["--constraint", str(pins)], settings, watch)
     if status and _TORCH_CONFLICT.search(output):
         logger.warning("%s needs another torch than the installed one, so that is downloaded at every start", file)
-        status, output = run(command)
-    lines = _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output).strip().splitlines()
+        status, output = _run_pip(file, root, [], settings, watch)
+    lines = output.strip().splitlines() or ["there was nothing to install"]
     if status:
-        reason = "\n".join(lines[-_REASON_LINES:])
-        raise StartupError(f"{file} cannot be installed. Correct it; pip says:\n{reason}")
-    logger.info("pip: %s", lines[-1] if lines else "there was nothing to install")
+        raise StartupError("\n".join([f"{file} cannot be installed. Correct it; pip says:", *lines[-_REASON_LINES:]]))
+    logger.info("pip: %s", lines[-1])
     ours.unlink()
-    return str(packages)
+    return replace(model, packages=str(packages))
 
 
-def _installed_torch() -> list[str]:
-    try:
-        return [f"torch=={metadata.version('torch')}"]
-    except metadata.PackageNotFoundError:
-        return []
-
-
-def _run_pip(
-    command: list[str], file: Path, folder: Path, environ: dict[str, str], settings: Settings, watch: Watch
-) -> tuple[int, str]:
-    log = folder.parent / "pip.log"
+def _run_pip(file: Path, root: Path, flags: list[str], settings: Settings, watch: Watch) -> tuple[int, str]:
+    """pip's exit status, and its output with passwords masked."""
+    environ, token, log = {**os.environ, "TMPDIR": str(root), "PIP_USER": "0"}, "", root / "pip.log"
+    if settings.repository_arn:
+        environ["PIP_INDEX_URL"], token = _code_artifact(settings.repository_arn)
+    command, code = [f"{root}/bin/python", *_PIP_INSTALL, *flags, "--requirement", file.name], root / "code"
     with (
-        log.open("wb") as output,
-        subprocess.Popen(command, cwd=folder, env=environ, stdout=output, stderr=output, start_new_session=True) as pip,
+        log.open("wb") as out,
+        subprocess.Popen(command, cwd=code, env=environ, stdout=out, stderr=out, start_new_session=True) as pip,
         watch(pip.pid),
         announced(f"Installing {file}", partial(_pip_status, log)),
     ):
@@ -106,7 +90,8 @@ def _run_pip(
                 "See that the index can be reached, or raise SAGEMAKER_HF_LOAD_TIMEOUT.",
                 504,
             ) from None
-    return pip.returncode, log.read_text(errors="replace")
+    output = log.read_text(errors="replace")
+    return pip.returncode, _PASSWORD.sub(r"\1****@", output.replace(token, "****") if token else output)
 
 
 def _pip_status(log: Path) -> str:

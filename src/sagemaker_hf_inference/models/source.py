@@ -13,7 +13,6 @@ from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
-from sagemaker_hf_inference.models.archive import leads_outside
 from sagemaker_hf_inference.models.contents import is_junk, is_left_out, is_packaged
 from sagemaker_hf_inference.models.files import newest_saved_model
 
@@ -47,10 +46,7 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     if source.startswith("s3://"):
         path = download_from_s3(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
-        if not os.access(path, os.R_OK):
-            raise StartupError(f"{path} cannot be read. Give this user the right to read it.")
-        unpack = archive.unpack_zip if archive.is_zip(path) else archive.unpack
-        path = unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
+        path = archive.unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
     if path.is_dir():
         if settings.revision:
             logger.warning("The revision %r is ignored, as %s is no Hub id", settings.revision, source)
@@ -61,6 +57,7 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
 
 
 def fetch_base(adapter: Adapter, settings: Settings) -> Path:
+    """The folder of the model that an adapter goes on, from this machine or else from the Hub."""
     from sagemaker_hf_inference.models import hub
 
     name, revision = adapter.base_name, adapter.config.get("revision")
@@ -122,11 +119,10 @@ def _from_hub(model_id: str, settings: Settings) -> LocalModel:
 def _from_mar(folder: Path, settings: Settings) -> LocalModel | None:
     if not (facts := archive.mar_model(folder)):
         return None
-    model = _with_script(folder, archive.mar_file(folder, facts.get("handler")) or find_script(folder, settings))
-    requirements = archive.mar_file(folder, facts.get("requirementsFile")) or model.requirements
-    return replace(
-        model, requirements=str(requirements) if requirements else None, version=facts.get("modelVersion", "1.0")
-    )
+    script = archive.mar_file(folder, facts.get("handler")) or find_script(folder, settings)
+    model = replace(_with_script(folder, script), version=facts.get("modelVersion", "1.0"))
+    requirements = archive.mar_file(folder, facts.get("requirementsFile"))
+    return replace(model, requirements=str(requirements)) if requirements else model
 
 
 def _with_script(folder: Path, script: Path | None) -> LocalModel:
@@ -201,12 +197,10 @@ def download_from_s3(uri: str, target: Path) -> Path:
         below = {name: name.removeprefix(prefix) for name in objects if name.startswith(prefix) and name[-1] != "/"}
         places = {key: "model.tar.gz"} if is_file else below
         if not places:
-            raise StartupError(
-                f"There is nothing at {uri}. Give a model.tar.gz, or the prefix of a model's files.", 404
-            )
+            raise StartupError(f"There is nothing at {uri}. Give a model.tar.gz, or a model folder's prefix.", 404)
         with progress_bar(f"Downloading {uri}", sum(objects[name]["Size"] for name in places)) as advance:
             for name, place in places.items():
-                if leads_outside(place):
+                if archive.leads_outside(place):
                     raise StartupError(f"{uri} is refused: the key {name!r} would lead outside the model's folder.")
                 (target / place).parent.mkdir(parents=True, exist_ok=True)
                 client.download_file(bucket, name, str(target / place), Callback=advance)

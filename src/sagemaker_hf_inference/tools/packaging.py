@@ -8,7 +8,7 @@ from sagemaker_hf_inference.core.disk import require_apart
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
-from sagemaker_hf_inference.models.contents import Selection, is_packaged
+from sagemaker_hf_inference.models.contents import Selection, files_to_ship, is_packaged
 from sagemaker_hf_inference.models.source import fetch, require_outside
 from sagemaker_hf_inference.tools.check import describe
 
@@ -27,9 +27,8 @@ def package(source: str, named: Path | None, settings: Settings, selection: Sele
             require_outside(output, source, model)
         if checks and not selection.exclude:
             _check(source, settings)
-        files = archive.files_to_pack(Path(model.folder), output, model.script, selection)
-        given = Path(source).expanduser().resolve()  # an archive may lie in the folder of --code
-        files = {name: path for name, path in files.items() if path.resolve() != given}
+        given = Path(source).expanduser()  # an archive may lie in the folder of --code
+        files = files_to_ship(Path(model.folder), model.script, [output, given], selection)
         if checks and selection.exclude:  # which may have taken what the model needs
             if model.script and Path(model.script) not in files.values():
                 raise StartupError(
