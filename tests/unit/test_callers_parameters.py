@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from sagemaker_hf_inference.tasks.parameters.tables import BY_KIND
+from sagemaker_hf_inference.tasks.spec import spec_named
 from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SHORT, load_case
 from tests.support.media import picture
@@ -205,6 +205,7 @@ def test_a_processor_opens_no_path_in_a_callers_chat(serving, tmp_path):
 
 
 def test_tesseract_options_are_checked_to_their_end():
-    check = BY_KIND["DocumentQuestionAnswering"]["tesseract_config"]
+    check = spec_named("document-question-answering").fields["tesseract_config"]
     assert check.accepts("--psm 6 --oem 1")
+    assert not spec_named("document-question-answering").fields["lang"].accepts("eng\n")
     assert not check.accepts("--psm 6" + " " * 300 + "-c debug_file=written")

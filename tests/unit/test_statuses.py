@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS
 from sagemaker_hf_inference.tasks.media.batched import BatchedMedia
+from sagemaker_hf_inference.tasks.spec import spec_named
 from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.services import load_service
@@ -80,7 +80,7 @@ def test_an_unknown_parameter_is_refused_and_the_pipelines_own_are_known(case):
     is_compiled = service.description.mode.batches and not (
         service.task.generates or isinstance(service.task, BatchedMedia)
     )
-    assert is_compiled == (service.task.name in COMPILED_TASKS)
+    assert is_compiled == spec_named(service.task.name).is_compiled
     assert "'no_such'" in service.refusal(case.inputs, **case.parameters, no_such=1)
     if service.task.name not in ("sentence-embeddings", "text-ranking"):
         own = inspect.signature(service.pipeline._sanitize_parameters).parameters

@@ -5,9 +5,9 @@ import pytest
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models.files import gpu_bytes
-from sagemaker_hf_inference.models.task_inference import infer_task
 from sagemaker_hf_inference.patches import registry, worker  # noqa: F401
-from sagemaker_hf_inference.tasks import catalogue
+from sagemaker_hf_inference.tasks.catalogue import infer_task
+from sagemaker_hf_inference.tasks.spec import spec_of
 
 
 @pytest.mark.parametrize(
@@ -40,9 +40,7 @@ def test_an_unknown_architecture_asks_for_the_task(tmp_path):
         infer_task(tmp_path)
 
 
-@pytest.mark.parametrize("speech_type", ["ctc", "seq2seq_whisper"])
-@pytest.mark.parametrize("may_batch", [True, False])
-def test_every_installed_task_that_reads_files_is_kept_from_opening_paths(speech_type, may_batch):
+def test_every_installed_task_that_reads_files_is_kept_from_opening_paths():
     registry.install(registry.Scope.ALWAYS)
     from transformers import pipelines
 
@@ -51,9 +49,8 @@ def test_every_installed_task_that_reads_files_is_kept_from_opening_paths(speech
         kind = pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"]
         reads_files = entry.get("type", "text") != "text" or "image" in task or "visual" in task
         if reads_files and task not in ("feature-extraction", "text-to-audio", "text-to-speech"):
-            pipeline = object.__new__(kind)
-            pipeline.type = speech_type  # Speech recognition has a task class for each.
-            assert catalogue._task_class(pipeline, may_batch=may_batch).takes_files, task
+            spec = spec_of(object.__new__(kind))
+            assert all(one.takes_files for one in (spec.task_class, spec.batched_class) if one), task
 
 
 @pytest.mark.parametrize("text", ['["spam", "ham"]', '{"threshold": 0.5}  // tuned'])

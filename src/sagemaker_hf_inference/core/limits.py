@@ -88,3 +88,9 @@ class Budget:
     def used_share(self) -> float:
         """From 0 to 1, of the limit that is nearest to being reached."""
         return max((amount / Limit[name].of(self.settings) for name, amount in self.spent.items()), default=0)
+
+
+def require_width(dimensions: int | None, width: int) -> None:
+    """Refuse a request for a wider embedding than the model's."""
+    if dimensions and dimensions > width:
+        raise InferenceError(f'"dimensions" must be at most {width}, which the model gives.')

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.schemas import TaskSchema
 
 MAX_MESSAGE_LENGTH = 2000
 STREAM_BUFFER_BYTES = 2**20  # a worker makes no more of a stream while this much is unread
@@ -139,12 +140,15 @@ class ModelFacts(msgspec.Struct):
     max_tokens: int | None = None  # that it reads at once
     labels: int | None = None
     is_multi_label: bool = False
+    activation: str | None = None  # sigmoid or softmax, whichever makes a classifier's logits scores from 0 to 1
     has_tokenizer: bool = False
     has_chat_template: bool = False
     mask_token: str | None = None
     needs_prefix: bool = False  # to tell it its task, as T5 does
     medium: str | None = None  # image, audio or video, if that is what "inputs" is
     parameters: dict[str, Any] | None = None  # the JSON Schema of each that the task checks
+    schema: TaskSchema = msgspec.field(default_factory=lambda: TaskSchema(example="Some text."))
+    writes_text: bool | None = None
 
 
 class PatchStatus(msgspec.Struct):

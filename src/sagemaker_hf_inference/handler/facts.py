@@ -15,11 +15,12 @@ from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
 from sagemaker_hf_inference.patches.registry import PATCHES
-from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.base import Task, score_function
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generation import context_length
 from sagemaker_hf_inference.tasks.generation.base import Generation
 from sagemaker_hf_inference.tasks.media.base import MediaTask
+from sagemaker_hf_inference.tasks.spec import spec_named
 from sagemaker_hf_inference.tasks.text.base import TextTask
 
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16": "half"}
@@ -86,11 +87,14 @@ def facts_of(task: Task) -> ModelFacts:
         is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         facts.labels = config.num_labels if is_classifier else None
         facts.is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+        facts.activation = score_function(config.num_labels, config.problem_type) if is_classifier else None
         facts.needs_prefix = any("prefix" in one for one in _settings_by_task(config) if isinstance(one, dict))
+    if spec := spec_named(task.name):
+        facts.schema, facts.writes_text = spec.schema, spec.writes_text
     if isinstance(task, MediaTask):
         facts.medium = task.medium
     if (known := task.known_parameters) is not None:
-        facts.parameters = {name: check.described() for name, check in known.items()}
+        facts.parameters = {name: field.schema() for name, field in known.items()}
     return facts
 
 

@@ -7,9 +7,9 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Task
-from sagemaker_hf_inference.tasks.text.clipping import require_encodable
 
 _TOKEN_CHARACTERS = len('{"id":1,"text":"","special":false,"start":0,"stop":1},')
 

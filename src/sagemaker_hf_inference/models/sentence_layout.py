@@ -10,6 +10,7 @@ from sagemaker_hf_inference.models.files import read_json, read_settings
 EMBEDDER, CROSS_ENCODER, MULTI_VECTOR = "SentenceTransformer", "CrossEncoder", "MultiVectorEncoder"
 KINDS = (EMBEDDER, CROSS_ENCODER, "SparseEncoder", MULTI_VECTOR)  # the library's classes
 SCORE_FUNCTIONS = {"Identity": "none", "Sigmoid": "sigmoid"}  # as a text-classification pipeline names them
+SETFIT_HEAD, SETFIT_CONFIG = "model_head.pkl", "config_setfit.json"
 DENSE_FUNCTIONS = ("Identity", "Tanh", "ReLU")
 
 _ANY = object()
@@ -69,6 +70,10 @@ class Layout:
             self.kind, self.modules, self.settings, self.encoder = kind, [], {}, {}
 
     @property
+    def prompts(self) -> dict[str, str]:
+        return {name: text or "" for name, text in (self.settings.get("prompts") or {}).items()}
+
+    @property
     def score_function(self) -> str | None:
         """The class that a cross-encoder's logits go through, if the folder names one. Each release has its place."""
         config = self.model_config
@@ -115,6 +120,10 @@ class Layout:
             if module.kind == "Dense" and module.activation not in DENSE_FUNCTIONS:
                 names.append(f"the activation {module.activation}")
         return names
+
+
+def is_setfit(folder: Path) -> bool:
+    return (folder / SETFIT_HEAD).exists() or (folder / SETFIT_CONFIG).exists()
 
 
 def has_pooling_in_graph(folder: Path) -> bool:

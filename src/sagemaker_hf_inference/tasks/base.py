@@ -3,29 +3,29 @@
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields
-from sagemaker_hf_inference.core.checks import Check, check_parameters
+from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.messages import GenerationUsage
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.discovery import encoders_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
 from sagemaker_hf_inference.patches.engines.adapter import engines_within
-from sagemaker_hf_inference.patches.engines.discovery import encoders_within, tokenizers_within
 from sagemaker_hf_inference.patches.engines.generators import generators_within
-from sagemaker_hf_inference.tasks.parameters.lookup import count_labels, kind_of_pipeline, kinds_of, of_pipeline
-from sagemaker_hf_inference.tasks.text.clipping import require_encodable
-from sagemaker_hf_inference.tasks.text.windows import merge_defaults
+from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters
 
+NO_TRUNCATION = (False, "do_not_truncate")
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
 _WRONG_KEYWORD = re.compile(r"got (?:an unexpected|multiple values for) (?:keyword )?argument '(\w+)'")
 
@@ -47,6 +47,8 @@ class Call:
     stream: bool = False
     is_wanted: Callable[[], bool] = lambda: True  # false once its caller has gone
     fills_context: bool = False  # where no length is given
+    is_callers: Callable[[str], bool] = lambda name: True  # whether a parameter came from the request, not a hook
+    usage: GenerationUsage = field(default_factory=GenerationUsage)
 
 
 class WrongInputError(InferenceError):
@@ -62,19 +64,27 @@ class Task:
 
     batches = streams = takes_files = False
     generates = False  # its requests each wait for a generator, which does the batching
-    csv_fields: Sequence[Fields] = ANY_TASK_FIELDS
+    csv_fields: Sequence[tuple[str, ...]] = ANY_TASK_FIELDS
     input_fields: Sequence[str] = ()  # that it reads of an input which is an object; if none, the model is the judge
     request_fields: Sequence[str] = ()  # that it reads beside "inputs"
-    scaling: str | None = None  # the "function_to_apply" that makes a classifier's logits scores from 0 to 1
+    scaling: str | None = None  # a classifier's `score_function`
     example = '"some text"'  # of `inputs`, for error messages
 
-    def __init__(self, name: str | None, model: Any, settings: Settings, *, is_ours: bool = True) -> None:
-        self.name = name
-        self.model = model
-        self.engine_name: str | None = None
-        self.settings = settings
+    def __init__(
+        self,
+        name: str | None,
+        model: Any,
+        settings: Settings,
+        parameters: Fields | None,
+        kind: str | None = None,
+        *,
+        is_ours: bool = True,
+    ) -> None:
+        self.name, self.model, self.settings = name, model, settings
+        self.known_parameters = parameters  # None for a user's own class of model, which the guards protect
+        self.kind = kind  # the name of the pipeline's stock class, less "Pipeline"
         self.is_ours = is_ours  # rather than from the user's load_fn
-        self.kind = kind_of_pipeline(model)
+        self.engine_name: str | None = None
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict; `options` says on which engine."""
@@ -99,13 +109,8 @@ class Task:
         found = tokenizers_within(self.model)
         return found[0] if len(found) == 1 else None
 
-    @cached_property
-    def known_parameters(self) -> Mapping[str, Check] | None:
-        """The checks for callers' parameters. None for a model that is no stock pipeline, which the guards protect."""
-        return of_pipeline(self.model) if kinds_of(self.model)[0] else None
-
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
-        """Check a record. `is_callers` says whether a parameter's name came from the request, and not from a hook."""
+        """Check a record."""
         if not isinstance(data, dict):
             data = {"inputs": data}
         if not isinstance(given := data.get("parameters"), dict | None):
@@ -121,7 +126,7 @@ class Task:
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind == "U":
             Limit.INPUTS.check(inputs.size, self.settings)
             inputs = inputs.tolist()
-        return Call(inputs, merge_defaults(given, defaults), budget, stream)
+        return Call(inputs, _over_defaults(given, defaults), budget, stream, is_callers=is_callers)
 
     def estimate(self, call: Call, budget: Budget) -> None:
         """Spend what a call will cost, as far as that shows without doing the work."""
@@ -185,6 +190,29 @@ class Task:
         )
 
 
+def _over_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A request's parameters over the defaults. Its "truncation" replaces their "long_text", and the reverse."""
+    if any(level.get("long_text") and _asks_truncation(level) for level in (given, defaults)):
+        raise InferenceError('"long_text" reads all of a text, and "truncation" a part. Leave out "truncation".')
+    replaced = "long_text" if _asks_truncation(given) else "truncation" if given.get("long_text") else None
+    return {name: value for name, value in defaults.items() if name != replaced} | given
+
+
+def _asks_truncation(parameters: dict[str, Any]) -> bool:
+    return parameters.get("truncation") not in (None, *NO_TRUNCATION)
+
+
+def count_labels(parameters: Mapping[str, Any]) -> int:
+    """How many times each input is read: once for each of a zero-shot task's labels."""
+    labels = parameters.get("candidate_labels")
+    return labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
+
+
+def score_function(labels: int, problem_type: str | None) -> str:
+    """The "function_to_apply" that makes a classifier's logits scores from 0 to 1."""
+    return "sigmoid" if labels == 1 or problem_type == "multi_label_classification" else "softmax"
+
+
 def flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters, with those that they hold in objects such as "generate_kwargs"."""
     nested = (value for value in parameters.values() if isinstance(value, dict))
@@ -223,8 +251,3 @@ def kind_of(value: Any) -> str:
         type(None): "null",
     }
     return names.get(type(value), f"a value of type {type(value).__name__}")
-
-
-def holds_foreign_model(pipeline: Any) -> bool:
-    """Whether a pipeline is optimum-neuron's, whose model is no transformers model and can only be called."""
-    return type(getattr(pipeline, "model", None)).__module__.startswith("optimum.")

@@ -11,17 +11,18 @@ import numpy as np
 
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, UnusualModelError, length_of
 from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.discovery import without_own_samples
 from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
-from sagemaker_hf_inference.patches.engines.discovery import without_own_samples
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON
+from sagemaker_hf_inference.tasks.parameters import COMMON, fields_of
 from sagemaker_hf_inference.tasks.rows import Row, RowRunner
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError
 
@@ -69,6 +70,13 @@ class BatchedTask(Task, ABC):
     needs_engine = False  # as its pipeline alone would give another kind of answer
     engine: Engine
     table_sizes: Mapping[str, int] = {}  # for each input, how many values the model can look up
+    oldest_transformers = (4, 28)  # before which the parts of the pipeline that it calls were different
+
+    @classmethod
+    def can_batch(cls, pipeline: Any) -> bool:
+        """optimum-neuron's pipelines hold a model that is no transformers model, and can only be called."""
+        is_foreign = type(pipeline.model).__module__.startswith("optimum.")
+        return not is_foreign and not is_transformers_before(*cls.oldest_transformers)
 
     @abstractmethod
     def built_in_samples(self) -> list[Arrays]:
@@ -179,7 +187,7 @@ class BatchedTask(Task, ABC):
 
     def split_parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The pipeline's own reading of `parameters`: those for its preprocessing, and for its postprocessing."""
-        for name in COMMON:
+        for name in fields_of(COMMON):
             parameters.pop(name, None)
         before, _, after = self.model._sanitize_parameters(**parameters)
         return self.model._preprocess_params | before, self.model._postprocess_params | after

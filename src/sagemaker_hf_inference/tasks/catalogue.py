@@ -1,67 +1,25 @@
-"""Which of our tasks serves a pipeline."""
+"""Tell a model's task from the files in its folder, and load it as the task's spec says."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import Adapter
-from sagemaker_hf_inference.models.files import newest_saved_model
-from sagemaker_hf_inference.models.sentence_layout import Layout
-from sagemaker_hf_inference.models.task_inference import canonical, infer_task
-from sagemaker_hf_inference.patches.engines.discovery import models_within
+from sagemaker_hf_inference.models.files import newest_saved_model, read_settings
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout, has_pooling_in_graph, is_setfit
 from sagemaker_hf_inference.tasks import on_neuron, spreading
-from sagemaker_hf_inference.tasks.base import Task, holds_foreign_model
+from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model, runs_on_neuron
-from sagemaker_hf_inference.tasks.generation.base import Generation
-from sagemaker_hf_inference.tasks.media import base as media
-from sagemaker_hf_inference.tasks.media import batched as batched_media
-from sagemaker_hf_inference.tasks.media import diffusion, sound, text_to_audio, video, vision
 from sagemaker_hf_inference.tasks.merging import open_adapter
-from sagemaker_hf_inference.tasks.parameters.lookup import kinds_of
-from sagemaker_hf_inference.tasks.pipelines import load_pipeline, preprocessors_for, require_own_code
-from sagemaker_hf_inference.tasks.text import classification, tables, tokens
-from sagemaker_hf_inference.tasks.text.sentence_library import load_in_library
-from sagemaker_hf_inference.tasks.text.sentence_models import PIPELINES, sentence_task
+from sagemaker_hf_inference.tasks.pipelines import load_pipeline, preprocessors_for
+from sagemaker_hf_inference.tasks.spec import Source, all_specs, canonical, is_stock, parameters_of, spec_named, spec_of
 from sagemaker_hf_inference.tasks.text.token_ids import TokenIds
-
-# By the name of a pipeline's class, less "Pipeline". These take over the forward pass of a stock pipeline.
-_BATCHED: dict[str, type[Task]] = {
-    "TextClassification": classification.TextClassification,
-    "ZeroShotClassification": classification.ZeroShotClassification,
-    "TokenClassification": tokens.TokenClassification,
-    "QuestionAnswering": tokens.QuestionAnswering,
-    "FillMask": tokens.FillMask,
-    "FeatureExtraction": tokens.FeatureExtraction,
-    "ImageClassification": vision.ImageEncoder,
-    "ImageFeatureExtraction": vision.ImageEncoder,
-    "ZeroShotImageClassification": batched_media.ZeroShotImages,
-    "ZeroShotAudioClassification": batched_media.ZeroShotSounds,
-    "AudioClassification": batched_media.AudioClassification,
-}
-# The others call parts of their pipeline that were different in the first releases of transformers 4.
-_ON_ANY_RELEASE = ("TextClassification", "ZeroShotClassification", "FillMask", "FeatureExtraction")
-_ON_IMAGES = (
-    "ImageClassification ImageFeatureExtraction ZeroShotImageClassification ObjectDetection ZeroShotObjectDetection "
-    "ImageSegmentation MaskGeneration DepthEstimation KeypointMatching ImageToImage ImageToText ImageTextToText "
-    "VisualQuestionAnswering DocumentQuestionAnswering"
-)
-# These only call the pipeline, so they also serve a user's subclass, which may compute anything.
-_CALLED: dict[str, type[Task]] = {
-    **dict.fromkeys(["TextGeneration", "Text2TextGeneration"], Generation),
-    **dict.fromkeys(_ON_IMAGES.split(), media.ImageTask),
-    **dict.fromkeys(["AudioClassification", "ZeroShotAudioClassification"], sound.AudioTask),
-    **dict.fromkeys(["AnyToAny", "Decision"], media.MediaTask),
-    "AutomaticSpeechRecognition": sound.SpeechRecognition,
-    "VideoClassification": video.VideoTask,
-    "TextToAudio": text_to_audio.TextToAudio,
-    "TableQuestionAnswering": tables.TableQuestions,
-}
 
 
 def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is_from_hub: bool) -> Task:
@@ -72,31 +30,47 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
         if unmerged is not None:
             options = _for_unmerged(unmerged, folder, options)
     is_on_neuron = runs_on_neuron(folder, options)
+    task: Task
     if (saved := newest_saved_model(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
-        ids_only = TokenIds("token-ids", open_saved_model(saved, None, options), settings)
-        ids_only.prepare(options)
-        return ids_only
-    name = canonical(settings.task) if settings.task else infer_task(folder)
-    if is_on_neuron:
-        on_neuron.require_support(name, Layout(folder).encoder_folder)
-    if name == "text-to-image":
-        return diffusion.TextToImage(name, diffusion.DiffusionModel(folder, options), settings)
-    may_unpickle = settings.trust_remote_code or not is_from_hub
-    task_class, layout = sentence_task(name, folder, may_unpickle=may_unpickle) or (None, None)
-    if task_class and layout and (obstacle := layout.obstacle()):
-        if is_on_neuron:
-            raise on_neuron.refusal(f"This sentence-transformers model, as {obstacle},")
-        # The library puts an adapter on its base by itself.
-        model = load_in_library(Layout(adapter.folder) if adapter and unmerged else layout, settings, options)
-        for encoder in models_within(model):
-            require_own_code(encoder, layout.encoder_folder, settings)
+        task = TokenIds("token-ids", open_saved_model(saved, None, options), settings, None)
     else:
-        kind = PIPELINES[layout.kind] if layout else name
-        model = _pipeline(kind, Layout(folder).encoder_folder, settings, options, unmerged)
-        task_class = task_class or _task_class(model)
-    task = task_class(name, model, settings)
+        spec = spec_named(name := canonical(settings.task) if settings.task else infer_task(folder))
+        if is_on_neuron:
+            _require_neuron_support(name, folder)
+        adapter_folder = adapter.folder if adapter and unmerged is not None else None
+        source = Source(name, folder, settings, options, is_from_hub, is_on_neuron, adapter_folder, unmerged)
+        task = spec.load(source) if spec and spec.load else load_plain(source)
     task.prepare(options)
     return task
+
+
+def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
+    """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
+    task = _task_for(model, None, settings, may_batch=predicts)
+    task.prepare(replace(options, from_load_fn=True))
+    return task
+
+
+def load_plain(source: Source) -> Task:
+    return _task_for(open_pipeline(source, source.task), source.task, source.settings)
+
+
+def _task_for(model: Any, name: str | None, settings: Settings, *, may_batch: bool = True) -> Task:
+    """`name` is None for a script's own model."""
+    spec, is_ours = spec_of(model), name is not None
+    task_class = spec.task_class if spec else Task
+    if spec and spec.batched_class and may_batch and is_stock(model) and spec.batched_class.can_batch(model):
+        task_class = spec.batched_class
+    if not is_ours and task_class is not Task:
+        name = canonical(model.task)
+    parameters = parameters_of(model) if is_stock(model) else None
+    return task_class(name, model, settings, parameters, spec.pipeline if spec else None, is_ours=is_ours)
+
+
+def _require_neuron_support(task: str, folder: Path) -> None:
+    if task not in (supported := sorted(name for name, spec in all_specs().items() if spec.on_neuron)):
+        raise on_neuron.refusal(f"The task {task}, which is none of {', '.join(supported)},")
+    on_neuron.require_support(task, Layout(folder).encoder_folder)
 
 
 def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOptions:
@@ -110,7 +84,13 @@ def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOpt
     return replace(options, choice=replace(options.choice, engine="torch"), sharing=Sharing.ALONE)
 
 
-def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions, loaded: Any) -> Any:
+def open_pipeline(source: Source, task: str) -> Any:
+    folder, settings, options, loaded = (
+        Layout(source.folder).encoder_folder,
+        source.settings,
+        source.options,
+        source.unmerged,
+    )
     device = 0 if spreading.uses_gpu(options) else -1
     if loaded is not None:
         is_placed = getattr(loaded, "hf_device_map", None) or getattr(loaded, "is_quantized", False)
@@ -125,22 +105,59 @@ def _pipeline(task: str, folder: Path, settings: Settings, options: EngineOption
     return load_pipeline(task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device)
 
 
-def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
-    """The task for what a load_fn returned; without `predicts` it only holds the model for the user's hook."""
-    task_class = _task_class(model, may_batch=predicts)
-    name = canonical(model.task) if task_class is not Task else None
-    task = task_class(name, model, settings, is_ours=False)
-    task.prepare(replace(options, from_load_fn=True))
-    return task
+def infer_task(folder: Path, *, by_architecture_alone: bool = False, architecture_index: int = 0) -> str:
+    if (folder / "model_index.json").is_file():
+        return "text-to-image"
+    _require_model(folder)
+    config = read_settings(folder / "config.json")
+    architecture = (config.get("architectures") or [""])[architecture_index]
+    if is_setfit(folder) and not by_architecture_alone:
+        return "text-classification"
+    if Layout(folder).kind == CROSS_ENCODER and not by_architecture_alone:
+        has_labels = architecture.endswith("ForSequenceClassification") and len(config.get("id2label", [0, 1])) > 1
+        return "text-classification" if has_labels else "text-ranking"
+    task = _task_of(architecture)
+    has_pooling = (folder / "modules.json").is_file() or has_pooling_in_graph(folder)
+    if task != "text-classification" and has_pooling and not by_architecture_alone:
+        return "sentence-embeddings"
+    if task == "text2text-generation" and "vision_config" in config:
+        return "image-text-to-text"
+    if task := task or _model_card_task(folder) or next(iter(config.get("custom_pipelines", ())), None):
+        return canonical(task)
+    if architecture.endswith("Model"):
+        return "image-feature-extraction" if "num_channels" in config else "feature-extraction"
+    raise StartupError(
+        f"The task cannot be told from the architecture in {folder / 'config.json'} ({architecture or 'none given'}). "
+        "Name it with --task or HF_TASK, for example text-classification."
+    )
 
 
-def _task_class(pipeline: Any, *, may_batch: bool = True) -> type[Task]:
-    names = kinds_of(pipeline)
-    may_batch = may_batch and not holds_foreign_model(pipeline)
-    if names[0] and names[0] not in _ON_ANY_RELEASE and is_transformers_before(4, 28):
-        may_batch = False
-    if may_batch and names[0] in _BATCHED:
-        return _BATCHED[names[0]]
-    if may_batch and names[0] == "AutomaticSpeechRecognition" and pipeline.type.startswith("ctc"):
-        return batched_media.CtcRecognition
-    return next((_CALLED[name] for name in names if name in _CALLED), Task)
+def _task_of(architecture: str) -> str | None:
+    specs = [spec for spec in all_specs().values() if spec.architectures]
+    found = [
+        (match.start(), spec.name) for spec in specs if (match := re.search(f"({spec.architectures})$", architecture))
+    ]
+    return min(found)[1] if found else None
+
+
+def _require_model(folder: Path) -> None:
+    if (folder / "config.json").is_file() or (folder / "modules.json").is_file():
+        return
+    found = ", ".join(sorted(entry.name for entry in folder.iterdir())[:10]) or "nothing"
+    configs = [*folder.glob("*/config.json"), *folder.glob("*/adapter_config.json")]
+    if configs:
+        advice = f"Serve one of the models below it, such as {max(file.parent.name for file in configs)}"
+    else:
+        advice = "Save the model there with save_pretrained"
+    raise StartupError(
+        f"{folder} has no config.json (it has {found}). {advice}, "
+        "or load it yourself with a load_fn in code/inference.py."
+    )
+
+
+def _model_card_task(folder: Path) -> str | None:
+    card = folder / "README.md"
+    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
+    front_matter = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
+    tag = front_matter and re.search(r"^pipeline_tag:\s*[\"']?([\w-]+)", front_matter[1], re.MULTILINE)
+    return tag[1] if tag else None

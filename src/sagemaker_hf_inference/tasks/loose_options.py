@@ -3,10 +3,10 @@
 import difflib
 from typing import Any
 
-from sagemaker_hf_inference.core import checks
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
 from sagemaker_hf_inference.tasks.base import Task, each_input
+from sagemaker_hf_inference.tasks.parameters import any_case, require
 
 # Each option that a task may lack, with the value that asks for nothing.
 _NEUTRAL = {
@@ -17,7 +17,7 @@ _NEUTRAL = {
 }
 _RENAMED = {"truncate": "truncation", "return_text": "return_documents", "top_n": "top_k"}
 _MAX_COMPARED = 10  # comparing names is slow, and a caller chooses how many there are
-_DIRECTION = checks.one_of("left", "right", any_case=True)
+_DIRECTION = any_case("left", "right")
 
 
 def with_options_gathered(data: Any, task: Task) -> Any:
@@ -88,13 +88,13 @@ def _translated(options: dict[str, Any], task: Task) -> dict[str, Any]:
         elif value is None:
             continue
         elif _RENAMED.get(name, "") in known:
-            known[_RENAMED[name]].check(name, value)
+            require(name, value, known[_RENAMED[name]].kind)
             translated.setdefault(_RENAMED[name], value)
         elif name == "raw_scores" and task.scaling:
-            checks.FLAG.check(name, value)
+            require(name, value, bool)
             translated.setdefault("function_to_apply", "none" if value else task.scaling)
         elif name == "truncation_direction" and "truncation_side" in known:
-            _DIRECTION.check(name, value)
+            require(name, value, _DIRECTION)
             translated |= {"truncation_side": "left"} if value.lower() == "left" else {}
         elif not _is_neutral(name, value):
             translated[name] = value

@@ -16,8 +16,6 @@ from sagemaker_hf_inference.tasks.pipelines import load_part
 logger = logging.getLogger(__name__)
 
 _ON_SOUND = {"audio-classification": "ForAudioClassification", "automatic-speech-recognition": "ForCTC"}
-_ON_SENTENCES = ("sentence-embeddings", "sentence-similarity", "text-ranking")
-TASKS = (*neuron.HEADS, *_ON_SENTENCES, *_ON_SOUND, "text-generation")
 _ONLY_ARCHITECTURES = {"automatic-speech-recognition": "ForCTC", "image-segmentation": "ForSemanticSegmentation"}
 # The defaults of a model that still hold where the chip draws the tokens.
 _FOLLOWED_ON_CHIP = (
@@ -35,8 +33,6 @@ def refusal(what: str) -> StartupError:
 
 def require_support(task: str, folder: Path) -> None:
     """Stop start-up for a model that would otherwise run on the host's CPU, or fail deep inside the compiler."""
-    if task not in TASKS:
-        raise refusal(f"The task {task}, which is none of {', '.join(sorted(TASKS))},")
     architecture = ((read_json(folder / "config.json") or {}).get("architectures") or [""])[0]
     if architecture and not architecture.endswith(_ONLY_ARCHITECTURES.get(task, "")):
         raise refusal(f"{architecture}, which is no model {_ONLY_ARCHITECTURES[task]},")

@@ -1,6 +1,7 @@
 """Load a task's pipeline from a folder."""
 
 import difflib
+import logging
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.files import read_json, read_settings, torch_weights
-from sagemaker_hf_inference.models.task_inference import TASKS_BEYOND_TRANSFORMERS
-from sagemaker_hf_inference.tasks import ngrams, weights
+from sagemaker_hf_inference.tasks import weights
+from sagemaker_hf_inference.tasks.spec import all_specs
+
+logger = logging.getLogger(__name__)
 
 _PREPROCESSORS = ("tokenizer", "image_processor", "processor")
 _PREPROCESSOR_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
@@ -37,7 +40,8 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
         pipelines.check_task(task)
     except KeyError:
         if task not in config.get("custom_pipelines", ()):
-            raise _unknown_task(task, [*pipelines.get_supported_tasks(), *TASKS_BEYOND_TRANSFORMERS]) from None
+            own = [name for name, spec in all_specs().items() if spec.load]
+            raise _unknown_task(task, {*pipelines.get_supported_tasks(), *own}) from None
     if (folder / "custom_generate/generate.py").is_file() and not settings.trust_remote_code:
         raise trust_refusal(folder)  # transformers would use its own `generate`, and say nothing
     model = keywords.pop("model", str(folder))
@@ -45,7 +49,7 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     if isinstance(model, str) and architecture.endswith("T5EncoderModel"):  # AutoModel would add an untrained decoder
         model = getattr(transformers, architecture).from_pretrained(folder)
         keywords["tokenizer"] = str(folder)
-    if task == "automatic-speech-recognition" and (decoder := ngrams.decoder_in(folder, settings)):
+    if task == "automatic-speech-recognition" and (decoder := _ngram_decoder(folder, settings)):
         keywords["decoder"] = decoder
     if not is_transformers_before(4, 21):
         keywords["trust_remote_code"] = settings.trust_remote_code
@@ -54,6 +58,24 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     require_own_code(pipeline.model, folder, settings)
     weights.require_trained(pipeline, settings)
     return pipeline
+
+
+def _ngram_decoder(folder: Path, settings: Settings) -> Any:
+    """The n-gram language model beside a CTC speech model, if any. A pipeline would often transcribe without it."""
+    if not ((folder / "language_model").is_dir() and (folder / "alphabet.json").is_file()):
+        return None
+    if find_spec("pyctcdecode") and find_spec("kenlm"):
+        from pyctcdecode import BeamSearchDecoderCTC
+
+        return BeamSearchDecoderCTC.load_from_dir(str(folder))
+    fault = (
+        f"{folder} has a language model, which changes its transcripts. That needs pyctcdecode and kenlm: "
+        "install them, or list them in code/requirements.txt; kenlm takes a C++ compiler."
+    )
+    if not settings.allow_missing_weights:
+        raise StartupError(f"{fault} To transcribe without it, set SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=true.")
+    logger.warning(fault)
+    return None
 
 
 def preprocessors_for(task: str, folder: Path, settings: Settings) -> dict[str, Any]:
@@ -73,7 +95,7 @@ def preprocessors_for(task: str, folder: Path, settings: Settings) -> dict[str, 
     return parts
 
 
-def _unknown_task(task: str, known: list[str]) -> StartupError:
+def _unknown_task(task: str, known: set[str]) -> StartupError:
     guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(task, known, 1, 0.8))
     return StartupError(
         f"There is no task {task!r}.{guess} Set --task or HF_TASK to one of: {', '.join(sorted(known))}."

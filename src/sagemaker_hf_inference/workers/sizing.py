@@ -10,13 +10,13 @@ from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import gpu_bytes, is_saved_in_half, read_json, weight_bytes
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.models.task_inference import COMPILED_TASKS, canonical, infer_task
+from sagemaker_hf_inference.tasks.catalogue import infer_task
+from sagemaker_hf_inference.tasks.spec import canonical, spec_named
 from sagemaker_hf_inference.workers.placement import Placement, needs_several, place
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
 _THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
 _LIBRARIES_BYTES, _KV_CACHE_BYTES = 700 * MIB, 512 * MIB
-_GENERATING_TASKS = ("text-generation", "text2text", "summarization", "translation", "automatic-speech-recognition")
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,12 @@ def _threads_that_pay(model: LocalModel, task: str | None) -> int:
         return 1
     if task == "text-generation":
         return _THREADS_FOR_DECODERS
-    return _THREADS_THAT_PAY if task is None or task in COMPILED_TASKS else 1
+    return _THREADS_THAT_PAY if task is None or ((spec := spec_named(task)) and spec.is_compiled) else 1
 
 
 def _generator_bytes(model: LocalModel, task: str | None) -> int:
     """What a worker takes beyond the usual if it generates: a cache, and weights that were saved in half, in fp32."""
-    if not (task and task.startswith(_GENERATING_TASKS)):
+    if not ((spec := spec_named(task)) and spec.has_kv_cache):
         return 0
     return _KV_CACHE_BYTES + 2 * is_saved_in_half(Path(model.folder)) * weight_bytes(Path(model.folder))
 

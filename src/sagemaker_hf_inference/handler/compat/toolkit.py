@@ -14,7 +14,7 @@ from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.core.settings import Settings, from_text
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.handler import acceleration
-from sagemaker_hf_inference.models.task_inference import infer_task
+from sagemaker_hf_inference.tasks.catalogue import infer_task
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline
 
 JPEG, PNG, TIFF, BMP, GIF, WEBP, X_IMAGE = VISION_TYPES = [

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from sagemaker_hf_inference.core.checks import FLAG, check_parameters, number, text
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.limits import Limit
@@ -18,8 +17,9 @@ from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.patches.engines import generate as adapter
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import by_name, calls_namesake, edits, wrap_overrides, wraps
+from sagemaker_hf_inference.tasks.generate_parameters import GENERATE, TOKEN_IDS_LOOKED_UP, check_token_ids
 from sagemaker_hf_inference.tasks.generation import context_length
-from sagemaker_hf_inference.tasks.parameters import lookup, tables
+from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters, fields_of, number, struct, text
 
 # These change no answer, and a static cache takes all its memory at once and is compiled for each length.
 _NOT_FOR_CALLERS = ("cache_implementation", "prefill_chunk_size")
@@ -55,7 +55,8 @@ def _check_own_generate(generate: Any, model: Any, /, *arguments: Any, **keyword
         given = by_name(generate, arguments, keywords)
         current.refuse_code(given)
         if not calls_namesake(generate):  # else the call that does the work is checked
-            keywords = _checked(keywords, tables.GENERATE, current, all_names=False)  # it may have options of any kind
+            # It may have options of any kind.
+            keywords = _checked(keywords, fields_of(GENERATE), current, all_names=False)
             _spend_on_own_loop(model, given | keywords, current)
         return generate(model, *arguments, **keywords)
 
@@ -74,7 +75,7 @@ def _spend_on_own_loop(model: Any, given: dict[str, Any], current: caller.Caller
     current.budget.spend(Limit.GENERATED_TOKENS, sequences * (option("max_new_tokens") or option("max_length")))
 
 
-def _checked(keywords: dict[str, Any], known: Any, current: caller.Caller, *, all_names: bool) -> dict[str, Any]:
+def _checked(keywords: dict[str, Any], known: Fields, current: caller.Caller, *, all_names: bool) -> dict[str, Any]:
     checked = check_parameters(keywords, known, current.names, all_values=False, all_names=all_names)
     return {name: one for name, one in checked.items() if not (name in _NOT_FOR_CALLERS and current.names(name))}
 
@@ -85,7 +86,7 @@ class _Call:
     def __init__(self, model: Any, keywords: dict[str, Any], current: caller.Caller) -> None:
         self._model, self._caller = model, current
         self._settings = current.settings
-        self._keywords = _checked(keywords, _own_options(model.__class__) | tables.GENERATE, current, all_names=True)
+        self._keywords = _checked(keywords, _options_of(model.__class__), current, all_names=True)
         if isinstance(watermark := self._keywords.get("watermarking_config"), dict):  # only version 5 converts it
             self._keywords["watermarking_config"] = sys.modules["transformers"].WatermarkingConfig(**watermark)
         self._beams = max(self._option("num_beams") or 1, self._option("num_return_sequences") or 1)
@@ -168,13 +169,13 @@ class _Call:
 
     def _check_token_ids(self) -> None:
         """Check those of the caller's token ids that this call would use as an index."""
-        names = list(tables.TOKEN_IDS_LOOKED_UP)
+        names = list(TOKEN_IDS_LOOKED_UP)
         if self._rows * self._beams > 1:
             names.append("pad_token_id")
         if self._beams > 1 or self._option("exponential_decay_length_penalty"):
             names.append("eos_token_id")
         for name in filter(self._is_callers, names):
-            lookup.check_token_ids(name, self._keywords[name], self._model.config)
+            check_token_ids(name, self._keywords[name], self._model.config)
 
     def _check_extra_outputs(self, sequences: int, new: int) -> None:
         """Bound what is kept from every step when scores, hidden states or attention are asked for."""
@@ -200,11 +201,12 @@ class _Call:
 
 
 @functools.cache
-def _own_options(model_class: Any) -> dict[str, Any]:
-    """What one kind of model takes beyond the usual. Such options are switches and names, and load nothing."""
+def _options_of(model_class: Any) -> Fields:
+    """Those of `generate`, and one kind of model's own, which are switches and names, and load nothing."""
     methods = (getattr(model_class, name, None) for name in ("forward", "prepare_inputs_for_generation"))
     names = {name for method in filter(None, methods) for name in inspect.signature(method).parameters}
-    return dict.fromkeys(names - {"self", "kwargs"}, FLAG | number(-1000, 1000) | text(100))
+    own = dict.fromkeys(names - {"self", "kwargs"}, bool | number(-1000, 1000) | text(100))
+    return fields_of(struct(struct(**own), GENERATE))
 
 
 def _text_input(keywords: dict[str, Any]) -> Any:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from sagemaker_hf_inference.codecs import embedded
-from sagemaker_hf_inference.core.checks import check_parameters
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import Scope, by_name, calls_namesake, edits, wrap, wrap_overrides, wraps
-from sagemaker_hf_inference.tasks.parameters import lookup
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, clip
+from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, count_labels
+from sagemaker_hf_inference.tasks.media import diffusion
+from sagemaker_hf_inference.tasks.parameters import check_parameters
+from sagemaker_hf_inference.tasks.spec import is_stock, parameters_of, spec_of
+from sagemaker_hf_inference.tasks.text.clipping import clip
 
 _TOKENIZER = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
 _MISTRAL_TOKENIZER = "transformers.tokenization_mistral_common:MistralCommonTokenizer"  # in 5 it is a subclass
@@ -20,6 +22,7 @@ _MAX_PATH_LENGTH = 4096
 _PROSE = ("text", "question", "content", "role", "type")  # fields whose text is never opened
 # With any of these the whole text shows in the result, or truncation depends on more than the text.
 _NEED_WHOLE_TEXT = ("text_pair", "text_target", "return_overflowing_tokens", "is_split_into_words")
+_MAX_PADDED_LENGTH = 2**17
 
 
 @wraps("transformers.pipelines.base:Pipeline.__call__", guard=True)
@@ -33,10 +36,10 @@ def check_pipeline_call(call: Any, pipeline: Any, /, inputs: Any, *arguments: An
 
 def _checked(pipeline: Any, inputs: Any, keywords: dict[str, Any], current: caller.Caller) -> dict[str, Any]:
     current.refuse_code(keywords)
-    if keywords.get("long_text") and lookup.kinds_of(pipeline)[0]:  # which would pass over it
+    if keywords.get("long_text") and is_stock(pipeline):  # which would pass over it
         raise InferenceError('This model\'s script calls a pipeline, which has no "long_text". Leave it out.')
     # An unknown name is the script's to judge: on its way to anything that runs code, it meets another guard.
-    known = lookup.of_pipeline(pipeline)
+    known = parameters_of(pipeline)
     keywords = check_parameters(keywords, known, current.names, all_values=False, all_names=False)
     # Neither changes an answer, and the first starts processes.
     if keywords.get("num_workers") and current.names("num_workers"):
@@ -45,8 +48,8 @@ def _checked(pipeline: Any, inputs: Any, keywords: dict[str, Any], current: call
         keywords["batch_size"] = current.settings.batch_size
 
     count = len(inputs) if isinstance(inputs, list) else 1
-    current.budget.spend(Limit.INPUTS, count * lookup.count_labels(keywords))
-    if lookup.opens_files(pipeline):
+    current.budget.spend(Limit.INPUTS, count * count_labels(keywords))
+    if (spec := spec_of(pipeline)) and spec.task_class.takes_files:
         _refuse_callers_paths(inputs, current)
     return keywords
 
@@ -77,7 +80,7 @@ def _check_own_tokenizer_call(call: Any, tokenizer: Any, /, *arguments: Any, **o
 
 
 def _check_size(texts: Any, options: dict[str, Any], settings: Settings) -> None:
-    lookup.check_padding(options)
+    _check_padding(options)
     if isinstance(texts, list) and not options.get("is_split_into_words"):
         Limit.INPUTS.check(len(texts), settings)
 
@@ -195,3 +198,19 @@ def _content_parts(chats: Any) -> Iterator[Any]:
             yield from _content_parts(chat)
     elif isinstance(chats, dict) and isinstance(chats.get("content"), list):
         yield from chats["content"]
+
+
+def _check_padding(options: dict[str, Any]) -> None:
+    """Refuse a tokenizer's options that pad until the memory is full. Without padding, any "max_length" is harmless."""
+    lengths = [options.get("pad_to_multiple_of"), options.get("padding") == "max_length" and options.get("max_length")]
+    if any(isinstance(length, int) and length > _MAX_PADDED_LENGTH for length in lengths):
+        raise InferenceError(f'Texts are padded to {_MAX_PADDED_LENGTH} tokens at most. Lower "max_length".')
+
+
+@wraps(f"{diffusion.__name__}:DiffusionModel.__call__", guard=True)
+def draw(original: Any, model: Any, prompt: Any, seed: int | None = None, **parameters: Any) -> Any:
+    """Checks the parameters that a predict_fn hands on to a diffusion model, and bounds its pictures."""
+    if current := caller.current:
+        check_parameters({"seed": seed, **parameters}, model.known_parameters, current.names, all_values=False)
+        diffusion.spend_pictures(len(prompt) if isinstance(prompt, list) else 1, parameters, current.budget)
+    return original(model, prompt, seed, **parameters)

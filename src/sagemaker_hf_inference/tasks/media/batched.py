@@ -1,8 +1,7 @@
-"""Zero-shot tasks on pictures and sound, audio classification and CTC speech, batched across requests on torch."""
+"""Tasks on pictures and sound that no engine compiles, batched across requests on torch."""
 
 import copy
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,10 +21,13 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
-from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask
-from sagemaker_hf_inference.tasks.media.sound import AudioTask, SpeechRecognition
+from sagemaker_hf_inference.tasks.media.base import MEDIA_LABELS, MediaTask
+from sagemaker_hf_inference.tasks.parameters import LABEL_FORMAT, struct, whole
 
 logger = logging.getLogger(__name__)
+
+ZERO_SHOT = struct(candidate_labels=MEDIA_LABELS, hypothesis_template=LABEL_FORMAT, top_k=whole())
+CANDIDATES = {"candidate_labels": ["animal", "food", "vehicle"]}
 
 _MAX_PLANNED_SECONDS = 120  # the pipeline keeps one chunk of a longer recording in memory, where a plan keeps all
 _SAMPLE_SECONDS = (0.5, 0.52, 0.81, 1.5)  # odd and even numbers of frames, which strided layers tell apart
@@ -45,13 +47,13 @@ class _Precomputed:
         return getattr(self._model, name)
 
 
-class BatchedMedia(MediaTask, BatchedTask, ABC):
+class BatchedMedia(MediaTask, BatchedTask):
     """A task whose model calls are batched across requests. Its pipeline does all the rest."""
 
     output = "logits"
 
-    @abstractmethod
-    def open_engine(self) -> Engine: ...
+    def open_engine(self) -> Engine:
+        return SoundEngine(self.model.model)
 
     def built_in_samples(self) -> list[Arrays]:
         return [self.item_for(one, self.sample_parameters(n)).rows[0] for n, one in enumerate(self._sample_inputs())]
@@ -126,7 +128,7 @@ def _array(tensor: Any) -> Any:
     return np.asarray(tensor.float() if tensor.is_floating_point() else tensor)
 
 
-class _ZeroShot(BatchedMedia):
+class ZeroShotMedia(BatchedMedia):
     def open_engine(self) -> Engine:
         return ZeroShotEngine(self.model.model, self.output, self.model.tokenizer.pad_token_id or 0)
 
@@ -141,28 +143,3 @@ class _ZeroShot(BatchedMedia):
                 is_list = isinstance(call.inputs, list)
                 outcome.value = [labels[:top_k] for labels in outcome.value] if is_list else outcome.value[:top_k]
         return outcomes
-
-
-class ZeroShotImages(ImageTask, _ZeroShot):
-    output = "logits_per_image"
-
-
-class ZeroShotSounds(AudioTask, _ZeroShot):
-    output = "logits_per_audio"
-
-
-class AudioClassification(AudioTask, BatchedMedia):
-    def open_engine(self) -> Engine:
-        return SoundEngine(self.model.model)
-
-
-class CtcRecognition(SpeechRecognition, BatchedMedia):
-    def open_engine(self) -> Engine:
-        return SoundEngine(self.model.model)
-
-    def item_for(self, value: Any, parameters: dict[str, Any]) -> Item:
-        return super().item_for(value, self.windowed(value, parameters))
-
-    def row_of(self, tensors: Any) -> Arrays:
-        names = (self.model.model.main_input_name, "attention_mask")
-        return super().row_of({name: tensors[name] for name in names if name in tensors})

@@ -2,53 +2,52 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.core.checks import (
-    FLAG,
-    Check,
-    check_parameters,
-    for_callers,
-    list_of,
-    number,
-    object_of,
-    one_of,
-    pair_of,
-    text,
-    whole,
-)
 from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.schemas import FILE, TEXTS, TaskSchema, one_or_many
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.eager import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.parameters.tables import SEED
+from sagemaker_hf_inference.tasks.parameters import (
+    SEED,
+    Fields,
+    each,
+    fields_of,
+    for_callers,
+    list_of,
+    number,
+    pair,
+    struct,
+    text,
+    where,
+    whole,
+)
+from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.clipping import exceeds
 
 _DEFAULT_SIDE = 512  # of an image whose size is left to the model
-_SIDES = pair_of(whole(0, 2**14), whole(0, 2**14))
-_KNOWN = {
-    **dict.fromkeys(["width", "height", "num_images_per_prompt"], whole()),
-    **dict.fromkeys(["num_inference_steps", "max_sequence_length"], whole(1, 1000)),
-    **dict.fromkeys(["prompt_2", "prompt_3"], text()),
-    **dict.fromkeys(["negative_prompt", "negative_prompt_2", "negative_prompt_3"], text() | list_of(text(), 1)),
-    **dict.fromkeys(["original_size", "target_size", "crops_coords_top_left"], _SIDES),
-    **dict.fromkeys(["negative_original_size", "negative_target_size", "negative_crops_coords_top_left"], _SIDES),
-    **dict.fromkeys(["cross_attention_kwargs", "joint_attention_kwargs"], object_of({"scale": number(-100, 100)})),
-    "timesteps": list_of(whole(0, 999), 1000, 1),
-    "sigmas": list_of(number(), 1000, 1),
-    "clip_skip": whole(0, 10),
-    "output_type": for_callers(one_of("pil")),
-    "return_dict": for_callers(Check("true", lambda value: value is True)),
-}
+_SIDES = pair(whole(0, 2**14), whole(0, 2**14))
+_PARAMETERS = struct(
+    **each("width height num_images_per_prompt", whole()),
+    **each("num_inference_steps max_sequence_length", whole(1, 1000)),
+    **each("prompt_2 prompt_3", text()),
+    **each("negative_prompt negative_prompt_2 negative_prompt_3", text() | list_of(text(), 1)),
+    **each("original_size target_size crops_coords_top_left", _SIDES),
+    **each("negative_original_size negative_target_size negative_crops_coords_top_left", _SIDES),
+    **each("cross_attention_kwargs joint_attention_kwargs", struct(scale=number(-100, 100))),
+    timesteps=list_of(whole(0, 999), 1000, 1),
+    sigmas=list_of(number(), 1000, 1),
+    clip_skip=whole(0, 10),
+    output_type=for_callers(Literal["pil"]),
+    return_dict=for_callers(where(bool, bool, "true")),
+)
 
 
 class DiffusionModel:
@@ -74,20 +73,17 @@ class DiffusionModel:
         self.pipeline.set_progress_bar_config(disable=True)
 
     @cached_property
-    def known_parameters(self) -> dict[str, Check]:
-        """The checks for this pipeline's parameters. Its own switches and scales may take any small number."""
+    def known_parameters(self) -> Fields:
+        """The parameters that this pipeline has. Its own switches and scales may take any small number."""
         named = inspect.signature(self.pipeline.__call__).parameters
         scalars = [name for name, one in named.items() if re.search(r"\b(bool|int|float)\b", str(one.annotation))]
-        own = {name: FLAG | number(-1000, 1000) for name in scalars if "Callable" not in str(named[name].annotation)}
-        return own | {name: check for name, check in _KNOWN.items() if name in named} | {"seed": SEED}
+        own = {name: bool | number(-1000, 1000) for name in scalars if "Callable" not in str(named[name].annotation)}
+        usual = {name: one.kind for name, one in fields_of(_PARAMETERS).items() if name in named}
+        return fields_of(struct(**own | usual | {"seed": SEED}))
 
     def __call__(self, prompt: Any, seed: int | None = None, **parameters: Any) -> Any:
         import torch
 
-        if current := caller.current:  # here, so that it also holds for a predict_fn that hands parameters on
-            given = {"seed": seed, **parameters}
-            check_parameters(given, self.known_parameters, current.names, all_values=False)
-            _spend(len(prompt) if isinstance(prompt, list) else 1, parameters, current.budget)
         if seed is not None:
             parameters["generator"] = torch.Generator().manual_seed(seed)
         images = self.pipeline(prompt, **parameters).images
@@ -95,15 +91,11 @@ class DiffusionModel:
 
 
 class TextToImage(Task):
-    csv_fields: Sequence[Fields] = ()
-
-    @cached_property
-    def known_parameters(self) -> Mapping[str, Check]:
-        return self.model.known_parameters
+    csv_fields = ()
 
     def estimate(self, call: Call, budget: Budget) -> None:
         prompts = each_input(call.inputs)
-        _spend(len(prompts), call.parameters, budget)
+        spend_pictures(len(prompts), call.parameters, budget)
         for prompt in prompts:
             Limit.TEXT_LENGTH.check(len(self.text(prompt)), self.settings)
 
@@ -124,10 +116,23 @@ class TextToImage(Task):
         return exceeds(prompt, limit, tokenizer, self.settings)
 
 
-def _spend(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
+def spend_pictures(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
     each = parameters.get("num_images_per_prompt") or 1
     pixels = (parameters.get("width") or _DEFAULT_SIDE) * (parameters.get("height") or _DEFAULT_SIDE)
     Limit.BEAMS.check(each, budget.settings)
     Limit.PIXELS.check(pixels if {"width", "height"} & parameters.keys() else 0, budget.settings)
     budget.spend(Limit.SEQUENCES, prompts * each)
     budget.spend(Limit.GENERATED_PIXELS, prompts * each * pixels)
+
+
+def _load(source: Source) -> Task:
+    model = DiffusionModel(source.folder, source.options)
+    return TextToImage(source.task, model, source.settings, model.known_parameters)
+
+
+TEXT_TO_IMAGE = TaskSpec(
+    "text-to-image",
+    TaskSchema(TEXTS, one_or_many(FILE, 2), "A red kite over a harbour", file_type="image/png"),
+    parameters=_PARAMETERS,
+    load=_load,
+)

@@ -1,28 +1,57 @@
 """Tasks on sound."""
 
-import shutil
-import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from sagemaker_hf_inference.codecs import audio
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.patches.guards import caller
-from sagemaker_hf_inference.tasks.base import Call, Prediction, flattened
+from sagemaker_hf_inference.core.schemas import (
+    FILE,
+    INTEGER,
+    LABELS,
+    TEXT,
+    VECTOR,
+    TaskSchema,
+    array,
+    either,
+    one_or_many,
+    record,
+)
+from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
+from sagemaker_hf_inference.tasks.batched import Item
+from sagemaker_hf_inference.tasks.generate_parameters import (
+    GENERATE,
+    TOKEN_IDS_LOOKED_UP,
+    check_token_ids,
+    is_temperature,
+)
 from sagemaker_hf_inference.tasks.generation.checks import spend_generation
 from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
+from sagemaker_hf_inference.tasks.media.batched import CANDIDATES, ZERO_SHOT, BatchedMedia, ZeroShotMedia
 from sagemaker_hf_inference.tasks.on_neuron import compiled_samples
-from sagemaker_hf_inference.tasks.parameters.lookup import check_token_ids
-from sagemaker_hf_inference.tasks.parameters.tables import TOKEN_IDS_LOOKED_UP
+from sagemaker_hf_inference.tasks.parameters import (
+    NAME,
+    SCORING,
+    each,
+    list_of,
+    number,
+    pair,
+    struct,
+    text,
+    where,
+    whole,
+)
+from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 _CTC_WINDOW_SECONDS = 30
 _MAX_OVERLAP = 0.9
@@ -35,13 +64,6 @@ class AudioTask(MediaTask):
     medium, request_fields = "audio", (_RATE,)
     example = '"the audio file in base64"'
 
-    def prepare(self, options: EngineOptions) -> None:
-        """Also decode the files that a predict_fn hands the pipeline, which would pipe them through ffmpeg."""
-        super().prepare(options)
-        module = sys.modules[type(self.model).__module__]
-        if hasattr(module, "ffmpeg_read") and not shutil.which("ffmpeg"):
-            vars(module)["ffmpeg_read"] = self._read_file
-
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
         """A rate beside "inputs" counts for the samples there. Passed over, it would change their pitch."""
         call = super().read(data, budget, is_callers)
@@ -49,9 +71,6 @@ class AudioTask(MediaTask):
             for recording in attachments_in(call.inputs):
                 recording.rate = recording.rate or audio.checked_rate(data[_RATE])
         return call
-
-    def _read_file(self, data: bytes, rate: int) -> Any:
-        return audio.read_audio(data, rate, caller.current.budget if caller.current else Budget(self.settings))
 
 
 class SpeechRecognition(GeneratingTask, AudioTask):
@@ -150,6 +169,91 @@ class SpeechRecognition(GeneratingTask, AudioTask):
         return samples // frame * frame / self.rate
 
 
+class ZeroShotSounds(AudioTask, ZeroShotMedia):
+    output = "logits_per_audio"
+
+
+class AudioClassification(AudioTask, BatchedMedia):
+    """Its recordings are batched by length."""
+
+
+class CtcRecognition(SpeechRecognition, BatchedMedia):
+    @classmethod
+    def can_batch(cls, pipeline: Any) -> bool:
+        return pipeline.type.startswith("ctc") and super().can_batch(pipeline)
+
+    def item_for(self, value: Any, parameters: dict[str, Any]) -> Item:
+        return super().item_for(value, self.windowed(value, parameters))
+
+    def row_of(self, tensors: Any) -> Arrays:
+        names = (self.model.model.main_input_name, "attention_mask")
+        return super().row_of({name: tensors[name] for name in names if name in tensors})
+
+
 def _without(parameters: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     kept = {name: value for name, value in parameters.items() if name not in names}
     return kept | ({"generate_kwargs": _without(kept["generate_kwargs"], names)} if "generate_kwargs" in kept else {})
+
+
+_WHISPER = struct(
+    GENERATE,
+    **each("is_multilingual condition_on_prev_tokens return_token_timestamps return_segments", bool),
+    **each("compression_ratio_threshold logprob_threshold no_speech_threshold", number(-1e6)),
+    **each("language tgt_lang", NAME),
+    temperature=where(
+        number() | list_of(number(), 10, 1),
+        lambda value: all(map(is_temperature, each_input(value))),
+        "0, or a number from 1e-06 to 1000000, or a list of up to 10 of them",
+    ),
+    task=Literal["transcribe", "translate"],
+    prompt_condition_type=Literal["first-segment", "all-segments"],
+    forced_decoder_ids=list_of(pair(TokenId, TokenId | None), 10, 1),
+    return_timestamps=bool | Literal["word", "char"],
+)
+_BEAM_DECODER = struct(
+    beam_width=whole(1, 2000),
+    hotwords=list_of(NAME, 1000),
+    **each("beam_prune_logp token_min_logp hotword_weight alpha beta unk_score_offset", number(-1000, 1000)),
+)
+_SOUNDS = one_or_many(either(FILE, VECTOR, record({"raw": VECTOR, "array": VECTOR}, sampling_rate=INTEGER)))
+
+SPEECH_RECOGNITION = TaskSpec(
+    "automatic-speech-recognition",
+    TaskSchema(_SOUNDS, one_or_many(record({"chunks": array(record(text=TEXT))}, text=TEXT))),
+    SpeechRecognition,
+    CtcRecognition,
+    parameters=struct(
+        _WHISPER,
+        **each("ignore_warning return_language", bool),
+        generate_kwargs=_WHISPER,
+        prompt=text(10_000),
+        decoder_kwargs=_BEAM_DECODER,
+        chunk_length_s=where(number(0, 600), lambda value: not 0 < value < 1, "0, or a number from 1 to 600"),
+        stride_length_s=number(0, 300) | list_of(number(0, 300), 2, 2),
+    ),
+    pipeline="AutomaticSpeechRecognition",
+    architectures="(Whisper|Speech2Text|Moonshine)ForConditionalGeneration|ForCTC|"
+    "ForSpeechToText|SpeechEncoderDecoderModel",
+    has_kv_cache=True,
+    on_neuron=True,
+)
+CLASSIFICATION = TaskSpec(
+    "audio-classification",
+    TaskSchema(_SOUNDS, LABELS),
+    AudioTask,
+    AudioClassification,
+    parameters=SCORING,
+    pipeline="AudioClassification",
+    architectures=r"(Wav2Vec2\w*|Hubert|WavLM|Data2VecAudio|SEWD?|UniSpeech\w*)ForSequenceClassification|"
+    "ForAudioClassification",
+    on_neuron=True,
+)
+ZERO_SHOT_CLASSIFICATION = TaskSpec(
+    "zero-shot-audio-classification",
+    TaskSchema(_SOUNDS, LABELS, parameters=CANDIDATES),
+    AudioTask,
+    ZeroShotSounds,
+    parameters=ZERO_SHOT,
+    pipeline="ZeroShotAudioClassification",
+    architectures="ClapModel",
+)

@@ -1,13 +1,12 @@
 """Batched tasks on text, and the rule for texts longer than the model reads."""
 
 from abc import ABC
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sagemaker_hf_inference.core.checks import Check
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.eager import is_torch
@@ -15,12 +14,15 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.engines.lookups import position_table, table_sizes
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
+from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATION, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
 from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, TextTooLongError, clip, count_tokens, over
+from sagemaker_hf_inference.tasks.parameters import SIDE, Struct, fields_of, struct
+from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_ids, tensors_of
 from sagemaker_hf_inference.tasks.text.windows import Windows
+
+TRUNCATION_SIDE = struct(truncation_side=SIDE)
 
 # Of the tokenizer's other options, padding never changes an answer and the rest only add to its output.
 _PASSED_ON = ("add_special_tokens", "return_token_type_ids", "return_attention_mask", "split_special_tokens")
@@ -30,19 +32,19 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 
 class TextTask(BatchedTask, ABC):
     truncates = False  # without being asked, which a task does only where the model's own library does
-    own_parameters: Mapping[str, Check] = {}  # that `plan` knows, and the pipeline does not
-
-    @cached_property
-    def known_parameters(self) -> Mapping[str, Check] | None:
-        known = super().known_parameters
-        return {**known, **self.own_parameters} if known and self.batches else known
+    csv_fields: Sequence[tuple[str, ...]] = ()
+    own_parameters: Struct = struct()  # that `plan` knows, and the pipeline does not
 
     def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
 
     def prepare(self, options: EngineOptions) -> None:
+        of_pipeline = self.known_parameters
+        self.known_parameters = {**(of_pipeline or {}), **fields_of(self.own_parameters)}
         super().prepare(options)
-        if self.batches:
+        if not self.batches:
+            self.known_parameters = of_pipeline
+        else:
             sizes = table_sizes(self.model.model.config)
             self.table_sizes = {name: size for name, size in sizes.items() if name in self.engine.signature.inputs}
 

@@ -1,40 +1,62 @@
-"""Text classification, and zero-shot classification through entailment."""
+"""Classify texts and pairs, and rank texts with the numbers that sentence-transformers' CrossEncoder gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.core import checks
-from sagemaker_hf_inference.core.checks import Check
-from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.coroutines import Coro
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.schemas import LABELS, RANK, TEXT, TaskSchema, array, either, one_or_many, record
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.tasks.base import Call, count_characters, each_input
+from sagemaker_hf_inference.models.sentence_layout import (
+    CROSS_ENCODER,
+    SCORE_FUNCTIONS,
+    Layout,
+    is_setfit,
+)
+from sagemaker_hf_inference.tasks.base import (
+    Call,
+    Prediction,
+    Task,
+    count_characters,
+    each_input,
+    score_function,
+)
 from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters.lookup import count_labels
-from sagemaker_hf_inference.tasks.parameters.tables import TRUNCATION_SIDE
-from sagemaker_hf_inference.tasks.text.base import TextTask
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION
+from sagemaker_hf_inference.tasks.catalogue import load_plain
+from sagemaker_hf_inference.tasks.parameters import COMMON, HOSTED_API, NAME, SCORING, TOKENIZE, fields_of, struct
+from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
+from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
+from sagemaker_hf_inference.tasks.text.sentence_library import (
+    BATCH_ROWS,
+    PROMPTS,
+    InLibrary,
+    Scored,
+    SentenceModel,
+    best_first,
+    classified,
+    load_sentence_model,
+)
+from sagemaker_hf_inference.tasks.text.setfit import load_setfit
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined
 
 _SCORE_CHARACTERS = len('{"label":"","score":0.5}')
-_MAX_PLACEHOLDERS = 10  # for the label, in a template
+_RANKING = struct(PROMPTS, return_documents=bool)
 
 
 class TextClassification(TextTask):
-    csv_fields: Sequence[Fields] = (("text", "text_pair"),)
+    csv_fields = (("text", "text_pair"),)
     example = '"some text"}, a list of texts, or for pairs {"inputs": {"text": "one", "text_pair": "another"}'
     input_fields: Sequence[str] = ("text", "text_pair")
-    own_parameters: Mapping[str, Check] = TRUNCATION_SIDE | LONG_TEXT
+    own_parameters = struct(TRUNCATION_SIDE, LONG_TEXT)
+    oldest_transformers = (4, 0)
 
     def prepare(self, options: EngineOptions) -> None:
         config = self.model.model.config
-        are_independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
-        self.scaling = "sigmoid" if are_independent else "softmax"
+        self.scaling = score_function(config.num_labels, config.problem_type)
         super().prepare(options)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
@@ -75,59 +97,174 @@ class TextClassification(TextTask):
         return [value]
 
 
-class ZeroShotClassification(TextTask):
-    csv_fields = ()
-    example = '"some text", "parameters": {"candidate_labels": ["one", "another"]}'
+class CrossEncoder(SentenceModel, TextClassification):
+    needs_engine = truncates = True
+    input_fields = ("query", "texts", "text", "text_pair")
+    example = (
+        '{"query": "a question", "texts": ["one", "another"]}}, or {"inputs": {"text": "one", "text_pair": "another"}'
+    )
+    own_parameters = struct(TextClassification.own_parameters, _RANKING)
 
-    truncates = True
-    # Any braces may stand in the template, since `plan` never formats it.
-    own_parameters = {"hypothesis_template": checks.text(10_000)} | TRUNCATION_SIDE | LONG_TEXT
+    def prepare(self, options: EngineOptions) -> None:
+        _require_one_score(self.name, labels := self.model.model.config.num_labels)
+        function = self.layout.score_function or ("Sigmoid" if labels == 1 else "Identity")
+        # Through the pipeline's own defaults, so that a predict_fn which calls it gets the same scores.
+        saved = self.model._sanitize_parameters(function_to_apply=SCORE_FUNCTIONS[function])[2]
+        self.model._postprocess_params["function_to_apply"] = saved["function_to_apply"]
+        super().prepare(options)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        parameters = self.model._preprocess_params | call.parameters
-        texts, count = each_input(call.inputs), count_labels(parameters)
-        budget.spend(Limit.INPUTS, 0 if texts else count)
-        labels = count_characters(parameters.get("candidate_labels"))
-        shared = labels // max(count, 1) + count_characters(parameters.get("hypothesis_template"))
-        self.estimate_rows(call, texts, budget, shared=shared, times=count)
-        budget.spend_answer(numbers=len(texts) * count, characters=len(texts) * labels + count_characters(texts))
+        shared = len(self.prompt_for(call.parameters))
+        if _is_ranking(call.inputs):
+            shared += count_characters(call.inputs["query"])
+            self.estimate_rows(call, each_input(call.inputs.get("texts")), budget, shared=shared)
+        else:
+            self.estimate_rows(call, each_input(call.inputs), budget, shared=shared)
 
     def plan(self, call: Call) -> Plan:
-        if call.parameters.get("candidate_labels", "") is None:
-            del call.parameters["candidate_labels"]
-        how, top_k = call.parameters.get("long_text"), call.parameters.get("top_k")
-        tokenizing = {name: call.parameters.get(name) for name in ("max_length", *TRUNCATION_SIDE)}
-        tokenizing["truncation"] = False if how or call.parameters.get("truncation") in NO_TRUNCATION else "only_first"
-        asked, scoring = self.split_parameters(call.parameters)
-        labels = asked.get("candidate_labels")
-        if not labels or not isinstance(labels, list) or not all(isinstance(label, str | int) for label in labels):
-            raise InferenceError(
-                'Name the labels to choose from: "parameters": {"candidate_labels": ["one", "another"]}.'
-            )
-        template = asked.get("hypothesis_template") or "This example is {}."
-        # Only plain places for the label: a format string could also read its attributes, or pad it to gigabytes.
-        if not 0 < (template := template.replace("{0}", "{}")).count("{}") <= _MAX_PLACEHOLDERS:
-            raise InferenceError('The parameter "hypothesis_template" must be a text with {} where the label goes.')
+        inputs, parameters = call.inputs, dict(call.parameters)
+        prompt = self.prompt_for(parameters)
+        if not _is_ranking(inputs):
+            if self.name == "text-ranking" and isinstance(inputs, str) and not self.layout.modules:
+                raise self.wrong_input(inputs)
+            _require_no_documents(parameters)
+            return self.plan_texts(call, prompt)
+        if not isinstance(inputs.get("texts"), list):
+            raise self.wrong_input(inputs)
+        _require_rankable(self.model.model.config.num_labels)
+        tokenizing, scoring = self.split_parameters(call.parameters)
 
-        def finish(text: str, outputs: list[Arrays]) -> Any:
-            windows = [outputs[start : start + len(labels)] for start in range(0, len(outputs), len(labels))]
-            scores = combined([self._scores(window, scoring) for window in windows], how or "mean")
-            best = np.argsort(scores)[::-1][:top_k]
-            return {"sequence": text, "labels": [labels[place] for place in best], "scores": scores[best].tolist()}
+        best = {"function_to_apply": scoring["function_to_apply"]}
+
+        def score(outputs: list[Arrays]) -> float:
+            return self.labelled(best, parameters.get("long_text", ""), outputs)["score"]
 
         def item_for(text: Any) -> Item:
-            hypotheses = [template.replace("{}", str(label)) for label in labels]
-            windows = self.windows(call, tokenizing).of_text(self.text(text), hypotheses) if how else [text]
-            pairs = [self.tokenize(call.budget, one, pair, **tokenizing) for one in windows for pair in hypotheses]
-            return Item([row for row, _ in pairs], partial(finish, text), any(truncated for _, truncated in pairs))
+            rows, truncated = self.rows_for(call, [inputs["query"], text], tokenizing, prompt)
+            return Item(rows, score, truncated)
 
-        return Plan.of(call.inputs, item_for)
+        return Plan(map(item_for, inputs["texts"]), lambda scores: _ranked(inputs["texts"], scores, parameters))
 
-    def _scores(self, outputs: list[Arrays], scoring: dict[str, Any]) -> Any:
-        """The pipeline's score for each label of one window, in the labels' order."""
-        chunks = [
-            {"candidate_label": place, "sequence": "", **self.as_tensors({"logits": output["logits"]})}
-            for place, output in enumerate(outputs)
-        ]
-        answer = self.model.postprocess(chunks, **scoring)
-        return np.array(answer["scores"])[np.argsort(answer["labels"])]
+
+class LibraryCrossEncoder(InLibrary):
+    csv_fields, input_fields, example = CrossEncoder.csv_fields, CrossEncoder.input_fields, CrossEncoder.example
+
+    def prepare(self, options: EngineOptions) -> None:
+        _require_one_score(self.name if self.settings.task else None, self.model.num_labels)
+        self.known_parameters = fields_of(struct(COMMON, _RANKING, SCORING, LONG_TEXT, truncation=bool))
+        self.scaling = score_function(self.model.num_labels, self.layout.model_config.get("problem_type"))
+        super().prepare(options)
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        self._spend(self._pairs(call.inputs), len(self.prompt_for(call.parameters)), budget)
+
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
+        inputs, pairs, labels = call.inputs, self._pairs(call.inputs), self.model.num_labels
+        prompt = self.text(self.prompt_for(call.parameters))
+        options: dict[str, Any] = {"show_progress_bar": False, "batch_size": BATCH_ROWS}
+        if prompt:
+            options["prompt"] = prompt
+        if function := call.parameters.get("function_to_apply"):
+            options["activation_fn"] = _activation(function.lower())
+        prediction = yield from self._run(
+            pairs, call, lambda part: self.model.predict(part, **options).reshape(-1, labels).tolist(), combined
+        )
+        scores = prediction.value
+        if _is_ranking(inputs):
+            return replace(prediction, value=_ranked(inputs["texts"], [row[0] for row in scores], call.parameters))
+        _require_no_documents(call.parameters)
+        known = self.layout.model_config.get("id2label") or {}
+        names = [known[str(index)] if len(known) == labels else f"LABEL_{index}" for index in range(labels)]
+        return replace(
+            prediction, value=classified(inputs, [best_first(names, row) for row in scores], call.parameters)
+        )
+
+    def _pairs(self, inputs: Any) -> list[Any]:
+        if _is_ranking(inputs) and isinstance(inputs.get("texts"), list):
+            _require_rankable(self.model.num_labels)
+            query = self.text(inputs["query"])
+            return [[query, self.text(text)] for text in inputs["texts"]]
+        for one in each_input(inputs):
+            if not isinstance(one, dict) or not {"text", "text_pair"} <= one.keys():
+                raise self.wrong_input(one)
+        return [[self.text(one["text"]), self.text(one["text_pair"])] for one in each_input(inputs)]
+
+
+def _is_ranking(inputs: Any) -> bool:
+    return isinstance(inputs, dict) and "query" in inputs
+
+
+def _require_one_score(task: str | None, labels: int) -> None:
+    if task == "text-ranking" and labels != 1:
+        raise StartupError(
+            f"Ranking needs a cross-encoder with one score, and this model has {labels} labels. "
+            "Use --task text-classification, and send pairs."
+        )
+
+
+def _require_no_documents(parameters: dict[str, Any]) -> None:
+    if parameters.get("return_documents"):
+        raise InferenceError('Only a ranking can return its texts. Send {"inputs": {"query": ..., "texts": [...]}}.')
+
+
+def _require_rankable(labels: int) -> None:
+    if labels != 1:
+        raise InferenceError(
+            f'The model has {labels} labels, so it cannot rank. Send {{"inputs": {{"text": ..., "text_pair": ...}}}}.'
+        )
+
+
+def _ranked(texts: list[Any], scores: Sequence[float], parameters: dict[str, Any]) -> Scored:
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])[: parameters.get("top_k")]
+    echoes = [{"text": text} if parameters.get("return_documents") else {} for text in texts]
+    return [{"index": index, "score": scores[index], **echoes[index]} for index in order]
+
+
+def _activation(name: str) -> Any:
+    from torch import nn
+
+    return {"sigmoid": nn.Sigmoid(), "softmax": nn.Softmax(dim=-1), "none": nn.Identity()}[name]
+
+
+def _load_classifier(source: Source) -> Task:
+    if is_setfit(source.folder):
+        return load_setfit(source)
+    saved = Layout(source.folder)
+    # Older releases of sentence-transformers saved no modules, and left only the scores' function in config.json.
+    is_cross_encoder = saved.kind == CROSS_ENCODER or (saved.score_function is not None and not saved.modules)
+    return _load_cross_encoder(source) if is_cross_encoder else load_plain(source)
+
+
+def _load_cross_encoder(source: Source) -> Task:
+    return load_sentence_model(source, CROSS_ENCODER, CrossEncoder, LibraryCrossEncoder, RANKING.fields)
+
+
+_PAIRS = one_or_many(either(TEXT, record({"text_pair": TEXT}, text=TEXT)))
+
+CLASSIFICATION = TaskSpec(
+    "text-classification",
+    TaskSchema(_PAIRS, LABELS, "The soup was lovely."),
+    batched_class=TextClassification,
+    parameters=struct(
+        HOSTED_API, SCORING, TOKENIZE, return_all_scores=bool, is_split_into_words=bool, return_tensors=bool | NAME
+    ),
+    pipeline="TextClassification",
+    aliases=("sentiment-analysis",),
+    architectures="ForSequenceClassification",
+    load=_load_classifier,
+    is_compiled=True,
+    on_neuron=True,
+)
+RANKING = TaskSpec(
+    "text-ranking",
+    TaskSchema(
+        either(record(query=TEXT, texts=array(TEXT)), _PAIRS),
+        either(array(RANK), LABELS),
+        {"query": "Who makes honey?", "texts": ["The ferry is late.", "Bees make honey."]},
+    ),
+    parameters=CLASSIFICATION.parameters,
+    aliases=("sentence-ranking",),
+    load=_load_cross_encoder,
+    is_compiled=True,
+    on_neuron=True,
+)

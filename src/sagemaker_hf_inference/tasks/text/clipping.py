@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from sagemaker_hf_inference.core.checks import has_surrogate
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
-
-NO_TRUNCATION = (False, "do_not_truncate")
+from sagemaker_hf_inference.core.validation import require_encodable as require_encodable
+from sagemaker_hf_inference.tasks.base import NO_TRUNCATION as NO_TRUNCATION
 
 _SPARE_TOKENS = 128  # the word at the cut may be tokenized otherwise than in the whole text
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, so that the first try mostly does
@@ -53,8 +52,3 @@ def exceeds(text: str, tokens: int, tokenizer: Any, settings: Settings) -> bool:
 def count_tokens(text: str, tokenizer: Any) -> int:
     require_encodable(text)
     return len(tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"])
-
-
-def require_encodable(text: str) -> None:
-    if has_surrogate(text):
-        raise InferenceError("A text has half of a surrogate pair, as when it is cut inside an emoji.")

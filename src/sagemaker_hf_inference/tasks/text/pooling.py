@@ -33,8 +33,6 @@ class PoolingConfig:
 
     def __init__(self, layout: Layout, mode: str) -> None:
         """`layout` must have no obstacle. `mode` is the pooling for a folder that names none."""
-        self.max_tokens: int | None = layout.encoder.get("max_seq_length")
-        self.lower_case = bool(layout.encoder.get("do_lower_case"))
         self.similarity: str = layout.settings.get("similarity_fn_name") or "cosine"
         self.dimensions: int | None = layout.settings.get("truncate_dim")
         self.pools_prompt = True

@@ -1,9 +1,11 @@
-"""Models that only sentence-transformers computes. It runs them, and the encoders inside still get an engine."""
+"""What the tasks on a sentence-transformers folder share: its prompts, and the choice of who runs it.
+
+The library itself runs a model that our own tasks cannot compute. The encoders inside still get an engine.
+"""
 
 import logging
-import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,31 +14,72 @@ from typing import Any
 
 from PIL import Image
 
-from sagemaker_hf_inference.codecs import embedded, images
-from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.core import checks
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, MULTI_VECTOR, Layout
-from sagemaker_hf_inference.tasks import spreading, weights
-from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON, SCORE_FUNCTION
-from sagemaker_hf_inference.tasks.pipelines import needing_trust, trust_refusal
-from sagemaker_hf_inference.tasks.text import cross_encoders, sentences
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, Layout
+from sagemaker_hf_inference.tasks import on_neuron, spreading, weights
+from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters
+from sagemaker_hf_inference.tasks.catalogue import open_pipeline
+from sagemaker_hf_inference.tasks.parameters import Fields, struct, text
+from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code, trust_refusal
+from sagemaker_hf_inference.tasks.spec import Source
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
-from sagemaker_hf_inference.tasks.text.labels import best_first, classified, ranked
-from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
-from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, Windows, combined, combined_vector
+from sagemaker_hf_inference.tasks.text.windows import Windows
 
 logger = logging.getLogger(__name__)
 
-_ROWS = 16  # between two pauses
-_ROLES = ("query", "document")
-_MAX_STRETCH = 200  # of an image's longer side over its shorter, which a processor may scale up
-_TRUNCATION = {"truncation": checks.FLAG}
+BATCH_ROWS = 16  # between two pauses
+PROMPTS = struct(prompt=text(), prompt_name=text())
+_PIPELINES = {EMBEDDER: "feature-extraction", CROSS_ENCODER: "text-classification"}  # that our own tasks build on
+
+Scored = list[dict[str, Any]]  # one text's labels with their scores
+
+
+class SentenceModel(Task):
+    layout: Layout
+
+    def prompt_for(self, parameters: Mapping[str, Any]) -> str:
+        if parameters.get("prompt") is not None:
+            return parameters["prompt"]
+        prompts = self.layout.prompts
+        name = parameters.get("prompt_name") or self.layout.settings.get("default_prompt_name")
+        if name and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise InferenceError(f'The model has no such "prompt_name". It has: {known}. Or give a "prompt".')
+        return prompts[name] if name else ""
+
+    def cased(self, text: str) -> str:
+        return text.lower() if self.layout.encoder.get("do_lower_case") else text
+
+    def as_read(self, text: str, prompt_name: str | None) -> str:
+        return self.cased(self.prompt_for({"prompt_name": prompt_name}) + text)
+
+
+def load_sentence_model(
+    source: Source, kind: str, ours: type[SentenceModel], library: type[SentenceModel], parameters: Fields
+) -> Task:
+    """Load a folder as the library's class `kind`, into `ours` if that computes all that the folder says."""
+    layout = Layout(source.folder, kind)
+    if obstacle := layout.obstacle():
+        if source.is_on_neuron:
+            raise on_neuron.refusal(f"This sentence-transformers model, as {obstacle},")
+        # The library puts an adapter on its base by itself.
+        model = load_in_library(
+            Layout(source.adapter_folder) if source.adapter_folder else layout, source.settings, source.options
+        )
+        for encoder in models_within(model):
+            require_own_code(encoder, layout.encoder_folder, source.settings)
+    else:
+        model = open_pipeline(source, _PIPELINES[layout.kind])
+        if layout.encoder.get("max_seq_length"):  # which may be more than the tokenizer was saved with
+            model.tokenizer.model_max_length = layout.encoder["max_seq_length"]
+    task = (library if obstacle else ours)(source.task, model, source.settings, parameters)
+    task.layout = layout
+    return task
 
 
 def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) -> Any:
@@ -77,24 +120,19 @@ def _keep_texts_as_texts() -> None:
         setattr(module, name, lambda *arguments: False)
 
 
-class _InLibrary(Task):
+class InLibrary(SentenceModel):
     def prepare(self, options: EngineOptions) -> None:
-        assert options.folder
-        self._layout = Layout(options.folder, type(self.model).__name__)
         super().prepare(replace(options, from_load_fn=True))
-
-    def as_read(self, text: str, prompt_name: str | None) -> str:
-        return prompted(text, prompt_name, self._layout)
 
     def _spend(self, rows: Sequence[Any], shared: int, budget: Budget) -> None:
         budget.spend(Limit.INPUTS, len(rows))
         for row in rows:
-            length = shared + (0 if _image_in(row) is not None else count_characters(row))
+            length = shared + (0 if image_in(row) is not None else count_characters(row))
             Limit.TEXT_LENGTH.check(length, self.settings)
             budget.spend(Limit.TOKENS, length / CHARACTERS_PER_TOKEN)
 
     def count_passes(self, estimate: Budget) -> float:
-        return estimate.spent.get(Limit.INPUTS.name, 0) / _ROWS
+        return estimate.spent.get(Limit.INPUTS.name, 0) / BATCH_ROWS
 
     def _run(
         self, rows: list[Any], call: Call, run: Callable[[list[Any]], Any], combine: Callable[[list[Any], str], Any]
@@ -109,10 +147,10 @@ class _InLibrary(Task):
                 windows = [reader.of_row(row) if isinstance(row, list) else [row] for row in rows]
             prediction = self._measure(windows, reader, call)
         flat, results = list(chain.from_iterable(windows)), list[Any]()
-        for start in range(0, len(flat), _ROWS):
+        for start in range(0, len(flat), BATCH_ROWS):
             if start:
                 yield None
-            results += run(flat[start : start + _ROWS])
+            results += run(flat[start : start + BATCH_ROWS])
         rest = iter(results)
         groups = (list(islice(rest, len(own))) for own in windows)
         values = [combine(group, call.parameters["long_text"]) if len(group) > 1 else group[0] for group in groups]
@@ -127,7 +165,7 @@ class _InLibrary(Task):
         """How many tokens a chat template adds to each row, if the library puts texts in one."""
         if "message" not in getattr(self.model, "modalities", ()):
             return 0
-        texts = ("a", "a") if self._layout.kind == CROSS_ENCODER else ("a",)
+        texts = ("a", "a") if self.layout.kind == CROSS_ENCODER else ("a",)
         written = self.model.preprocess([texts if len(texts) == 2 else texts[0]])["input_ids"]
         return max(written.shape[-1] - len(self.model.tokenizer(*texts)["input_ids"]), 0)
 
@@ -135,9 +173,9 @@ class _InLibrary(Task):
         """The longest prompt that the library may put first, as it can choose one by the input's role."""
         if call.parameters.get("prompt") is not None:
             return call.parameters["prompt"]
-        saved = {name: text or "" for name, text in (self._layout.settings.get("prompts") or {}).items()}
-        name = call.parameters.get("prompt_name") or self._layout.settings.get("default_prompt_name")
-        return saved[name] if name in saved else max(saved.values(), key=len, default="") * _is_comparison(call.inputs)
+        saved = self.layout.prompts
+        name = call.parameters.get("prompt_name") or self.layout.settings.get("default_prompt_name")
+        return saved[name] if name in saved else max(saved.values(), key=len, default="") * is_comparison(call.inputs)
 
     def _measure(self, windows: list[list[Any]], reader: Windows, call: Call) -> Prediction:
         """An answer still without its value, that counts the tokens and names the rows which the library truncates."""
@@ -155,154 +193,22 @@ class _InLibrary(Task):
         return Prediction(None, truncated, tokens)
 
 
-class LibraryEmbeddings(_InLibrary):
-    csv_fields: Sequence[Fields] = ()
-    input_fields: Sequence[str] = ("source_sentence", "sentences", "image")
-    example = sentences.SentenceEmbeddings.example
-
-    def prepare(self, options: EngineOptions) -> None:
-        super().prepare(options)
-        own = sentences.SHAPING if self._layout.kind == EMBEDDER else {}
-        own = own | (LONG_TEXT if self._layout.kind != MULTI_VECTOR else {})  # whose windows differ in shape
-        self.known_parameters = PROMPTS | own | _TRUNCATION | COMMON
-        # Those that read a query otherwise than a document, beyond its prompt.
-        self._is_asymmetric = self._layout.kind != EMBEDDER or any(one.kind == "Router" for one in self._layout.modules)
-
-    def estimate(self, call: Call, budget: Budget) -> None:
-        inputs = call.inputs
-        rows = [inputs["source_sentence"], *each_input(inputs.get("sentences"))] if _is_comparison(inputs) else inputs
-        self._spend(each_input(rows), len(call.parameters.get("prompt") or ""), budget)
-
-    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
-        inputs = call.inputs
-        if not _is_comparison(inputs):
-            prediction = yield from self.embed(each_input(inputs), call)
-            values = list(map(_as_data, prediction.value))
-            return replace(prediction, value={"embeddings": values if isinstance(inputs, list) else values[0]})
-        if not isinstance(inputs.get("sentences"), list):
-            raise self.wrong_input(inputs)
-        source = yield from self.embed([inputs["source_sentence"]], call, "query")
-        others = yield from self.embed(inputs["sentences"], call, "document")
-        scores = [float(self.model.similarity(source.value[0], one)) for one in others.value]
-        truncated = [*source.truncated, *(place + 1 for place in others.truncated)]
-        return Prediction({"similarities": scores}, truncated, source.tokens + others.tokens)
-
-    def embed(self, given: list[Any], call: Call, role: str | None = None) -> Coro[Prediction]:
-        """A prediction whose value is the library's tensor for each input."""
-        parameters = call.parameters
-        asked = parameters.get("prompt_name")
-        role = asked if asked in _ROLES else role if self._is_asymmetric else None
-        encode = getattr(self.model, f"encode_{role}", self.model.encode)
-        width = sentences.dimensions_in(parameters)
-        if parameters.get("normalize") is False and self._layout.modules[-1].kind == "Normalize":
-            raise sentences.always_normalized()
-        options: dict[str, Any] = {"show_progress_bar": False, "batch_size": _ROWS}
-        if parameters.get("prompt") is not None or (
-            asked and not (asked in _ROLES and hasattr(self.model, "encode_query"))
-        ):
-            options["prompt"] = self.text(prompt_for(parameters, self._layout))
-        if self._layout.kind == EMBEDDER:
-            options["normalize_embeddings"] = sentences.is_normalized(parameters)
-            options |= {"truncate_dim": width} if width else {}
-
-        def run(part: list[Any]) -> Any:
-            import torch
-
-            rows = [self._row(one, call.budget) for one in part]
-            # One by one where texts and images mix, which not every model takes in a batch.
-            batches = [rows] if len(set(map(type, rows))) == 1 else [[row] for row in rows]
-            vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
-            checks.require_width(width, vectors[0].shape[-1])
-            call.budget.spend_answer(numbers=sum(one._nnz() if one.is_sparse else one.numel() for one in vectors))
-            return vectors
-
-        rows = [[self.text(one)] if _image_in(one) is None else one for one in given]
-        return (yield from self._run(rows, call, run, _combined_tensor))
-
-    def _row(self, given: Any, budget: Budget) -> Any:
-        if (image := _image_in(given)) is None:
-            return given[0]
-        if "image" not in getattr(self.model, "modalities", ()) or not isinstance(image, str | Image.Image):
-            raise self.wrong_input(given)
-        if isinstance(image, str):
-            data = embedded.file_bytes(image, "image", budget)
-            budget.spend(Limit.PIXELS, math.prod(images.size_of(data, self.settings)))
-            image = images.read_image(data, self.settings)
-        if max(image.size) > _MAX_STRETCH * min(image.size):
-            raise InferenceError(f"An image is over {_MAX_STRETCH} times as long as it is wide. Crop it.")
-        return image
-
-
-class LibraryCrossEncoder(_InLibrary):
-    csv_fields: Sequence[Fields] = (("text", "text_pair"),)
-    example, input_fields = cross_encoders.EXAMPLE, cross_encoders.FIELDS
-    known_parameters = (
-        cross_encoders.RANKING | {"top_k": checks.whole()} | SCORE_FUNCTION | _TRUNCATION | LONG_TEXT | COMMON
-    )
-
-    def prepare(self, options: EngineOptions) -> None:
-        cross_encoders.require_one_score(self.name if self.settings.task else None, self.model.num_labels)
-        self.scaling = "sigmoid" if self.model.num_labels == 1 else "softmax"
-        super().prepare(options)
-
-    def estimate(self, call: Call, budget: Budget) -> None:
-        self._spend(self._pairs(call.inputs), len(prompt_for(call.parameters, self._layout)), budget)
-
-    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
-        inputs, pairs, labels = call.inputs, self._pairs(call.inputs), self.model.num_labels
-        prompt = self.text(prompt_for(call.parameters, self._layout))
-        options: dict[str, Any] = {"show_progress_bar": False, "batch_size": _ROWS}
-        if prompt:
-            options["prompt"] = prompt
-        if function := call.parameters.get("function_to_apply"):
-            options["activation_fn"] = _activation(function.lower())
-        prediction = yield from self._run(
-            pairs, call, lambda part: self.model.predict(part, **options).reshape(-1, labels).tolist(), combined
-        )
-        scores = prediction.value
-        if cross_encoders.is_ranking(inputs):
-            return replace(prediction, value=ranked(inputs["texts"], [row[0] for row in scores], call.parameters))
-        cross_encoders.require_no_documents(call.parameters)
-        known = self._layout.model_config.get("id2label") or {}
-        names = [known[str(index)] if len(known) == labels else f"LABEL_{index}" for index in range(labels)]
-        return replace(
-            prediction, value=classified(inputs, [best_first(names, row) for row in scores], call.parameters)
-        )
-
-    def _pairs(self, inputs: Any) -> list[Any]:
-        if cross_encoders.is_ranking(inputs) and isinstance(inputs.get("texts"), list):
-            cross_encoders.require_rankable(self.model.num_labels)
-            query = self.text(inputs["query"])
-            return [[query, self.text(text)] for text in inputs["texts"]]
-        for one in each_input(inputs):
-            if not isinstance(one, dict) or not {"text", "text_pair"} <= one.keys():
-                raise self.wrong_input(one)
-        return [[self.text(one["text"]), self.text(one["text_pair"])] for one in each_input(inputs)]
-
-
-def _combined_tensor(vectors: list[Any], how: str) -> Any:
-    import torch
-
-    whole = torch.from_numpy(combined_vector([one.to_dense().numpy() for one in vectors], how))
-    return whole.to_sparse() if vectors[0].is_sparse else whole
-
-
-def _activation(name: str) -> Any:
-    from torch import nn
-
-    return {"sigmoid": nn.Sigmoid(), "softmax": nn.Softmax(dim=-1), "none": nn.Identity()}[name]
-
-
-def _is_comparison(inputs: Any) -> bool:
+def is_comparison(inputs: Any) -> bool:
     return isinstance(inputs, dict) and "source_sentence" in inputs
 
 
-def _image_in(given: Any) -> Any:
+def image_in(given: Any) -> Any:
     return given if isinstance(given, Image.Image) else given.get("image") if isinstance(given, dict) else None
 
 
-def _as_data(vector: Any) -> Any:
-    if not vector.is_sparse:
-        return vector.numpy()
-    vector = vector.coalesce()
-    return {"indices": vector.indices()[0].tolist(), "values": vector.values().tolist()}
+def best_first(names: Sequence[str], scores: Sequence[float]) -> Scored:
+    scored = [{"label": name, "score": float(score)} for name, score in zip(names, scores, strict=True)]
+    return sorted(scored, key=lambda one: -one["score"])
+
+
+def classified(inputs: Any, rows: list[Scored], parameters: dict[str, Any]) -> Any:
+    """An answer as a text-classification pipeline's: the best label for each input, or with "top_k" a list of them."""
+    if "top_k" in parameters:
+        lists = [row[: parameters["top_k"]] for row in rows]
+        return lists if isinstance(inputs, list) else lists[0]
+    return rows[0][0] if isinstance(inputs, dict) else [row[0] for row in rows]

@@ -1,51 +1,68 @@
 """Embeddings and similarity, with the numbers that sentence-transformers gives."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.core import checks
+from sagemaker_hf_inference.codecs import embedded, images
+from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.limits import Budget
+from sagemaker_hf_inference.core.limits import Budget, Limit, require_width
+from sagemaker_hf_inference.core.schemas import (
+    INTEGER,
+    NUMBERS,
+    TEXT,
+    TEXTS,
+    VECTOR,
+    TaskSchema,
+    array,
+    either,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, Layout
-from sagemaker_hf_inference.tasks.base import Call, each_input
+from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, MULTI_VECTOR
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON, LENGTH, TRUNCATION_SIDE
-from sagemaker_hf_inference.tasks.text.base import TextTask
+from sagemaker_hf_inference.tasks.parameters import COMMON, LENGTH, fields_of, struct, whole
+from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
+from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, is_causal, normalized
-from sagemaker_hf_inference.tasks.text.prompts import PROMPTS, prompt_for, prompted
+from sagemaker_hf_inference.tasks.text.sentence_library import (
+    BATCH_ROWS,
+    PROMPTS,
+    InLibrary,
+    SentenceModel,
+    image_in,
+    is_comparison,
+    load_sentence_model,
+)
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined_vector
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 6
-SHAPING = {
-    **dict.fromkeys(["normalize", "normalize_embeddings"], checks.FLAG),
-    **dict.fromkeys(["dimensions", "truncate_dim"], checks.whole()),
-}
+_ROLES = ("query", "document")
+_MAX_STRETCH = 200  # of an image's longer side over its shorter, which a processor may scale up
+_SHAPING = struct(normalize=bool, normalize_embeddings=bool, dimensions=whole(), truncate_dim=whole())
+_TOKENIZING = struct(LENGTH, TRUNCATION_SIDE)
 
 
-class SentenceEmbeddings(TextTask):
-    csv_fields: Sequence[Fields] = ()
+class SentenceEmbeddings(SentenceModel, TextTask):
     needs_engine = truncates = True
-    known_parameters = PROMPTS | SHAPING | LENGTH | TRUNCATION_SIDE | LONG_TEXT | COMMON
+    input_fields: Sequence[str] = ("source_sentence", "sentences")
     example = '"some text"}, a list of texts, or {"inputs": {"source_sentence": "one", "sentences": ["another"]}'
 
-    input_fields: Sequence[str] = ("source_sentence", "sentences")
-
     def prepare(self, options: EngineOptions) -> None:
-        self._layout = Layout(options.folder or Path(), EMBEDDER)
-        self._pooling = PoolingConfig(self._layout, "mean" if self._layout.modules else self._own_pooling())
-        if self._pooling.max_tokens:  # which may be more than the tokenizer was saved with
-            self.model.tokenizer.model_max_length = self._pooling.max_tokens
+        self._pooling = PoolingConfig(self.layout, "mean" if self.layout.modules else self._own_pooling())
         super().prepare(options)
 
     def _own_pooling(self) -> str:
@@ -59,18 +76,12 @@ class SentenceEmbeddings(TextTask):
         logger.info("The model has no modules.json, so an embedding is the mean of the tokens' vectors")
         return "mean"
 
-    def cased(self, text: str) -> str:
-        return text.lower() if self._pooling.lower_case else text
-
-    def as_read(self, text: str, prompt_name: str | None) -> str:
-        return prompted(text, prompt_name, self._layout)
-
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        is_comparison = isinstance(call.inputs, dict)
-        texts = each_input(call.inputs.get("sentences") if is_comparison else call.inputs)
-        self.estimate_rows(call, texts, budget, shared=len(prompt_for(call.parameters, self._layout)))
-        checks.require_width(dimensions_in(call.parameters), self._full_width)
-        if not is_comparison:
+        compares = isinstance(call.inputs, dict)
+        texts = each_input(call.inputs.get("sentences") if compares else call.inputs)
+        self.estimate_rows(call, texts, budget, shared=len(self.prompt_for(call.parameters)))
+        require_width(_dimensions_in(call.parameters), self._full_width)
+        if not compares:
             budget.spend_answer(
                 numbers=len(texts) * min(self._full_width, self._dimensions(call.parameters) or self._full_width)
             )
@@ -89,7 +100,7 @@ class SentenceEmbeddings(TextTask):
         """`skipped` tokens are a prompt's, which a graph's own pooling cannot leave out."""
         if POOLED in outputs and not skipped:
             if is_raw and np.isclose(np.linalg.norm(outputs[POOLED]), 1, atol=0.01):
-                raise always_normalized()
+                raise _always_normalized()
             return outputs[POOLED]
         return self._pooling.embed(outputs[self._output], skipped, is_raw=is_raw)
 
@@ -98,7 +109,7 @@ class SentenceEmbeddings(TextTask):
         return self.engine.signature.outputs[0]
 
     def _dimensions(self, parameters: dict[str, Any]) -> int | None:
-        return dimensions_in(parameters) or self._pooling.dimensions
+        return _dimensions_in(parameters) or self._pooling.dimensions
 
     def plan(self, call: Call) -> Plan:
         inputs = call.inputs
@@ -115,9 +126,9 @@ class SentenceEmbeddings(TextTask):
 
     def items_for(self, texts: list[Any], call: Call) -> Iterator[Item]:
         pooling, parameters = self._pooling, call.parameters
-        prompt, dimensions = prompt_for(parameters, self._layout), self._dimensions(parameters)
-        normalize, is_raw = is_normalized(parameters), parameters.get("normalize") is False
-        tokenizing = {name: parameters[name] for name in LENGTH | TRUNCATION_SIDE if name in parameters}
+        prompt, dimensions = self.prompt_for(parameters), self._dimensions(parameters)
+        normalize, is_raw = _is_normalized(parameters), parameters.get("normalize") is False
+        tokenizing = {name: parameters[name] for name in fields_of(_TOKENIZING) if name in parameters}
         skipped = 0
         if prompt and not pooling.pools_prompt:
             ids = self.tokenize(call.budget, prompt)[0][TOKENS]
@@ -135,14 +146,126 @@ class SentenceEmbeddings(TextTask):
         return (item_for(text) for text in texts)
 
 
-def dimensions_in(parameters: dict[str, Any]) -> int | None:
+class LibraryEmbeddings(InLibrary):
+    csv_fields = ()
+    input_fields: Sequence[str] = ("source_sentence", "sentences", "image")
+    example = SentenceEmbeddings.example
+
+    def prepare(self, options: EngineOptions) -> None:
+        super().prepare(options)
+        shaping = [_SHAPING] if self.layout.kind == EMBEDDER else []
+        windows = [LONG_TEXT] if self.layout.kind != MULTI_VECTOR else []  # whose windows differ in shape
+        self.known_parameters = fields_of(struct(COMMON, PROMPTS, *shaping, *windows, truncation=bool))
+        # Those that read a query otherwise than a document, beyond its prompt.
+        self._is_asymmetric = self.layout.kind != EMBEDDER or any(one.kind == "Router" for one in self.layout.modules)
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        inputs = call.inputs
+        rows = [inputs["source_sentence"], *each_input(inputs.get("sentences"))] if is_comparison(inputs) else inputs
+        self._spend(each_input(rows), len(call.parameters.get("prompt") or ""), budget)
+
+    def answer_in_parts(self, call: Call) -> Coro[Prediction]:
+        inputs = call.inputs
+        if not is_comparison(inputs):
+            prediction = yield from self.embed(each_input(inputs), call)
+            values = list(map(_as_data, prediction.value))
+            return replace(prediction, value={"embeddings": values if isinstance(inputs, list) else values[0]})
+        if not isinstance(inputs.get("sentences"), list):
+            raise self.wrong_input(inputs)
+        source = yield from self.embed([inputs["source_sentence"]], call, "query")
+        others = yield from self.embed(inputs["sentences"], call, "document")
+        scores = [float(self.model.similarity(source.value[0], one)) for one in others.value]
+        truncated = [*source.truncated, *(place + 1 for place in others.truncated)]
+        return Prediction({"similarities": scores}, truncated, source.tokens + others.tokens)
+
+    def embed(self, given: list[Any], call: Call, role: str | None = None) -> Coro[Prediction]:
+        """A prediction whose value is the library's tensor for each input."""
+        parameters = call.parameters
+        asked = parameters.get("prompt_name")
+        role = asked if asked in _ROLES else role if self._is_asymmetric else None
+        encode = getattr(self.model, f"encode_{role}", self.model.encode)
+        width = _dimensions_in(parameters)
+        if parameters.get("normalize") is False and self.layout.modules[-1].kind == "Normalize":
+            raise _always_normalized()
+        options: dict[str, Any] = {"show_progress_bar": False, "batch_size": BATCH_ROWS}
+        if parameters.get("prompt") is not None or (
+            asked and not (asked in _ROLES and hasattr(self.model, "encode_query"))
+        ):
+            options["prompt"] = self.text(self.prompt_for(parameters))
+        if self.layout.kind == EMBEDDER:
+            options["normalize_embeddings"] = _is_normalized(parameters)
+            options |= {"truncate_dim": width} if width else {}
+
+        def run(part: list[Any]) -> Any:
+            import torch
+
+            rows = [self._row(one, call.budget) for one in part]
+            # One by one where texts and images mix, which not every model takes in a batch.
+            batches = [rows] if len(set(map(type, rows))) == 1 else [[row] for row in rows]
+            vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
+            require_width(width, vectors[0].shape[-1])
+            call.budget.spend_answer(numbers=sum(one._nnz() if one.is_sparse else one.numel() for one in vectors))
+            return vectors
+
+        rows = [[self.text(one)] if image_in(one) is None else one for one in given]
+        return (yield from self._run(rows, call, run, _combined_tensor))
+
+    def _row(self, given: Any, budget: Budget) -> Any:
+        if (image := image_in(given)) is None:
+            return given[0]
+        if "image" not in getattr(self.model, "modalities", ()) or not isinstance(image, str | Image.Image):
+            raise self.wrong_input(given)
+        if isinstance(image, str):
+            data = embedded.file_bytes(image, "image", budget)
+            budget.spend(Limit.PIXELS, math.prod(images.size_of(data, self.settings)))
+            image = images.read_image(data, self.settings)
+        if max(image.size) > _MAX_STRETCH * min(image.size):
+            raise InferenceError(f"An image is over {_MAX_STRETCH} times as long as it is wide. Crop it.")
+        return image
+
+
+def _dimensions_in(parameters: dict[str, Any]) -> int | None:
     return parameters.get("dimensions") or parameters.get("truncate_dim")
 
 
-def always_normalized() -> InferenceError:
+def _always_normalized() -> InferenceError:
     """The refusal of "normalize": false, where the model's own normalization cannot be left out."""
     return InferenceError('This model gives only vectors of unit length. Leave out "normalize".')
 
 
-def is_normalized(parameters: dict[str, Any]) -> bool:
+def _is_normalized(parameters: dict[str, Any]) -> bool:
     return bool(parameters.get("normalize") or parameters.get("normalize_embeddings"))
+
+
+def _combined_tensor(vectors: list[Any], how: str) -> Any:
+    import torch
+
+    whole = torch.from_numpy(combined_vector([one.to_dense().numpy() for one in vectors], how))
+    return whole.to_sparse() if vectors[0].is_sparse else whole
+
+
+def _as_data(vector: Any) -> Any:
+    if not vector.is_sparse:
+        return vector.numpy()
+    vector = vector.coalesce()
+    return {"indices": vector.indices()[0].tolist(), "values": vector.values().tolist()}
+
+
+def _load(source: Source) -> Task:
+    return load_sentence_model(source, EMBEDDER, SentenceEmbeddings, LibraryEmbeddings, EMBEDDINGS.fields)
+
+
+_INPUTS = either(TEXTS, record(source_sentence=TEXT, sentences=array(TEXT)))
+_SPARSE = one_or_many(record(indices=array(INTEGER), values=VECTOR))
+_ANSWER = either(record(embeddings=either(NUMBERS, _SPARSE)), record(similarities=VECTOR))
+_COMPARISON = {"source_sentence": "Bees make honey.", "sentences": ["Honey comes from hives.", "The ferry is late."]}
+
+EMBEDDINGS = TaskSpec(
+    "sentence-embeddings",
+    TaskSchema(_INPUTS, _ANSWER, "Bees make honey."),
+    parameters=struct(PROMPTS, _SHAPING, _TOKENIZING, LONG_TEXT),
+    load=_load,
+    is_compiled=True,
+    on_neuron=True,
+)
+SIMILARITY = replace(EMBEDDINGS, name="sentence-similarity", schema=TaskSchema(_INPUTS, _ANSWER, _COMPARISON))

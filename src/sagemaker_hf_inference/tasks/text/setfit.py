@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.core import checks
 from sagemaker_hf_inference.core.coroutines import Coro, run_until_complete
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.files import read_settings
-from sagemaker_hf_inference.models.task_inference import SETFIT_CONFIG, SETFIT_HEAD
-from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input
+from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, SETFIT_CONFIG, SETFIT_HEAD
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.batched import Plan
-from sagemaker_hf_inference.tasks.parameters.tables import COMMON
-from sagemaker_hf_inference.tasks.text.labels import Scored, best_first, classified
+from sagemaker_hf_inference.tasks.parameters import COMMON, fields_of, struct, whole
+from sagemaker_hf_inference.tasks.spec import Source
 from sagemaker_hf_inference.tasks.text.pooling import normalized
-from sagemaker_hf_inference.tasks.text.sentence_library import LibraryEmbeddings
-from sagemaker_hf_inference.tasks.text.sentences import SentenceEmbeddings
+from sagemaker_hf_inference.tasks.text.sentence_library import Scored, best_first, classified, load_sentence_model
+from sagemaker_hf_inference.tasks.text.sentences import LibraryEmbeddings, SentenceEmbeddings
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT
 
-_PARAMETERS = {"top_k": checks.whole(), "truncation": checks.FLAG} | LONG_TEXT | COMMON
+_PARAMETERS = fields_of(struct(COMMON, LONG_TEXT, top_k=whole(), truncation=bool))
 _EXAMPLE = '"some text"}, or a list of texts: {"inputs": ["one", "another"]'
 _PACKAGES = {"sklearn": "scikit-learn", "joblib": "scikit-learn"}
 
@@ -82,11 +81,11 @@ class Head:
 
 
 class SetFit(SentenceEmbeddings):
-    known_parameters, example, input_fields = _PARAMETERS, _EXAMPLE, ()
+    example, input_fields = _EXAMPLE, ()
 
     def prepare(self, options: EngineOptions) -> None:
         super().prepare(options)
-        self._head = Head(options.folder or Path(), np.ones(self.width, np.float32))
+        self._head = Head(self.layout.folder, np.ones(self.width, np.float32))
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_rows(call, each_input(call.inputs), budget)
@@ -103,12 +102,21 @@ class LibrarySetFit(LibraryEmbeddings):
         super().prepare(options)
         self.known_parameters = _PARAMETERS
         probe = run_until_complete(self.embed(["A text."], Call(None, {}, Budget(self.settings))))
-        self._head = Head(options.folder or Path(), probe.value[0].numpy())
+        self._head = Head(self.layout.folder, probe.value[0].numpy())
 
     def answer_in_parts(self, call: Call) -> Coro[Prediction]:
         prediction = yield from self.embed(list(map(self.text, each_input(call.inputs))), call)
         vectors = [one.numpy() for one in prediction.value]
         return replace(prediction, value=self._head.answer(call.inputs, vectors, call.parameters))
+
+
+def load_setfit(source: Source) -> Task:
+    if source.is_from_hub and not source.settings.trust_remote_code:
+        raise StartupError(
+            f"The model's {SETFIT_HEAD} is a pickle from the Hub, which can run any code on this machine. "
+            "If you trust its maker, set HF_TRUST_REMOTE_CODE=true."
+        )
+    return load_sentence_model(source, EMBEDDER, SetFit, LibrarySetFit, _PARAMETERS)
 
 
 def _unpickled(file: Path) -> Any:

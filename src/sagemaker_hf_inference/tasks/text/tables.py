@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.schemas import TEXT, TEXTS, TaskSchema, one_or_many, record
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
+from sagemaker_hf_inference.tasks.parameters import PADDING, TRUNCATION, list_of, struct, text
+from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 _SPECIAL_TOKENS = 2  # before and after the query
 
@@ -45,8 +48,8 @@ class TableQuestions(Task):
             raise self.wrong_input(asked)
         if len({tuple(line) if isinstance(line, dict) else len(line) for line in lines}) > 1:
             raise self.wrong_input(table)
-        for text in each_input(asked.get("query")) or [None]:
-            self.text(text)
+        for query in each_input(asked.get("query")) or [None]:
+            self.text(query)
         for cell in _cells_of(table):
             self.text(cell)
 
@@ -59,3 +62,22 @@ def _cells_of(table: Any) -> Iterator[Any]:
 def _questions_in(call: Call) -> list[Any]:
     query = call.parameters.get("query")
     return [{"query": query, "table": call.inputs}] if query else each_input(call.inputs)
+
+
+TABLE_QUESTIONS = TaskSpec(
+    "table-question-answering",
+    TaskSchema(
+        one_or_many(record(query=TEXTS, table={"type": ["object", "array"]})),
+        one_or_many(record(answer=TEXT), 2),
+        {"query": "Who is the captain?", "table": {"name": ["Ada", "Bo"], "job": ["captain", "cook"]}},
+    ),
+    TableQuestions,
+    parameters=struct(
+        query=text() | list_of(text(), 1000, 1),
+        sequential=bool,
+        padding=PADDING,
+        truncation=TRUNCATION | Literal["drop_rows_to_fit"],
+    ),
+    pipeline="TableQuestionAnswering",
+    architectures="TapasForQuestionAnswering",
+)

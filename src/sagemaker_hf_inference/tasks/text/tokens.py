@@ -8,19 +8,45 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.codecs.csv_reader import Fields
-from sagemaker_hf_inference.core import checks
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.schemas import (
+    INTEGER,
+    NULL,
+    NUMBER,
+    NUMBERS,
+    STORY,
+    TEXT,
+    TEXTS,
+    TaskSchema,
+    array,
+    either,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters.tables import LENGTH, TRUNCATION_SIDE
-from sagemaker_hf_inference.tasks.text.base import TextTask
+from sagemaker_hf_inference.tasks.parameters import (
+    FITTING,
+    HOSTED_API,
+    NAME,
+    QUESTIONS,
+    TOKENIZE,
+    TRUNCATION,
+    any_case,
+    each,
+    list_of,
+    require,
+    struct,
+    text,
+    whole,
+)
+from sagemaker_hf_inference.tasks.spec import TaskSpec
+from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.clipping import count_tokens
 
-_TRUNCATION = {"truncation": LENGTH["truncation"]}
 _QUESTION_WINDOW = 384  # the pipeline's default
 _DEFAULT_READINGS = 4  # of each token, by windows that overlap
 _FILLED_CHARACTERS = len('{"score":0.5,"token":1,"token_str":"","sequence":""}')
@@ -53,15 +79,14 @@ class WindowedTask(TextTask, ABC):
 
 
 class TokenClassification(WindowedTask):
-    csv_fields: Sequence[Fields] = ()
-    own_parameters = _TRUNCATION  # which it never needs
+    own_parameters = struct(truncation=TRUNCATION)  # which it never needs
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_whole(each_input(call.inputs), budget)
 
     def plan(self, call: Call) -> Plan:
         if (stride := call.parameters.pop("stride", None)) is not None:
-            checks.whole(0, self.limit - 8).check("stride", stride)
+            require("stride", stride, whole(0, self.limit - 8))
         call.parameters.pop("truncation", None)
         before, after = self.split_parameters(call.parameters)
         in_words, tokenizer, windows = before.get("is_split_into_words"), self.model.tokenizer, {}
@@ -99,7 +124,7 @@ class TokenClassification(WindowedTask):
 
 
 class QuestionAnswering(WindowedTask):
-    csv_fields: Sequence[Fields] = (("question", "context"),)
+    csv_fields = (("question", "context"),)
     input_fields = ("question", "context")
     example = '{"question": "Who?", "context": "A text with the answer in it."}'
 
@@ -109,7 +134,7 @@ class QuestionAnswering(WindowedTask):
     def plan(self, call: Call) -> Plan:
         for name, lowest in (("doc_stride", 0), ("max_seq_len", 8)):
             if call.parameters.get(name) is not None:
-                checks.whole(lowest, self.limit).check(name, call.parameters[name])
+                require(name, call.parameters[name], whole(lowest, self.limit))
         before, after = self.split_parameters(call.parameters)
         before.pop("padding", None)
         before.setdefault("max_seq_len", min(self.limit, _QUESTION_WINDOW))
@@ -153,12 +178,12 @@ def _paired(inputs: Any, settings: Settings) -> Any:
 
 
 class FillMask(TextTask):
-    csv_fields: Sequence[Fields] = ()
-    own_parameters = _TRUNCATION | TRUNCATION_SIDE
+    own_parameters = struct(TRUNCATION_SIDE, truncation=TRUNCATION)
+    oldest_transformers = (4, 0)
 
     def plan(self, call: Call) -> Plan:
         if call.parameters.get("top_k") is not None:
-            checks.whole(1, self.model.model.config.vocab_size).check("top_k", call.parameters["top_k"])
+            require("top_k", call.parameters["top_k"], whole(1, self.model.model.config.vocab_size))
         tokenizing = _pop_truncation(call.parameters)
         before, after = self.split_parameters(call.parameters)
         tokenizer, tokenizing = self.model.tokenizer, before.get("tokenizer_kwargs", {}) | tokenizing
@@ -181,8 +206,8 @@ class FillMask(TextTask):
 
 
 class FeatureExtraction(TextTask):
-    csv_fields: Sequence[Fields] = ()
     own_parameters = TRUNCATION_SIDE
+    oldest_transformers = (4, 0)
 
     def plan(self, call: Call) -> Plan:
         tokenizing = _pop_truncation(call.parameters)
@@ -198,5 +223,61 @@ class FeatureExtraction(TextTask):
 
 def _pop_truncation(parameters: dict[str, Any]) -> dict[str, Any]:
     """Take out the options for truncation, which these two pipelines read only in part."""
-    given = {name: parameters.pop(name, None) for name in (*LENGTH, *TRUNCATION_SIDE)}
+    given = {name: parameters.pop(name, None) for name in ("truncation", "max_length", "truncation_side")}
     return {name: value for name, value in given.items() if value is not None}
+
+
+_POSITION = either(INTEGER, NULL)
+_ENTITY = record({"entity": TEXT, "entity_group": TEXT}, word=TEXT, score=NUMBER, start=_POSITION, end=_POSITION)
+_FILLED = record(sequence=TEXT, score=NUMBER, token=INTEGER, token_str=TEXT)
+
+TOKEN_CLASSIFICATION = TaskSpec(
+    "token-classification",
+    TaskSchema(one_or_many(TEXT, 2), array(one_or_many(_ENTITY)), STORY, {"aggregation_strategy": "simple"}),
+    batched_class=TokenClassification,
+    parameters=struct(
+        aggregation_strategy=any_case("none", "simple", "first", "average", "max"),
+        ignore_labels=list_of(NAME, 1000),
+        **each("grouped_entities ignore_subwords is_split_into_words", bool),
+        stride=whole(0),
+        delimiter=text(10),
+    ),
+    pipeline="TokenClassification",
+    aliases=("ner",),
+    architectures="ForTokenClassification",
+    is_compiled=True,
+    on_neuron=True,
+)
+QUESTION_ANSWERING = TaskSpec(
+    "question-answering",
+    TaskSchema(
+        one_or_many(record(question=TEXTS, context=TEXTS)),
+        one_or_many(record(answer=TEXT, score=NUMBER, start=INTEGER, end=INTEGER), 2),
+        {"question": "Why was the ferry late?", "context": STORY},
+    ),
+    batched_class=QuestionAnswering,
+    parameters=QUESTIONS,
+    pipeline="QuestionAnswering",
+    architectures="ForQuestionAnswering(Simple)?",
+    is_compiled=True,
+    on_neuron=True,
+)
+FILL_MASK = TaskSpec(
+    "fill-mask",
+    TaskSchema(TEXTS, one_or_many(_FILLED, 3), "Bees make [MASK]."),
+    batched_class=FillMask,
+    parameters=struct(top_k=whole(), targets=NAME | list_of(NAME, 10_000), tokenizer_kwargs=TOKENIZE),
+    pipeline="FillMask",
+    architectures="ForMaskedLM",
+    is_compiled=True,
+    on_neuron=True,
+)
+FEATURE_EXTRACTION = TaskSpec(
+    "feature-extraction",
+    TaskSchema(TEXTS, NUMBERS, "Bees make honey."),
+    batched_class=FeatureExtraction,
+    parameters=struct(HOSTED_API, FITTING, tokenize_kwargs=TOKENIZE, return_tensors=bool | NAME),
+    pipeline="FeatureExtraction",
+    is_compiled=True,
+    on_neuron=True,
+)

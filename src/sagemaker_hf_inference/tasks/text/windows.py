@@ -3,16 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from sagemaker_hf_inference.core import checks
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.tasks.text.clipping import NO_TRUNCATION, count_tokens, require_encodable
+from sagemaker_hf_inference.core.validation import require_encodable
+from sagemaker_hf_inference.tasks.parameters import struct
+from sagemaker_hf_inference.tasks.text.clipping import count_tokens
 
-LONG_TEXT = {"long_text": checks.one_of("mean", "max")}
+LONG_TEXT = struct(long_text=Literal["mean", "max"])
 
 _OVERLAP = 0.25  # of a window, at least, so that a sentence on one's edge is whole in the next
 _SPARE_TOKENS = 2  # a window that begins inside a word may take more tokens than it did in the whole text
@@ -80,15 +81,3 @@ def combined_vector(vectors: Sequence[Any], how: str) -> Any:
     vector = combined(vectors, how)
     are_unit = np.allclose(np.linalg.norm(vectors, axis=-1), 1, atol=0.01)
     return vector / np.linalg.norm(vector) if are_unit else vector
-
-
-def merge_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """A request's parameters over the defaults. Its "truncation" replaces their "long_text", and the reverse."""
-    if any(level.get("long_text") and _asks_truncation(level) for level in (given, defaults)):
-        raise InferenceError('"long_text" reads all of a text, and "truncation" a part. Leave out "truncation".')
-    replaced = "long_text" if _asks_truncation(given) else "truncation" if given.get("long_text") else None
-    return {name: value for name, value in defaults.items() if name != replaced} | given
-
-
-def _asks_truncation(parameters: dict[str, Any]) -> bool:
-    return parameters.get("truncation") not in (None, *NO_TRUNCATION)
