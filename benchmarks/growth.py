@@ -78,7 +78,7 @@ WORK = {
     "a URL-encoded form": lambda text: torchserve.recognised(b"data=" + text.encode(), media_types.FORM),
     "gzip members": lambda text: http_body.expand(EMPTY_MEMBER * (len(text) // 20), 10**6, SETTINGS),
     "Triton's tensors": tensor,
-    "TF Serving's rows": lambda text: tf_serving.read_call(json.dumps({"instances": text.split()}).encode(), SETTINGS),
+    "TF Serving's rows": lambda text: tf_serving.TfPredict(text.split()).translate(SETTINGS),
     "OpenAI's stop texts": release_in_pieces,
     "a request's keys": find_keys,
     "a response header": echo_header,

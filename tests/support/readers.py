@@ -22,16 +22,17 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.server.calls import read_body
 from sagemaker_hf_inference.server.protocols import (
     chat,
     inference_endpoints,
     open_inference,
-    openai,
+    openai_audio,
+    openai_embeddings,
     tei,
     tf_serving,
     tgi,
     torchserve,
-    transcription,
 )
 from tests.support.media import file_of, picture
 
@@ -86,7 +87,7 @@ def tensors(data):
 
 def forms(data):
     with contextlib.suppress(InferenceError):
-        transcription.read_call(data, "multipart/form-data; boundary=b", "transcribe", SETTINGS)
+        openai_audio.read_form(data, "multipart/form-data; boundary=b", "transcribe", SETTINGS)
     torchserve.recognised(b"data=" + data, media_types.FORM)
     torchserve.recognised(*torchserve.from_form(data, "multipart/form-data; boundary=b", SETTINGS))
 
@@ -109,14 +110,17 @@ def queries(data):
 
 
 def calls(data):
+    for kind, *more in (
+        *([kind] for kind in (tf_serving.TfPredict, openai_embeddings.EmbeddingsBody, tei.Tokenize)),
+        *([kind, described("text-classification")] for kind in (tei.Embed, tei.Similarity, tei.Rerank, tei.Predict)),
+    ):
+        with contextlib.suppress(InferenceError):
+            read_body(data, kind, SETTINGS).translate(SETTINGS, *more)
     for read, *more in (
-        [tf_serving.read_call],
-        [openai.read_embedding_call],
         [chat.read_call, True],
         [chat.read_call, False],
         [chat._chat_call_in],
         [tgi.read_call, False, described("text-generation")],
-        *([operation.read, described("text-classification")] for operation in tei.OPERATIONS.values()),
         *([inference_endpoints.read_call, "a=1", described(task)] for task in TASKS_AT_THE_ROOT),
     ):
         with contextlib.suppress(InferenceError):

@@ -4,7 +4,9 @@ import struct
 
 from hypothesis import strategies as st
 
-from sagemaker_hf_inference.codecs.tensors import Tensor
+
+def packed(texts):
+    return b"".join(struct.pack("<I", len(text.encode())) + text.encode() for text in texts)
 
 
 def described(shape, size, datatype="BYTES"):
@@ -14,7 +16,7 @@ def described(shape, size, datatype="BYTES"):
 @st.composite
 def malformed(draw):
     texts = draw(st.lists(st.text("ab語", min_size=1, max_size=5), min_size=1, max_size=4))
-    shape, data = [len(texts)], Tensor([len(texts)], texts).to_bytes()
+    shape, data = [len(texts)], packed(texts)
     cut, junk = data[: draw(st.integers(0, len(data) - 1))], draw(st.binary(min_size=1, max_size=6))
     other_size = draw(
         (st.integers(-(2**70), 2**70) | st.sampled_from(["7", 1.5, [], True])).filter(lambda n: n != len(data))

@@ -18,7 +18,7 @@ OTHER = "https://other.example"
 
 def refusal(headers, on_loopback=True, **flags):
     access = Access(Settings.read({}, **flags), on_loopback=on_loopback)
-    return access.refusal({"method": "POST", "path": "/invocations"}, Headers(headers))
+    return access.refusal(Headers(headers))
 
 
 @pytest.fixture(scope="module")

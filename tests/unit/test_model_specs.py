@@ -59,7 +59,7 @@ def test_a_files_paths_start_at_its_folder_and_a_revision_stays_as_written(tmp_p
         ("- x", "each model's name"),
         ("a: [", "cannot be read"),
         ("a:\n  task: fill-mask", "needs a source"),
-        ("a:\n  source: x\n  trust_remote_code: true", "has the field 'trust_remote_code'"),
+        ("a:\n  source: x\n  trust_remote_code: true", "model a: There is no field 'trust_remote_code'"),
         ("a:\n  source: x\n  precision: int4", "For the model a, precision is 'int4', but must be one of"),
     ],
 )

@@ -19,13 +19,13 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server import reloading
 from sagemaker_hf_inference.server.http.access import Access
-from sagemaker_hf_inference.server.http.app import METRICS_ROUTES, create_app, serving_routes
+from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
-from sagemaker_hf_inference.server.http.routes import management
 from sagemaker_hf_inference.server.http.uploads import Uploads
+from sagemaker_hf_inference.server.models.deployment import in_thread
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.specs import ModelSpec
-from sagemaker_hf_inference.server.offload import in_thread
+from sagemaker_hf_inference.server.routes import Api, routes_of
 from sagemaker_hf_inference.server.spans import open_exporter
 from sagemaker_hf_inference.server.startup import open_registry
 
@@ -65,15 +65,17 @@ async def serve(models: Sequence[ModelSpec], settings: Settings, host: str, *, o
         others = []
         if port := settings.management_port:
             listener = _listen(settings.management_host, port, "management-port", needs_key=not settings.api_key)
-            others.append(([sockets.enter_context(listener)], management.ROUTES))
+            others.append(([sockets.enter_context(listener)], Api.MANAGEMENT))
         if port := settings.metrics_port:
-            others.append(([sockets.enter_context(_listen(host, port, "metrics-port"))], METRICS_ROUTES))
+            others.append(([sockets.enter_context(_listen(host, port, "metrics-port"))], Api.METRICS))
         async with open_registry(settings) as registry:
             uploads, spans, servers = Uploads(settings), open_exporter(settings), {}
-            for listeners, routes in [(main, serving_routes(registry)), *others]:
+            for listeners, api in [(main, Api.SERVING), *others]:
                 on_loopback = _is_loopback(listeners[0].getsockname())
                 access = Access(settings, on_loopback=on_loopback, is_serving_port=listeners is main)
-                servers[_HttpServer(create_app(registry, uploads, routes, access, spans), settings)] = listeners
+                servers[
+                    _HttpServer(create_app(registry, uploads, routes_of(api, settings), access, spans), settings)
+                ] = listeners
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
                 _load_and_hold(registry, models, _url(host, settings.port[0]), reload_is_asked)

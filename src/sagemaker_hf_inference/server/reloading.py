@@ -6,9 +6,8 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from sagemaker_hf_inference.models import snapshot
-from sagemaker_hf_inference.server.models.deployment import Version
+from sagemaker_hf_inference.server.models.deployment import Version, in_thread
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.server.offload import in_thread
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,10 @@ import re
 from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.http.routes import open_inference, page
 
-PROBES = ("/ping", "/health", *open_inference.PROBES)  # load balancers have no key
 _RESERVED_DOMAINS = (".localhost", ".internal")
 _PORT = re.compile(r":\d*$")
 
@@ -28,7 +25,7 @@ class Access:
         # Opening a model to every page does not open its management too.
         self.origins = [one for one in settings.allow_origins or () if is_serving_port or one != "*"]
 
-    def refusal(self, scope: Scope, headers: Headers) -> InferenceError | None:
+    def refusal(self, headers: Headers, *, needs_key: bool = True) -> InferenceError | None:
         if self._checks_host and not self._is_our_name(name := _name_in(headers.get("host", ""))):
             return InferenceError(
                 f"This server does not answer to the name {name[:260]!r}. If that is your name for it, as behind a "
@@ -39,7 +36,7 @@ class Access:
         origin = headers.get("origin", "").lower()
         if origin and not ({origin, "*"} & set(self.origins) or _is_same_origin(origin, headers)):
             return InferenceError(_about_origin(origin[:280]), 403)
-        if self._key and not (_is_open(scope) or _has_key(headers, self._key)):
+        if self._key and needs_key and not _has_key(headers, self._key):
             return InferenceError(
                 "This server needs its key, in the header Authorization: Bearer KEY. "
                 "`sagemaker-hf invoke` and `bench` take it from SAGEMAKER_HF_API_KEY.",
@@ -89,11 +86,6 @@ def _about_origin(origin: str) -> str:
         f"A web page at {origin} may not call this server. "
         f"To allow it, start the server with --allow-origins {origin} (SAGEMAKER_HF_ALLOW_ORIGINS)."
     )
-
-
-def _is_open(scope: Scope) -> bool:
-    """Whether a route needs no key. The page holds no data, and asks for the key itself."""
-    return scope["path"] in PROBES or (scope["method"] == "GET" and scope["path"] in page.PATHS)
 
 
 def _has_key(headers: Headers, key: str) -> bool:

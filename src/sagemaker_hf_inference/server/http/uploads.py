@@ -1,8 +1,7 @@
 """Read request bodies within their limits: each one's size, the time that it may stall, and their sum."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import anyio
@@ -34,22 +33,19 @@ class Uploads:
         self._bytes = 0
         self._expanding = asyncio.Semaphore(2)  # each body may swell to the limit
 
-    @asynccontextmanager
-    async def body_of(self, http: Request) -> AsyncIterator[bytes]:
-        """Give the body, expanded. It counts as held until the block ends."""
+    async def read(self, http: Request, held: ExitStack) -> bytes:
+        """The body, expanded. It counts against the limit on all bodies until `held` is closed."""
         encoding = http.headers.get("content-encoding", "identity").strip().lower()
         if encoding not in ("identity", "", *http_body.ENCODINGS):
             raise InferenceError(f"The Content-Encoding {encoding[:30]!r} cannot be read. Use gzip or deflate.", 415)
         Limit.BODY_BYTES.check(int(http.headers.get("content-length", 0)), self._settings)
         self._uploads.add(upload := _Upload())
-        try:
-            body = await self._receive(http, upload)
-            if encoding in http_body.ENCODINGS:
-                body = await self._expand(body)
-                self._resize(upload, len(body))
-            yield body
-        finally:
-            self._release(upload)
+        held.callback(self._release, upload)
+        body = await self._receive(http, upload)
+        if encoding in http_body.ENCODINGS:
+            body = await self._expand(body)
+            self._resize(upload, len(body))
+        return body
 
     async def _receive(self, http: Request, upload: _Upload) -> bytes:
         parts, progress, timeout = [], 0, self._settings.stall_seconds

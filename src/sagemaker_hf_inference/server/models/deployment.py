@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.messages import Description
@@ -14,13 +17,14 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
-from sagemaker_hf_inference.server.offload import in_thread
 from sagemaker_hf_inference.workers import placement
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.pool import Backend, Pool
 from sagemaker_hf_inference.workers.sizing import Machine, size, workers_that_fit
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,3 +124,18 @@ class Deployer:
         pools = [deployment.pool for deployment in self._live]
         loaded = [pool.sizing.placement for pool in pools if not pool.is_starting]
         return placement.roomiest_first(gpus, loaded, [pool.sizing.placement for pool in pools if pool.is_starting])
+
+
+async def in_thread(work: Callable[[], Result]) -> Result:
+    """Run blocking work in a thread that does not hold up an exit, as a long download in an executor would."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
@@ -49,21 +50,31 @@ class Registry:
         """Note the models that the server is started for."""
         self.own_names, self._was_started_for_one = list(names), len(names) == 1
 
-    def main_model(self) -> ServedModel:
-        if self.has_started and not self.models:
+    def default_model(self, suits: Callable[[Description], bool] | None = None) -> ServedModel:
+        """The model for a call that names none: the server's only one, or the only one that `suits` the route."""
+        if self.main_name or not self.has_started:
+            return self.named(self.main_name or "")
+        if not self.models:
             port = "" if self.settings.multi_model else " on the management port"
             raise InferenceError(f"No model is loaded. Load one with POST /models{port}.", 404)
-        if self.has_started and self.main_name is None:
-            ways = 'in the path, as in POST /models/NAME/invoke, by "model" on OpenAI\'s routes, or by TargetModel'
-            raise InferenceError(f"Name the model: {ways}. Loaded: {self.listed()}.", 404)
-        return self.named(self.main_name or "")
+        if suits:
+            suitable = [one for one in self.models.values() if one.description and suits(one.description)]
+            if len(suitable) == 1:
+                return suitable[0]
+            # A script's own model has no task, and may suit it too.
+            if not suitable and all(one.description and one.description.task for one in self.models.values()):
+                raise InferenceError(f"No loaded model has a task for this route. Loaded: {self.listed()}.", 404)
+        ways = 'in the path, as in POST /models/NAME/invoke, by "model" on OpenAI\'s routes, or by TargetModel'
+        raise InferenceError(f"Name the model: {ways}. Loaded: {self.listed()}.", 404)
 
-    def named(self, name: str) -> ServedModel:
-        if name in self.models:
-            return self.models[name]
-        if not self.has_started or name in self._changing:
-            raise InferenceError("The model is still loading. Try again shortly.", 503)
-        raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {self.listed()}.", 404)
+    def named(self, name: str, version: str | None = None) -> ServedModel:
+        if (model := self.models.get(name)) is None:
+            if not self.has_started or name in self._changing:
+                raise InferenceError("The model is still loading. Try again shortly.", 503)
+            raise InferenceError(f"There is no model {name[:100]!r}. Loaded: {self.listed()}.", 404)
+        if version is not None and not is_same_version(version, model.version):
+            raise InferenceError(f"{name} has no version {version[:20]}. Its version is {model.version}.", 404)
+        return model
 
     def listed(self) -> str:
         """The models' names, for a message."""
@@ -86,7 +97,7 @@ class Registry:
         _log_steps(deployment)
         return self.models[name]
 
-    async def replace(self, name: str, source: str, settings: Settings) -> None:
+    async def replace(self, name: str, source: str, settings: Settings) -> ServedModel:
         """Switch a model to a new version once that is ready, so that answers go on, and a failure changes nothing."""
         model = self.named(name)
         async with self._change(name):
@@ -95,6 +106,7 @@ class Registry:
         _log_steps(deployment)
         logger.info("Switched %r to the new version", name)
         await asyncio.wait([retiring], timeout=_SWITCH_SECONDS)
+        return model
 
     async def reload(self, name: str) -> None:
         """Replace a model with what its source holds now, after any change that is under way. Failures are logged."""
@@ -201,6 +213,11 @@ class Registry:
         else:  # a 404 makes SageMaker load it again
             logger.error("%r can no longer be loaded, and is removed. %s", name, failure)
             await self.unload(name)
+
+
+def is_same_version(one: str, other: str) -> bool:
+    """Whether two versions are the same. Protocols write one as 1 or as 1.0."""
+    return one.removesuffix(".0") == other.removesuffix(".0")
 
 
 def _log_steps(deployment: Deployment) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,6 @@ _SNAPSHOT = re.compile(r"models--([\w.-]+)/snapshots/(\w+)")
 # Default parameters pass as the operator's own, who may name code, a template, or a file to open.
 _OPERATORS_PARAMETERS = re.compile(r'custom_generate|trust_remote_code|"chat_template"|tesseract_config')
 _PATH_IN_JSON = re.compile(r'"(~\w*|/+[^/\s"]+|([^"]*/)?\.\.)/')
-
-
-def require_known(names: Iterable[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise InferenceError(
-                f"POST /models has no field {name[:60]!r}. Leave it out. These are known: {', '.join(known)}."
-            )
 
 
 def requested_spec(name: str, source: str, given: Mapping[str, Any], shared: Settings) -> ModelSpec:

@@ -7,18 +7,27 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
+import msgspec
 import yaml
 
-from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.validation import convert
 
 # The settings that a model may have of its own.
 FIELDS = (
     *("revision", "task", "code", "program", "parameters"),
     *("engine", "precision", "batch_hooks", "prefix_cache", "batch_size", "workers", "threads"),
 )
+_SETTING_TYPES = get_type_hints(Settings, include_extras=True)
+# Each may be given as its variable's text too, so its value is left for `Settings` to check.
+_OPTIONS = [
+    (name, Annotated[Any, msgspec.Meta(extra_json_schema=msgspec.json.schema(_SETTING_TYPES[name] | None))], None)
+    for name in FIELDS
+]
+ModelOptions: Any = msgspec.defstruct("ModelOptions", [("source", str, ""), *_OPTIONS], forbid_unknown_fields=True)
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _NEXT_FIELD = re.compile(r",(?=\s*[\w-]+=)")  # a comma inside a path or JSON is not followed so
 
@@ -55,13 +64,13 @@ def specs_for(arguments: Sequence[str], settings: Settings) -> list[ModelSpec]:
 
 
 def _spec(name: str, given: dict[str, Any], shared: Settings) -> ModelSpec:
-    if unknown := [field for field in given if field not in ("source", *FIELDS)]:
-        raise StartupError(
-            f"The model {name} has the field {unknown[0]!r}. These are known: source, {', '.join(FIELDS)}."
-        )
-    if not (given.get("source") and isinstance(given["source"], str)):
+    try:
+        source = convert(given, ModelOptions).source
+    except InferenceError as error:
+        raise StartupError(f"For the model {name}: {error}") from None
+    if not source:
         raise StartupError(f"The model {name} needs a source: a folder, a model.tar.gz, an s3:// URI or a Hub id.")
-    return ModelSpec(name, given["source"], own_settings(given, shared, f"For the model {name}"))
+    return ModelSpec(name, source, own_settings(given, shared, f"For the model {name}"))
 
 
 def _is_named(argument: str) -> bool:

@@ -1,1 +1,1 @@
-"""Each protocol only translates, to a request for the queue and back."""
+"""One module for each protocol, with its structs, routes, translation and errors. `server/routes.py` finds them."""

@@ -5,8 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.codecs import media_types
@@ -14,19 +16,65 @@ from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.messages import Alternative, Request, Response, Token, error_response
+from sagemaker_hf_inference.core.messages import Alternative, Description, Request, Response, Token, error_response
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, as_reply, offload
 from sagemaker_hf_inference.server.models.deployment import Version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.completion import CompletionCall, Delta, Deltas, generate
 from sagemaker_hf_inference.server.protocols.fields import whole_number
-from sagemaker_hf_inference.server.protocols.invocations import Reply, StreamedBody, as_reply
-from sagemaker_hf_inference.server.protocols.openai import error_body, texts_in
+from sagemaker_hf_inference.server.protocols.openai import OpenAIError, texts_in
 from sagemaker_hf_inference.server.protocols.openai_options import logprobs_in, messages_in, options_in
+from sagemaker_hf_inference.server.protocols.tgi import generates
 from sagemaker_hf_inference.server.protocols.tool_calls import tools_in
+from sagemaker_hf_inference.server.routes import Route
 
 _AS_JSON = {"content-type": media_types.JSON, "accept": media_types.JSON}
+
+
+class _Sampling(msgspec.Struct, kw_only=True):
+    model: str = ""
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stream: bool = False
+
+
+class ChatBody(_Sampling):
+    messages: list[dict[str, Any]]
+
+
+class CompletionBody(_Sampling):
+    prompt: str | list[str]
+
+
+class ChatAnswer(msgspec.Struct):
+    choices: list[dict[str, Any]]
+
+
+def _chats(model: Description) -> bool:
+    return (model.task == "text-generation" and model.facts.has_chat_template) or model.task == "image-text-to-text"
+
+
+_route = partial(
+    Route, "POST", errors=OpenAIError, per_model=True, answer_media_types=[media_types.JSON, media_types.EVENTS]
+)
+
+
+@_route("/v1/chat/completions", "Chat, as OpenAI does", ChatBody, ChatAnswer, suits=_chats)
+async def chat(call: Call) -> Reply:
+    return await _complete(call, is_chat=True)
+
+
+@_route("/v1/completions", "Complete a text, as OpenAI does", CompletionBody, ChatAnswer, suits=generates)
+async def complete(call: Call) -> Reply:
+    return await _complete(call, is_chat=False)
+
+
+async def _complete(call: Call, *, is_chat: bool) -> Reply:
+    body = await call.body()
+    asked = await offload(len(body), read_call, body, is_chat, call.settings)
+    return await call.while_connected(answer(call.find_model(asked.model), call.json_request(), asked))
 
 
 def read_call(body: bytes, is_chat: bool, settings: Settings) -> CompletionCall:
@@ -134,7 +182,7 @@ class _Writer:
                 yield _event(head | {"choices": [self._choice(delta, "delta", message)]})
                 delta = await anext(rest, None)
         except InferenceError as error:
-            yield _event(error_body("/v1/", error))
+            yield _event(msgspec.to_builtins(OpenAIError.of(error)))
             return
         if self._call.with_usage:
             yield _event(head | {"choices": [], "usage": self._usage})

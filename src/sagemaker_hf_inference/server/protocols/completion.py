@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Token, value_in
+from sagemaker_hf_inference.server.calls import offload, require_answer
 from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.offload import offload
 from sagemaker_hf_inference.server.protocols.invocations import (
     body_with,
     members_of,
-    require_answer,
     require_writer,
     task_of,
 )

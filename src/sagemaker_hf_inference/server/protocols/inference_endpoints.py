@@ -9,21 +9,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.json_format import read_object, write_json
+from sagemaker_hf_inference.codecs.decoding import content_type_of
+from sagemaker_hf_inference.codecs.json_format import read_object
 from sagemaker_hf_inference.codecs.query import read_query
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.messages import Description, value_in
+from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.protocols import tgi
-from sagemaker_hf_inference.server.protocols.invocations import Written
+from sagemaker_hf_inference.core.validation import convert
+from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
+from sagemaker_hf_inference.server.protocols import chat, tgi
 from sagemaker_hf_inference.server.protocols.task_schemas import FILE_ANSWERS, general_name
+from sagemaker_hf_inference.server.routes import Route
 
 Fields = dict[str, Any]
 
 _CLIENT_RELEASE = re.compile(r"hf_hub/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
 _FIRST_TO_READ_SCORED_LABELS = (1, 1, 5)
 _FOR_THE_SPEECH_PIPELINE = ("forward_params", "generate_kwargs", "preprocess_params", "processor_kwargs", "batch_size")
+
+
+class TaskBody(msgspec.Struct):
+    """A task's inputs and parameters. Other fields go to the model as they are."""
+
+    inputs: Any
+    parameters: Fields = {}
 
 
 @dataclass
@@ -43,19 +55,35 @@ class Form:
         return self.task in _ANSWERS
 
 
-def accept_for(asked: str, description: Description) -> str:
-    """The type to answer in. Where the caller names none, a picture or a sound goes as a file."""
-    is_open = asked.strip() in ("", media_types.ANY) and description.uses_defaults("predict", "postprocess")
-    return FILE_ANSWERS.get(description.task or "", asked) if is_open else asked
+@Route("POST", "/", "Predict, as Inference Endpoints do", TaskBody, Any, tgi.TgiError, per_model=True)
+async def infer(call: Call) -> Any:
+    request, form = call.request(await call.body()), Form(None)
+    call.choose()
+    model, headers = call.description, request.headers
+    # Where the caller names no type, a picture or a sound goes as a file.
+    if headers.get("accept", "").strip() in ("", media_types.ANY) and model.uses_defaults("predict", "postprocess"):
+        headers["accept"] = FILE_ANSWERS.get(model.task or "", headers.get("accept", ""))
+    if content_type_of(headers.get("content-type"), request.body).kind == media_types.JSON:
+        size = len(request.body)
+        request.body, form = await offload(size, read_call, request.body, request.query, model, call.settings)
+    if form.stream:
+        return await tgi.stream_tokens(call, request.body)
+    if form.is_for_tgi:
+        return await reply_from(await call.invoke_all([request.body]), _write, form)
+    answer = await call.while_connected(chat.invoke(call.model, request, call.deployment.version))
+    if isinstance(answer, Response):
+        require_answer(answer)
+        is_json = answer.status == 200 and answer.headers["content-type"] == media_types.JSON
+        if is_json and form.is_reshaped(headers.get("user-agent", "")):
+            return await reply_from([answer], _write, form)
+    return answer
 
 
 def read_call(body: bytes, query: str, description: Description, settings: Settings) -> tuple[bytes, Form]:
     """The body for /invocations. A script's hooks get the call as it came, with the query as its parameters."""
     try:
-        call = read_object(body, settings)
+        convert(call := read_object(body, settings), TaskBody)
     except InferenceError:  # which the worker will say, unless it is JSON Lines or a hook reads it
-        return body, Form(None)
-    if "inputs" not in call or not isinstance(call.get("parameters"), dict | None):
         return body, Form(None)
     task = general_name(description.task)
     form = Form(task, is_list=isinstance(call["inputs"], list))
@@ -135,15 +163,14 @@ _DEFAULTS: dict[str | None, _Default] = {
 }
 
 
-def write_answer(bodies: list[bytes], form: Form) -> Written:
+def _write(answers: list[Any], form: Form) -> Any:
     """The answer in the client's form. One that a hook has given another form stays as it is."""
-    answer = value_in(bodies[0])
     if not form.is_for_tgi:
-        return write_json(_ANSWERS[form.task](answer, form)), {}
-    generation = tgi.generation_in(answer)
+        return _ANSWERS[form.task](answers[0], form)
+    generation = tgi.generation_in(answers)
     if form.may_be_any_task:  # `summarization` and `translation` send the same call, and would find no text
         generation |= dict.fromkeys(["summary_text", "translation_text"], generation["generated_text"])
-    return write_json([generation]), {}
+    return [generation]
 
 
 def _labels_by_input(answer: Any, form: Form) -> Any:

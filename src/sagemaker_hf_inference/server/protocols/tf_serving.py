@@ -2,56 +2,101 @@
 
 import base64
 import json
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
 
-from sagemaker_hf_inference.codecs.json_format import read_object, write_json
+import msgspec
+
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.messages import value_in
+from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
-from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, check_fan_out, members_of
+from sagemaker_hf_inference.server.calls import Body, Call, reply_from
+from sagemaker_hf_inference.server.protocols.about import openai_entry
+from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
+from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
-SIGNATURE = "serving_default"
-
-
-@dataclass
-class _Layout:
-    in_rows: bool
-    are_tensors: bool
+_Rows = Annotated[list[Any], msgspec.Meta(min_length=1, description='a list of texts, or of objects with "input_ids"')]
 
 
-def read_call(body: bytes, settings: Settings) -> tuple[list[bytes], _Layout]:
-    call = read_object(body, settings)
-    refuse_unknown(call, ("instances", "inputs", "signature_name", "parameters"))
-    if not isinstance(call.get("parameters"), dict | None):
-        raise InferenceError('"parameters" must be an object such as {"top_k": 2}.')
-    if call.get("signature_name") not in (None, "", SIGNATURE):
-        raise InferenceError(f'The only "signature_name" is {SIGNATURE}.')
-    if ("instances" in call) == ("inputs" in call):
-        raise InferenceError('Send exactly one of "instances", a list of rows, and "inputs", their columns.')
-    rows = call["instances"] if "instances" in call else _rows_of(call["inputs"], settings)
-    if not isinstance(rows, list) or not rows:
-        raise InferenceError('"instances" must be a list of texts, or of objects with "input_ids".')
-    check_fan_out(len(rows), shared := members_of(call.get("parameters") or {}), settings)
-    inputs = [_input_of(row) for row in rows]
-    are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)
-    return [body_with(json.dumps(one), shared) for one in inputs], _Layout("instances" in call, are_tensors)
+class TfError(ErrorBody):
+    prefix: ClassVar = "/v1/models/"
+    error: str
+
+    @classmethod
+    def of(cls, error: InferenceError) -> "TfError":
+        return cls(error.message)
 
 
-def write_reply(bodies: list[bytes], layout: _Layout) -> Written:
-    answers = list(map(value_in, bodies))
-    names = list(answers[0]) if layout.are_tensors and all(isinstance(one, dict) for one in answers) else []
+class TfPredict(Body):
+    instances: _Rows | None = None
+    inputs: Any = None
+    signature_name: Literal["serving_default", ""] = ""
+    parameters: dict[str, Any] | None = None
+
+    def translate(self, settings: Settings) -> tuple[list[bytes], Callable[[list[Any]], dict[str, Any]]]:
+        """A body for each row, and what writes the reply."""
+        if not (rows := self.instances or _rows_of(self.inputs, settings)) or None not in (self.instances, self.inputs):
+            raise InferenceError('Send exactly one of "instances", a list of rows, and "inputs", their columns.')
+        check_fan_out(len(rows), shared := members_of(self.parameters or {}), settings)
+        inputs = [_input_of(row) for row in rows]
+        are_tensors = all(isinstance(one, dict) and "input_ids" in one for one in inputs)
+        write = partial(_write, in_rows=bool(self.instances), are_tensors=are_tensors)
+        return [body_with(json.dumps(one), shared) for one in inputs], write
+
+
+_route = partial(Route, errors=TfError)
+
+
+def _of_a_model(action: str) -> list[str]:
+    return [f"/v1/models/{{name}}{version}{action}" for version in ("", "/versions/{version}")]
+
+
+@_route("GET", _of_a_model(""), "A model's state, as TensorFlow Serving and OpenAI give it")
+async def status(call: Call) -> dict[str, Any]:
+    model = call.find_model()
+    state = "AVAILABLE" if model.is_healthy else "LOADING"
+    version = {"version": model.version, "state": state, "status": {"error_code": "OK", "error_message": ""}}
+    return {"model_version_status": [version], **openai_entry(model)}
+
+
+@_route("GET", _of_a_model("/metadata"), "A model's signature, as TensorFlow Serving gives it")
+async def metadata(call: Call) -> dict[str, Any]:
+    model = call.find_model()
+    tensors = model.description.tensors if model.description else {}
+
+    def described(name: str, rank: int, dtype: str) -> dict[str, Any]:
+        shape = {"dim": [{"size": "-1", "name": ""}] * rank, "unknown_rank": False}
+        return {"dtype": dtype if tensors else "DT_STRING", "tensor_shape": shape, "name": f"{name}:0"}
+
+    signature: dict[str, Any] = {
+        side: {name: described(name, rank, dtype) for name, rank in tensors.get(side, {default: 1}).items()}
+        for side, default, dtype in [("inputs", "text", "DT_INT32"), ("outputs", "predictions", "DT_FLOAT")]
+    }
+    signatures = {"serving_default": signature | {"method_name": "tensorflow/serving/predict"}}
+    spec = {"name": model.name, "signature_name": "", "version": model.version}
+    return {"model_spec": spec, "metadata": {"signature_def": {"signature_def": signatures}}}
+
+
+@_route("POST", _of_a_model(":predict"), "Predict, as TensorFlow Serving does", TfPredict)
+async def predict(call: Call) -> Response:
+    call.choose()
+    bodies, write = await call.read(TfPredict.translate)
+    return await reply_from(await call.invoke_all(bodies), write)
+
+
+def _write(answers: list[Any], *, in_rows: bool, are_tensors: bool) -> dict[str, Any]:
+    names = list(answers[0]) if are_tensors and all(isinstance(one, dict) for one in answers) else []
     if len(names) == 1:
         answers = [answer[names[0]] for answer in answers]
-    if layout.in_rows:
-        return write_json({"predictions": answers}), {}
-    return write_json({"outputs": {n: [one[n] for one in answers] for n in names} if len(names) > 1 else answers}), {}
+    if in_rows:
+        return {"predictions": answers}
+    return {"outputs": {name: [one[name] for one in answers] for name in names} if len(names) > 1 else answers}
 
 
-def _rows_of(inputs: Any, settings: Settings) -> Any:
+def _rows_of(inputs: Any, settings: Settings) -> list[Any]:
     if not isinstance(inputs, dict) or "b64" in inputs:
-        return inputs if isinstance(inputs, list) else [inputs]
+        return inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
     if not all(isinstance(column, list) for column in inputs.values()) or len(set(map(len, inputs.values()))) != 1:
         raise InferenceError('Each column of "inputs" must be a list, and all of one length.')
     check_fan_out(len(next(iter(inputs.values()))), "".join(inputs), settings)  # each row repeats the names
@@ -72,7 +117,3 @@ def _input_of(row: Any) -> Any:
             raise InferenceError('A "b64" value is not base64.') from None
     values = {name: _input_of(value) if isinstance(value, dict) else value for name, value in row.items()}
     return values["text"] if values.keys() == {"text"} else values
-
-
-def error_body(path: str, error: InferenceError) -> Any:
-    return {"error": error.message} if path.startswith("/v1/models/") else None

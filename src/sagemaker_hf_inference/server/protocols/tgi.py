@@ -3,21 +3,64 @@
 import json
 from typing import Any
 
-from sagemaker_hf_inference.codecs.json_format import read_object, write_json
-from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.messages import Description, Response, value_in
-from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
-from sagemaker_hf_inference.server.protocols.invocations import Written, body_with, members_of, require_answer, task_of
-from sagemaker_hf_inference.workers.worker import Answer, LiveStream
+import msgspec
 
-PATHS = ("/generate", "/generate_stream")
+from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.json_format import read_object
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.messages import Description, Response
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
+from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
+from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_writer, task_of
+from sagemaker_hf_inference.server.routes import ErrorBody, Route
+from sagemaker_hf_inference.workers.worker import LiveStream
+
 _NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typical_p": (1,)}
 _TASKS = ("text-generation", "text2text-generation")
 
 
 def generates(description: Description | None) -> bool:
     return task_of(description) in _TASKS
+
+
+class TgiError(ErrorBody):
+    error: str
+    error_type: str
+
+    @classmethod
+    def of(cls, error: InferenceError) -> "TgiError":
+        kind = "validation" if error.status < 500 else "overloaded" if error.status == 503 else "generation"
+        return cls(error.message, kind)
+
+
+class GenerateBody(msgspec.Struct):
+    inputs: str
+    parameters: dict[str, Any] = {}
+
+
+class Generation(msgspec.Struct):
+    generated_text: str
+
+
+@Route("POST", "/generate", "Write the new text", GenerateBody, Generation, TgiError, per_model=True, suits=generates)
+async def generate(call: Call) -> Response:
+    return await reply_from(await call.invoke_all([await _read(call, stream=False)]), generation_in)
+
+
+@Route(
+    "POST", "/generate_stream", "Write it token by token", GenerateBody, errors=TgiError, per_model=True,
+    suits=lambda model: generates(model) and model.streams, answer_media_types=[media_types.EVENTS],
+)  # fmt: skip
+async def generate_stream(call: Call) -> LiveStream:
+    return await stream_tokens(call, await _read(call, stream=True))
+
+
+async def _read(call: Call, *, stream: bool) -> bytes:
+    body = await call.body()
+    call.choose(suits=generates)
+    require_writer(call.description)
+    return await offload(len(body), read_call, body, stream, call.description, call.settings)
 
 
 def read_call(body: bytes, stream: bool, description: Description | None, settings: Settings) -> bytes:
@@ -51,25 +94,18 @@ def translated(call: dict[str, Any], stream: bool, description: Description | No
     return body_with(json.dumps(call["inputs"]), members_of(defaults | parameters), stream=stream)
 
 
-def stream_in(answer: Answer) -> LiveStream:
+async def stream_tokens(call: Call, body: bytes) -> LiveStream:
+    answer = await call.invoke(msgspec.structs.replace(call.json_request(body), wants_tokens=True))
     if isinstance(answer, Response):
         require_answer(answer)
         raise InferenceError("The script answered all at once. Use /generate, or have it return an iterator.")
     return answer
 
 
-def write_answer(bodies: list[bytes]) -> Written:
-    return write_json(generation_in(value_in(bodies[0]))), {}
-
-
-def generation_in(answer: Any) -> dict[str, Any]:
+def generation_in(answers: list[Any]) -> dict[str, Any]:
+    (answer,) = answers
     answer = answer[0] if isinstance(answer, list) and len(answer) == 1 else answer
     answer = {"generated_text": answer} if isinstance(answer, str) else answer
     if not isinstance(answer, dict) or "generated_text" not in answer:
         raise InferenceError('This route answers with one "generated_text", and the model gave none. Use /invocations.')
     return answer
-
-
-def error_body(path: str, error: InferenceError) -> Any:
-    kind = "validation" if error.status < 500 else "overloaded" if error.status == 503 else "generation"
-    return {"error": error.message, "error_type": kind} if path in ("/", *PATHS) and error.status != 405 else None

@@ -1,1 +1,0 @@
-"""Each protocol's routes, which join HTTP to its translation in `protocols`."""
