@@ -22,7 +22,7 @@ _FOLLOWED_ON_CHIP = ("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsW
 _UNUSED = ("streamer", "synced_gpus", "past_key_values", "use_cache", "cache_position")  # it would log each, each time
 
 
-@wraps(f"{_MIXIN}.generate", guard=True, releases=">=0.2")
+@wraps(f"{_MIXIN}.generate", guard=True, releases=">=0.3")
 def check_generate(generate: Any, model: Any, /, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
     """Refuses prompts and options that a model on Inferentia cannot take, and reports its tokens to streams."""
     asked = extras.get()
@@ -36,7 +36,7 @@ def check_generate(generate: Any, model: Any, /, input_ids: Any, *arguments: Any
     return output
 
 
-@wraps(f"{_MIXIN}._sample", guard=True, releases=">=0.2")
+@wraps(f"{_MIXIN}._sample", guard=True, releases=">=0.3")
 def check_sampling(sample: Any, model: Any, /, input_ids: Any, **keywords: Any) -> Any:
     """Refuses the sampling options that the chip would ignore."""
     _fit_top_k(model, keywords["generation_config"])

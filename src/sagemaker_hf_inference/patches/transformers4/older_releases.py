@@ -33,7 +33,7 @@ def supply_attention(config_class: type) -> None:
     _supply(config_class, _attn_implementation="eager")
 
 
-@edits("transformers.generation.configuration_utils:GenerationConfig", releases=">=4.26,<4.38")
+@edits("transformers.generation.configuration_utils:GenerationConfig", releases=">=4.25,<4.38")
 def supply_cache_implementation(config_class: type) -> None:
     """Gives generation configs `cache_implementation`, which the server reads."""
     _supply(config_class, cache_implementation=None)
