@@ -121,12 +121,13 @@ def test_a_code_fence_is_not_taken_for_data():
         ("utf-16", "", "; charset=utf-16"),
         ("utf-16-le", "", "; charset=utf-16"),
         ("cp1252", "", "; charset=cp1252"),
-        ("utf-8-sig", "; charset=iso-8859-1", '; Charset="UTF-8"'),
+        ("utf-8-sig", "; charset=iso-8859-1", ""),
+        ("utf-8-sig", "; charset=cp1252", '; Charset="UTF-8"'),
     ],
 )
 def test_text_in_another_charset_is_refused_until_that_is_named(encoding, wrong, right):
     body = "text\né\n".encode(encoding)
-    with pytest.raises(InferenceError, match="name the charset in the Content-Type"):
+    with pytest.raises(InferenceError, match=r"name the charset in the Content-Type|Leave out the charset"):
         read(body, "text/csv" + wrong)
     assert read(body, "text/csv" + right) == [{"inputs": ["é"]}]
 

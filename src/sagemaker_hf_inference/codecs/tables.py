@@ -61,6 +61,8 @@ class TableFile:
         except LookupError:
             raise StartupError(f"The encoding {reading.encoding!r} is unknown. Give one such as cp1252.") from None
         self._has_utf8_mark = start.startswith(codecs.BOM_UTF8)
+        if self._has_utf8_mark and self._codec != UTF8:
+            raise StartupError(f"{path} is marked as UTF-8. Leave out --encoding.")
         self.is_plain_utf8 = self._codec == UTF8 and not self._has_utf8_mark
         self._settings = replace(settings, batch_job=False, **UNLIMITED_ROWS)
         self._is_plain_text = kind == media_types.TEXT and not settings.csv_column
@@ -77,14 +79,10 @@ class TableFile:
             else:
                 yield from self._csv_rows() if self.format == Format.CSV else self._json_rows()
         except UnicodeError:
-            if self._has_utf8_mark:
-                advice = ", and leave out --encoding" if self.reading.encoding else ""
-            elif self.reading.encoding:
-                advice = ", or name its encoding in --encoding"
-            else:
-                advice = ", or add --encoding cp1252 (or --encoding utf-16, for Excel's Unicode text)"
-            encoding = self.reading.encoding or "utf-8"
-            raise StartupError(f"{self.path} is not {encoding} text. Save it as UTF-8{advice}.") from None
+            encoding = self.reading.encoding
+            other = "name its encoding in --encoding" if encoding else "add --encoding cp1252 or --encoding utf-16"
+            advice = "" if self._has_utf8_mark else f", or {other}"
+            raise StartupError(f"{self.path} is not {encoding or 'utf-8'}. Save it as UTF-8{advice}.") from None
         except InferenceError as error:
             reason = str(error).replace("SAGEMAKER_HF_CSV_COLUMN", "--column")
             reason = reason.replace("he CSV", "he sheet") if self.format == Format.WORKBOOK else reason
@@ -93,8 +91,8 @@ class TableFile:
     def _lines(self) -> Iterator[str]:
         with self.path.open(encoding=self._codec, newline="\n") as file:
             for line in file:
-                if "\0" in line or (self._has_utf8_mark and self._codec != UTF8):
-                    raise UnicodeError
+                if "\0" in line:
+                    raise InferenceError("It has NUL bytes. Remove them, or if it is UTF-16, give --encoding utf-16.")
                 yield from lines_of(line)
 
     def _json_rows(self) -> Iterator[Row]:

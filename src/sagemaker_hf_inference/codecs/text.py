@@ -27,8 +27,10 @@ def decode_text(body: bytes, charset: str | None = None) -> str:
         raise InferenceError(f"The body is not {charset}: byte {byte:#x} on line {line}. {CHARSET_ADVICE}") from None
     except (LookupError, ValueError):
         raise InferenceError(f"The charset {charset!r} is unknown. {CHARSET_ADVICE}", 415) from None
-    if "\0" in text or (codec != UTF8 and body.startswith(codecs.BOM_UTF8)):  # which would decode, but to nonsense
-        raise InferenceError(f"The body is binary, or in another charset than {charset}. {CHARSET_ADVICE}")
+    if "\0" in text:
+        raise InferenceError(f"The body has NUL bytes, as binary files and UTF-16 text do. {CHARSET_ADVICE}")
+    if codec != UTF8 and body.startswith(codecs.BOM_UTF8):  # which would decode, but to nonsense
+        raise InferenceError(f"The body is marked as UTF-8, but is sent as {charset}. Leave out the charset.")
     return text
 
 
