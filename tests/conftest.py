@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -10,9 +11,8 @@ from tests.support import servers
 _NOT_INHERITED = ("SAGEMAKER_", "MMS_", "AWS_", "HF_TASK", "HF_MODEL_", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
 for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
     del os.environ[name]
-_cache = tempfile.TemporaryDirectory(prefix="engines-")
 os.environ.update(
-    SAGEMAKER_HF_CACHE=_cache.name,
+    OMP_WAIT_POLICY="PASSIVE",  # a thread that spins while it waits takes a core from the other test processes
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
     AWS_ACCESS_KEY_ID="testing",
@@ -26,9 +26,30 @@ os.environ.update(
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
 
+# With torch and transformers imported, a full collection takes half a second, and loading a tokenizer sets off several.
+gc.set_threshold(200_000)
 
-def pytest_unconfigure():
-    _cache.cleanup()
+
+def pytest_configure(config):
+    """Give the run one cache of compiled engines, which all its processes share."""
+    if hasattr(config, "workerinput"):
+        os.environ["SAGEMAKER_HF_CACHE"] = config.workerinput["cache"]
+        return
+    cache = tempfile.TemporaryDirectory(prefix="engines-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["SAGEMAKER_HF_CACHE"] = cache.name
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["cache"] = os.environ["SAGEMAKER_HF_CACHE"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Free what the last module left, and keep what has been imported out of later collections."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=[servers.needs_mms, pytest.mark.slow])])
