@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.servers import run_cli
 from tests.support.services import close_to
 
@@ -33,8 +33,6 @@ def saved(tmp_path_factory):
 
 
 def test_requests_overlap_and_keep_their_answers(serve, saved, tmp_path):
-    import transformers
-
     source = """
 def predict_fn(data, model, context):
     inside.append(1)
@@ -49,7 +47,7 @@ def predict_fn(data, model, context):
     with ThreadPoolExecutor(16) as pool:
         replies = list(pool.map(lambda n: server.invoke(bodies[n], headers={"tag": str(n)}), range(len(TEXTS))))
     assert [reply.status_code for reply in replies] == [200 if body else 400 for body in bodies]
-    original = transformers.pipeline("text-classification", str(saved))
+    original = reference.pipeline("text-classification", saved)
     answers = {number: reply.json() for number, reply in enumerate(replies) if bodies[number]}
     assert [one[:2] for one in answers.values()] == close_to([[original(TEXTS[n]), str(n)] for n in answers])
     assert max(one[2] for one in answers.values()) > 1

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.generation import GREEDY, events_of
 from tests.support.models import EXAMPLES, QUESTIONS, SENTIMENT
 from tests.support.servers import BIN, Server
@@ -83,7 +83,7 @@ def test_the_prompt_template(load, tmp_path):
     framed = load(folder, SAGEMAKER_HF_CODE=str(models.EXAMPLES / "prompt-template/code"))
     rules = {"role": "system", "content": "You are the help desk of a ferry company. Answer in one or two sentences."}
     chat = [rules, {"role": "user", "content": "A passenger asks: When {0}?"}]
-    expected = framed.pipeline(chat, return_full_text=False, **GREEDY)
+    expected = reference.pipeline("text-generation", folder)(chat, return_full_text=False, **GREEDY)
     assert (
         framed.ask("When {0}?", **GREEDY)
         == framed.ask([{"role": "user", "content": "When {0}?"}], **GREEDY)

@@ -3,9 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import transformers
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.fake_driver import nvidia_smi
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually
@@ -34,7 +33,7 @@ def test_batches_that_overlap_on_the_device_keep_their_own_answers(serve, tmp_pa
     models.tiny("BertForSequenceClassification", folder := tmp_path / "model")
     texts = [f"Text {number}" + " and more" * (number % 9) for number in range(120)]
     inputs = [texts * 3 if number == 60 else None if number % 25 == 7 else text for number, text in enumerate(texts)]
-    pipeline = transformers.pipeline("text-classification", str(folder))
+    pipeline = reference.pipeline("text-classification", folder)
     with_script(folder, "import pytest, tests.support.fake_cuda as fake\nfake.FakeCuda(pytest.MonkeyPatch())")
     server = serve(folder, PYTHONPATH=models.EXAMPLES.parent, **nvidia_smi(tmp_path / "bin", [16_000]))
     with ThreadPoolExecutor(8) as clients:

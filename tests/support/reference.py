@@ -12,12 +12,14 @@ Functions, with what they refer to, their arguments and their results are copied
 
 import atexit
 import functools
+import gc
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import traceback
+import weakref
 from itertools import count
 
 import cloudpickle
@@ -25,6 +27,7 @@ import cloudpickle
 _ENVIRON = dict(os.environ)  # before any test changes it
 _one_at_a_time = threading.Lock()
 _numbers = count()
+_dropped = []  # the numbers of kept objects that the child has yet to free
 
 
 def run(function, /, *arguments, **keywords):
@@ -38,6 +41,7 @@ class Kept:
     def __init__(self, make, /, *arguments, **keywords):
         self._number = next(_numbers)
         _ask(make, arguments, keywords, keep_as=self._number)
+        weakref.finalize(self, _dropped.append, self._number)
 
     def apply(self, function, /, *arguments, **keywords):
         """What `function` returns for the object and these arguments."""
@@ -50,6 +54,11 @@ class Kept:
         if name.startswith("_"):
             raise AttributeError(name)
         return lambda *arguments, **keywords: self.apply(lambda kept: getattr(kept, name)(*arguments, **keywords))
+
+
+def copy_of(model):
+    """A copy in the child of a model that the test has made, and that we have not served."""
+    return Kept(lambda: model)
 
 
 def pipeline(task, folder, **options):
@@ -78,7 +87,8 @@ def _ask(function, arguments, keywords, first=None, keep_as=None):
             cloudpickle.register_pickle_by_value(module)
     call = cloudpickle.dumps((function, arguments, keywords))
     with _one_at_a_time:
-        pickle.dump((call, os.getcwd(), first, keep_as), _child().stdin)
+        dropped = [_dropped.pop() for _ in range(len(_dropped))]
+        pickle.dump((call, os.getcwd(), first, keep_as, dropped), _child().stdin)
         _child().stdin.flush()
         result, error, trace = pickle.loads(pickle.load(_child().stdout))
     if error:
@@ -90,8 +100,11 @@ def _serve():
     sys.modules.update(sagemaker_hf_inference=None, openvino_telemetry=None)  # so that importing them fails
     replies, kept = os.fdopen(os.dup(1), "wb"), {}
     os.dup2(2, 1)
+    gc.set_threshold(200_000)  # as in conftest.py
     while sys.stdin.buffer.peek():
-        call, folder, first, keep_as = pickle.load(sys.stdin.buffer)
+        call, folder, first, keep_as, dropped = pickle.load(sys.stdin.buffer)
+        for number in dropped:
+            del kept[number]
         try:
             os.chdir(folder)
             function, arguments, keywords = pickle.loads(call)

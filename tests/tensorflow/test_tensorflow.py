@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import transformers
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.servers import BIN, Server, run_cli
 from tests.support.services import close_to
 
@@ -43,7 +43,7 @@ def test_there_is_no_torch_here():
 def test_default_pipelines_on_h5(load, tmp_path, head, task, inputs):
     service = load(saved(f"TFDistilBert{head}", tmp_path))
     assert (service.description.task, service.description.engine) == (task, "tensorflow, fp32")
-    assert service.ask(inputs) == close_to(service.pipeline(inputs))
+    assert service.ask(inputs) == close_to(reference.pipeline(task, tmp_path)(inputs))
 
 
 def test_the_example():

@@ -1,6 +1,5 @@
 """A folder as peft saves it gives peft's answers."""
 
-import copy
 import re
 import shutil
 
@@ -12,7 +11,7 @@ import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import archive, hub
-from tests.support import models
+from tests.support import models, reference
 from tests.support.every_task import CASES
 from tests.support.faulty_folders import edit_json
 from tests.support.generation import GREEDY
@@ -80,7 +79,7 @@ def test_a_decoder_writes_what_peft_writes(load, tmp_path, added):
         words.save_pretrained(tmp_path / "adapter")
     adapted = trained(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=64), tmp_path / "adapter")
     prompt = words(TEXT + "".join(added), return_tensors="pt")
-    ids = adapted.generate(**prompt, **GREEDY)
+    ids = reference.copy_of(adapted).generate(**prompt, **GREEDY)
     assert ids[0, -8:].tolist() != plain[0, -8:].tolist()
     answer = load(tmp_path / "adapter", **ON_TORCH).ask(TEXT + "".join(added), return_tensors=True, **GREEDY)
     assert answer == [{"generated_token_ids": ids[0].tolist()}]
@@ -94,7 +93,7 @@ def test_a_sentence_transformer_with_an_adapter(load, tmp_path):
     model.add_adapter(peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False, lora_alpha=32))
     model.save(str(tmp_path), create_model_card=False)
     answer = load(tmp_path, **ON_TORCH).ask([TEXT])["embeddings"]
-    assert answer == close_to(model.encode([TEXT]), 1e-4)
+    assert answer == close_to(reference.copy_of(model).encode([TEXT]), 1e-4)
     assert answer != close_to(plain, 1e-4)
 
 
@@ -227,7 +226,7 @@ def test_any_adapter_writes_what_peft_writes(load, tmp_path, kind):
         words.save_pretrained(tmp_path / "adapter")
         text += "<tool>"
     adapted = trained(model, config(task_type="CAUSAL_LM", **options), tmp_path / "adapter", by=0.5)
-    ids = adapted.generate(**words(text, return_tensors="pt"), **GREEDY)[0].tolist()
+    ids = reference.copy_of(adapted).generate(**words(text, return_tensors="pt"), **GREEDY)[0].tolist()
     if kind == "aLoRA":
         with pytest.raises(StartupError, match="Leave out --engine"):
             load(tmp_path / "adapter", SAGEMAKER_HF_ENGINE="openvino")
@@ -254,11 +253,11 @@ def test_whisper_with_an_adapter_on_its_tied_output(load, tmp_path):
     case.save(base)
     config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj", "proj_out"])
     adapted = trained(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(base), config, tmp_path / "adapter", by=1)
-    reference = transformers.pipeline("automatic-speech-recognition", str(base))
-    reference.model = adapted.get_base_model()
+    stock = reference.pipeline("automatic-speech-recognition", base)
+    stock.apply(setattr, "model", adapted.get_base_model())
     samples = np.sin(np.arange(16_000, dtype=np.float32) / 9)
     sound = {"raw": samples.tolist(), "sampling_rate": 16_000}
-    expected = reference(samples, **copy.deepcopy(case.parameters))
+    expected = stock(samples, **case.parameters)
     assert load(tmp_path / "adapter").ask(sound, **case.parameters) == expected
 
 
@@ -295,7 +294,9 @@ def test_a_script_may_generate_with_a_learned_prompt(load, tmp_path):
             return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **{GREEDY}).tolist()
     """
     ids = torch.tensor([TOKENS])
-    expected = adapted.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY).tolist()
+    expected = (
+        reference.copy_of(adapted).generate(input_ids=ids, attention_mask=torch.ones_like(ids), **GREEDY).tolist()
+    )
     assert load(models.with_script(tmp_path / "adapter", script)).ask(TOKENS) == expected
 
 

@@ -9,7 +9,7 @@ import transformers
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.testing import Client
-from tests.support import models
+from tests.support import models, reference
 from tests.support.clients import client_for
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.faulty_folders import edit_json
@@ -54,7 +54,7 @@ def test_an_article_is_truncated_though_its_tokenizer_was_saved_with_no_limit(lo
     options = SHORT | {"num_beams": 1}
     (answer,) = follow(load(tmp_path, HF_TASK="summarization", **ON_TORCH), LONG, return_tensors=True, **options)
     ids = models.tokenizer()(LONG, truncation=True, max_length=1024, return_tensors="pt").input_ids
-    assert answer["summary_token_ids"] == model.generate(ids, **options)[0].tolist()
+    assert answer["summary_token_ids"] == reference.copy_of(model).generate(ids, **options)[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_a_summary_of_twelve_tokens_is_that_of_generate(load):
     folder = models.from_hub(models.SEQ2SEQ)
     words, model = (
         transformers.AutoTokenizer.from_pretrained(folder),
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(folder),
+        reference.Kept(lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)),
     )
     options = {"max_length": 12, "min_length": 2, "num_beams": 1, "no_repeat_ngram_size": 3}
     ids = model.generate(**words(f"summarize: {LONG[:200]}", return_tensors="pt"), **options)[0]

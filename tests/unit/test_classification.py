@@ -1,8 +1,8 @@
 import json
 
 import pytest
-import transformers
 
+from tests.support import reference
 from tests.support.models import SENTIMENT, from_hub, tiny, with_script
 from tests.support.services import close_to, load_service, request
 
@@ -17,7 +17,7 @@ def service():
 
 @pytest.fixture(scope="module")
 def original():
-    return transformers.pipeline("text-classification", str(from_hub(SENTIMENT)))
+    return reference.pipeline("text-classification", from_hub(SENTIMENT))
 
 
 def test_it_runs_on_the_compiled_engine(service):
@@ -76,7 +76,7 @@ def test_zero_shot_equals_the_pipeline(load, tmp_path):
     labels = {"contradiction": 0, "neutral": 1, "entailment": 2}
     tiny("BertForSequenceClassification", tmp_path, label2id=labels, id2label=dict(enumerate(labels)))
     service = load(tmp_path, HF_TASK="zero-shot-classification")
-    original = transformers.pipeline("zero-shot-classification", str(tmp_path))
+    original = reference.pipeline("zero-shot-classification", tmp_path)
     for parameters in ({"candidate_labels": "tea, rail travel"}, {"candidate_labels": ["a", "b"], "multi_label": True}):
         assert service.ask([TEXTS[0], TEXTS[3]], **parameters) == close_to(original([TEXTS[0], TEXTS[3]], **parameters))
     assert "candidate_labels" in service.refusal(TEXTS[0])

@@ -10,7 +10,7 @@ from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.backends import cuda
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.patches.engines import adapter
-from tests.support import models
+from tests.support import models, reference
 from tests.support.every_task import CASES, load_case
 from tests.support.services import close_to, request
 
@@ -103,7 +103,7 @@ def test_what_a_graph_cannot_hold_runs_eagerly(load, gpu, classifier, monkeypatc
     monkeypatch.setattr(BertPooler, "forward", lambda self, hidden: forward(self, change(hidden)))
     service = load(classifier, has_gpu=True)
     assert (service.description.engine, reason in caplog.text) == ("torch, fp32", True)
-    assert service.ask(TEXTS[:1]) == close_to(service.pipeline(TEXTS[:1]))
+    assert service.ask(TEXTS[:1]) == close_to(reference.pipeline("text-classification", classifier)(TEXTS[:1]))
     with pytest.raises(StartupError, match=f"cannot run on cuda-graphs.*{reason}"):
         load(classifier, has_gpu=True, SAGEMAKER_HF_ENGINE="cuda-graphs")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from tests.support import models
+from tests.support import models, reference
 from tests.support.media import file_of, in_base64, picture
 from tests.support.services import close_to, load_service, request
 
@@ -27,7 +27,7 @@ FILLER = "Rain fell on the valley for most of that week. " * 90
 )
 def test_text_tasks(load, tmp_path, head, task, parameters):
     models.tiny("Bert" + head, tmp_path)
-    service, stock = load(tmp_path), transformers.pipeline(task, str(tmp_path))
+    service, stock = load(tmp_path), reference.pipeline(task, tmp_path)
     assert (service.description.task, service.description.mode.batches) == (task, True)
     bodies = [{"inputs": inputs, "parameters": parameters} for inputs in [*TEXTS, TEXTS, 7]]
     *answers, refused = service.handle([request(body) for body in bodies])
@@ -91,7 +91,7 @@ def test_a_script_can_use_the_dropped_pipeline(questions):
 def test_image_encoders(load, tmp_path, name, task):
     models.tiny(name, image_size=32, patch_size=16, num_labels=7).save_pretrained(tmp_path)
     models.save_image_processor(tmp_path)
-    service, stock = load(tmp_path), transformers.pipeline(task, str(tmp_path))
+    service, stock = load(tmp_path), reference.pipeline(task, tmp_path)
     assert (service.description.task, service.description.engine) == (task, "onnx, fp32")
     requests = [
         request(file_of(picture(0)), "image/jpeg"),
@@ -109,11 +109,11 @@ def test_embeddings_equal_sentence_transformers(load):
     from sentence_transformers import SentenceTransformer
 
     folder, texts = models.from_hub(models.EMBEDDINGS), [*TEXTS, "", FILLER]
-    service, reference = load(folder), SentenceTransformer(str(folder))
-    vectors = reference.encode(texts)
+    service, stock = load(folder), reference.Kept(SentenceTransformer, str(folder))
+    vectors = stock.encode(texts)
     assert service.ask(texts) == close_to({"embeddings": vectors}, 1e-4)
     similarities = service.ask({"source_sentence": texts[0], "sentences": texts[1:]})["similarities"]
-    assert similarities == close_to(reference.similarity(vectors[:1], vectors[1:])[0])
+    assert similarities == close_to(stock.similarity(vectors[:1], vectors[1:])[0])
     assert len(service.send("text\na\nb\n", "text/csv", accept="text/csv").body.splitlines()) == 3
     assert service.send({"inputs": texts}, accept="application/x-npy").body.startswith(b"\x93NUMPY")
 
@@ -129,9 +129,9 @@ def test_every_pooling_with_a_prompt_and_a_dense_layer(load, tmp_path, mode):
         Pooling(32, mode, include_prompt=False),
         Dense(32, 8),
     ]
-    reference = SentenceTransformer(modules=steps, prompts={"query": "find this: "}, default_prompt_name="query")
-    reference.save(str(tmp_path / "saved"), create_model_card=False)
-    assert load(tmp_path / "saved").ask(TEXTS)["embeddings"] == close_to(reference.encode(TEXTS))
+    stock = SentenceTransformer(modules=steps, prompts={"query": "find this: "}, default_prompt_name="query")
+    stock.save(str(tmp_path / "saved"), create_model_card=False)
+    assert load(tmp_path / "saved").ask(TEXTS)["embeddings"] == close_to(reference.copy_of(stock).encode(TEXTS))
 
 
 @pytest.mark.parametrize("is_real", [True, False])
@@ -140,7 +140,7 @@ def test_ranking_equals_sentence_transformers(load, tmp_path, is_real):
 
     models.tiny("BertForSequenceClassification", tmp_path, num_labels=1)
     folder, texts = models.from_hub(models.RANKING) if is_real else tmp_path, [FILLER, KEY["context"], "No."]
-    scores = CrossEncoder(str(folder)).predict([(KEY["question"], text) for text in texts])
+    scores = reference.Kept(CrossEncoder, str(folder)).predict([(KEY["question"], text) for text in texts])
     expected = [{"index": int(index), "score": float(scores[index])} for index in np.argsort(-scores)]
     assert load(folder, HF_TASK="sentence-ranking").ask({"query": KEY["question"], "texts": texts}) == close_to(
         expected

@@ -10,7 +10,7 @@ from PIL import Image
 
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tasks.generation import context_length
-from tests.support import models
+from tests.support import models, reference
 from tests.support.every_task import IMAGE, SHORT, SMALL, SOUND, load_case, writer
 from tests.support.media import in_base64, tone
 from tests.support.services import close_to, request
@@ -172,9 +172,10 @@ def test_more_new_tokens_than_fit_may_be_asked_for_if_the_answer_ends_sooner(loa
 @pytest.mark.slow
 def test_a_long_text_is_clipped_before_it_is_tokenized(load, tmp_path, monkeypatch, side):
     service = load_case(load, "text-classification", tmp_path)
-    stock = transformers.pipeline("text-classification", str(tmp_path))
+    stock = reference.pipeline("text-classification", tmp_path)
     tokenizer = service.pipeline.tokenizer
-    tokenizer.truncation_side = stock.tokenizer.truncation_side = side
+    tokenizer.truncation_side = side
+    stock.apply(lambda pipeline: setattr(pipeline.tokenizer, "truncation_side", side))
     words = np.random.default_rng(0).choice([*PROSE.split(), "  ", "x" * 150, "語", "unbelievably"], 12_000)
     long, longer, sparse = " ".join(words[:5000]), " ".join(words[5000:]), (" " * 300).join(words[:700])
     inputs = [long, sparse, *({"text": a, "text_pair": b} for a, b in [(long, longer), (longer, long), ("a", long)])]

@@ -13,7 +13,7 @@ from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tasks.text.windows import Windows
 from sagemaker_hf_inference.testing import Client
-from tests.support import models
+from tests.support import models, reference
 from tests.support.every_task import CASES, IMAGE, TEMPLATE, load_case
 from tests.support.faulty_folders import edit_json
 from tests.support.services import close_to
@@ -147,7 +147,7 @@ def test_windows_fit_and_leave_nothing_out(words, parts):
 @pytest.mark.parametrize("how", ["mean", "max"])
 def test_classification_combines_the_pipelines_scores_for_each_window(load, tmp_path, how):
     service = load_case(load, "text-classification", tmp_path, SAGEMAKER_HF_PARAMETERS=json.dumps({"long_text": how}))
-    stock = transformers.pipeline("text-classification", str(tmp_path), top_k=None)
+    stock = reference.pipeline("text-classification", tmp_path, top_k=None)
 
     def expected(rows):
         by_label = [sorted(window, key=lambda one: one["label"]) for window in stock(rows)]
@@ -178,7 +178,7 @@ def test_what_stands_at_the_end_of_a_long_text_counts(load):
 @pytest.mark.parametrize(("how", "multi_label"), [("mean", False), ("max", True)])
 def test_zero_shot_combines_the_pipelines_scores_for_each_window(load, tmp_path, how, multi_label):
     service = load_case(load, "zero-shot-classification", tmp_path)
-    stock, labels = transformers.pipeline("zero-shot-classification", str(tmp_path)), LABELS["candidate_labels"]
+    stock, labels = reference.pipeline("zero-shot-classification", tmp_path), LABELS["candidate_labels"]
     windows = windows_of(LONG, others=[f"This example is {label}." for label in labels])
     answers = stock(windows, multi_label=multi_label, **LABELS)
     scores = combine(how, [[one["scores"][one["labels"].index(label)] for label in labels] for one in answers])
@@ -193,7 +193,7 @@ def saved_embedder(folder, in_library):
     model.max_seq_length = 130
     model.save(str(folder))
     edit_json(folder / "config_sentence_transformers.json", newer_setting=in_library)
-    return model
+    return reference.copy_of(model)
 
 
 @pytest.mark.parametrize("in_library", [False, True])
@@ -216,7 +216,7 @@ def test_ranking_combines_the_librarys_scores_for_each_window(load, tmp_path, ac
     edit_json(tmp_path / "config.json", sentence_transformers={"activation_fn": f"torch.nn.{activation}"})
     edit_json(tmp_path / "tokenizer_config.json", model_max_length=130)
     service = load(tmp_path, HF_TASK="text-ranking", SAGEMAKER_HF_ENGINE="torch")
-    model = sentence_transformers.CrossEncoder(str(tmp_path))
+    model = reference.Kept(sentence_transformers.CrossEncoder, str(tmp_path))
     scores = model.predict([("Who?", window) for window in windows_of(LONG, others=["Who?"])])
     for how in ("mean", "max"):
         answer = service.ask({"query": "Who?", "texts": [LONG]}, long_text=how)

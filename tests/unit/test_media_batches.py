@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support import reference
 from tests.support.every_task import CASES, SEEING, SMALL, hearing, made, seeing
 from tests.support.media import in_base64
 from tests.support.services import close_to, request
@@ -37,8 +38,8 @@ def passes_for(load, tmp_path):
 
     def run(task, save, inputs, parameters):
         save(tmp_path)
-        service, passes = load(tmp_path, HF_TASK=task), []
-        expected = [service.pipeline(one, **own) for one, own in zip(inputs, parameters, strict=True)]
+        service, stock, passes = load(tmp_path, HF_TASK=task), reference.pipeline(task, tmp_path), []
+        expected = [stock(one, **own) for one, own in zip(inputs, parameters, strict=True)]
         service.pipeline.model.register_forward_hook(lambda model, given, outputs: passes.append(len(outputs[0])))
         bodies = ({"inputs": as_json(one), "parameters": own} for one, own in zip(inputs, parameters, strict=True))
         answers = [json.loads(response.body) for response in service.handle([request(body) for body in bodies])]

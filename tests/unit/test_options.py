@@ -12,7 +12,7 @@ from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from sagemaker_hf_inference.testing import Client
-from tests.support import models
+from tests.support import models, reference
 from tests.support.clients import call_as_described, client_for
 from tests.support.every_task import CASES, SOUND, load_case
 from tests.support.faulty_folders import edit_json
@@ -41,7 +41,7 @@ def embedder(tmp_path_factory):
     model = SentenceTransformer(str(models.from_hub(models.EMBEDDINGS)), prompts={"query": "find: "})
     model.save(str(folder))
     with Client(folder, engine="torch") as client:
-        yield client, model, SentenceTransformer(modules=list(model)[:2])
+        yield client, reference.copy_of(model), reference.copy_of(SentenceTransformer(modules=list(model)[:2]))
 
 
 ROUTES = {
@@ -121,7 +121,8 @@ def test_a_causal_model_is_pooled_by_its_last_token(load, tmp_path, caplog, kind
 @pytest.fixture(scope="module")
 def ranker():
     """A cross-encoder whose config.json asks for raw scores, served with no task named; and those scores."""
-    scores = CrossEncoder(str(models.from_hub(models.RANKING))).predict([(QUERY, text) for text in TEXTS])
+    scorer = reference.Kept(CrossEncoder, str(models.from_hub(models.RANKING)))
+    scores = scorer.predict([(QUERY, text) for text in TEXTS])
     with Client(models.RANKING, engine="torch") as client:
         yield client, scores
 
@@ -223,7 +224,7 @@ def test_a_drawing_on_a_clear_ground_is_seen_on_white(load, tmp_path):
     for image in (clear, white):
         image.paste("black", (8, 8, 16, 24))
     service = load_case(load, "image-classification", tmp_path)
-    expected = close_to(transformers.pipeline("image-classification", str(tmp_path))(white), 1e-5)
+    expected = close_to(reference.pipeline("image-classification", tmp_path)(white), 1e-5)
     np.save(array := io.BytesIO(), np.asarray(clear))
     assert service.ask(in_base64(clear)) == expected
     assert json.loads(service.send(array.getvalue(), "application/x-npy").body) == expected

@@ -10,7 +10,7 @@ from sentence_transformers.sparse_encoder import modules as sparse
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.tasks.text import sentence_library
-from tests.support import models
+from tests.support import models, reference
 from tests.support.every_task import CASES
 from tests.support.faulty_folders import edit_json
 from tests.support.media import in_base64, picture
@@ -40,7 +40,7 @@ def served(load, tmp_path):
 
     def start(model, **environ):
         model.save(str(tmp_path / "saved"), create_model_card=False)
-        return load(tmp_path / "saved", **environ), type(model)(str(tmp_path / "saved"))
+        return load(tmp_path / "saved", **environ), reference.Kept(type(model), str(tmp_path / "saved"))
 
     return start
 
@@ -88,34 +88,32 @@ OF_SIX = {
 @pytest.mark.parametrize("layout", [*EMBEDDERS, *(pytest.param(name, marks=needs_six) for name in OF_SIX)])
 def test_embeddings(served, encoder, layout):
     build, has_fast_path = (EMBEDDERS | OF_SIX)[layout]
-    service, reference = served(SentenceTransformer(modules=build(encoder)), **ON_TORCH)
+    service, stock = served(SentenceTransformer(modules=build(encoder)), **ON_TORCH)
     assert (service.description.task, is_ours(service)) == ("sentence-embeddings", has_fast_path)
-    assert service.ask(TEXTS) == close_to({"embeddings": reference.encode(TEXTS)}, 1e-4)
+    assert service.ask(TEXTS) == close_to({"embeddings": stock.encode(TEXTS)}, 1e-4)
 
 
 @pytest.mark.parametrize("measure", ["dot", "euclidean", "manhattan"])
 @pytest.mark.parametrize("steps", [[], [modules.LayerNorm(32)]], ids=["ours", "the library's"])
 def test_the_saved_measure_width_and_prompts(served, encoder, measure, steps):
     saved = {"similarity_fn_name": measure, "truncate_dim": 12, "prompts": {"query": "find: ", "topic": "about: "}}
-    service, reference = served(SentenceTransformer(modules=pooled(encoder, *steps), **saved))
+    service, stock = served(SentenceTransformer(modules=pooled(encoder, *steps), **saved))
     assert service.description.engine.startswith("onnx")
-    expected = reference.similarity(reference.encode([QUERY]), reference.encode(TEXTS))[0]
+    expected = stock.similarity(stock.encode([QUERY]), stock.encode(TEXTS))[0]
     assert service.ask({"source_sentence": QUERY, "sentences": TEXTS}) == close_to({"similarities": expected})
     for name in saved["prompts"]:
-        assert service.ask(QUERY, prompt_name=name)["embeddings"] == close_to(reference.encode(QUERY, prompt_name=name))
+        assert service.ask(QUERY, prompt_name=name)["embeddings"] == close_to(stock.encode(QUERY, prompt_name=name))
     assert service.send({"inputs": TEXTS}).usage.truncated == 1
 
 
 def test_a_router_reads_queries_and_documents_apart(served, encoder):
     quick = [modules.StaticEmbedding(models.tokenizer(), embedding_dim=32)]
-    service, reference = served(
-        SentenceTransformer(modules=[modules.Router.for_query_document(quick, pooled(encoder))])
-    )
-    query, documents = reference.encode_query([QUERY]), reference.encode_document(TEXTS)
+    service, stock = served(SentenceTransformer(modules=[modules.Router.for_query_document(quick, pooled(encoder))]))
+    query, documents = stock.encode_query([QUERY]), stock.encode_document(TEXTS)
     assert service.ask([QUERY], prompt_name="query")["embeddings"] == close_to(query)
     assert service.ask(TEXTS)["embeddings"] == close_to(documents)
     answer = service.ask({"source_sentence": QUERY, "sentences": TEXTS})
-    assert answer["similarities"] == close_to(reference.similarity(query, documents)[0])
+    assert answer["similarities"] == close_to(stock.similarity(query, documents)[0])
 
 
 @pytest.mark.parametrize("kind", ["SPLADE", "autoencoder"])
@@ -125,8 +123,8 @@ def test_a_sparse_encoder_gives_indices_and_values(served, encoder, tmp_path, ki
         model = SparseEncoder(str(tmp_path / "masked"))
     else:
         model = SparseEncoder(modules=pooled(encoder, sparse.SparseAutoEncoder(32, 64, k=4, k_aux=4)))
-    service, reference = served(model, **ON_TORCH)
-    expected = reference.encode([QUERY]).to_dense()[0]
+    service, stock = served(model, **ON_TORCH)
+    expected = stock.encode([QUERY]).to_dense()[0]
     answer, dense = service.ask(QUERY)["embeddings"], np.zeros(len(expected))
     dense[answer["indices"]] = answer["values"]
     assert np.allclose(dense, expected, atol=1e-4)
@@ -135,34 +133,34 @@ def test_a_sparse_encoder_gives_indices_and_values(served, encoder, tmp_path, ki
 @needs_six
 def test_a_multi_vector_encoder_gives_a_vector_for_each_token(served, tmp_path):
     models.tiny("BertModel", tmp_path / "encoder")
-    service, reference = served(library.MultiVectorEncoder(str(tmp_path / "encoder")), **ON_TORCH)
-    query, documents = reference.encode_query([QUERY]), reference.encode_document(TEXTS)
+    service, stock = served(library.MultiVectorEncoder(str(tmp_path / "encoder")), **ON_TORCH)
+    query, documents = stock.encode_query([QUERY]), stock.encode_document(TEXTS)
     assert service.ask(TEXTS, prompt_name="document")["embeddings"] == close_to(list(documents))
     answer = service.ask({"source_sentence": QUERY, "sentences": TEXTS})
-    assert answer["similarities"] == close_to(reference.similarity(query, documents)[0])
+    assert answer["similarities"] == close_to(stock.similarity(query, documents)[0])
 
 
 def test_pictures_are_embedded_and_a_text_is_never_opened(served, tmp_path):
     CASES["zero-shot-image-classification"].save(tmp_path / "clip")
     models.save_image_processor(tmp_path / "clip", "CLIPImageProcessor", crop_size=32)
-    service, reference = served(SentenceTransformer(modules=[modules.CLIPModel(str(tmp_path / "clip"))]), **ON_TORCH)
-    assert service.ask({"image": in_base64(picture())})["embeddings"] == close_to(reference.encode(picture()))
+    service, stock = served(SentenceTransformer(modules=[modules.CLIPModel(str(tmp_path / "clip"))]), **ON_TORCH)
+    assert service.ask({"image": in_base64(picture())})["embeddings"] == close_to(stock.encode(picture()))
     as_text = service.ask(path := str(tmp_path / "a.png"))
     picture().save(path)
     assert service.ask(path) == as_text
 
 
-def ranking(reference):
-    scores = reference.predict([(QUERY, text) for text in TEXTS])
+def ranking(stock):
+    scores = stock.predict([(QUERY, text) for text in TEXTS])
     return close_to([{"index": int(index), "score": float(scores[index])} for index in np.argsort(-scores)])
 
 
 def test_a_real_cross_encoder_saved_again_keeps_its_raw_scores(served):
-    service, reference = served(CrossEncoder(str(models.from_hub(models.RANKING))))
+    service, stock = served(CrossEncoder(str(models.from_hub(models.RANKING))))
     assert (service.description.task, service.description.engine) == ("text-ranking", "onnx, fp32, without padding")
-    assert service.ask({"query": QUERY, "texts": TEXTS}) == ranking(reference)
+    assert service.ask({"query": QUERY, "texts": TEXTS}) == ranking(stock)
     score = service.ask({"text": QUERY, "text_pair": TEXTS[0]})["score"]
-    assert score == pytest.approx(reference.predict([(QUERY, TEXTS[0])])[0], abs=1e-3) and score > 1
+    assert score == pytest.approx(stock.predict([(QUERY, TEXTS[0])])[0], abs=1e-3) and score > 1
 
 
 @pytest.mark.parametrize(
@@ -176,15 +174,15 @@ def test_a_real_cross_encoder_saved_again_keeps_its_raw_scores(served):
 )
 def test_cross_encoders(served, tmp_path, options, has_fast_path):
     models.tiny("BertForSequenceClassification", tmp_path / "scorer", num_labels=1)
-    service, reference = served(CrossEncoder(str(tmp_path / "scorer"), **options), **ON_TORCH)
-    assert (service.ask({"query": QUERY, "texts": TEXTS}), is_ours(service)) == (ranking(reference), has_fast_path)
+    service, stock = served(CrossEncoder(str(tmp_path / "scorer"), **options), **ON_TORCH)
+    assert (service.ask({"query": QUERY, "texts": TEXTS}), is_ours(service)) == (ranking(stock), has_fast_path)
 
 
 def test_a_cross_encoder_with_labels(served, tmp_path):
     models.tiny("BertForSequenceClassification", tmp_path / "scorer", num_labels=3)
-    service, reference = served(CrossEncoder(str(tmp_path / "scorer")), **ON_TORCH)
+    service, stock = served(CrossEncoder(str(tmp_path / "scorer")), **ON_TORCH)
     answer = service.ask({"text": QUERY, "text_pair": TEXTS[0]}, top_k=None)
-    expected = reference.predict([(QUERY, TEXTS[0])])[0]
+    expected = stock.predict([(QUERY, TEXTS[0])])[0]
     assert {one["label"]: one["score"] for one in answer} == close_to(
         {f"LABEL_{n}": expected[n].item() for n in range(3)}
     )
@@ -200,8 +198,8 @@ def test_cross_encoders_with_other_heads(served, encoder, tmp_path, kind):
         edit_json(folder / "tokenizer_config.json", pad_token="<|endoftext|>")
         (folder / "chat_template.jinja").unlink()
         model = CrossEncoder(str(folder))
-    service, reference = served(model, **ON_TORCH)
-    assert service.ask({"query": QUERY, "texts": TEXTS}) == ranking(reference)
+    service, stock = served(model, **ON_TORCH)
+    assert service.ask({"query": QUERY, "texts": TEXTS}) == ranking(stock)
 
 
 def test_a_setting_that_we_do_not_know_goes_to_the_library_or_stops(served, load, encoder, tmp_path, monkeypatch):

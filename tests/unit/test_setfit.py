@@ -12,7 +12,7 @@ from sklearn.svm import LinearSVC
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import hub
-from tests.support import models
+from tests.support import models, reference
 from tests.support.services import close_to
 
 TEXTS = ["Rain fell all week.", "The soup was lovely.", "My parcel is late.", "Snow is due.", "More bread, please."]
@@ -32,7 +32,7 @@ def saved(tmp_path):
         if targets is not None:
             head.fit(model.encode(TEXTS), np.array(targets))
         model.save_pretrained(tmp_path / "setfit")
-        return model, tmp_path / "setfit"
+        return reference.copy_of(model), tmp_path / "setfit"
 
     return save
 

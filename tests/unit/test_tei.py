@@ -6,7 +6,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from sagemaker_hf_inference.testing import Client
-from tests.support import models
+from tests.support import models, reference
 from tests.support.clients import call_as_described
 from tests.support.faulty_folders import edit_json
 from tests.support.services import close_to
@@ -22,29 +22,29 @@ def embedder():
 
 
 @pytest.fixture(scope="module")
-def reference():
-    return SentenceTransformer(str(models.from_hub(models.EMBEDDINGS)))
+def stock():
+    return reference.Kept(SentenceTransformer, str(models.from_hub(models.EMBEDDINGS)))
 
 
-def test_embed(embedder, reference):
-    assert call_as_described(embedder, "/embed", {"inputs": TEXTS}) == close_to(reference.encode(TEXTS))
-    short = reference.encode(TEXTS[:1], truncate_dim=8, normalize_embeddings=True)
+def test_embed(embedder, stock):
+    assert call_as_described(embedder, "/embed", {"inputs": TEXTS}) == close_to(stock.encode(TEXTS))
+    short = stock.encode(TEXTS[:1], truncate_dim=8, normalize_embeddings=True)
     assert call_as_described(embedder, "/embed", {"inputs": TEXTS[0], "dimensions": 8}) == close_to(short)
     assert call_as_described(embedder, "/v1/embeddings", {"input": TEXTS})["data"][2]["index"] == 2
 
 
-def test_a_long_text_is_truncated_on_the_side_that_is_asked_for(embedder, reference):
+def test_a_long_text_is_truncated_on_the_side_that_is_asked_for(embedder, stock):
     def embed(**options):
         return embedder.request("POST", "/embed", {"inputs": "bee " * 300 + "ferry " * 300, **options})
 
     left, right = embed(truncation_direction="Left"), embed()
-    assert left.json() == close_to(reference.encode(["ferry " * 254]))
-    assert right.json() == close_to(reference.encode(["bee " * 254]))
+    assert left.json() == close_to(stock.encode(["ferry " * 254]))
+    assert right.json() == close_to(stock.encode(["bee " * 254]))
     assert (right.headers["x-input-truncated"], embed(truncate=False).status_code) == ("true", 400)
 
 
-def test_similarity(embedder, reference):
-    expected = reference.similarity(reference.encode(QUERY), reference.encode(TEXTS))[0]
+def test_similarity(embedder, stock):
+    expected = stock.similarity(stock.encode(QUERY), stock.encode(TEXTS))[0]
     call = {"inputs": {"source_sentence": QUERY, "sentences": TEXTS}, "parameters": {"truncate": True}}
     assert call_as_described(embedder, "/similarity", call) == close_to(expected)
 
@@ -87,7 +87,8 @@ def test_refusals(embedder, path, call, status, words):
 
 @pytest.mark.parametrize("task", ["text-ranking", None])
 def test_rerank_with_or_without_the_task(task):
-    logits = CrossEncoder(str(models.from_hub(models.RANKING))).predict([(QUERY, text) for text in TEXTS])
+    scorer = reference.Kept(CrossEncoder, str(models.from_hub(models.RANKING)))
+    logits = scorer.predict([(QUERY, text) for text in TEXTS])
     order, call = np.argsort(-logits).tolist(), {"query": QUERY, "texts": TEXTS}
     with Client(models.RANKING, task=task, engine="torch", parameters={"top_k": 1}) as client:
         raw = call_as_described(client, "/rerank", call | {"raw_scores": True, "return_text": True})
