@@ -65,8 +65,8 @@ def test_tokenize(embedder):
 @pytest.mark.parametrize(
     ("path", "call", "status", "words"),
     [
-        ("/embed", {"inputs": []}, 400, "length >= 1"),
-        ("/embed", {"inputs": [101, 102]}, 400, "Expected `str`"),
+        ("/embed", {"inputs": []}, 400, "1 or more items"),
+        ("/embed", {"inputs": [101, 102]}, 400, "must be a text"),
         ("/embed", {"inputs": "a", "dimensions": 385}, 400, "at most 384"),
         ("/embed", {"inputs": "a", "prompt_name": "poem"}, 400, "no such"),
         ("/embed", {"inputs": "a", "truncation_direction": "private"}, 400, "truncation_direction"),
