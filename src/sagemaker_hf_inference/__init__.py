@@ -8,8 +8,7 @@ from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference import testing
-    from sagemaker_hf_inference.aws.endpoints.delete import delete
-    from sagemaker_hf_inference.aws.endpoints.deploy import deploy
+    from sagemaker_hf_inference.aws.endpoints.rollout import delete, deploy
 
 __all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy", "testing"]
 
@@ -35,4 +34,4 @@ def __getattr__(name: str) -> Any:
         return _import_module(f"{__name__}.testing")
     if name not in ("delete", "deploy"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(f"{__name__}.aws.endpoints.{name}"), name)
+    return getattr(_import_module(f"{__name__}.aws.endpoints.rollout"), name)

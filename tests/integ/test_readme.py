@@ -56,7 +56,7 @@ def test_links(page):
     [
         ("cli.main", {*FRAMEWORKS, "numpy", "boto3", "starlette"}),
         ("server.lifecycle", FRAMEWORKS),
-        ("aws.batch.job, sagemaker_hf_inference.aws.endpoints.deploy", FRAMEWORKS),
+        ("aws.batch_job, sagemaker_hf_inference.aws.endpoints.rollout", FRAMEWORKS),
     ],
 )
 def test_the_commands_and_the_front_import_no_framework(modules, unwanted):

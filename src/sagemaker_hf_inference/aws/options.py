@@ -1,93 +1,175 @@
-"""The options that endpoints and batch jobs share."""
+"""The options of `deploy` and `transform`. Each field is an argument in Python, a flag, its help and its check."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-import yaml
+import msgspec
+from msgspec import Meta
 
-from sagemaker_hf_inference.aws import versions
-from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given
 from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import FIELDS, EngineName, Flag, Precision, Server, flag_name, other_names
+from sagemaker_hf_inference.core.validation import expected
 
-Override = str | os.PathLike[str] | Mapping[str, Any]
+File = str | os.PathLike[str]
+S3Prefix = Annotated[str, Meta(pattern="^s3://", description="an s3:// prefix")]
+Positive = Annotated[float, Meta(gt=0)]
 
-_OUR_NAMES = {"ModelName", "EndpointConfigName", "EndpointName", "TransformJobName", "VariantName"}
-
-
-@dataclass(frozen=True)
-class Container:
-    """In an update, a model, image or role that is "" stays as it is."""
-
-    model: str
-    image: str
-    role: str
-    environment: Mapping[str, str] = field(default_factory=dict)
-    code: str | None = None
-    multi_model: bool = False
-    drops_code: bool = False
+# The options that reach the container as variables.
+OPTION_VARIABLES = {
+    "revision": "HF_MODEL_REVISION",
+    "task": "HF_TASK",
+    "server": "SAGEMAKER_HF_SERVER",
+    "engine": "SAGEMAKER_HF_ENGINE",
+    "precision": "SAGEMAKER_HF_PRECISION",
+}
+_JOB_VARIABLES = {"csv_column": "SAGEMAKER_HF_CSV_COLUMN", "batch_hooks": "SAGEMAKER_HF_BATCH_HOOKS"}
+_CONTROLS, _KIND, _UPDATE = "Network, encryption and tags", "Kind of endpoint", "Updates and roll-outs"
 
 
-@dataclass(frozen=True)
-class Controls:
-    """What a production account asks for. In an update, each one that is not given stays as it is."""
+class Kind(Enum):
+    """Of an endpoint, as its flag names it."""
 
-    subnets: Sequence[str] = ()
-    security_groups: Sequence[str] = ()
-    network_isolation: bool = False
-    kms_key: str | None = None
-    tags: Mapping[str, str] = field(default_factory=dict)
-    capture: str | None = None
-    ami_version: str | None = None
+    REAL_TIME = "real-time"
+    SERVERLESS = "serverless"
+    ASYNC = "async"
+    MULTI_MODEL = "multi-model"
+
+
+def _option(text: str, panel: str | None = "SageMaker", **flag: str) -> Any:
+    return field(default=None, metadata={"flag": Flag(text, panel=panel, **flag)})
+
+
+def _setting(name: str) -> Any:
+    """An option that is also a flag of the commands that run a model here."""
+    return field(default=None, metadata=FIELDS[name].metadata)
+
+
+def _listed(names: Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+@dataclass(kw_only=True)
+class Options:
+    """What endpoints and batch jobs share. In an update, what is left out stays as it is."""
+
+    model: File | None = field(default=None, kw_only=False)
+    name: str
+    code: str | None = _setting("code")
+    revision: str | None = _setting("revision")
+    task: str | None = _setting("task")
+    engine: EngineName | None = _setting("engine")
+    precision: Precision | None = _setting("precision")
+
+    role: str | None = _option("The name or ARN of the role that SageMaker runs the model as.")
+    image: str | None = _option("The URI of an image built from docker/, in your registry.")
+    instance_type: str | None = _option("Such as ml.c7i.xlarge.")
+    ami_version: str | None = _option("The host's image, with its drivers.", default="by the instance type")
+    server: Server | None = _option("What runs the workers.", default="mms, as in the images; native if serverless")
+    env: Mapping[str, str] = _option("For the container.", metavar="NAME=VALUE")
+    override: File | Mapping[str, Any] | None = _option("JSON or YAML with raw API fields.", metavar="FILE")
+    bucket: str | None = _option("For uploads.", default="sagemaker-REGION-ACCOUNT")
+    region: str | None = _option("Of AWS.", default="your profile's")
+    dry_run: bool = _option("Print the changes and the calls, and change nothing.")
+
+    subnets: Sequence[str] = _option("Of a VPC.", _CONTROLS, name="--subnet", metavar="ID")
+    security_groups: Sequence[str] = _option("Of that VPC.", _CONTROLS, name="--security-group", metavar="ID")
+    network_isolation: bool = _option("Give the container no network.", _CONTROLS)
+    kms_key: str | None = _option("For the volume, and what goes to S3.", _CONTROLS, metavar="KEY")
+    tags: Mapping[str, str] = _option("For all that is created.", _CONTROLS, name="--tag", metavar="KEY=VALUE")
+    capture: S3Prefix | None = _option("Record requests and answers there.", _CONTROLS, metavar="S3_URI")
 
     def __post_init__(self) -> None:
-        if reserved := sorted(self.tags.keys() - versions.users_tags(self.tags).keys()):
+        self.env, self.tags = {name: str(value) for name, value in (self.env or {}).items()}, dict(self.tags or {})
+        self.subnets, self.security_groups = _listed(self.subnets), _listed(self.security_groups)
+        # An empty text, as from a shell's variable that is not set, must not pass for "keep it".
+        for flag, text in {"MODEL": self.model, "--role": self.role, "--image": self.image}.items():
+            if text == "":
+                raise AwsError(f"{flag} is empty. Give it a value, or leave it out.")
+        for option in fields(self):
+            has_check = any(get_origin(kind) in (Annotated, Literal) for kind in get_args(option.type))
+            # The variables are checked later, as the container will read them.
+            if has_check and option.name not in OPTION_VARIABLES and (value := getattr(self, option.name)) != "":
+                try:
+                    msgspec.convert(value, option.type)
+                except msgspec.ValidationError:
+                    raise AwsError(f"{flag_name(option)} is {value!r}, but must be {expected(option.type)}.") from None
+        if reserved := sorted(self.tags.keys() - users_tags(self.tags).keys()):
             raise AwsError(f"The tag {reserved[0]} starts with a prefix that AWS or we keep. Give it another name.")
-        require_s3_uri("--capture", self.capture)
 
     @property
-    def model_fields(self) -> Fields:
-        network = given(Subnets=list(self.subnets), SecurityGroupIds=list(self.security_groups))
-        return given(VpcConfig=network, EnableNetworkIsolation=self.network_isolation or None, Tags=dict(self.tags))
+    def variables(self) -> dict[str, str]:
+        """For the container: `env`, and the options that are variables there. Those win."""
+        values = {name: getattr(self, option, None) for option, name in (OPTION_VARIABLES | _JOB_VARIABLES).items()}
+        texts = {name: str(value).lower() if isinstance(value, bool) else value for name, value in values.items()}
+        return overlaid(self.env, {name: text for name, text in texts.items() if text})
 
 
-def require_s3_uri(flag: str, uri: str | None) -> None:
-    if uri and not uri.startswith("s3://"):
-        raise AwsError(f"{flag} is {uri!r}, but must be an s3:// prefix.")
+@dataclass(kw_only=True)
+class EndpointOptions(Options):
+    min_instances: int | None = _option("0 needs --async.", _KIND, default="1")
+    max_instances: int | None = _option("Scale with the load up to this.", _KIND)
+    scaling_target: Positive | None = _option("Requests in progress on each instance.", _KIND, default="8")
+    volume_size: int | None = _option("Of each instance's disk.", _KIND, metavar="GB")
+    startup_timeout: int | None = _option("For the container to load.", _KIND, default="1200", metavar="SECONDS")
+    download_timeout: int | None = _option("For the model to come from S3.", _KIND, metavar="SECONDS")
+    serverless: bool | None = _option("Pay by the request, with no instances.", _KIND)
+    memory: Literal[1024, 2048, 3072, 4096, 5120, 6144] | None = _option("MB, if serverless.", _KIND, default="4096")
+    max_concurrency: Annotated[int, Meta(ge=1, le=200)] | None = _option("If serverless.", _KIND, default="10")
+    asynchronous: bool | None = _option("Queue requests; answer to S3.", _KIND, name="--async")
+    async_output: S3Prefix | None = _option("The place for those answers.", _KIND, metavar="S3_URI")
+    multi_model: bool | None = _option("MODEL holds many models.", _KIND)
+
+    unset: Sequence[str] = _option("Remove code, task, async, vpc, env:NAME and so on.", _UPDATE, metavar="SETTING")
+    canary: Annotated[int, Meta(ge=1, le=50)] | None = _option("The percent of instances to update first.", _UPDATE)
+    alarms: Sequence[str] = _option("Roll back if this alarm fires.", _UPDATE, name="--alarm", metavar="NAME")
+    create_alarms: bool = _option("Make CloudWatch alarms for errors and latency.", _UPDATE)
+    alarm_latency: Positive | None = _option("That alarm's mean, in seconds.", _UPDATE, default="10; 600 if --async")
+    test_request: File | None = _option("Send this to the new version; roll back if it fails.", _UPDATE, metavar="FILE")
+    target_model: str | None = _option("For that request, with --multi-model.", _UPDATE)
+
+    def __post_init__(self) -> None:
+        self.unset, self.alarms = _listed(self.unset), _listed(self.alarms)
+        self.asynchronous = True if self.async_output else self.asynchronous
+        super().__post_init__()
+        if sum(map(bool, self.kinds.values())) > 1:
+            raise AwsError("Choose one of --serverless, --async and --multi-model.")
+        if self.max_instances is not None and self.max_instances < (self.min_instances or 1):
+            raise AwsError("--max-instances must be 1 or more, and not below --min-instances.")
+        if self.alarm_latency and not self.create_alarms:
+            raise AwsError("--alarm-latency needs --create-alarms.")
+        if self.target_model and not self.test_request:
+            raise AwsError("--target-model needs --test-request.")
+
+    @property
+    def kinds(self) -> dict[Kind, bool | None]:
+        """Whether each kind is asked for, declined, or left as it is."""
+        return {Kind.SERVERLESS: self.serverless, Kind.ASYNC: self.asynchronous, Kind.MULTI_MODEL: self.multi_model}
 
 
-def read_override(override: Override | None, resources: Collection[str]) -> dict[str, Fields]:
-    """A merge patch for each resource, from a JSON or YAML file or a dict."""
-    patches: Any = override or {}
-    if isinstance(patches, str | os.PathLike):
-        try:
-            patches = yaml.safe_load(Path(patches).expanduser().read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise AwsError(f"--override must be a JSON or YAML file that can be read: {error}") from None
-    if not isinstance(patches, Mapping) or not all(
-        name in resources and isinstance(patch, Mapping) for name, patch in patches.items()
-    ):
-        raise AwsError(f"At its top, --override may have only these, each with an object: {', '.join(resources)}.")
-    return {name: _as_patch(name, dict(patches.get(name, {}))) for name in resources}
+@dataclass(kw_only=True)
+class JobOptions(Options):
+    """Of a batch transform job."""
+
+    source: str
+    output: str
+    csv_column: str | None = _setting("csv_column")
+    batch_hooks: bool | None = _setting("batch_hooks")
+    encoding: str | None = _option("Of the input.", panel=None, default="UTF-8")
+    name: str = field(default="transform", metadata={"flag": Flag("The start of the job's name.", panel="SageMaker")})
+    instances: Annotated[int, Meta(ge=1)] | None = _option("They share out the files.", default="1")
+    content_type: str | None = _option("Of the input.", default="by the first file")
+    max_payload: Annotated[int, Meta(ge=1, le=100)] | None = _option("MB in a request.", default="by the longest line")
 
 
-def _as_patch(resource: str, fields: Fields) -> Fields:
-    """Check a resource's override, and take its tags and variant out of their lists, as `fields.py` has them."""
-    try:
-        if isinstance(fields.get("Tags"), list):
-            fields["Tags"] = {tag["Key"]: tag["Value"] for tag in fields["Tags"]}
-        if isinstance(fields.get(VARIANT), list):
-            (fields[VARIANT],) = fields[VARIANT]
-        variant, _, _ = [dict(fields.get(name, {})) for name in (VARIANT, "PrimaryContainer", "Tags")]
-    except (TypeError, KeyError, ValueError):
-        raise AwsError(
-            f"In --override, {resource} may have one production variant, one PrimaryContainer, "
-            "and Tags that each have a Key and a Value."
-        ) from None
-    names = _OUR_NAMES & {*fields, *variant}
-    more_containers = {"Containers", "ShadowProductionVariants"} & {*fields}
-    if ours := sorted(names | more_containers):
-        raise AwsError(f"--override cannot set {ours[0]}: this command names its resources, and runs one container.")
-    return fields
+def overlaid(variables: Mapping[str, str], over: Mapping[str, str]) -> dict[str, str]:
+    """Both sets of variables, less those of the first that give a setting of the second under another name."""
+    outranked = {other for name in over for other in other_names(name)}
+    return {name: value for name, value in variables.items() if name not in outranked} | dict(over)
+
+
+def users_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """The tags that are neither ours nor AWS's own."""
+    return {key: value for key, value in tags.items() if not key.lower().startswith(("sagemaker-hf:", "aws:"))}

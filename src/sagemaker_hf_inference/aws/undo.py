@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.aws.polling import LostContactError
+from sagemaker_hf_inference.aws.account import LostContactError
 from sagemaker_hf_inference.core.disk import exit_on_stop_signals
 from sagemaker_hf_inference.core.errors import AwsError
 

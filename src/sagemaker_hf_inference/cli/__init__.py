@@ -1,1 +1,1 @@
-"""One module for each command. Each imports what it needs when it runs, so that --help is quick."""
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""

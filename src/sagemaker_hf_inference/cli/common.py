@@ -1,58 +1,90 @@
-"""The flags that several commands share, and how a command starts and fails."""
+"""Flags made from declared fields, and how a command starts and fails."""
 
 import functools
+import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Annotated, ParamSpec, TextIO
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, Field, replace
+from types import UnionType
+from typing import Annotated, Any, Literal, TextIO, Union, get_args, get_origin
 
 from typer import Argument, Option
 
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError, StartupError
-from sagemaker_hf_inference.core.settings import ENGINES, PRECISIONS, SERVERS, Settings, warn_of_unknown_variables
+from sagemaker_hf_inference.core.settings import FIELDS, Settings, flag_name, warn_of_unknown_variables
 
-Parameters = ParamSpec("Parameters")
+Command = Callable[..., None]
 
 MODEL_HELP = "A folder, a model.tar.gz, an s3:// URI or a Hub id."
+MODEL_SETTINGS = ("revision", "task", "code", "engine", "precision")
 
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
-Task = Annotated[str | None, Option(help="The pipeline task, if not the one that the model's files imply.")]
-Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.", show_default="main")]
-Code = Annotated[str | None, Option(metavar="DIR", help="The folder with your inference.py, if not the model's code/.")]
-Engine = Annotated[str | None, Option(metavar="|".join(ENGINES), help="What runs the model.", show_default="auto")]
-Precision = Annotated[str | None, Option(metavar="|".join(PRECISIONS), show_default="as the weights were saved")]
-Samples = Annotated[
-    str | None, Option(metavar="FILE", help="Your own inputs to check on: lines, CSV, or a folder of images.")
-]
-BatchHooks = Annotated[
-    bool | None,
-    Option(
-        "--batch-hooks/--no-batch-hooks", help="Batch the model calls of several requests' hooks.", show_default="off"
-    ),
-]
-Server = Annotated[str | None, Option(metavar="|".join(SERVERS), help="What runs the workers.", show_default="native")]
+Region = Annotated[str | None, Option(help="Of AWS.", show_default="your profile's")]
+Revision = Annotated[str | None, Option()]
+Task = Annotated[str | None, Option()]
+Code = Annotated[str | None, Option()]
+Engine = Annotated[str | None, Option()]
+Precision = Annotated[str | None, Option()]
+Samples = Annotated[str | None, Option()]
+BatchHooks = Annotated[bool | None, Option()]
 
 
-def start(log_to: TextIO, *, quiet: bool = False, **flags: object) -> Settings:
-    """Read the settings and set up the log."""
+def with_flags(declared: Iterable[Field[Any]]) -> Callable[[Command], Command]:
+    """Give a command a flag for each field that describes one. They reach its `**flags`, as None where not given."""
+
+    def decorate(command: Any) -> Command:
+        own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+        command.__signature__ = inspect.Signature(own + [_flag(one) for one in declared if one.metadata.get("flag")])
+        return command
+
+    return decorate
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    return with_flags(FIELDS[name] for name in names)
+
+
+def _flag(declared: Field[Any]) -> inspect.Parameter:
+    """A field as the parameter from which typer makes its flag. The field's owner checks the value."""
+    flag, name, kind = declared.metadata["flag"], flag_name(declared), declared.type
+    while get_origin(kind) in (Union, UnionType, Annotated):
+        kind = get_args(kind)[0]
+    text, metavar, default = flag.help, flag.metavar, flag.default
+    if get_origin(kind) is Literal:
+        metavar, kind = "|".join(map(str, get_args(kind))), type(get_args(kind)[0])
+    elif get_origin(kind) in (tuple, Sequence, Mapping):
+        text, kind = f"{text} May be repeated.", list[str]
+    elif kind is bool and "variables" in declared.metadata:  # so that a flag can overrule a variable either way
+        name += f"/--no-{name[2:]}"
+    if not default and declared.default not in (None, False, (), MISSING):
+        default = str(declared.default)
+    option = Option(name, help=text, metavar=metavar, show_default=default or False, rich_help_panel=flag.panel)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(declared.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def start(log_to: TextIO | None = None, **flags: object) -> Settings:
+    """Read the settings and set up the log. Unless it goes to `log_to`, it has only warnings, on standard error."""
+    log_to = None if flags.pop("quiet", False) else log_to
+    flags = {name: ",".join(value) if isinstance(value, list) else value for name, value in flags.items()}
     settings = Settings.read(os.environ, **flags).with_absolute_paths()
-    if quiet and not os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL"):
+    if not (log_to or os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL")):
         settings = replace(settings, log_level=logging.WARNING)
-    logs.configure(settings, log_to)
+    logs.configure(settings, log_to or sys.stderr)
     warn_of_unknown_variables(os.environ)
     return settings
 
 
-def without_traceback(command: Callable[Parameters, None]) -> Callable[Parameters, None]:
+def without_traceback(command: Command) -> Command:
     """Make a command exit with our errors' messages alone, as a traceback would bury their advice."""
 
     @functools.wraps(command)
-    def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> None:
+    def run(**arguments: Any) -> None:
         try:
-            command(*arguments, **keywords)
+            command(**arguments)
         except (StartupError, InferenceError, AwsError) as error:
             sys.exit(f"Error: {error}")
 

@@ -5,66 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import FIELDS
 
 _MODELS_HELP = f"{common.MODEL_HELP} For several, write each as NAME=MODEL, or as NAME=MODEL,task=TASK,precision=int8."
 
 
+@common.with_settings(*(name for name in FIELDS if name != "csv_column"))
 def serve(
     sources: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help=_MODELS_HELP, show_default=False)] = None,
-    host: Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
-    port: Annotated[list[int] | None, Option(help="May be repeated.", show_default="8080")] = None,
-    name: Annotated[str | None, Option(help="The model's name in routes.", show_default="model")] = None,
-    server: common.Server = None,
-    revision: common.Revision = None,
-    task: common.Task = None,
-    code: common.Code = None,
-    reload: Annotated[
-        bool | None, Option("--reload", help="Load the script and model again whenever a file in code/ changes.")
-    ] = None,
-    workers: Annotated[int | None, Option(help="Processes.", show_default="by the CPUs and the memory")] = None,
-    batch_size: Annotated[int | None, Option(help="The most requests in a batch.", show_default="32")] = None,
-    engine: common.Engine = None,
-    precision: common.Precision = None,
-    samples: common.Samples = None,
-    compile_timeout: Annotated[
-        float | None,
-        Option(metavar="SECONDS", help="The longest that compiling may take.", show_default="60 under auto"),
-    ] = None,
-    batch_hooks: common.BatchHooks = None,
-    prefix_cache: Annotated[
-        bool | None,
-        Option(
-            "--prefix-cache/--no-prefix-cache",
-            help="Reuse what prompts have in common. Only for callers who trust each other.",
-            show_default="off",
-        ),
-    ] = None,
-    models: Annotated[str | None, Option(metavar="FILE", help="Serve the models that this YAML file lists.")] = None,
-    multi_model: Annotated[
-        bool | None, Option("--multi-model", help="Start empty, and load models by POST /models.")
-    ] = None,
-    model_store: Annotated[
-        str | None, Option(metavar="DIR", help="The only folder that callers may load from.")
-    ] = None,
-    management_port: Annotated[int | None, Option(help="For TorchServe's management API.", show_default="off")] = None,
-    management_host: Annotated[str | None, Option(show_default="127.0.0.1")] = None,
-    metrics_port: Annotated[int | None, Option(help="A port with only /metrics.")] = None,
-    allow_origins: Annotated[
-        str | None, Option(metavar="ORIGIN,...", help="Web pages that may call the server.", show_default="none")
-    ] = None,
-    allow_hosts: Annotated[
-        str | None,
-        Option(metavar="NAME,...", help="The server's public names, which a proxy passes on.", show_default="none"),
-    ] = None,
+    **flags: Any,
 ) -> None:
     """Serve one model or several until stopped. Each flag is also a variable: --precision is SAGEMAKER_HF_PRECISION."""
-    flags: dict[str, Any] = locals() | {"port": ",".join(map(str, port or []))}
-    del flags["sources"]
-
     import uvloop
 
     from sagemaker_hf_inference.server import lifecycle

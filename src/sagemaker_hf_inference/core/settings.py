@@ -42,7 +42,7 @@ HostNames = Annotated[
 ]
 
 MIB = 2**20
-SERVERS, ENGINES, PRECISIONS = get_args(Server), get_args(EngineName), get_args(Precision)
+ENGINES = get_args(EngineName)
 # For the user's own files, such as a batch job's, whose chunks SageMaker fills by their bytes alone.
 UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
     ["max_values", "max_inputs", "max_tokens", "max_sequences", "max_generated_tokens", "max_generated_pixels"], 10**12
@@ -204,7 +204,9 @@ class Settings:
     batch_tokens: Count | None = _setting(None, "SAGEMAKER_HF_BATCH_TOKENS")
     kv_cache_tokens: Annotated[int, Meta(ge=64)] | None = _setting(None, "SAGEMAKER_HF_KV_CACHE_TOKENS")
     prefix_cache: bool = _setting(
-        False, "SAGEMAKER_HF_PREFIX_CACHE", flag=Flag("Reuse what prompts share. Only if callers trust each other.")
+        False,
+        "SAGEMAKER_HF_PREFIX_CACHE",
+        flag=Flag("Reuse what prompts share. Only if callers trust each other.", "off"),
     )
     neuron_batch_size: Count = _setting(1, "HF_OPTIMUM_BATCH_SIZE")
     neuron_sequence_length: Count | None = _setting(None, "HF_OPTIMUM_SEQUENCE_LENGTH")

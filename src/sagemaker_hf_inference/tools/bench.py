@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -43,16 +44,29 @@ class Measurement:
         return statistics.quantiles(times, n=100, method="inclusive")[percentile - 1]
 
 
-@dataclass
-class TokenFigures:
-    read_per_second: float
-    written_per_second: float
-    first_milliseconds: float  # means, of the requests
-    between_milliseconds: float
+class TokenFigures(NamedTuple):
+    prompt_tokens_per_second: float
+    generated_tokens_per_second: float
+    first_token_milliseconds: float  # this and the next are means
+    between_tokens_milliseconds: float
 
 
-async def token_totals(url: str, headers: Mapping[str, str]) -> Counter[str]:
-    """A server's metrics, each summed over its labels. They also cover answers that are not streamed."""
+async def measure_with_tokens(
+    url: str, bodies: Sequence[bytes], headers: Mapping[str, str], clients: int
+) -> tuple[Measurement, TokenFigures | None]:
+    """Also give what the server's metrics say of tokens, if it generated any. They cover whole answers and streams."""
+    before, result = await _metrics(url, headers), await measure(url, bodies, headers, clients)
+    added = await _metrics(url, headers) - before
+    rates = [added[f"{name}_tokens_total"] / result.seconds for name in ("prompt", "generated")]
+    delays = [
+        1000 * added[f"{name}_seconds_sum"] / (added[f"{name}_seconds_count"] or math.nan)
+        for name in ("first_token", "between_tokens")
+    ]
+    return result, TokenFigures(*rates, *delays) if added["generated_tokens_total"] else None
+
+
+async def _metrics(url: str, headers: Mapping[str, str]) -> Counter[str]:
+    """A server's metrics, each summed over its labels."""
     totals = Counter[str]()
     with closing(_connection_to(url)) as connection, suppress(OSError, ValueError):
         status, body = await connection.call("GET", "/metrics", b"", headers)
@@ -60,22 +74,6 @@ async def token_totals(url: str, headers: Mapping[str, str]) -> Counter[str]:
             for sample in family.samples:
                 totals.update({sample.name.removeprefix("sagemaker_hf_"): sample.value})
     return totals
-
-
-def token_figures(added: Mapping[str, float], seconds: float) -> TokenFigures | None:
-    """Token rates and delays from what a measurement added to the totals; None if nothing was generated."""
-
-    def milliseconds(name: str) -> float:
-        return 1000 * added[f"{name}_sum"] / added[f"{name}_count"] if added[f"{name}_count"] else math.nan
-
-    if not added["generated_tokens_total"]:
-        return None
-    return TokenFigures(
-        read_per_second=added["prompt_tokens_total"] / seconds,
-        written_per_second=added["generated_tokens_total"] / seconds,
-        first_milliseconds=milliseconds("first_token_seconds"),
-        between_milliseconds=milliseconds("between_tokens_seconds"),
-    )
 
 
 def _connection_to(url: str) -> Connection:

@@ -34,6 +34,7 @@ def invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Se
 
 
 def invoke_server(url: str, data: bytes, headers: dict[str, str]) -> None:
+    """With urllib, which follows the proxy variables. Our own connection is only for where each call's cost shows."""
     from http.client import HTTPException
     from urllib import request
     from urllib.error import HTTPError
@@ -45,8 +46,11 @@ def invoke_server(url: str, data: bytes, headers: dict[str, str]) -> None:
     except HTTPError as error:
         raise refusal(error.code, error.read()) from None
     except (OSError, HTTPException, ValueError) as error:
-        reason = getattr(error, "reason", error)
-        raise StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.") from None
+        raise no_answer(url, getattr(error, "reason", error)) from None
+
+
+def no_answer(url: str, reason: object) -> StartupError:
+    return StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.")
 
 
 def key_header(settings: Settings) -> dict[str, str]:
@@ -56,11 +60,11 @@ def key_header(settings: Settings) -> dict[str, str]:
 def invocations_url(url: str) -> str:
     try:
         parts = urlsplit(url)
-        is_valid = bool(parts.hostname) and parts.port != 0  # reading the port checks it
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0  # reading it checks it
     except ValueError:
         is_valid = False
     if not is_valid:
-        raise StartupError(f"{url} has no valid host and port. Give a URL such as http://127.0.0.1:8080.")
+        raise StartupError(f"{url} is no valid URL. Give that of a running server, such as http://127.0.0.1:8080.")
     return url if parts.path.strip("/") else url.rstrip("/") + "/invocations"
 
 

@@ -104,7 +104,7 @@ CASES = [
      [NEW, f"{NEW} --test-request request.json --name other"]),
     ([SERVERLESS], f"{UPDATE} --max-instances 2", "size it with --memory, or give --instance-type without",
      [f"{UPDATE} --memory 2048", f"{UPDATE} --max-instances 2 {CPU}"]),
-    ([], f"{SERVERLESS} --memory 1000", "must be 1024.*6144", [f"{SERVERLESS} --memory {mb}" for mb in (1024, 6144)]),
+    ([], f"{SERVERLESS} --memory 1000", "one of 1024.*6144", [f"{SERVERLESS} --memory {mb}" for mb in (1024, 6144)]),
     ([NEW], f"{UPDATE} --memory 2048", "only for a serverless endpoint. Leave them out", [UPDATE]),
     ([], f"{SERVERLESS} --ami-version al2-ami-sagemaker-inference-gpu-2", "Leave it out", [SERVERLESS]),
     *(([SERVERLESS], f"{UPDATE} model {flags}", "Give --instance-type instead", [f"{UPDATE} model {flags} {CPU}"])

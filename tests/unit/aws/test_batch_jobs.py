@@ -5,7 +5,7 @@ import json
 import boto3
 import pytest
 
-from sagemaker_hf_inference.aws.batch import inputs
+from sagemaker_hf_inference.aws import batch_inputs
 from tests.support.accounts import KEY, VPC
 from tests.support.fake_aws import ROLE, error
 from tests.support.models import with_script
@@ -95,7 +95,7 @@ def test_a_text_file_can_still_be_one_document(score):
 
 
 def test_short_lines_get_small_requests_and_reading_is_bounded(aws, transform, monkeypatch):
-    monkeypatch.setattr(inputs, "_MAX_BYTES_READ", 100_000)
+    monkeypatch.setattr(batch_inputs, "_MAX_BYTES_READ", 100_000)
     files = {"a.txt": b"short\n" * 100_000 + b"x" * 3_000_000}
     transform(files)
     assert aws.last("CreateTransformJob")["MaxPayloadInMB"] == 1
@@ -105,7 +105,7 @@ def test_short_lines_get_small_requests_and_reading_is_bounded(aws, transform, m
 
 
 def test_a_long_header_is_read_whole_after_the_budget_is_spent(transform, monkeypatch):
-    monkeypatch.setattr(inputs, "_MAX_BYTES_READ", 1)
+    monkeypatch.setattr(batch_inputs, "_MAX_BYTES_READ", 1)
     body = b"text," + wide(5000).replace(b",text\n", b"\n")
     assert transform({"a.csv": body, "b.csv": body}).exit_code == 0
     other = body.replace(b"column_number_4999", b"another")

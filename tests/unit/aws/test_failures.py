@@ -10,7 +10,7 @@ from botocore.exceptions import ConnectionClosedError
 from moto.logs.models import logs_backends
 
 from sagemaker_hf_inference import AwsError, deploy
-from sagemaker_hf_inference.aws import polling
+from sagemaker_hf_inference.aws.account import MAX_FAILED_POLLS
 from tests.support.accounts import KEY, USUAL, their_autoscaling, their_endpoint
 from tests.support.fake_aws import NUMBER, error, write_log
 
@@ -144,7 +144,7 @@ def test_when_contact_is_lost_for_good_the_deployment_is_left_to_go_on(aws, mode
     aws.before = expired
     with pytest.raises(AwsError, match=r"(?s)ExpiredToken.*sagemaker-hf status reviews"):
         deploy(model, **USUAL)
-    assert (aws.changes[-1], aws.operations[-polling.MAX_FAILED_POLLS - 1]) == ("CreateEndpoint", "CreateEndpoint")
+    assert (aws.changes[-1], aws.operations[-MAX_FAILED_POLLS - 1]) == ("CreateEndpoint", "CreateEndpoint")
 
 
 def test_reads_that_lag_behind_are_waited_out(aws, model, request_file):

@@ -55,8 +55,8 @@ def environment(aws):
 def as_the_last_release_made_it(aws):
     """It listed every variable that it had set, and made no note of the bucket."""
     tags = aws.sagemaker.tags[aws.live()[2]["ModelArn"]]
-    del tags["sagemaker-hf:default-variables"]
-    tags.pop("sagemaker-hf:bucket", None)
+    del tags["sagemaker-hf:bucket"]
+    tags.pop("sagemaker-hf:chosen-variables", None)
     tags["sagemaker-hf:variables-01"] = ":".join(sorted(environment(aws)))
 
 

@@ -1,1 +1,1 @@
-"""Endpoints: read what is there, plan the change, and carry it out or take it back."""
+"""Endpoints: read what is there, work out the changes, and carry them out or take them back."""

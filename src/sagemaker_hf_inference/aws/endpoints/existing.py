@@ -1,107 +1,133 @@
-"""Read an endpoint as the requests that would create it, which is what an update starts from."""
+"""What an update starts from: the endpoint as the requests that would create it, less what `--unset` names."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable
+from copy import deepcopy
 
-from sagemaker_hf_inference.aws import api, polling, versions
-from sagemaker_hf_inference.aws.account import Account
-from sagemaker_hf_inference.aws.fields import VARIANT, Fields, given, merged
+from sagemaker_hf_inference.aws import scripts
+from sagemaker_hf_inference.aws.account import BUSY, Account
+from sagemaker_hf_inference.aws.api import VARIANT, Fields, accepted_by, given, merged
+from sagemaker_hf_inference.aws.endpoints.scaling import Target
+from sagemaker_hf_inference.aws.options import OPTION_VARIABLES, users_tags
+from sagemaker_hf_inference.aws.version import OWNER_TAG, UNGUARDED_TAG, is_ours
 from sagemaker_hf_inference.core.errors import AwsError
+from sagemaker_hf_inference.core.settings import other_names
 
 logger = logging.getLogger(__name__)
 
 RESOURCES = ("Model", "EndpointConfig", "Endpoint")
 CAPTURE_OPTIONS = [{"CaptureMode": "Input"}, {"CaptureMode": "Output"}]
 
-_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+_VARIABLES = "Model.PrimaryContainer.Environment"
+_VARIANT, _ASYNC = f"EndpointConfig.{VARIANT}", "EndpointConfig.AsyncInferenceConfig.OutputConfig"
+# The fields that each name of --unset removes.
+_UNSET = {
+    "vpc": ["Model.VpcConfig", "EndpointConfig.VpcConfig"],
+    "network-isolation": ["Model.EnableNetworkIsolation", "EndpointConfig.EnableNetworkIsolation"],
+    "kms-key": ["EndpointConfig.KmsKeyId", "EndpointConfig.DataCaptureConfig.KmsKeyId", f"{_ASYNC}.KmsKeyId"],
+    "capture": ["EndpointConfig.DataCaptureConfig"],
+    "async": ["EndpointConfig.AsyncInferenceConfig"],
+    "async-output": [f"{_ASYNC}.S3OutputPath", f"{_ASYNC}.S3FailurePath"],
+    "ami-version": [f"{_VARIANT}.InferenceAmiVersion"],
+    "volume-size": [f"{_VARIANT}.VolumeSizeInGB"],
+    "startup-timeout": [f"{_VARIANT}.ContainerStartupHealthCheckTimeoutInSeconds"],
+    "download-timeout": [f"{_VARIANT}.ModelDataDownloadTimeoutInSeconds"],
+    "serverless": [f"{_VARIANT}.ServerlessConfig"],
+    "memory": [f"{_VARIANT}.ServerlessConfig.MemorySizeInMB"],
+    "max-concurrency": [f"{_VARIANT}.ServerlessConfig.MaxConcurrency"],
+    "canary": [f"Endpoint.DeploymentConfig.{kind}UpdatePolicy" for kind in ("BlueGreen", "Rolling")],
+    "alarm": ["Endpoint.DeploymentConfig.AutoRollbackConfiguration"],
+    "code": [f"{_VARIABLES}.{name}" for name in scripts.VARIABLES],
+    **{flag: [f"{_VARIABLES}.{one}" for one in (name, *other_names(name))] for flag, name in OPTION_VARIABLES.items()},
+    # These are no fields of the three resources, and are left out where they are worked out.
+    **dict.fromkeys(["multi-model", "bucket", "autoscaling", "scaling-target"], ()),
+}
 
 
-@dataclass
 class Existing:
     """An endpoint as it is before the deployment. Empty, and false, where there is none yet."""
 
-    description: Fields = field(default_factory=dict)
-    resources: dict[str, Fields] = field(default_factory=lambda: {name: {} for name in RESOURCES})
-    own_tags: dict[str, str] = field(default_factory=dict)  # all those of its model, if we made that
-    is_ours: bool = False  # whether we created the endpoint itself
+    def __init__(self, account: Account, name: str) -> None:
+        self.description: Fields = {}
+        self.resources: dict[str, Fields] = {resource: {} for resource in RESOURCES}
+        self.own_tags: dict[str, str] = {}  # all those of its model, if we made that
+        self.is_ours = True  # unless another tool created the endpoint itself
+        with account.offline_if_unreadable():
+            self.description = when_idle(account, name)
+        if self.description:
+            self._read(account, name)
+        self.variant: Fields = self.resources["EndpointConfig"].get(VARIANT, {})
+        self.container: Fields = self.resources["Model"].get("PrimaryContainer", {})
+        self.instances = instance_count(self.description)
+        self.target = Target(account, name, self.variant.get("VariantName", "AllTraffic"))
+        self.scaling = self.target.read() if "InstanceType" in self.variant else None
 
     def __bool__(self) -> bool:
         return bool(self.description)
 
-    @property
-    def variant(self) -> Fields:
-        return self.resources["EndpointConfig"].get(VARIANT, {})
+    def _read(self, account: Account, name: str) -> None:
+        endpoint = self.description
+        if (status := endpoint["EndpointStatus"]) not in ("InService", *BUSY):
+            raise AwsError(f"The endpoint {name} is {status}, and cannot be updated. Delete it first.")
+        config = account.describe("EndpointConfig", endpoint["EndpointConfigName"])
+        _refuse_if(not config, name, "a configuration that was deleted, so its settings cannot be read")
+        variant, *others = config[VARIANT]
+        _refuse_if(others or config.get("ShadowProductionVariants"), name, "several variants")
+        _refuse_if(not variant.get("ModelName"), name, "inference components")
+        _refuse_if(variant.get("InstancePools"), name, "pools of several instance types")
+        model = account.describe("Model", variant.pop("ModelName"))
+        _refuse_if(not model, name, "a model that was deleted, so its network and variables cannot be read")
+        container, *others = model.get("Containers") or [model["PrimaryContainer"]]
+        _refuse_if(others, name, "several containers")
+        _refuse_if(container.get("ModelPackageName"), name, "a model package")
+        if container.get("ModelDataUrl"):  # a description may give an archive's place in both forms; a request may not
+            container.pop("ModelDataSource", None)
 
-    @property
-    def container(self) -> Fields:
-        return self.resources["Model"].get("PrimaryContainer", {})
+        arns = model["ModelArn"], config["EndpointConfigArn"], endpoint["EndpointArn"]
+        model_tags, config_tags, endpoint_tags = map(account.tags_of, arns)
+        if stack := endpoint_tags.get("aws:cloudformation:stack-name"):
+            logger.warning("The CloudFormation stack %s manages %s, and its next update will undo this", stack, name)
+        # An update that names no canary or alarm may leave those of the one before it in the description.
+        guardrails = None if UNGUARDED_TAG in config_tags else endpoint.get("LastDeploymentConfig")
+        self._keep("Model", model | {"Containers": None, "PrimaryContainer": container}, model_tags)
+        self._keep("EndpointConfig", merged(config | {VARIANT: variant}, _live_capture(endpoint, config)), config_tags)
+        self._keep("Endpoint", {"DeploymentConfig": guardrails}, endpoint_tags)
+        self.own_tags = model_tags if is_ours(name, model["ModelName"], model_tags) else {}
+        self.is_ours = endpoint_tags.get(OWNER_TAG) == name
 
-    @property
-    def instances(self) -> int:
-        return instance_count(self.description)
+    def _keep(self, resource: str, description: Fields, tags: dict[str, str]) -> None:
+        fields = accepted_by("sagemaker", f"Create{resource}", description)
+        # A description spells out defaults, some of which a request for this kind of endpoint may not name.
+        kept = {name: value for name, value in fields.items() if value and name != f"{resource}Name"}
+        self.resources[resource] = kept | {"Tags": users_tags(tags)}
 
-
-def describe(account: Account, name: str) -> Fields:
-    return account.find("sagemaker", "describe_endpoint", EndpointName=name)
-
-
-def settled(account: Account, name: str, is_stale: Callable[[Fields], bool] = lambda _: False) -> Fields:
-    """Wait until an endpoint is not changing, as until then it can be neither updated nor deleted."""
-    return polling.wait(partial(describe, account, name), name, "EndpointStatus", _BUSY, is_stale)
+    def without(self, unset: Iterable[str]) -> dict[str, Fields]:
+        """A copy of the resources, less the settings of these names."""
+        kept = deepcopy(self.resources)
+        for name in unset:
+            removed = [_remove(kept, path) for path in _paths_of(name)]
+            if removed and not any(removed) and name != "code":  # no error, so that a command can run twice
+                logger.warning("There is no %s to unset", name)
+        return kept
 
 
 def when_idle(account: Account, name: str) -> Fields:
-    """Like `settled`, for a command's first call, where a failure is more likely a mistake than a passing one."""
-    endpoint = describe(account, name)
-    return settled(account, name) if endpoint.get("EndpointStatus") in _BUSY and not account.dry_run else endpoint
+    """An endpoint, once it can be changed. If the first read fails, that is likelier a mistake than a passing fault."""
+    endpoint = account.describe("Endpoint", name)
+    is_busy = endpoint.get("EndpointStatus") in BUSY
+    return account.wait("Endpoint", name) if is_busy and not account.dry_run else endpoint
 
 
 def instance_count(endpoint: Fields) -> int:
-    variants = endpoint.get("ProductionVariants", [])
-    return sum(one.get("DesiredInstanceCount", one.get("CurrentInstanceCount", 0)) for one in variants)
+    return sum(one.get("DesiredInstanceCount", one.get("CurrentInstanceCount", 0)) for one in endpoint.get(VARIANT, []))
 
 
-def read(account: Account, name: str) -> Existing:
-    endpoint: Fields = {}
-    with account.offline_if_unreadable():
-        endpoint = when_idle(account, name)
-    if not endpoint:
-        return Existing()
-    if (status := endpoint["EndpointStatus"]) not in ("InService", *_BUSY):
-        raise AwsError(f"The endpoint {name} is {status}, and cannot be updated. Delete it first.")
-
-    config = account.find("sagemaker", "describe_endpoint_config", EndpointConfigName=endpoint["EndpointConfigName"])
-    _require_one_variant(name, config)
-    model = account.find("sagemaker", "describe_model", ModelName=config[VARIANT][0]["ModelName"])
-    container = _only_container(name, model)
-    model_tags, config_tags, endpoint_tags = (
-        versions.tags_of(account, arn)
-        for arn in (model["ModelArn"], config["EndpointConfigArn"], endpoint["EndpointArn"])
-    )
-    if stack := endpoint_tags.get("aws:cloudformation:stack-name"):
-        logger.warning("The CloudFormation stack %s manages %s, and its next update will undo this one", stack, name)
-
-    config[VARIANT] = merged(config[VARIANT][0], {"ModelName": None})
-    config = merged(config, _live_capture(endpoint, config))
-    # An update that names no canary or alarm may leave those of the one before it in the description.
-    is_unguarded = versions.UNGUARDED_TAG in config_tags
-    guardrails = given(DeploymentConfig=None if is_unguarded else endpoint.get("LastDeploymentConfig"))
-    resources = {
-        "Model": _as_created("Model", model | {"Containers": None, "PrimaryContainer": container}, model_tags),
-        "EndpointConfig": _as_created("EndpointConfig", config, config_tags),
-        "Endpoint": _as_created("Endpoint", guardrails, endpoint_tags),
-    }
-    own_tags = model_tags if versions.is_ours(name, model["ModelName"], model_tags) else {}
-    return Existing(endpoint, resources, own_tags, endpoint_tags.get(versions.OWNER_TAG) == name)
-
-
-def _as_created(resource: str, description: Fields, tags: dict[str, str]) -> Fields:
-    fields = api.accepted_by("sagemaker", f"Create{resource}", description)
-    # A description spells out defaults, some of which a request for this kind of endpoint may not name.
-    kept = {name: value for name, value in fields.items() if value and name != f"{resource}Name"}
-    return kept | {"Tags": versions.users_tags(tags)}
+def _refuse_if(condition: object, name: str, what: str) -> None:
+    if condition:
+        raise AwsError(
+            f"{name} has {what}. An update from here would lose part of it, so nothing was changed. "
+            "Deploy under another name, or update it with the tool that made it."
+        )
 
 
 def _live_capture(endpoint: Fields, config: Fields) -> Fields:
@@ -113,37 +139,29 @@ def _live_capture(endpoint: Fields, config: Fields) -> Fields:
         InitialSamplingPercentage=live.get("CurrentSamplingPercentage"),
         DestinationS3Uri=live.get("DestinationS3Uri"),
         KmsKeyId=live.get("KmsKeyId"),
+        CaptureOptions=None if "DataCaptureConfig" in config else CAPTURE_OPTIONS,
     )
-    if "DataCaptureConfig" not in config:
-        capture["CaptureOptions"] = CAPTURE_OPTIONS
     return {"DataCaptureConfig": capture}
 
 
-def _require_one_variant(name: str, config: Fields) -> None:
-    if not config:
-        raise _unsupported(name, "a configuration that was deleted, so its settings cannot be read")
-    if len(config[VARIANT]) > 1 or config.get("ShadowProductionVariants"):
-        raise _unsupported(name, "several variants")
-    if not config[VARIANT][0].get("ModelName"):
-        raise _unsupported(name, "inference components")
-    if config[VARIANT][0].get("InstancePools"):
-        raise _unsupported(name, "pools of several instance types")
-
-
-def _only_container(name: str, model: Fields) -> Fields:
-    if not model:
-        raise _unsupported(name, "a model that was deleted, so its network and variables cannot be read")
-    containers = model.get("Containers") or [model["PrimaryContainer"]]
-    if len(containers) > 1:
-        raise _unsupported(name, "several containers")
-    if containers[0].get("ModelPackageName"):
-        raise _unsupported(name, "a model package")
-    # A description may give an archive's place in both forms, where a request takes one.
-    return merged(containers[0], {"ModelDataSource": None} if containers[0].get("ModelDataUrl") else {})
-
-
-def _unsupported(name: str, what: str) -> AwsError:
-    return AwsError(
-        f"{name} has {what}. An update from here would lose part of it, so nothing was changed. "
-        "Deploy under another name, or update it with the tool that made it."
+def _paths_of(name: str) -> Iterable[str]:
+    kind, _, key = name.partition(":")
+    if key and kind in ("env", "tag"):
+        return [f"{_VARIABLES}.{key}"] if kind == "env" else [f"{resource}.Tags.{key}" for resource in RESOURCES]
+    if name in _UNSET:
+        return _UNSET[name]
+    if name.startswith(tuple(f"{resource}." for resource in RESOURCES)) and not name.endswith(".VariantName"):
+        return [name]
+    raise AwsError(
+        f"--unset {name} is unknown. It takes env:NAME, tag:KEY, a field such as EndpointConfig.ExplainerConfig, "
+        f"or one of: {', '.join(_UNSET)}."
     )
+
+
+def _remove(fields: Fields, path: str) -> bool:
+    """Delete the field at a dotted path, and say whether it was there. The last name may have dots of its own."""
+    if path in fields:
+        del fields[path]
+        return True
+    name, _, rest = path.partition(".")
+    return isinstance(fields.get(name), dict) and _remove(fields[name], rest)

@@ -1,22 +1,33 @@
-"""Carry out a plan. Whatever fails is taken back."""
+"""`deploy` and `delete`, for Python and the command line. A deployment that fails is taken back."""
 
+import inspect
 import logging
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from functools import partial
+from typing import ParamSpec
 
-from sagemaker_hf_inference.aws import container_logs
-from sagemaker_hf_inference.aws.account import Account
-from sagemaker_hf_inference.aws.endpoints import alarms, existing, policies
-from sagemaker_hf_inference.aws.endpoints.delete import remove_version
-from sagemaker_hf_inference.aws.endpoints.plan import Plan
-from sagemaker_hf_inference.aws.fields import Fields, as_request
+from sagemaker_hf_inference.aws import logs
+from sagemaker_hf_inference.aws.account import Account, CallError
+from sagemaker_hf_inference.aws.api import VARIANT, Fields, as_request
+from sagemaker_hf_inference.aws.artifacts import is_multi_model
+from sagemaker_hf_inference.aws.endpoints import alarms
+from sagemaker_hf_inference.aws.endpoints.change_set import ChangeSet
+from sagemaker_hf_inference.aws.endpoints.existing import instance_count, when_idle
+from sagemaker_hf_inference.aws.endpoints.hosting import WAKE
+from sagemaker_hf_inference.aws.endpoints.scaling import Target
+from sagemaker_hf_inference.aws.model import Model, remove_model
+from sagemaker_hf_inference.aws.options import EndpointOptions
 from sagemaker_hf_inference.aws.undo import Undo, undone_on_failure
+from sagemaker_hf_inference.aws.version import OWNER_TAG, Version, is_ours
 from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
+
+_Arguments = ParamSpec("_Arguments")
 
 _KEEP_INSTANCE_COUNT = {
     "RetainAllVariantProperties": True,
@@ -24,115 +35,161 @@ _KEEP_INSTANCE_COUNT = {
 }
 
 
-class Rollout:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._before = plan.before.description
-        self._account = plan.version.account
-        self._name = plan.version.owner
-        self._version = plan.version.name
+def _with_arguments_of(options_type: Callable[_Arguments, EndpointOptions]) -> Callable[_Arguments, None]:
+    """Make `deploy`, whose arguments are the options' fields, also for a type checker and for `help`."""
+
+    def deploy(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        """Create the endpoint `name`, or update it in place, and wait until it serves. Raises AwsError if it does not.
+
+        The arguments are the flags of `sagemaker-hf deploy`; see docs/endpoints.md.
+        An update keeps all that it is not given, the model included, and first prints what it changes.
+        """
+        options = options_type(*arguments, **keywords)
+        with tempfile.TemporaryDirectory() as scratch:
+            changes = ChangeSet(Version(options, scratch), options)
+            if changes.before:
+                print(*changes.lines(), sep="\n", flush=True)
+            _Rollout(changes).run()
+        if not options.dry_run:
+            print(_next_steps(changes, options.name + (f" --region {options.region}" if options.region else "")))
+
+    vars(deploy)["__signature__"] = inspect.signature(options_type)
+    return deploy
+
+
+deploy = _with_arguments_of(EndpointOptions)
+
+
+def _next_steps(changes: ChangeSet, which: str) -> str:
+    target = " --target-model NAME.tar.gz" if is_multi_model(changes.model.container) else ""
+    call = f"`sagemaker-hf invoke --endpoint {which}{target} TEXT`"
+    if "AsyncInferenceConfig" in changes.config:
+        call = "boto3's invoke_endpoint_async"
+    end = f" It bills until `sagemaker-hf delete {which}`." if changes.before.is_ours else ""
+    return f"{changes.version.owner} is in service. Call it with {call}.{end}"
+
+
+def delete(name: str, *, region: str | None = None) -> None:
+    """Delete an endpoint that `deploy` made, with its configuration, model, upload, autoscaling and alarms."""
+    account = Account(region)
+    if not (endpoint := when_idle(account, name)):
+        raise AwsError(f"There is no endpoint {name} in {account.region}. Check the name and --region.")
+    if account.tags_of(endpoint["EndpointArn"]).get(OWNER_TAG) != name:
+        raise AwsError(f"`deploy` did not make {name}, so it stays. To delete it, use `aws sagemaker delete-endpoint`.")
+    for variant in endpoint.get(VARIANT, []):
+        Target(account, name, variant["VariantName"]).remove()
+    account.call("sagemaker", "delete_endpoint", EndpointName=name)
+    try:
+        alarms.remove(account, alarms.all_names(name))
+    except CallError as error:  # with the endpoint gone, a second `delete` could not remove the rest
+        logger.warning("Any alarms whose names start with %s stay. %s", alarms.name_of(name, ""), error)
+    _remove_version(account, name, endpoint["EndpointConfigName"])
+
+
+def _remove_version(account: Account, endpoint: str, name: str, successor: Model | None = None) -> None:
+    """Delete a configuration of ours, with its model, but nothing that the model's `successor` uses."""
+    config = account.describe("EndpointConfig", name)
+    if config and is_ours(endpoint, name, account.tags_of(config["EndpointConfigArn"])):
+        for variant in config[VARIANT]:
+            remove_model(account, endpoint, variant["ModelName"], successor)
+        account.call("sagemaker", "delete_endpoint_config", EndpointConfigName=name)
+
+
+class _Rollout:
+    def __init__(self, changes: ChangeSet) -> None:
+        self._changes, self._before, self._account = changes, changes.before, changes.version.account
+        self._name, self._new = changes.version.owner, changes.version.name
+        self._old = changes.before.description.get("EndpointConfigName", "")
         self._started: datetime | None = None  # once SageMaker has accepted the change, by its clock
 
     def run(self) -> None:
-        plan = self._plan
+        changes, before = self._changes, self._before
         with undone_on_failure() as undo:
             self._create_version(undo)
-            if self._before:
-                self._change_tags(undo)
+            old, new = before.resources["Endpoint"].get("Tags", {}), changes.endpoint["Tags"]
+            if before and old != new:
+                undo.add(f"put back the tags of {self._name}", partial(self._change_tags, new, old))
+                self._change_tags(old, new)
             # SageMaker refuses another instance type under autoscaling. Any other update leaves it in place.
-            meanwhile = None if plan.changes_instance_type else plan.scaling_before
-            plan.target.change(undo, plan.scaling_before, meanwhile)
+            meanwhile = None if changes.changes_instance_type else before.scaling
+            before.target.change(undo, before.scaling, meanwhile)
             self._switch(undo)
-            if plan.smoke_test and (reason := plan.smoke_test.run()):
+            if changes.smoke_test and (reason := changes.smoke_test.run()):
                 raise self._failure(f"{self._name} failed its test request: {reason}")
-            plan.target.change(undo, meanwhile, plan.scaling)
-        if self._before:
-            self._remove_what_it_replaced()
+            before.target.change(undo, meanwhile, changes.scaling)
+        try:
+            if before.scaling and WAKE in before.scaling.policies.keys() - getattr(changes.scaling, "policies", ()):
+                alarms.remove(self._account, [alarms.name_of(self._name, "wake")])
+            if before:
+                _remove_version(self._account, self._name, self._old, changes.model)
+        except AwsError as error:
+            logger.warning("The update is done, but the version before it was not removed. %s", error)
 
     def _create_version(self, undo: Undo) -> None:
-        plan, account = self._plan, self._account
-        alarms.put(account, undo, self._name, plan.alarms, plan.endpoint["Tags"])
-        plan.model.create(undo, plan.config.get("KmsKeyId"))
-        if plan.smoke_test:
-            plan.smoke_test.prepare(undo, plan.config.get("KmsKeyId"))
-        delete = partial(account.remove, "sagemaker", "delete_endpoint_config", EndpointConfigName=self._version)
-        undo.add_removal(f"the configuration {self._version}", delete)
-        account.call_on_new("sagemaker", "create_endpoint_config", **plan.config_request)
+        changes, account, key = self._changes, self._account, self._changes.config.get("KmsKeyId")
+        alarms.put(account, undo, self._name, changes.alarms, changes.endpoint["Tags"])
+        changes.model.create(undo, key)
+        if (test := changes.smoke_test) and test.uri:
+            changes.version.upload(undo, test.file, test.uri, key)
+        delete = partial(account.remove, "sagemaker", "delete_endpoint_config", EndpointConfigName=self._new)
+        undo.add_removal(f"the configuration {self._new}", delete)
+        account.call_on_new("sagemaker", "create_endpoint_config", **changes.config_request)
 
-    def _change_tags(self, undo: Undo) -> None:
-        old, new = self._plan.before.resources["Endpoint"]["Tags"], self._plan.endpoint["Tags"]
-        change = partial(_change_tags, self._account, self._before["EndpointArn"])
-        if old != new:
-            undo.add(f"put back the tags of {self._name}", partial(change, new, old))
-            change(old, new)
+    def _change_tags(self, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+        arn = self._before.description["EndpointArn"]
+        if gone := sorted(old.keys() - new.keys()):
+            self._account.call("sagemaker", "delete_tags", ResourceArn=arn, TagKeys=gone)
+        if changed := {key: value for key, value in new.items() if old.get(key) != value}:
+            self._account.call("sagemaker", "add_tags", **as_request({"ResourceArn": arn, "Tags": changed}))
 
     def _switch(self, undo: Undo) -> None:
         if self._before:
-            undo.add(f"return {self._name} to its configuration {self._before['EndpointConfigName']}", self._roll_back)
+            undo.add(f"return {self._name} to its configuration {self._old}", self._roll_back)
         else:
             undo.add(f"delete the endpoint {self._name}", self._delete)
-        operation = "update_endpoint" if self._before else "create_endpoint"
-        reply = self._account.call_on_new("sagemaker", operation, **self._plan.endpoint_request)
+        request = self._changes.endpoint_request(is_update=bool(self._before))
+        reply = self._account.call_on_new("sagemaker", f"{'update' if self._before else 'create'}_endpoint", **request)
         if self._account.dry_run:
             return
         date = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date")
         self._started = parsedate_to_datetime(date) if date else datetime.now(timezone.utc).replace(microsecond=0)
         after = self._settled()
-        if not _serves(after, self._version):  # a failed update ends InService too, on the configuration that it had
-            reason = after.get("FailureReason", "SageMaker gave no reason")
-            raise self._failure(f"{self._name} did not come up: {reason}")
+        if not _serves(after, self._new):  # a failed update ends InService too, on the configuration that it had
+            raise self._failure(f"{self._name} did not come up: {after.get('FailureReason', 'no reason was given')}")
 
-    def _settled(self) -> Fields:
-        return existing.settled(
-            self._account, self._name, lambda now: bool(self._started) and _is_same(now, self._before)
-        )
+    def _settled(self, since: Fields | None = None) -> Fields:
+        """The endpoint once it is idle, and no longer as it was `since`, which by default is before our change."""
+        stale = since or (self._before.description if self._started else None)
+        return self._account.wait("Endpoint", self._name, lambda now: stale is not None and _is_same(now, stale))
 
     def _failure(self, message: str) -> AwsError:
-        group, prefix = container_logs.endpoint_group(self._name), f"{self._plan.target.variant}/"
-        return AwsError(f"{message}\n{container_logs.last_lines(self._account, group, prefix, self._started)}")
+        group, prefix = logs.ENDPOINTS + self._name, f"{self._before.target.variant}/"
+        return AwsError(f"{message}\n{logs.last_lines(self._account, group, prefix, self._started)}")
 
     def _delete(self) -> None:
-        if self._settled().get("EndpointConfigName") == self._version:  # else someone was quicker to the name
+        if self._settled().get("EndpointConfigName") == self._new:  # else someone was quicker to the name
             self._account.call("sagemaker", "delete_endpoint", EndpointName=self._name)
 
     def _roll_back(self) -> None:
-        account, before = self._account, self._plan.before
-        old = self._before["EndpointConfigName"]
-        failed = self._settled()
+        before, failed = self._before, self._settled()
         if failed.get("EndpointStatus") == "UpdateRollbackFailed":
             raise AwsError("SageMaker's own rollback failed.")
-        if failed.get("EndpointConfigName") != self._version:
+        if failed.get("EndpointConfigName") != self._new:
             return
-        print(f"Returning {self._name} to {old}", file=sys.stderr)
+        print(f"Returning {self._name} to {self._old}", file=sys.stderr)
+        update = partial(self._account.call, "sagemaker", EndpointName=self._name)
         # The old configuration has the number of instances that it started with, which may be far too few by now.
         is_resized = before.instances != before.variant.get("InitialInstanceCount", 0)
-        retained = _KEEP_INSTANCE_COUNT if is_resized else {}
         # With no canary and no alarms: those would slow the way back, or block it as they fire.
-        account.call("sagemaker", "update_endpoint", EndpointName=self._name, EndpointConfigName=old, **retained)
-        back = existing.settled(account, self._name, partial(_is_same, failed))
-        if not _serves(back, old):
+        update("update_endpoint", EndpointConfigName=self._old, **_KEEP_INSTANCE_COUNT if is_resized else {})
+        if not _serves(back := self._settled(failed), self._old):
             raise AwsError(back.get("FailureReason", "SageMaker gave no reason."))
-        if self._before.get("LastDeploymentConfig") not in (None, back.get("LastDeploymentConfig")):
+        if before.description.get("LastDeploymentConfig") not in (None, back.get("LastDeploymentConfig")):
             logger.warning("The rollback reset the canary and alarms of %s. Give them in the next update", self._name)
-        if existing.instance_count(back) != before.instances and not self._plan.target.read():
-            count = {"VariantName": self._plan.target.variant, "DesiredInstanceCount": before.instances}
-            account.call(
-                "sagemaker",
-                "update_endpoint_weights_and_capacities",
-                EndpointName=self._name,
-                DesiredWeightsAndCapacities=[count],
-            )
-            existing.settled(account, self._name, partial(_is_same, back))
-
-    def _remove_what_it_replaced(self) -> None:
-        plan = self._plan
-        old = self._before["EndpointConfigName"]
-        try:
-            if policies.has_wake_policy(plan.scaling_before) and not policies.has_wake_policy(plan.scaling):
-                alarms.remove(self._account, [alarms.name_of(self._name, "wake")])
-            remove_version(self._account, self._name, old, plan.model)
-        except AwsError as error:
-            logger.warning("The update is done, but the version before it was not removed. %s", error)
+        if instance_count(back) != before.instances and not before.target.registration():
+            count = {"VariantName": before.target.variant, "DesiredInstanceCount": before.instances}
+            update("update_endpoint_weights_and_capacities", DesiredWeightsAndCapacities=[count])
+            self._settled(back)
 
 
 def _serves(endpoint: Fields, config: str) -> bool:
@@ -142,10 +199,3 @@ def _serves(endpoint: Fields, config: str) -> bool:
 def _is_same(one: Fields, other: Fields) -> bool:
     """Whether two descriptions are of the same moment in an endpoint's life."""
     return all(one.get(key) == other.get(key) for key in ("LastModifiedTime", "EndpointConfigName", "FailureReason"))
-
-
-def _change_tags(account: Account, arn: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    if gone := sorted(old.keys() - new.keys()):
-        account.call("sagemaker", "delete_tags", ResourceArn=arn, TagKeys=gone)
-    if changed := {key: value for key, value in new.items() if old.get(key) != value}:
-        account.call("sagemaker", "add_tags", ResourceArn=arn, **as_request({"Tags": changed}))

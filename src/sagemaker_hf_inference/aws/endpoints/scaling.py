@@ -3,14 +3,14 @@
 import json
 import re
 import sys
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from zoneinfo import ZoneInfo
 
-from sagemaker_hf_inference.aws import api
 from sagemaker_hf_inference.aws.account import Account
+from sagemaker_hf_inference.aws.api import Fields, accepted_by, given
 from sagemaker_hf_inference.aws.endpoints import alarms
-from sagemaker_hf_inference.aws.fields import Fields, given
 from sagemaker_hf_inference.aws.undo import Undo
 
 _SERVICE = "application-autoscaling"
@@ -32,63 +32,63 @@ class Scaling:
     policies: dict[str, Fields] = field(default_factory=dict)
     triggers: dict[str, list[Trigger]] = field(default_factory=dict)  # by policy
     suspended: dict[str, bool] = field(default_factory=dict)
-    arn: str | None = field(default=None, compare=False)  # of the scalable target, once it is registered
-    # Read only where they are at stake, as that takes more permissions.
     schedules: dict[str, Fields] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Target:
     """A variant as a scalable target of Application Auto Scaling."""
 
-    account: Account
-    endpoint: str
-    variant: str
+    def __init__(self, account: Account, endpoint: str, variant: str) -> None:
+        self.variant, self._account, self._endpoint = variant, account, endpoint
+        self._id = f"endpoint/{endpoint}/variant/{variant}"
+        self._kind = {"ServiceNamespace": "sagemaker", "ScalableDimension": "sagemaker:variant:DesiredInstanceCount"}
+        self._where = self._kind | {"ResourceId": self._id}
 
-    @property
-    def _where(self) -> Fields:
-        return {
-            "ServiceNamespace": "sagemaker",
-            "ResourceId": f"endpoint/{self.endpoint}/variant/{self.variant}",
-            "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
-        }
+    def registration(self) -> Fields | None:
+        which = self._kind | {"ResourceIds": [self._id]}
+        return next(self._account.find_all(_SERVICE, "describe_scalable_targets", "ScalableTargets", **which), None)
+
+    def policies(self) -> Iterator[Fields]:
+        return self._account.find_all(_SERVICE, "describe_scaling_policies", "ScalingPolicies", **self._where)
 
     def read(self) -> Scaling | None:
-        """The autoscaling in force, if any, less its scheduled actions and tags."""
-        if not (target := self._registration()):
+        """All that deregistering would delete."""
+        if not (target := self.registration()):
             return None
-        policies, triggers = {}, {}
-        for policy in self.account.find_all(_SERVICE, "describe_scaling_policies", "ScalingPolicies", **self._where):
-            policies[policy["PolicyName"]] = self._own_fields("PutScalingPolicy", policy)
-            if policy["PolicyType"] == "StepScaling":  # a tracking policy brings its own alarms
-                triggers[policy["PolicyName"]] = self._triggers_of(policy)
-        bounds, suspended = (target["MinCapacity"], target["MaxCapacity"]), target.get("SuspendedState", {})
-        return Scaling(*bounds, policies, triggers, suspended, target.get("ScalableTargetARN"))
-
-    def with_schedules_and_tags(self, scaling: Scaling) -> Scaling:
-        """Add the rest of what deregistering deletes to what `read` gave."""
-        return replace(scaling, schedules=self._schedules(), tags=self._tags(scaling.arn))
+        account, policies, arn = self._account, list(self.policies()), target.get("ScalableTargetARN")
+        schedules = account.find_all(_SERVICE, "describe_scheduled_actions", "ScheduledActions", **self._where)
+        tags = account.find(_SERVICE, "list_tags_for_resource", ResourceARN=arn).get("Tags", {}) if arn else {}
+        return Scaling(
+            target["MinCapacity"],
+            target["MaxCapacity"],
+            {one["PolicyName"]: self._own_fields("PutScalingPolicy", one) for one in policies},
+            # A tracking policy brings its own alarms.
+            {one["PolicyName"]: self._triggers_of(one) for one in policies if one["PolicyType"] == "StepScaling"},
+            target.get("SuspendedState", {}),
+            {one["ScheduledActionName"]: self._own_fields("PutScheduledAction", one) for one in schedules},
+            {key: value for key, value in tags.items() if not key.startswith("aws:")},
+        )
 
     def change(self, undo: Undo, before: Scaling | None, after: Scaling | None) -> None:
         if before == after:
             return
-        if before and not after and not self.account.dry_run:
+        if before and not after and not self._account.dry_run:
             shown = json.dumps(asdict(before), default=str)
             print(f"Taking the autoscaling off. Should this command be killed, it was: {shown}", file=sys.stderr)
-        undo.add(f"put the autoscaling of {self.endpoint} back as it was", lambda: self._apply(self.read(), before))
+        undo.add(f"put the autoscaling of {self._endpoint} back as it was", lambda: self._apply(self.read(), before))
         self._apply(before, after)
 
     def remove(self) -> None:
         """Deregister, which deletes the policies and the scheduled actions."""
-        if self._registration():
-            self.account.remove(_SERVICE, "deregister_scalable_target", **self._where)
+        if self.registration():
+            self._account.remove(_SERVICE, "deregister_scalable_target", **self._where)
 
     def _apply(self, now: Scaling | None, wanted: Scaling | None) -> None:
         if not wanted:
             self.remove()
             return
-        account, where = self.account, self._where
+        account, where = self._account, self._where
         if not now or (now.min_instances, now.max_instances) != (wanted.min_instances, wanted.max_instances):
             bounds = {"MinCapacity": wanted.min_instances, "MaxCapacity": wanted.max_instances}
             more = {} if now else given(SuspendedState=wanted.suspended, Tags=wanted.tags)
@@ -108,36 +108,19 @@ class Target:
 
     def _connect(self, trigger: Trigger, policy: str, arn: str) -> None:
         """Make an alarm run the policy, whose ARN is new each time that it is created."""
-        name = trigger.alarm["AlarmName"]
-        alarm = alarms.definitions(self.account, [name]).get(name, trigger.alarm)
-        ending = f"{self._where['ResourceId']}:policyName/{policy}"
-        lists = {
-            key: [*(one for one in alarm.get(key, []) if not one.endswith(ending)), arn] for key in trigger.actions
-        }
-        self.account.call("cloudwatch", "put_metric_alarm", **alarm | lists)
-
-    def _registration(self) -> Fields | None:
-        where = self._where
-        where["ResourceIds"] = [where.pop("ResourceId")]
-        return next(self.account.find_all(_SERVICE, "describe_scalable_targets", "ScalableTargets", **where), None)
+        name, ending = trigger.alarm["AlarmName"], f"{self._id}:policyName/{policy}"
+        alarm = dict(alarms.definitions(self._account, [name]).get(name, trigger.alarm))
+        for key in trigger.actions:
+            alarm[key] = [*(one for one in alarm.get(key, []) if not one.endswith(ending)), arn]
+        self._account.call("cloudwatch", "put_metric_alarm", **alarm)
 
     def _triggers_of(self, policy: Fields) -> list[Trigger]:
-        found = alarms.definitions(self.account, [alarm["AlarmName"] for alarm in policy.get("Alarms", [])])
-        return [
-            Trigger(alarm, tuple(key for key in _ACTIONS if policy["PolicyARN"] in alarm.get(key, [])))
-            for alarm in found.values()
-        ]
-
-    def _schedules(self) -> dict[str, Fields]:
-        found = self.account.find_all(_SERVICE, "describe_scheduled_actions", "ScheduledActions", **self._where)
-        return {one["ScheduledActionName"]: self._own_fields("PutScheduledAction", one) for one in found}
-
-    def _tags(self, arn: str | None) -> dict[str, str]:
-        tags = self.account.find(_SERVICE, "list_tags_for_resource", ResourceARN=arn).get("Tags", {}) if arn else {}
-        return {key: value for key, value in tags.items() if not key.startswith("aws:")}
+        found = alarms.definitions(self._account, [alarm["AlarmName"] for alarm in policy.get("Alarms", [])]).values()
+        arn = policy["PolicyARN"]
+        return [Trigger(alarm, tuple(key for key in _ACTIONS if arn in alarm.get(key, []))) for alarm in found]
 
     def _own_fields(self, operation: str, description: Fields) -> Fields:
-        fields = api.accepted_by(_SERVICE, operation, description)
+        fields = accepted_by(_SERVICE, operation, description)
         return {name: value for name, value in fields.items() if value and name not in self._where}
 
 

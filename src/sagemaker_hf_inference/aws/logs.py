@@ -4,14 +4,12 @@ import re
 import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
-from functools import partial
 
-from sagemaker_hf_inference.aws.account import Account, CallError, pause
-from sagemaker_hf_inference.aws.fields import Fields, given
-from sagemaker_hf_inference.aws.polling import with_retries
+from sagemaker_hf_inference.aws.account import Account, CallError, patiently, polls
+from sagemaker_hf_inference.aws.api import Fields, given
 from sagemaker_hf_inference.core.errors import AwsError
 
-JOBS = "/aws/sagemaker/TransformJobs"
+JOBS, ENDPOINTS = "/aws/sagemaker/TransformJobs", "/aws/sagemaker/Endpoints/"  # an endpoint has a group of its own
 
 _LAST_LINES, _MAX_PAGES = 30, 10
 _DEFAULT_MINUTES = 60
@@ -19,24 +17,17 @@ _LATE_MILLISECONDS = 120_000  # instances send their lines in batches, and so ou
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a log may hold what a caller sent
 
 
-def endpoint_group(name: str) -> str:
-    return f"/aws/sagemaker/Endpoints/{name}"
-
-
 def last_lines(account: Account, group: str, prefix: str, since: datetime | None = None) -> str:
     """The end of the newest log among the instances started `since`, and of SageMaker's own log of its requests.
 
     Streams are chosen by when they were made. By their last event, which can lag an hour, an old instance would win.
     """
-    start = since.timestamp() * 1000 if since else 0
+    start, ends = since.timestamp() * 1000 if since else 0, []
     try:
-        streams = account.find_all(
-            "logs", "describe_log_streams", "logStreams", logGroupName=group, logStreamNamePrefix=prefix
-        )
+        where = {"logGroupName": group, "logStreamNamePrefix": prefix}
+        streams = account.find_all("logs", "describe_log_streams", "logStreams", **where)
         new = sorted((one["creationTime"], one["logStreamName"]) for one in streams if one["creationTime"] >= start)
-        newest = {name.endswith("/data-log"): name for _, name in new}
-        ends = []
-        for stream in newest.values():
+        for stream in {name.endswith("/data-log"): name for _, name in new}.values():
             ends += [f"The last lines of {group} {stream}:", *_end_of(account, group, stream)]
     except CallError as error:
         return f"Its log, {group}, cannot be read. {error}"
@@ -62,37 +53,28 @@ def lines(account: Account, name: str, minutes: float | None, *, follow: bool) -
     minutes = minutes or (None if where["logGroupName"] == JOBS else _DEFAULT_MINUTES)
     start = max(0, int((time.time() - 60 * minutes) * 1000)) if minutes else 0
     seen: dict[str, int] = {}
-    events = _events(account, where, start)
-    while True:
-        for event in events:
+
+    def events() -> Iterator[Fields]:
+        return account.find_all("logs", "filter_log_events", "events", startTime=start, **where)
+
+    for number in polls(None if follow else 1):
+        for event in patiently(lambda: list(events()), name) if number else events():
             if event["eventId"] not in seen:
                 seen[event["eventId"]] = event["timestamp"]
                 when = datetime.fromtimestamp(event["timestamp"] / 1000, timezone.utc)
                 instance = event["logStreamName"].partition("/")[2] or event["logStreamName"]
                 yield f"{when:%Y-%m-%dT%H:%M:%SZ} {instance} {printable(event['message'])}"
-        if not follow:
-            return
         start = max(start, max(seen.values(), default=0) - _LATE_MILLISECONDS)
         seen = {event: when for event, when in seen.items() if when >= start}
-        pause()
-        events = iter(with_retries(partial(_all_events, account, where, start), name))
-
-
-def _events(account: Account, where: Fields, start: int) -> Iterator[Fields]:
-    return account.find_all("logs", "filter_log_events", "events", startTime=start, **where)
-
-
-def _all_events(account: Account, where: Fields, start: int) -> list[Fields]:
-    return list(_events(account, where, start))
 
 
 def _place_of(account: Account, name: str) -> Fields:
     """The log group and streams for a name. A log outlasts its endpoint, and one that is starting has none yet."""
-    of_endpoint = {"logGroupName": endpoint_group(name)}
+    of_endpoint = {"logGroupName": ENDPOINTS + name}
     for where in (of_endpoint, {"logGroupName": JOBS, "logStreamNamePrefix": f"{name}/"}):
         if account.find("logs", "describe_log_streams", limit=1, **where).get("logStreams"):
             return where
-    if account.find("sagemaker", "describe_endpoint", EndpointName=name):
+    if account.describe("Endpoint", name):
         return of_endpoint
     raise AwsError(f"No endpoint or batch job {name} has a log in {account.region}. Check the name and --region.")
 

@@ -1,0 +1,108 @@
+"""`sagemaker-hf invoke` and `bench`, which send requests."""
+
+import json
+import sys
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.codecs.media_types import content_type_of_file
+from sagemaker_hf_inference.codecs.text import decode_text, split_lines
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import refusal
+from sagemaker_hf_inference.tools import client
+
+_File = Annotated[
+    Path | None,
+    Option("--file", "-f", exists=True, dir_okay=False, help="The body. For bench, a text file has one on each line."),
+]
+
+
+@common.with_settings(*common.MODEL_SETTINGS)
+def invoke(
+    target: Annotated[str, Argument(metavar="MODEL_OR_URL", help="A model, a server's URL, or an endpoint's name.")],
+    body: Annotated[str | None, Argument(help="JSON, or a plain text. Without it or --file, standard input.")] = None,
+    file: _File = None,
+    content_type: Annotated[str | None, Option(show_default="by the file's ending, or the body")] = None,
+    accept: Annotated[str, Option(help="The type of the answer.", show_default="application/json")] = "*/*",
+    endpoint: Annotated[bool, Option("--endpoint", help="Call the SageMaker endpoint of that name.")] = False,
+    target_model: Annotated[str | None, Option(help="On a multi-model endpoint, such as one.tar.gz.")] = None,
+    region: common.Region = None,
+    **flags: Any,
+) -> None:
+    """Send one request and print its answer. A model needs no server running."""
+    settings = common.start(**flags)
+    if target_model and not endpoint:
+        raise StartupError("--target-model is for a SageMaker endpoint. Add --endpoint, or leave it out.")
+    data = _read(body, file)
+    content_type, accept = content_type or content_type_of_file(file, data), accept or "*/*"
+    headers = {"content-type": content_type, "accept": accept}
+    if endpoint:
+        from sagemaker_hf_inference.aws.account import Account
+        from sagemaker_hf_inference.aws.endpoints import invocation
+
+        client.write_out(invocation.invoke(Account(region), target, data, content_type, accept, target_model))
+    elif target.startswith(("http://", "https://")):
+        client.invoke_server(target, data, headers | client.key_header(settings))
+    else:
+        client.invoke_model(target, data, headers, settings)
+    if sys.stdout.isatty():
+        print()
+
+
+def _read(body: str | None, file: Path | None) -> bytes:
+    if body is not None and file:
+        raise StartupError("Give the request as an argument or with --file, not both.")
+    if file:
+        return file.read_bytes()
+    if body not in (None, "-"):
+        return str(body).encode(errors="surrogateescape")
+    if sys.stdin.isatty():
+        raise StartupError("""There is no request. Add one, such as '{"inputs": "some text"}', or use --file.""")
+    return sys.stdin.buffer.read()
+
+
+def bench(
+    url: Annotated[str, Argument(help="A running server, such as http://127.0.0.1:8080.", show_default=False)],
+    body: Annotated[str, Argument(help="JSON, or a plain text.")] = "The parcel came a day early, well packed.",
+    file: _File = None,
+    clients: Annotated[list[int], Option(min=1, help="Callers at once. May be repeated.")] = [1, 32],  # noqa: B006
+    requests: Annotated[int, Option(min=1, help="How many to send, for each number of clients.")] = 200,
+) -> None:
+    """Measure the latency and throughput of a running server."""
+    import uvloop
+
+    from sagemaker_hf_inference.tools.bench import measure, measure_with_tokens
+
+    target, (bodies, content_type) = client.invocations_url(url), _bodies(body, file)
+    headers = {"Content-Type": content_type, **client.key_header(common.start())}
+    for first in uvloop.run(measure(target, bodies[:1], headers, 1)).failures:
+        raise refusal(first.status, first.body) if first.status else client.no_answer(url, first.body.decode())
+
+    print(f"{'Clients':>7}{'Requests/s':>12}{'Median ms':>11}{'p95 ms':>9}{'p99 ms':>9}{'Failed':>8}")
+    failures, token_rows = [], []
+    for count in clients:
+        result, tokens = uvloop.run(measure_with_tokens(target, list(islice(cycle(bodies), requests)), headers, count))
+        median, p95, p99 = map(result.milliseconds, (50, 95, 99))
+        print(f"{count:>7}{result.per_second:>12.1f}{median:>11.1f}{p95:>9.1f}{p99:>9.1f}{len(result.failures):>8}")
+        failures += result.failures
+        if tokens:
+            token_rows.append("{:>7}{:>13.1f}{:>14.1f}{:>16.1f}{:>12.1f}".format(count, *tokens))
+    if token_rows:
+        print(f"\n{'Clients':>7}{'Tokens in/s':>13}{'Tokens out/s':>14}{'First token ms':>16}{'Between ms':>12}")
+        print(*token_rows, sep="\n")
+    for first in failures:
+        raise StartupError(f"{len(failures)} requests failed. The first: {refusal(first.status, first.body)}")
+
+
+def _bodies(body: str, file: Path | None) -> tuple[list[bytes], str]:
+    if file and file.suffix.lower() not in ("", ".txt", ".tsv", ".jsonl", ".ndjson"):
+        return [file.read_bytes()], content_type_of_file(file, b"")
+    lines = split_lines(decode_text(file.read_bytes())) if file else [body]
+    texts = [line if line.lstrip().startswith("{") else json.dumps({"inputs": line}) for line in lines if line.strip()]
+    if not texts:
+        raise StartupError(f"{file or 'The request'} is empty. Give a text or a JSON request, or one on each line.")
+    return [text.encode() for text in texts], "application/json"

@@ -1,0 +1,126 @@
+"""`sagemaker-hf deploy`, `delete`, `status`, `logs` and `transform`. The last also scores a local file."""
+
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from sagemaker_hf_inference.aws.options import EndpointOptions, JobOptions
+from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.settings import flag_name, warn_of_unknown_variables
+
+_Name = Annotated[str, Argument(help="Of an endpoint or a batch job.")]
+
+_IGNORED_LOCALLY = ("--content-type", "--instances", "--bucket", "--server", "--name", "--region")
+
+
+@common.with_flags(fields(EndpointOptions))
+def deploy(
+    name: Annotated[str, Option(help="Of the endpoint. One that exists is updated in place.")],
+    model: Annotated[str | None, Argument(help=f"{common.MODEL_HELP} An update without it keeps the model.")] = None,
+    **flags: Any,
+) -> None:
+    """Upload a model, create or update its SageMaker endpoint, and wait for it. A failure is taken back.
+
+    A new endpoint needs MODEL, --role, --image, and --instance-type or --serverless, and gets the defaults shown.
+
+    An update needs only --name. It keeps all that you leave out, and prints what it changes; --unset removes.
+    """
+    from sagemaker_hf_inference.aws.endpoints import rollout
+
+    common.start()
+    rollout.deploy(model, name=name, **_as_options(flags))
+    if flags["dry_run"]:
+        print("Nothing was done. To deploy, leave out --dry-run.", file=sys.stderr)
+
+
+def _as_options(flags: dict[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in flags.items() if value is not None}
+    for name, flag in {"env": "--env", "tags": "--tag"}.items():
+        if any("=" not in pair[1:] for pair in options.get(name, ())):
+            raise StartupError(f"Each {flag} must have the form NAME=VALUE.")
+        options[name] = dict(pair.split("=", 1) for pair in options.get(name, ()))
+    warn_of_unknown_variables(options["env"])
+    return options
+
+
+def delete(name: Annotated[str, Argument(help="Of the endpoint.")], region: common.Region = None) -> None:
+    """Delete an endpoint that `deploy` made, with all else that it made for it."""
+    from sagemaker_hf_inference.aws.endpoints import rollout
+
+    common.start()
+    rollout.delete(name, region=region)
+    print(f"Deleted {name}.")
+
+
+def status(name: _Name, region: common.Region = None) -> None:
+    """Show the state and settings of a SageMaker endpoint or batch job. Exits with 1 if it has failed."""
+    from sagemaker_hf_inference.aws.account import Account
+    from sagemaker_hf_inference.aws.status import FAILED, read
+
+    common.start()
+    state, facts = read(Account(region), name)
+    rows = [(title, value) for title, value in [("Status", state), *facts] if value]
+    width = max(len(title) for title, _ in rows)
+    print(*(f"{title:{width}}  {value}" for title, value in rows), sep="\n")
+    if state in FAILED:
+        sys.exit(1)
+
+
+def logs(
+    name: _Name,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing new lines until stopped.")] = False,
+    since: Annotated[float | None, Option(min=1, help="Minutes back.", show_default="60; all of a job")] = None,
+    region: common.Region = None,
+) -> None:
+    """Print the containers' log of a SageMaker endpoint or batch job, from CloudWatch."""
+    from sagemaker_hf_inference.aws.account import Account
+    from sagemaker_hf_inference.aws.logs import lines
+
+    common.start()
+    line = None
+    for line in lines(Account(region), name, since, follow=follow):
+        print(line, flush=True)
+    if line is None:
+        print(f"{name} logged nothing in that time. Look further back with --since.", file=sys.stderr)
+
+
+@common.with_flags(fields(JobOptions))
+def transform(
+    model: common.Model,
+    source: Annotated[str, Argument(metavar="INPUT", help="CSV, JSON Lines, .xlsx, Parquet, text or an s3:// prefix.")],
+    output: Annotated[str, Option(help="A file, or an s3:// prefix.", show_default="standard output")] = "",
+    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
+    with_columns: Annotated[bool, Option("--with-columns/--no-columns", help="Give a script the whole row.")] = True,
+    resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
+    **flags: Any,
+) -> None:
+    """Predict for every row of a file: here for a local one, and as a SageMaker batch job for s3://."""
+    settings = common.start(**{name: flags[name] for name in (*common.MODEL_SETTINGS, "batch_hooks", "csv_column")})
+    if source.startswith("s3://"):
+        from sagemaker_hf_inference.aws import batch_job
+
+        if sheet or not with_columns or resume:
+            raise StartupError("--sheet, --no-columns and --resume are for a local file. Leave them out of a job.")
+        if not (flags["role"] and flags["image"] and flags["instance_type"] and output.startswith("s3://")):
+            raise StartupError("A SageMaker job needs --role, --image, --instance-type and an s3:// --output.")
+        batch_job.transform(JobOptions(model, source=source, output=output, **_as_options(flags)))
+        if not flags["dry_run"]:
+            print(f"Done. Each file's answers are under {output}, in JSON Lines, as its name with .out added.")
+        return
+    from sagemaker_hf_inference.codecs.tables import Reading
+    from sagemaker_hf_inference.tools.scoring import score_file
+
+    for_a_job = [flag_name(one) for one in fields(JobOptions) if flags.get(one.name) and one.metadata["flag"].panel]
+    if set(for_a_job).difference(_IGNORED_LOCALLY) or output.startswith("s3://"):
+        raise StartupError(
+            "A local file is scored here. Leave out SageMaker's flags, set any variables in the shell and give "
+            "a local --output. For a SageMaker job, upload the file and give its s3:// URI."
+        )
+    for flag in for_a_job:
+        print(f"{flag} is only for a SageMaker job, and is ignored.", file=sys.stderr)
+    reading = Reading(flags["encoding"], sheet, with_columns)
+    score_file(model, Path(source), Path(output) if output else None, settings, reading, resumes=resume)
