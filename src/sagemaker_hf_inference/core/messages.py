@@ -139,7 +139,6 @@ class ModelFacts(msgspec.Struct):
     engine_note: str | None = None  # why that is not the engine that the model was given
     max_tokens: int | None = None  # that it reads at once
     labels: int | None = None
-    is_multi_label: bool = False
     activation: str | None = None  # sigmoid or softmax, whichever makes a classifier's logits scores from 0 to 1
     has_tokenizer: bool = False
     has_chat_template: bool = False

@@ -86,7 +86,6 @@ def facts_of(task: Task) -> ModelFacts:
     if task.name and (config := _config_of(task)) is not None:
         is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         facts.labels = config.num_labels if is_classifier else None
-        facts.is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
         facts.activation = score_function(config.num_labels, config.problem_type) if is_classifier else None
         facts.needs_prefix = any("prefix" in one for one in _settings_by_task(config) if isinstance(one, dict))
     if spec := spec_named(task.name):

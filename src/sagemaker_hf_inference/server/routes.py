@@ -12,12 +12,12 @@ import msgspec
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Description, error_response
+from sagemaker_hf_inference.core.schemas import Schema
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server import protocols
 from sagemaker_hf_inference.server.calls import Call
 
-Schema = dict[str, Any]
 Handler = Callable[[Call], Awaitable[Any]]  # gives a Reply, the model's Answer, or a value or struct for JSON
 
 MODEL_PREFIX = "/models/{model:model_name}"
@@ -52,6 +52,14 @@ class SageMakerError(ErrorBody):
         return msgspec.json.decode(error_response(error).body, type=cls)
 
 
+class PlainError(ErrorBody):
+    error: str
+
+    @classmethod
+    def of(cls, error: InferenceError) -> "PlainError":
+        return cls(error.message)
+
+
 @dataclass(eq=False)
 class Route:
     """Decorate a handler with this in any module of `protocols`, and it is served, limited, keyed and documented."""
@@ -79,6 +87,11 @@ class Route:
     @property
     def all_paths(self) -> Sequence[str]:
         return [self.paths] if isinstance(self.paths, str) else self.paths
+
+
+def with_any_version(model: str, action: str = "") -> list[str]:
+    """The paths of an action on a model, as Triton and TensorFlow Serving have them."""
+    return [model + action, f"{model}/versions/{{version}}{action}"]
 
 
 def routes_of(api: Api, settings: Settings) -> list[Route]:

@@ -7,12 +7,6 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.protocols.task_schemas import TASKS
-
-_WRITING_TASKS = (
-    *("text-generation", "text2text-generation", "summarization", "translation"),
-    *("image-to-text", "image-text-to-text", "any-to-any"),
-)
 
 
 def task_of(description: Description | None) -> str | None:
@@ -21,9 +15,8 @@ def task_of(description: Description | None) -> str | None:
 
 def require_writer(description: Description | None) -> None:
     """Refuse a call for text if the task is known to write none. The model would refuse some detail of it instead."""
-    task = task_of(description)
-    is_known = description and description.uses_defaults("preprocess", "predict") and task in TASKS
-    if is_known and task not in _WRITING_TASKS:
+    if description and description.uses_defaults("preprocess", "predict") and description.facts.writes_text is False:
+        task = description.task
         raise InferenceError(f"This route needs a model that writes text, and the task is {task}. Use /invocations.")
 
 

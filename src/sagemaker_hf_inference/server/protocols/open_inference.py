@@ -4,7 +4,7 @@ import json
 import math
 import struct
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -19,7 +19,7 @@ from sagemaker_hf_inference.core.validation import unknown_name
 from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server.calls import Call, json_response, offload, read_body, reply_from
 from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
-from sagemaker_hf_inference.server.routes import ErrorBody, Route
+from sagemaker_hf_inference.server.routes import PlainError, Route, with_any_version
 
 _JSON_LENGTH = "inference-header-content-length"
 _FOR_TRITON_ITSELF = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
@@ -29,13 +29,8 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**40)]
 _Shape = Annotated[list[Annotated[int, msgspec.Meta(ge=1, lt=2**40)]], msgspec.Meta(min_length=1, max_length=4)]
 
 
-class InferError(ErrorBody):
-    prefix: ClassVar = "/v2"
-    error: str
-
-    @classmethod
-    def of(cls, error: InferenceError) -> "InferError":
-        return cls(error.message)
+class InferError(PlainError):
+    prefix = "/v2"
 
 
 class TensorMetadata(msgspec.Struct):
@@ -99,10 +94,7 @@ class _ReplyForm(msgspec.Struct):
 
 
 _route = partial(Route, errors=InferError)
-
-
-def _of_a_model(action: str) -> list[str]:
-    return [f"/v2/models/{{name}}{version}{action}" for version in ("", "/versions/{version}")]
+_of_a_model = partial(with_any_version, "/v2/models/{name}")
 
 
 def _signature(model: Description | None) -> Signature:
@@ -125,7 +117,7 @@ async def ready(call: Call) -> Response:
     return json_response({**call.path_params, "ready": is_ready}, 200 if is_ready else 503)
 
 
-@_route("GET", _of_a_model(""), "A model's tensors")
+@_route("GET", _of_a_model(), "A model's tensors")
 async def model_metadata(call: Call) -> dict[str, Any]:
     model = call.find_model()
     tensors = msgspec.structs.asdict(_signature(model.description))

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Call, reply_from
 from sagemaker_hf_inference.server.protocols.invocations import invocation, listed
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
-from sagemaker_hf_inference.server.protocols.tei import EmbeddingOptions, TeiError, embeds, vectors_in
+from sagemaker_hf_inference.server.protocols.tei import WRONG_MODEL, EmbeddingOptions, TeiError, embeds, write_vectors
 from sagemaker_hf_inference.server.routes import Route
 
 _Text = Annotated[str, msgspec.Meta(description="a text (token ids would be of another tokenizer)")]
@@ -34,7 +34,9 @@ class EmbeddingsBody(EmbeddingOptions, kw_only=True):
     def translate(self, settings: Settings) -> tuple[str, bytes, Callable[..., "Embeddings"]]:
         """The model's name, its body, and what writes the reply."""
         texts = listed(self.input, settings)
-        write = partial(_write, len(texts), self.dimensions, self.normalize, self.encoding_format)
+        write = partial(
+            _write, partial(write_vectors, len(texts), self.dimensions, self.normalize), self.encoding_format
+        )
         return str(self.model or ""), invocation(texts, self.parameters() | self.shape_parameters()), write
 
 
@@ -60,15 +62,12 @@ async def embeddings(call: Call) -> Response:
     return await reply_from(responses, write, call.model.name, responses[0].usage.tokens)
 
 
-def _write(
-    count: int, dimensions: int | None, normalize: bool, encoding: str, answers: list[Any], model: str, tokens: int
-) -> Embeddings:
-    vectors: list[Any] | None = vectors_in(answers[0], count, dimensions, normalize)
-    if vectors is None:
-        raise InferenceError(
-            f"{model} does not give one dense vector for each text. "
-            "Use /invocations, or serve an embedding model with --task sentence-embeddings."
-        )
+def _write(shaped: Callable[..., list[Any]], encoding: str, answers: list[Any], model: str, tokens: int) -> Embeddings:
+    try:
+        vectors = shaped(answers)
+    except InferenceError as error:
+        advice = " Or serve an embedding model with --task sentence-embeddings." * (error.status == WRONG_MODEL)
+        raise InferenceError(error.message + advice) from None
     if encoding == "base64":
         vectors = [base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() for vector in vectors]
     data = [Embedding(index, vector) for index, vector in enumerate(vectors)]

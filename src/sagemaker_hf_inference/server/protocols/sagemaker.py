@@ -8,20 +8,11 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Description, Response, error_response
+from sagemaker_hf_inference.core.schemas import FLAG, INTEGER, Schema, array, either, one_or_many, record
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
 from sagemaker_hf_inference.server.protocols import about, chat
-from sagemaker_hf_inference.server.protocols.task_schemas import (
-    FILE_ANSWERS,
-    FLAG,
-    INTEGER,
-    array,
-    either,
-    one_or_many,
-    record,
-    schema_of,
-)
-from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route, Schema
+from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route
 
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
 _EVENT_STREAM = "application/vnd.amazon.eventstream"
@@ -45,7 +36,7 @@ def _describe_invocations(model: Description, schemas: Mapping[Any, Schema]) -> 
 
 
 def _bodies(model: Description, parameters: Schema, chats: list[Schema]) -> dict[str, Any]:
-    task, facts = schema_of(model.task), model.facts
+    task, facts = model.facts.schema, model.facts
     body: dict[str, Any] = {"schema": {}}
     if model.uses_defaults("preprocess", "predict"):
         ids = [one_or_many(record(input_ids=array(INTEGER)))] if model.tensors else []
@@ -65,10 +56,10 @@ def _answers(model: Description, chats: list[Schema]) -> dict[str, Any]:
     streams: dict[str, Any] = {media_types.EVENTS: {}} if model.streams else {}
     if not model.uses_defaults("postprocess"):
         return {media_types.ANY: {}, **streams}
-    forms = [schema_of(model.task).answer if model.uses_defaults("predict") else {}, *chats]
+    forms = [model.facts.schema.answer if model.uses_defaults("predict") else {}, *chats]
     if outputs := model.tensors.get("outputs"):
         forms.append(one_or_many(record(**{name: array({}) for name in outputs})))
-    file_type = FILE_ANSWERS.get(model.task or "") if model.uses_defaults("predict") else None
+    file_type = model.facts.schema.file_type if model.uses_defaults("predict") else None
     return {media_types.JSON: {"schema": either(*forms)}, **streams} | ({file_type: {}} if file_type else {})
 
 

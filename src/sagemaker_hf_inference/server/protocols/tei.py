@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from sagemaker_hf_inference.core.checks import require_width
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.limits import Limit, require_width
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Body, Call, reply_from
@@ -18,9 +18,10 @@ from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.invocations import invocation, listed, without_nulls
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
-_WRONG_MODEL = 424
+WRONG_MODEL = 424
 
-Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
+_Vector = Annotated[list[float], msgspec.Meta(min_length=1)]
+_Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Translation = tuple[bytes, Callable[[list[Any]], Any]]  # the body for the model, and what writes the reply
 
@@ -31,7 +32,7 @@ class TeiError(ErrorBody):
 
     @classmethod
     def of(cls, error: InferenceError) -> "TeiError":
-        is_callers = error.status < 500 and error.status != _WRONG_MODEL
+        is_callers = error.status < 500 and error.status != WRONG_MODEL
         kind = "Validation" if is_callers else "Overloaded" if error.status == 503 else "Backend"
         return cls(error.message.replace('"truncation"', '"truncate"'), kind)
 
@@ -83,18 +84,18 @@ class EmbeddingOptions(_Prompting, kw_only=True):
 
 
 class Embed(EmbeddingOptions, kw_only=True):
-    inputs: str | Texts
+    inputs: str | _Texts
 
     def translate(self, settings: Settings, model: Description) -> _Translation:
         texts = listed(self.inputs, settings)
         shape = self.shape_parameters() if embeds(model) and model.uses_defaults("predict") else {}
-        write = partial(_write_vectors, len(texts), self.dimensions, self.normalize)
+        write = partial(write_vectors, len(texts), self.dimensions, self.normalize)
         return invocation(texts, self.parameters() | shape), write
 
 
 class Comparison(Body):
     source_sentence: str
-    sentences: Texts
+    sentences: _Texts
 
 
 class Similarity(_Prompting, kw_only=True):
@@ -107,7 +108,7 @@ class Similarity(_Prompting, kw_only=True):
 
 class Rerank(_Prompting, kw_only=True):
     query: str
-    texts: Texts
+    texts: _Texts
     raw_scores: bool = False
     return_text: bool = False
     top_n: _Positive | None = None
@@ -137,16 +138,13 @@ class Predict(_Truncation, kw_only=True):
         if not all(isinstance(row, list) and len(row) in (1, 2) for row in rows):
             raise InferenceError('"inputs" is a text, a pair ["a", "b"], or a batch such as [["a"], ["b", "c"]].')
         inputs = [row[0] if len(row) == 1 else {"text": row[0], "text_pair": row[1]} for row in rows]
-        parameters, facts = self.scoring_parameters(settings, model) | {"top_k": None}, model.facts
-        if self.raw_scores:
-            parameters["function_to_apply"] = "none"
-        elif facts.labels:
-            parameters["function_to_apply"] = "sigmoid" if facts.labels == 1 or facts.is_multi_label else "softmax"
+        activation = without_nulls(function_to_apply="none" if self.raw_scores else model.facts.activation)
+        parameters = self.scoring_parameters(settings, model) | {"top_k": None} | activation
         return invocation(inputs, parameters), partial(_write_labels, len(rows), is_single)
 
 
 class Tokenize(_TeiBody, kw_only=True):
-    inputs: str | Texts
+    inputs: str | _Texts
     add_special_tokens: bool = True
     prompt_name: str | None = None
 
@@ -163,8 +161,16 @@ class Rank(msgspec.Struct, omit_defaults=True):
 
 
 class Label(msgspec.Struct):
-    label: str
+    label: str | int
     score: float
+
+
+class _Scored(msgspec.Struct):
+    """One of the model's answers for reranking."""
+
+    score: float
+    index: int | None = None
+    label: Any = None
 
 
 class TextToken(msgspec.Struct):
@@ -237,11 +243,10 @@ async def _relay(
     return await reply_from(await call.invoke_all([body]), write)
 
 
-def vectors_in(answer: Any, count: int, dimensions: int | None, normalize: bool) -> list[list[float]] | None:
-    """An answer's dense vector for each text. They are cut and normalized here, so that a script's are too."""
-    vectors: Any = answer.get("embeddings") if isinstance(answer, dict) else answer
-    if not _is_list_of(vectors, count, _is_vector):
-        return None
+def write_vectors(count: int, dimensions: int | None, normalize: bool, answers: list[Any]) -> list[list[float]]:
+    """The dense vector for each text. They are cut and normalized here, so that a script's are too."""
+    answer = answers[0].get("embeddings") if isinstance(answers[0], dict) else answers[0]
+    vectors = _rows(answer, _Vector, count, "one dense vector for each text")
     require_width(dimensions, len(vectors[0]))
     vectors = [vector[:dimensions] for vector in vectors]
     return list(map(_normalized, vectors)) if normalize else vectors
@@ -252,60 +257,43 @@ def _normalized(vector: list[float]) -> list[float]:
     return [value / length for value in vector]
 
 
-def _write_vectors(count: int, dimensions: int | None, normalize: bool, answers: list[Any]) -> list[list[float]]:
-    if (vectors := vectors_in(answers[0], count, dimensions, normalize)) is None:
-        raise _wrong_answer("one dense vector for each text")
-    return vectors
-
-
-def _write_similarities(count: int, answers: list[Any]) -> Any:
-    scores = answers[0].get("similarities") if isinstance(answers[0], dict) else answers[0]
-    if not _is_list_of(scores, count, lambda score: isinstance(score, int | float)):
-        raise _wrong_answer("a similarity for each sentence")
-    return scores
+def _write_similarities(count: int, answers: list[Any]) -> list[float]:
+    answer = answers[0].get("similarities") if isinstance(answers[0], dict) else answers[0]
+    return _rows(answer, float, count, "a similarity for each sentence")
 
 
 def _write_ranks(count: int, top_n: int | None, texts_as_json: str | None, answers: list[Any]) -> list[Rank]:
-    (answer,) = answers
-    if _is_list_of(answer, count, lambda one: _is_list_of(one, 1, _has_score)):
-        answer = [only for (only,) in answer]
-    if not _is_list_of(answer, count, _has_score):
-        raise _wrong_answer("a score for each text")
-    if all("label" in one and "index" not in one for one in answer):  # as a classifier answers, in the texts' order
-        answer = [one | {"index": place} for place, one in enumerate(answer)]
-    if {one["index"] for one in answer if isinstance(one.get("index"), int)} != set(range(count)):
+    rows = _rows(answers[0], _Scored | tuple[_Scored], count, "a score for each text")
+    scored = [row[0] if isinstance(row, tuple) else row for row in rows]
+    # A classifier answers in the texts' order. From any other model, the order says nothing.
+    indices = [place if one.index is None and one.label is not None else one.index for place, one in enumerate(scored)]
+    if set(indices) != set(range(count)):
         raise _wrong_answer('each text\'s "index" beside its score')
     texts = json.loads(texts_as_json) if texts_as_json else [None] * count
-    ranks = [Rank(one["index"], one["score"], texts[one["index"]]) for one in answer]
+    ranks = [Rank(index, one.score, texts[index]) for index, one in zip(indices, scored, strict=True)]
     return sorted(ranks, key=lambda rank: -rank.score)[:top_n]
 
 
 def _write_labels(count: int, is_single: bool, answers: list[Any]) -> Any:
-    rows = [row if isinstance(row, list) else [row] for row in answers[0]] if isinstance(answers[0], list) else []
-    if not _is_list_of(rows, count, lambda row: all(_has_score(one) and "label" in one for one in row)):
-        raise _wrong_answer("labels with scores for each input")
-    ordered = [sorted(row, key=lambda one: -one["score"]) for row in rows]
+    _rows(answers[0], Label | list[Label], count, "labels with scores for each input")  # a script's other fields stay
+    ordered = [sorted(row if isinstance(row, list) else [row], key=lambda one: -one["score"]) for row in answers[0]]
     return ordered[0] if is_single else ordered
 
 
-def _is_list_of(value: Any, count: int, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and len(value) == count and all(map(accepts, value))
-
-
-def _is_vector(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and set(map(type, value)) <= {int, float}
-
-
-def _has_score(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("score"), int | float)
+def _rows(answer: Any, kind: Any, count: int, wanted: str) -> list[Any]:
+    """The model's answer as a `kind` for each input. A script may have answered anything."""
+    with suppress(msgspec.ValidationError):
+        if len(rows := msgspec.convert(answer, list[kind])) == count:
+            return rows
+    raise _wrong_answer(wanted)
 
 
 def _wrong_model(call: Call, needs: str) -> InferenceError:
     task = call.description.task or "its script's own"
-    return InferenceError(f"This route needs {needs}. The task of {call.model.name} is {task}.", _WRONG_MODEL)
+    return InferenceError(f"This route needs {needs}. The task of {call.model.name} is {task}.", WRONG_MODEL)
 
 
 def _wrong_answer(wanted: str) -> InferenceError:
     return InferenceError(
-        f"This route needs {wanted}, and the model gives another answer. Use /invocations.", _WRONG_MODEL
+        f"This route needs {wanted}, and the model gives another answer. Use /invocations.", WRONG_MODEL
     )

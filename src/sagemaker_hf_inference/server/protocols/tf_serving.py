@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,18 +14,13 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Body, Call, reply_from
 from sagemaker_hf_inference.server.protocols.about import openai_entry
 from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
-from sagemaker_hf_inference.server.routes import ErrorBody, Route
+from sagemaker_hf_inference.server.routes import PlainError, Route, with_any_version
 
 _Rows = Annotated[list[Any], msgspec.Meta(min_length=1, description='a list of texts, or of objects with "input_ids"')]
 
 
-class TfError(ErrorBody):
-    prefix: ClassVar = "/v1/models/"
-    error: str
-
-    @classmethod
-    def of(cls, error: InferenceError) -> "TfError":
-        return cls(error.message)
+class TfError(PlainError):
+    prefix = "/v1/models/"
 
 
 class TfPredict(Body):
@@ -46,13 +41,10 @@ class TfPredict(Body):
 
 
 _route = partial(Route, errors=TfError)
+_of_a_model = partial(with_any_version, "/v1/models/{name}")
 
 
-def _of_a_model(action: str) -> list[str]:
-    return [f"/v1/models/{{name}}{version}{action}" for version in ("", "/versions/{version}")]
-
-
-@_route("GET", _of_a_model(""), "A model's state, as TensorFlow Serving and OpenAI give it")
+@_route("GET", _of_a_model(), "A model's state, as TensorFlow Serving and OpenAI give it")
 async def status(call: Call) -> dict[str, Any]:
     model = call.find_model()
     state = "AVAILABLE" if model.is_healthy else "LOADING"
