@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.spans import open_exporter
+from sagemaker_hf_inference.server.telemetry import open_exporter
 from tests.support.models import with_script
 from tests.support.servers import Server, eventually, run_cli
 

@@ -19,7 +19,7 @@ from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_varia
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.server.models.queue import Queue
 from sagemaker_hf_inference.server.models.specs import specs_for
-from sagemaker_hf_inference.server.spans import open_exporter
+from sagemaker_hf_inference.server.telemetry import open_exporter
 from sagemaker_hf_inference.workers.mms.launch import require_mms
 from sagemaker_hf_inference.workers.sizing import Machine, size
 from sagemaker_hf_inference.workers.supervisor import Supervisor

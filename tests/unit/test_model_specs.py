@@ -7,8 +7,8 @@ from huggingface_hub import constants
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.models.requested import requested_spec
 from sagemaker_hf_inference.server.models.specs import specs_for
+from sagemaker_hf_inference.server.models.store import requested_spec
 
 
 def test_one_model_keeps_the_servers_name_and_settings(tmp_path, monkeypatch):

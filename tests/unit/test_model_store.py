@@ -6,7 +6,7 @@ import pytest
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.models.requested import requested_spec
+from sagemaker_hf_inference.server.models.store import requested_spec
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, free_port
 

@@ -74,10 +74,15 @@ class Call:
     model: ServedModel  # these two are set by `choose`
     deployment: Deployment
 
-    def __init__(self, http: HttpRequest, body_type: Any, registry: Registry, uploads: Uploads, held: ExitStack):
+    def __init__(self, http: HttpRequest, body_type: Any, registry: Registry, uploads: Uploads) -> None:
         self.registry, self.settings = registry, registry.settings
         self.headers, self.path_params = http.headers, http.path_params
-        self._http, self._body_type, self._uploads, self._held = http, body_type, uploads, held
+        self._http, self._body_type, self._uploads = http, body_type, uploads
+        self._pin, self._upload = ExitStack(), ExitStack()
+
+    def close(self) -> None:
+        self._pin.close()
+        self._upload.close()
 
     @property
     def path(self) -> str:
@@ -112,12 +117,16 @@ class Call:
     def choose(self, name: str | None = None, suits: Callable[[Description], bool] | None = None) -> None:
         """Find the model, and keep its current version running, so that one version answers all of the call."""
         self.model = self.find_model(name, suits)
-        self.deployment = self._held.enter_context(self.model.pinned())
+        self.deployment = self._pin.enter_context(self.model.pinned())
         self.settings = self.deployment.settings
 
     async def body(self) -> bytes:
         """The body's bytes, within the limits on its size, its time and the sum of all bodies."""
-        return await self._uploads.read(self._http, self._held)
+        return await self._uploads.read(self._http, self._upload)
+
+    def release_body(self) -> None:
+        """Stop counting a body that goes straight to the queue, which counts it again."""
+        self._upload.close()
 
     async def read(self, translate: Callable[..., T], *arguments: Any) -> T:
         """`translate(body, settings, *arguments)`, with the body as the route's struct. See `offload`."""
@@ -143,11 +152,6 @@ class Call:
                 headers[name] = own
         query = self._http.scope["query_string"].decode(errors="replace")
         return Request(logs.request_id.get(), body, headers, query=query)
-
-    async def request_as_sent(self) -> Request:
-        """The request with the caller's own body, which from here on is counted by the queue instead."""
-        with ExitStack() as reading:
-            return self.request(await self._uploads.read(self._http, reading))
 
     def json_request(self, body: bytes = b"") -> Request:
         """The request for JSON that a protocol has written, and whose answer it will read."""

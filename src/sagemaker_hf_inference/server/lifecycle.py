@@ -1,4 +1,4 @@
-"""A server's life, top to bottom: listen, load, serve until a signal or a failure, drain, clean up."""
+"""A server's life, top to bottom: listen, load, serve and reload until a signal or a failure, drain, clean up."""
 
 import asyncio
 import contextlib
@@ -11,29 +11,32 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server import reloading
+from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.uploads import Uploads
-from sagemaker_hf_inference.server.models.deployment import in_thread
+from sagemaker_hf_inference.server.models.deployment import Version, in_thread
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.specs import ModelSpec
 from sagemaker_hf_inference.server.routes import Api, routes_of
-from sagemaker_hf_inference.server.spans import open_exporter
 from sagemaker_hf_inference.server.startup import open_registry
+from sagemaker_hf_inference.server.telemetry import open_exporter
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 26  # SageMaker kills the container 30 s after SIGTERM
 _LAST_REPLIES_SECONDS = _LAST_SPANS_SECONDS = 1
 _KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so that they close it first
+# Polled, since a file's events do not reach a container from its host's disk, nor from a network's.
+_POLL_SECONDS = 0.4
 
 
 class _HttpServer(uvicorn.Server):
@@ -119,10 +122,36 @@ async def _load_and_hold(
     await registry.backend.until_started()
     registry.has_started = True
     logger.info("Ready: %s", _how_to_call(registry, url))
-    registry.in_background(reloading.reload_when_asked(registry, reload_is_asked))
+    registry.in_background(_reload_when_asked(registry, reload_is_asked))
     if registry.settings.reload:
-        registry.in_background(reloading.reload_on_change(registry))
+        registry.in_background(_reload_on_change(registry))
     raise await registry.backend.failure
+
+
+async def _reload_when_asked(registry: Registry, is_asked: asyncio.Event) -> None:
+    """Reload each model in turn whenever `is_asked` is set. Signals during a reload lead to one more."""
+    while True:
+        await is_asked.wait()
+        is_asked.clear()
+        for name in list(registry.models):
+            await registry.reload(name)
+
+
+async def _reload_on_change(registry: Registry) -> None:
+    """Reload a model once its code has changed and then rested for a moment, as saving takes several writes."""
+    last_seen: WeakKeyDictionary[Version, snapshot.Stamps] = WeakKeyDictionary()
+    last_tried: WeakKeyDictionary[Version, snapshot.Stamps] = WeakKeyDictionary()  # a failed reload is not repeated
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        for name, model in list(registry.models.items()):
+            version = model.current.version
+            now = await in_thread(partial(snapshot.code_stamps, version.files))
+            before = last_tried.get(version, version.code_stamps)
+            if now != before and now == last_seen.get(version):
+                logger.info("%s has changed", min(path for path, _ in now.items() ^ before.items()))
+                last_tried[version] = now
+                await registry.reload(name)
+            last_seen[version] = now
 
 
 def _how_to_call(registry: Registry, url: str) -> str:

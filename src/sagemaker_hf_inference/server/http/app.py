@@ -6,8 +6,9 @@ That is who may call, the request's id, the shape of an error, and the reports o
 import logging
 import re
 import uuid
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
+from typing import cast
 
 import msgspec
 from starlette import routing
@@ -31,15 +32,14 @@ from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Api, ErrorBody, Route, SageMakerError, routes_of
-from sagemaker_hf_inference.server.spans import SpanExporter
-from sagemaker_hf_inference.server.trace import Trace, current_trace
+from sagemaker_hf_inference.server.telemetry import SpanExporter, Trace, current_trace
 
 logger = logging.getLogger(__name__)
 
 _CALLER_LEFT = 499  # as nginx logs it; nobody receives it
 _WITHOUT_BODY = (204, 205, 304)
 _USABLE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_PLACEHOLDER = re.compile(r"{(\w+)(:\w+)?}")
+_PLACEHOLDER = re.compile(r"{.*?}")
 
 
 class _ModelName(PathConvertor):
@@ -75,9 +75,9 @@ class _Endpoint(routing.Route):
 
     def __init__(self, path: str, route: Route, registry: Registry, uploads: Uploads) -> None:
         async def handle(http: HttpRequest) -> HttpResponse:
-            http.scope["pattern"] = self.path_format
-            with ExitStack() as held:
-                reply = as_reply(await route.handler(Call(http, route.body, registry, uploads, held)))
+            http.scope["declared"] = self
+            with closing(Call(http, route.body, registry, uploads)) as call:
+                reply = as_reply(await route.handler(call))
             if isinstance(reply, StreamedBody):
                 return _StreamedResponse(reply)
             reply = reply if isinstance(reply, Response) else json_response(reply)
@@ -108,8 +108,8 @@ class _App:
         self._registry, self._access, self._spans = registry, access, spans
         paths = [(path, route) for route in routes for path in route.all_paths]
         paths += [(MODEL_PREFIX + path.removesuffix("/"), one) for path, one in paths if one.per_model]
-        # The first match wins, so the paths with the most fixed text come first, after the busiest one.
-        paths.sort(key=lambda pair: (pair[0] != "/invocations", -len(_PLACEHOLDER.sub("", pair[0]))))
+        # The first match wins. So the busiest path comes first, then those with no placeholder, then the most specific.
+        paths.sort(key=lambda pair: (pair[0] != "/invocations", "{" in pair[0], -len(_PLACEHOLDER.sub("", pair[0]))))
         self._endpoints = [_Endpoint(path, route, registry, uploads) for path, route in paths]
         self._keyless = {
             (method, one.path) for one in self._endpoints if not one.route.needs_key for method in one.methods or ()
@@ -142,7 +142,8 @@ class _App:
             if trace.model:
                 self._report_time(scope, status, trace)
                 if self._spans:
-                    self._spans.export(trace, f"{scope['method']} {scope['pattern']}", status, request_id, headers)
+                    route = f"{scope['method']} {scope['declared'].path_format}"
+                    self._spans.export(trace, route, status, request_id, headers)
             current_trace.reset(trace_token)
             logs.request_id.reset(id_token)
 
@@ -171,6 +172,8 @@ class _App:
 
     def _error_shape(self, scope: Scope) -> type[ErrorBody]:
         """The shape of the call's route, or else of the protocol whose path it is. It may not have been routed yet."""
+        if "declared" in scope:
+            return cast(_Endpoint, scope["declared"]).route.errors
         matches = [(one.matches(scope)[0], one.route) for one in self._endpoints]
         shapes = [route.errors for match, route in matches if match is routing.Match.FULL]
         prefixed = {prefix: route.errors for _, route in matches if (prefix := vars(route.errors).get("prefix"))}

@@ -12,9 +12,9 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.telemetry import Metrics
 from sagemaker_hf_inference.workers.pool import Backend
 
 logger = logging.getLogger(__name__)
@@ -80,17 +80,14 @@ class Registry:
         """The models' names, for a message."""
         return listed(list(self.models), 5) or "none"
 
-    def require_free(self, name: str) -> None:
-        if name in self.models or name in self._changing:
-            raise InferenceError(f"A model named {name[:100]!r} is there already. Unload it first.", 409)
-
     def require_settled(self, name: str) -> None:
         if name in self._changing:
             raise InferenceError(f"{name[:100]!r} is being loaded, scaled or unloaded. Try again shortly.", 409)
 
     async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
         """Load a new model, and wait until all its workers can answer. Raises StartupError if they cannot."""
-        self.require_free(name)
+        if name in self.models or name in self._changing:
+            raise InferenceError(f"A model named {name[:100]!r} is there already. Unload it first.", 409)
         async with self._change(name):
             deployment = await self._deployer.deploy(name, source, settings)
             self.models[name] = ServedModel(name, deployment, self.metrics, partial(self._lose, name))

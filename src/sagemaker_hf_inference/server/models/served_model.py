@@ -14,10 +14,9 @@ from msgspec.structs import replace
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT, Settings
-from sagemaker_hf_inference.server.metrics import Metrics
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.queue import Queue
-from sagemaker_hf_inference.server.trace import current_trace
+from sagemaker_hf_inference.server.telemetry import Metrics, current_trace
 from sagemaker_hf_inference.workers.pool import Listener
 from sagemaker_hf_inference.workers.worker import Answer, Entry, LostRequest, Worker
 

@@ -8,7 +8,6 @@ from typing import Any
 from sagemaker_hf_inference.core.messages import EngineUse, ModelFacts, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.version import own_version
-from sagemaker_hf_inference.server import metrics
 from sagemaker_hf_inference.server.calls import Call, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
@@ -50,7 +49,7 @@ async def health(call: Call) -> Response:
 
 @Route("GET", "/metrics", "Metrics for Prometheus", api=Api.SERVING | Api.METRICS, answer_media_types=["text/plain"])
 async def scrape(call: Call) -> Response:
-    return Response(200, call.registry.metrics.render(), {"content-type": metrics.CONTENT_TYPE})
+    return call.registry.metrics.render()
 
 
 @Route("GET", "/v1/models", "List the models, as OpenAI does", errors=OpenAIError)

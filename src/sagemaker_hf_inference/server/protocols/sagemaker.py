@@ -11,6 +11,7 @@ from sagemaker_hf_inference.core.messages import Description, Response, error_re
 from sagemaker_hf_inference.core.schemas import FLAG, INTEGER, Schema, array, either, one_or_many, record
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
+from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols import about, chat
 from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route
 
@@ -66,7 +67,14 @@ def _answers(model: Description, chats: list[Schema]) -> dict[str, Any]:
 @Route("POST", "/invocations", "Predict", per_model=True, suits=lambda model: True, describe=_describe_invocations)
 async def invocations(call: Call) -> Reply:
     """Give the model the request as it came, and the caller the answer as it comes."""
-    return await call.while_connected(chat.invoke(call.find_model(), await call.request_as_sent()))
+    return await _pass_on(call, call.find_model())
+
+
+async def _pass_on(call: Call, model: ServedModel, *, with_query: bool = True) -> Reply:
+    request = call.request(await call.body())
+    request.query = request.query if with_query else ""
+    call.release_body()
+    return await call.while_connected(chat.invoke(model, request))
 
 
 invoke = Route("POST", f"{MODEL_PREFIX}/invoke", None)(invocations.handler)
@@ -92,9 +100,7 @@ async def invoke_endpoint(call: Call) -> Reply:
     target = call.target_model or (endpoint if endpoint in registry.models and not registry.main_name else None)
     try:
         model = registry.named(target) if target else registry.default_model()
-        request = await call.request_as_sent()
-        request.query = ""  # as SageMaker passes none on
-        answer = await call.while_connected(chat.invoke(model, request))
+        answer = await _pass_on(call, model, with_query=False)  # as SageMaker passes none on
     except InferenceError as error:
         answer = error_response(error)
     return _model_error(answer) if isinstance(answer, Response) and answer.status >= 400 else answer

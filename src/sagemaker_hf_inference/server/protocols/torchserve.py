@@ -26,9 +26,8 @@ from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.server.calls import Body, Call, json_response, offload
 from sagemaker_hf_inference.server.models.deployment import in_thread
 from sagemaker_hf_inference.server.models.registry import is_same_version
-from sagemaker_hf_inference.server.models.requested import MAX_WORKERS
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.models.store import Store
+from sagemaker_hf_inference.server.models.store import MAX_WORKERS, Store
 from sagemaker_hf_inference.server.protocols import multi_model
 from sagemaker_hf_inference.server.routes import Api, Route, openapi_document, routes_of
 from sagemaker_hf_inference.workers.worker import Answer
@@ -76,12 +75,13 @@ class Scale(msgspec.Struct):
 @Route("POST PUT", ["/predictions/{name}", "/predictions/{name}/{version}"], "Predict, as TorchServe does", answer=Any)
 async def predict(call: Call) -> Answer:
     call.choose()
-    request, header = await call.request_as_sent(), call.headers.get("content-type", "")
+    request, header = call.request(await call.body()), call.headers.get("content-type", "")
     if MediaType.parse(header).name == "multipart/form-data":
         request.body, header = await offload(len(request.body), from_form, request.body, header, call.settings)
     if MediaType.parse(header).name in _UNTYPED and call.description.uses_defaults("preprocess"):
         request.body, header = await offload(len(request.body), recognised, request.body, header)
     request.headers["content-type"] = header
+    call.release_body()
     return await call.invoke(request)
 
 
