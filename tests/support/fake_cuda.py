@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sagemaker_hf_inference.engines import devices
-from sagemaker_hf_inference.engines.backends import cuda
+from sagemaker_hf_inference.engines.backends import eager
 from sagemaker_hf_inference.patches.guards import device
 
 aten = torch.ops.aten
@@ -112,7 +112,7 @@ class FakeCuda:
 
     def __init__(self, monkeypatch):
         self.graphs, self.replays, self.events, self.clock, self.debugging = [], [], [], 0, None
-        stream = object()
+        stream = types.SimpleNamespace(device="cuda")
         fakes = {
             "CUDAGraph": lambda: Graph(self),
             "Event": lambda enable_timing=False: Event(self),
@@ -130,7 +130,7 @@ class FakeCuda:
             "device_count": lambda: self.count,
             "get_device_properties": lambda device: types.SimpleNamespace(total_memory=self.memory),
         }
-        monkeypatch.setattr(cuda, "is_on_gpu", lambda model: True)
+        monkeypatch.setattr(eager, "is_on_gpu", lambda model: True)
         monkeypatch.setattr(devices, "is_usable", lambda may_fall_back: True)
         monkeypatch.setattr(device, "_can_read", CAN_READ)
         for name, fake in fakes.items():

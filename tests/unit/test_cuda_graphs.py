@@ -110,7 +110,7 @@ def test_what_a_graph_cannot_hold_runs_eagerly(load, gpu, classifier, monkeypatc
 
 def test_a_graph_keeps_what_the_model_has_let_go(gpu):
     cache, inputs = {"scale": torch.full((2,), 3.0)}, torch.ones(2)
-    capture = cuda.Recorder("cuda").capture(lambda: {"scaled": inputs * cache["scale"]})
+    capture = cuda.capture(lambda _: {"scaled": inputs * cache["scale"]}, {}, None, torch.cuda.Stream("cuda"))
     cache.clear()
     inputs.fill_(2)
     capture.replay()

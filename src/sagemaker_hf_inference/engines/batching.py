@@ -1,8 +1,13 @@
-"""Split rows, sorted by length, into the sub-batches that an engine runs fastest."""
+"""Split rows, sorted by length, into the sub-batches that an engine runs fastest, and pad those to a shape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from sagemaker_hf_inference.engines.base import TOKENS_IN_A_PICTURE, Arrays, Engine
+import numpy as np
+
+from sagemaker_hf_inference.engines.base import TOKENS, TOKENS_IN_A_PICTURE, Arrays, Engine, Signature
+
+Shape = tuple[int, int]  # rows and tokens; pictures have no tokens
 
 # Matrix products on a CPU gain nothing past a few hundred rows, and larger activations leave the cache.
 _CPU_TOKENS = 1024
@@ -63,3 +68,32 @@ def default_budget(engine: Engine) -> int:
 
 def _max_rows(engine: Engine) -> int | None:
     return 1 if engine.signature.batching == "none" else engine.max_rows
+
+
+def shape_of(batch: Arrays) -> Shape:
+    return len(next(iter(batch.values()))), batch[TOKENS].shape[1] if TOKENS in batch else 0
+
+
+def pad_to(batch: Arrays, shape: Shape, signature: Signature) -> Arrays:
+    """A batch padded to `shape`: with padding tokens on the right, and copies of its last row below."""
+    rows, tokens = shape_of(batch)
+    padded = {}
+    for name in signature.inputs:
+        values = batch[name]
+        if tokens:
+            padded[name] = np.full(shape, signature.pad_id if name == TOKENS else 0, values.dtype)
+            padded[name][:rows, :tokens] = values
+        else:
+            padded[name] = np.empty((shape[0], *values.shape[1:]), values.dtype)
+            padded[name][:rows] = values
+        padded[name][rows:] = padded[name][rows - 1]  # attention over nothing but padding can give NaN
+    return padded
+
+
+def trim_to(outputs: Mapping[str, Any], shape: Shape, signature: Signature) -> dict[str, Any]:
+    """The part of a padded batch's outputs, arrays or tensors, that is for a batch of `shape`."""
+    rows, tokens = shape
+    return {
+        name: outputs[name][:rows, :tokens] if name in signature.per_token else outputs[name][:rows]
+        for name in signature.outputs
+    }

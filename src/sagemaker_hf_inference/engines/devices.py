@@ -1,14 +1,18 @@
-"""A worker's GPU. It sees no other worker's, so its own is always device 0."""
+"""A worker's GPUs: whether they work, and whether a model needs one or all. Its first is always device 0."""
 
 import contextlib
 import logging
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import first_line
-from sagemaker_hf_inference.patches.engines.discovery import models_within
+from sagemaker_hf_inference.engines.discovery import models_within
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.models.files import gpu_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +31,34 @@ def is_usable(*, may_fall_back: bool) -> bool:
     if fault:
         logger.warning("There is a GPU, but we cannot use it, so the model runs on the CPU: %s. %s", fault, _ADVICE)
     return not fault
+
+
+def uses_gpu(options: EngineOptions) -> bool:
+    return options.has_gpu and not select.wants_cpu(options.choice)
+
+
+def needs_device_map(folder: Path, options: EngineOptions) -> bool:
+    """Whether a model is too large for one GPU, so that its layers go on all of this worker's."""
+    if not uses_gpu(options) or select.wants_tensorflow(options.choice) or not find_spec("torch"):
+        return False
+    import torch
+
+    count = torch.cuda.device_count()
+    memory = torch.cuda.get_device_properties(0).total_memory
+    if is_too_large := count > 1 and gpu_bytes(folder, options.choice.precision) > memory:
+        logger.info("The model is too large for one GPU, and is spread over %d", count)
+    return is_too_large
+
+
+def require_all_on_gpus(model: Any) -> None:
+    """Refuse a device map with layers left over, which the libraries would run a hundred times slower."""
+    device_map = getattr(model, "hf_device_map", None) or {"": model.device}
+    if any(str(device) in ("cpu", "disk") for device in device_map.values()):
+        raise StartupError(
+            "The model does not fit in this worker's GPUs together. Use fewer workers, a larger instance, or a model "
+            "that is saved in half precision or quantized.",
+            507,
+        )
 
 
 def warn_if_unused(holder: Any, subject: str, advice: str) -> None:

@@ -1,5 +1,7 @@
 """What the user asked of the engines, and what this process has to run them on."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +14,11 @@ AUTO_SECONDS = 60  # for a compile that can fall back; a longer wait would look 
 
 @dataclass(frozen=True)
 class Choice:
-    """`--engine` and `--precision`, as `select.resolve` has settled them. Only `select` looks at `engine`."""
+    """`--engine` and `--precision`, as `select.resolve` has settled them."""
 
     engine: str | None = None  # None is `auto`
     precision: str | None = None  # None is what the weights were saved in
     is_explicit: bool = False  # by a flag, an optimized folder or `accelerate`
-    may_compile: bool = True
 
     @property
     def may_fall_back(self) -> bool:
@@ -45,6 +46,8 @@ class EngineOptions:
     kv_cache_tokens: int | None = None  # as the user set it
     prefix_cache: bool = False
     cache_bytes: int = Settings.cache_bytes
+    # While a CUDA graph is captured, this has transformers leave out its shortcuts that read a mask's values.
+    as_if_traced: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property
     def batches_hooks(self) -> bool:

@@ -12,6 +12,7 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
+from sagemaker_hf_inference.patches.engines.adapter import as_if_traced
 from sagemaker_hf_inference.patches.engines.discovery import models_within
 
 # A worker's options must reach `accelerate`, which is given nothing but a model.
@@ -41,6 +42,7 @@ def options_for(
         batch_size=settings.batch_size,
         kv_cache_tokens=settings.kv_cache_tokens,
         prefix_cache=settings.prefix_cache,
+        as_if_traced=as_if_traced,
     )
 
 

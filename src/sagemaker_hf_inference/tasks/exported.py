@@ -1,4 +1,4 @@
-"""Pipelines over a model that came as a compiled graph, with no weights for transformers to load."""
+"""Pipelines over a compiled graph and not transformers' own model: ONNX, a SavedModel, or one for Inferentia."""
 
 import logging
 from importlib.util import find_spec
@@ -10,14 +10,14 @@ from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import neuron, prebuilt
+from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.base import Arrays, Engine
 from sagemaker_hf_inference.engines.checking import samples
-from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.checking.probing import probe
+from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import Kind
-from sagemaker_hf_inference.models.files import newest_saved_model, torch_weights
+from sagemaker_hf_inference.models.files import newest_saved_model, read_settings, torch_weights
 from sagemaker_hf_inference.models.sentence_layout import has_pooling_in_graph
-from sagemaker_hf_inference.patches.engines.stand_in import as_model
-from sagemaker_hf_inference.tasks import on_neuron
 from sagemaker_hf_inference.tasks.pipelines import load_part, load_pipeline
 
 logger = logging.getLogger(__name__)
@@ -29,81 +29,114 @@ _SPECIAL_TOKENS = {
     "unk_token": ("[UNK]", "<unk>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
+_ON_SOUND = {"audio-classification": "ForAudioClassification", "automatic-speech-recognition": "ForCTC"}
+_ONLY_ARCHITECTURES = {"automatic-speech-recognition": "ForCTC", "image-segmentation": "ForSemanticSegmentation"}
+# The defaults of a model that still hold where the chip draws the tokens.
+_FOLLOWED_ON_CHIP = (
+    *("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
 
 
 def exported_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
     """The pipeline on a folder's compiled graph, or None if transformers is to load its weights."""
-    kind = select.kind_to_load(_kinds_in(folder), options.choice)
-    if kind == Kind.NEURON:
+    if runs_on_neuron(folder, options):
         return _on_neuron(task, folder, settings, options)
-    if kind == Kind.SAVED_MODEL and (saved := newest_saved_model(folder)):
-        config = _config(folder, settings)
-        tokenizer = _tokenizer(folder, config, settings)
-        engine = prebuilt.probed(open_saved_model(saved, config, options), config, samples.text_rows(tokenizer, config))
-        return load_pipeline(task, folder, settings, model=as_model(engine, config), tokenizer=tokenizer, device=-1)
-    if kind == Kind.ONNX:
-        return _on_onnx(task, folder, settings, options)
-    return None
-
-
-def runs_on_neuron(folder: Path, options: EngineOptions) -> bool:
-    return select.kind_to_load(_kinds_in(folder), options.choice) == Kind.NEURON
+    has_weights = bool(torch_weights(folder)) or any(folder.glob("tf_model*"))
+    saved = newest_saved_model(folder) if select.wants_tensorflow(options.choice) or not has_weights else None
+    if not saved and (has_weights or not prebuilt.onnx_files(folder)):
+        return None
+    if not saved and not find_spec("torch"):
+        raise MissingExtraError("An ONNX model", "torch")
+    config = load_part("AutoConfig", folder, settings)
+    if saved:
+        engine = open_saved_model(saved, config, options)
+    else:
+        runtime = RUNTIMES[select.entry_for(Kind.ONNX, options.choice).engine]
+        engine = prebuilt.open_onnx(runtime, folder, config, options.threads)
+    parts = _preprocessor(task, folder, config, settings)
+    probe(engine, _sample_rows(parts, config, None))
+    return load_pipeline(task, folder, settings, model=prebuilt.as_model(engine, config), device=-1, **parts)
 
 
 def open_saved_model(folder: Path, config: Any, options: EngineOptions) -> Engine:
     """Open a SavedModel as it is, whatever the flags say: it has no other engine or precision."""
     if options.choice.is_explicit:
         logger.info("A SavedModel runs on tensorflow, as it was saved")
-    return select.entry_for(Kind.SAVED_MODEL, Choice()).open(folder, config)
+    return prebuilt.open_saved_model(folder, config)
 
 
-def _kinds_in(folder: Path) -> list[Kind]:
-    found = {
-        Kind.NEURON: neuron.is_compiled(folder) or hardware.neuron_core_count() > 0,
-        Kind.ENCODER: bool(torch_weights(folder)),
-        Kind.KERAS: any(folder.glob("tf_model*")),
-        Kind.SAVED_MODEL: newest_saved_model(folder),
-        Kind.ONNX: prebuilt.onnx_files(folder),
-    }
-    return [kind for kind, is_there in found.items() if is_there]
+def runs_on_neuron(folder: Path, options: EngineOptions) -> bool:
+    if options.choice.engine:
+        return options.choice.engine == "neuron"
+    return neuron.is_compiled(folder) or hardware.neuron_core_count() > 0
 
 
-def _on_onnx(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    graph = prebuilt.find_onnx(folder)
-    entry = select.entry_for(Kind.ONNX, options.choice)
-    if not find_spec("torch"):
-        raise MissingExtraError("An ONNX model", "torch")
-    config = _config(folder, settings)
-    parts = _preprocessor(task, folder, config, settings)
-    if "tokenizer" in parts:
-        rows = samples.text_rows(parts["tokenizer"], config)
-    else:
-        rows = samples.image_rows(parts["image_processor"])
-    model = as_model(entry.open(graph, config, rows, options.threads), config)
-    return load_pipeline(task, folder, settings, model=model, device=-1, **parts)
+def neuron_refusal(what: str) -> StartupError:
+    return StartupError(
+        f"{what} cannot run on Inferentia through optimum-neuron's pipelines. Load it in your own load_fn, use another "
+        "instance type, or set SAGEMAKER_HF_ENGINE=torch to run it on the host's CPU."
+    )
+
+
+def require_neuron_support(task: str, folder: Path) -> None:
+    """Stop start-up for a model that would otherwise run on the host's CPU, or fail deep inside the compiler."""
+    architecture = (read_settings(folder / "config.json").get("architectures") or [""])[0]
+    if architecture and not architecture.endswith(_ONLY_ARCHITECTURES.get(task, "")):
+        raise neuron_refusal(f"{architecture}, which is no model {_ONLY_ARCHITECTURES[task]},")
+    if not (neuron.is_compiled(folder) or torch_weights(folder)):
+        raise neuron_refusal("A model without PyTorch weights")
 
 
 def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
-    entry = select.entry_for(Kind.NEURON, options.choice, on_cpu=False)
+    select.entry_for(Kind.NEURON, options.choice, on_cpu=False)
+    loader = neuron.Loader(folder, settings, options)
     if task not in neuron.HEADS:
-        return on_neuron.own_pipeline(task, folder, settings, options)
-    config = _config(folder, settings)
+        return _optimum_pipeline(task, loader)
+    config = load_part("AutoConfig", folder, settings)
     parts = _preprocessor(task, folder, config, settings)
 
     def rows_of(max_tokens: int | None) -> list[Arrays]:
-        if "tokenizer" not in parts:
-            return samples.image_rows(parts["image_processor"], options.samples)
-        parts["tokenizer"].model_max_length = max_tokens or parts["tokenizer"].model_max_length
-        return samples.text_rows(parts["tokenizer"], config, options.samples)
+        if max_tokens and "tokenizer" in parts:
+            parts["tokenizer"].model_max_length = max_tokens
+        return _sample_rows(parts, config, options.samples)
 
-    engine = entry.open(neuron.HEADS[task], folder, settings, options, rows_of, has_pooling_in_graph(folder))
+    engine = loader.encoder(neuron.HEADS[task], rows_of, is_pooled=has_pooling_in_graph(folder))
     if engine.max_tokens:
         parts["tokenizer"].model_max_length = engine.max_tokens
-    return load_pipeline(task, folder, settings, model=as_model(engine, config), device=-1, **parts)
+    return load_pipeline(task, folder, settings, model=prebuilt.as_model(engine, config), device=-1, **parts)
 
 
-def _config(folder: Path, settings: Settings) -> Any:
-    return load_part("AutoConfig", folder, settings)
+def _optimum_pipeline(task: str, loader: neuron.Loader) -> Any:
+    """optimum-neuron's own pipeline, for sound and for text generation, which have no engine."""
+    folder, settings, parts = loader.folder, loader.settings, {}
+    if task != "audio-classification":
+        parts["tokenizer"] = load_part("AutoTokenizer", folder, settings)
+    if task in _ON_SOUND:
+        parts["feature_extractor"] = load_part("AutoFeatureExtractor", folder, settings)
+        model = loader.sound_model(neuron.Head(_ON_SOUND[task]), parts["feature_extractor"].sampling_rate)
+    else:
+        model = loader.decoder()
+        _take_defaults(model, folder)
+    # In batches it would pad prompts on the left, which its own models refuse.
+    return neuron.sdk().pipeline(task, model=model, batch_size=1, **parts)
+
+
+def _take_defaults(model: Any, folder: Path) -> None:
+    """Follow generation_config.json, which optimum-neuron does not read, though it may hold a chat's end token."""
+    stored = read_settings(folder / "generation_config.json")
+    defaults = {name: value for name, value in stored.items() if not name.startswith(("_", "transformers_"))}
+    if model.neuron_config.on_device_sampling:
+        if left := [name for name in defaults if name not in _FOLLOWED_ON_CHIP]:
+            logger.warning("The chip draws the tokens, so the model's default %s is not followed", ", ".join(left))
+        defaults = {name: value for name, value in defaults.items() if name not in left}
+    model.generation_config.update(**defaults)
+
+
+def _sample_rows(parts: dict[str, Any], config: Any, own: list[Any] | None) -> list[Arrays]:
+    if "tokenizer" in parts:
+        return samples.text_rows(parts["tokenizer"], config, own)
+    return samples.image_rows(parts["image_processor"], own)
 
 
 def _preprocessor(task: str, folder: Path, config: Any, settings: Settings) -> dict[str, Any]:

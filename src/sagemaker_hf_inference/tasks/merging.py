@@ -18,11 +18,11 @@ from filelock import FileLock
 
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.source import fetch_base
-from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.adapters import acts_outside_layers, for_pipeline, load_adapted, load_in_saved_dtype
 
 logger = logging.getLogger(__name__)
@@ -57,10 +57,10 @@ def open_adapter(adapter: Adapter, settings: Settings, options: EngineOptions) -
     import transformers
 
     base = (folder / _BASE_LINK).resolve()
-    device_map = "auto" if spreading.must_spread(base, options) else None
+    device_map = "auto" if devices.needs_device_map(base, options) else None
     model = for_pipeline(load_adapted(adapter, base, settings, device_map))
     if device_map:
-        spreading.require_all_on_gpus(model)
+        devices.require_all_on_gpus(model)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return folder, model

@@ -1,15 +1,15 @@
 """A model's own forward pass as an engine: the fallback, and the original that other engines are checked against."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from sagemaker_hf_inference.engines.backends import cuda
-from sagemaker_hf_inference.engines.backends.tensorflow import TensorFlowEngine
+from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.base import (
     Arrays,
+    CompileError,
     Engine,
     Pending,
     Signature,
@@ -20,9 +20,10 @@ from sagemaker_hf_inference.engines.base import (
     split,
     stack,
 )
+from sagemaker_hf_inference.engines.checking.agreement import check
 from sagemaker_hf_inference.engines.checking.probing import is_refusal, probe
 
-_PRECISIONS = {"torch.float16": "half", "torch.bfloat16": "half"}
+_MAX_PINNED_BYTES = 64 * MIB  # for one output; torch keeps pinned memory for good
 
 
 class TorchEngine(Engine):
@@ -30,47 +31,118 @@ class TorchEngine(Engine):
     takes_any_shape = True
 
     def __init__(self, model: Any, signature: Signature, call: Callable[..., Any] | None = None) -> None:
-        self.signature = signature
-        self.precision = _PRECISIONS.get(str(model.dtype), "fp32")
-        self.is_asynchronous = cuda.is_on_gpu(model)
+        """`call` is called in the model's place, such as its `forward` from before an engine replaced that."""
+        self.signature, self._model, self._call = signature, model, call or model
+        self.precision = "half" if str(model.dtype) in ("torch.float16", "torch.bfloat16") else "fp32"
+        self.is_asynchronous = is_on_gpu(model)
         self.on_accelerator = self.is_asynchronous or model.device.type != "cpu"
-        self._model = model
-        self._call = call or model
         self._keywords = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
-    def forward(self, batch: Arrays) -> Any:
-        """All that the model returns."""
-        return self._called_with(self._on_device(batch))
+    def forward(self, batch: Mapping[str, Any]) -> Any:
+        """All that the model returns, for arrays or for tensors that are on its device already."""
+        import torch
 
-    def outputs_for(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """The signature's outputs, for inputs that are on the device, where they stay."""
-        outputs = self._called_with(tensors)
+        device, dtype = self._model.device, self._model.dtype
+        tensors = {name: torch.as_tensor(values, device=device) for name, values in batch.items()}
+        inputs = {name: one.to(dtype) if one.is_floating_point() else one for name, one in tensors.items()}
+        with torch.no_grad():
+            return self._call(**inputs, **self._keywords)
+
+    def outputs_for(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The signature's outputs, which stay on the device."""
+        outputs = self.forward(batch)
         return {name: outputs[name] for name in self.signature.outputs}
 
     def run(self, batch: Arrays) -> Arrays:
-        return {name: one.float().cpu().numpy() for name, one in self.outputs_for(self._on_device(batch)).items()}
+        return {name: one.float().cpu().numpy() for name, one in self.outputs_for(batch).items()}
 
     def start(self, batch: Arrays) -> Pending[Arrays]:
         """Launch a batch's kernels on a GPU, which is then left to work through them."""
-        return cuda.download(self.outputs_for(self._on_device(batch)), self._model.device)
+        return download(self.outputs_for(batch), self._model.device)
 
     def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
         if not self.is_asynchronous:
             return super().start_rows(rows)
-        return self.start(stack(rows, self.signature)).then(partial(split, rows=rows, signature=self.signature))
+        return self.start(stack(rows, self.signature)).then(lambda outputs: split(outputs, rows, self.signature))
 
-    def _on_device(self, batch: Arrays) -> dict[str, Any]:
-        import torch
 
-        device = self._model.device
-        return {name: torch.from_numpy(values).to(device) for name, values in batch.items()}
+class TensorFlowEngine(Engine):
+    name, precision = "tensorflow", "fp32"
 
-    def _called_with(self, tensors: dict[str, Any]) -> Any:
-        import torch
+    def __init__(self, model: Any, signature: Signature) -> None:
+        self.signature, self._model = signature, model
 
-        inputs = {name: one.to(self._model.dtype) if one.is_floating_point() else one for name, one in tensors.items()}
-        with torch.no_grad():
-            return self._call(**inputs, **self._keywords)
+    def forward(self, batch: Arrays) -> Any:
+        return self._model(**batch, training=False)
+
+    def run(self, batch: Arrays) -> Arrays:
+        outputs = self.forward(batch)
+        return {name: outputs[name].numpy() for name in self.signature.outputs}
+
+
+def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
+    """The model as an engine, with a signature found by running it. Raises UnusualModelError if that fails."""
+    short = min(samples, key=length_of)
+    accepted = inspect.signature(model.forward if is_torch(model) else model.call).parameters
+    inputs = [name for name in short if name in accepted] or list(short)
+    signature = signature_for(inputs, [], model.config)
+    engine = TorchEngine(model, signature) if is_torch(model) else TensorFlowEngine(model, signature)
+    try:
+        outputs = engine.forward(stack([short], signature))
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        raise UnusualModelError(first_line(error)) from error
+    if not isinstance(outputs, Mapping):
+        raise UnusualModelError(f"{type(model).__name__} returns a {type(outputs).__name__}, not named outputs")
+    signature.output_class = f"{type(outputs).__module__}:{type(outputs).__qualname__}"
+    signature.outputs = [name for name, value in outputs.items() if getattr(value, "ndim", 0) and len(value) == 1]
+    others = outputs.keys() - {*signature.outputs, "past_key_values"}
+    signature.is_complete = not others and all("float" in str(outputs[name].dtype) for name in signature.outputs)
+    probe(engine, samples)
+    return engine
+
+
+def halved_engine(model: Any, samples: Sequence[Arrays], *, count_ties: bool) -> Engine:
+    """Cast a model to half precision where it lies, once a copy has shown that this keeps its answers."""
+    import torch
+
+    original = eager_engine(model, samples)
+
+    def cast_to(dtype: Any) -> Engine:
+        check(TorchEngine(copy.deepcopy(model).to(dtype), original.signature), original, samples, count_ties=count_ties)
+        return TorchEngine(model.to(dtype), original.signature)
+
+    if original.on_accelerator:  # fp16 is the finer of the two, but overflows in some models, and CPUs have only bf16
+        with suppress(CompileError):
+            return cast_to(torch.float16)
+    return cast_to(torch.bfloat16)
+
+
+def download(tensors: Mapping[str, Any], device: Any) -> Pending[Arrays]:
+    """Queue the copy of outputs to the host. Work that is queued later may overwrite them."""
+    import torch
+
+    copies = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.float().contiguous()
+        is_pinned = tensor.is_cuda and tensor.nbytes <= _MAX_PINNED_BYTES
+        copies[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned)
+        copies[name].copy_(tensor, non_blocking=is_pinned)
+    copied = torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(device))
+
+    def result() -> Arrays:
+        copied.synchronize()
+        return {
+            name: one.numpy().copy() if one.nbytes <= _MAX_PINNED_BYTES else one.numpy() for name, one in copies.items()
+        }
+
+    return Pending(copied.query, result)
+
+
+def is_on_gpu(model: Any) -> bool:
+    return bool(model.device.type == "cuda")
 
 
 def is_torch(model: Any) -> bool:
@@ -99,26 +171,3 @@ def evaluating(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def eager_engine(model: Any, samples: Sequence[Arrays]) -> Engine:
-    """The model as an engine, with a signature found by running it. Raises UnusualModelError if that fails."""
-    short = min(samples, key=length_of)
-    accepted = inspect.signature(model.forward if is_torch(model) else model.call).parameters
-    inputs = [name for name in short if name in accepted] or list(short)
-    signature = signature_for(inputs, [], model.config)
-    engine = TorchEngine(model, signature) if is_torch(model) else TensorFlowEngine(model, signature)
-    try:
-        outputs = engine.forward(stack([short], signature))
-    except Exception as error:
-        if not is_refusal(error):
-            raise
-        raise UnusualModelError(first_line(error)) from error
-    if not isinstance(outputs, Mapping):
-        raise UnusualModelError(f"{type(model).__name__} returns a {type(outputs).__name__}, not named outputs")
-    signature.output_class = f"{type(outputs).__module__}:{type(outputs).__qualname__}"
-    signature.outputs = [name for name, value in outputs.items() if getattr(value, "ndim", 0) and len(value) == 1]
-    others = outputs.keys() - {*signature.outputs, "past_key_values"}
-    signature.is_complete = not others and all("float" in str(outputs[name].dtype) for name in signature.outputs)
-    probe(engine, samples)
-    return engine

@@ -1,4 +1,7 @@
-"""A PyTorch model's own forward pass over several recordings, or over pictures and sounds with their labels."""
+"""A PyTorch model's own forward pass over several recordings, or over pictures and sounds with their labels.
+
+These engines make their batches in `run_rows`, and wait for them there: a GPU has far more to do than the host.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,21 +18,14 @@ _SAMPLES_IN_A_TOKEN = 320
 _MAX_JOINED_LABELS = 50  # in a row whose labels are not its batch-mates', which bounds those of a batch
 
 
-class _MediaEngine(TorchEngine):
-    """Makes its batches in `run_rows`, and waits for them there: a GPU has far more to do than the host."""
-
-    def __init__(self, model: Any, signature: Signature) -> None:
-        super().__init__(model, signature)
-        self.is_asynchronous = False
-
-
-class SoundEngine(_MediaEngine):
+class SoundEngine(TorchEngine):
     """Classifies sound, or gives CTC's scores for each frame. Only bare waveforms are ever padded."""
 
     def __init__(self, model: Any) -> None:
         # Other wav2vec2 models take their first layer's statistics over the padding too.
         may_pad = getattr(model.config, "feat_extract_norm", None) == "layer" and model.main_input_name == WAVEFORM
         super().__init__(model, Signature([], ["logits"], batching="any" if may_pad else "equal"))
+        self.is_asynchronous = False
 
     def tokens_in(self, row: Arrays) -> int:
         is_waveform = WAVEFORM in row and row[WAVEFORM].ndim == 1
@@ -53,14 +49,12 @@ class SoundEngine(_MediaEngine):
         return [{"logits": own[:count]} for own, count in zip(logits, frames, strict=True)]
 
 
-class ZeroShotEngine(_MediaEngine):
+class ZeroShotEngine(TorchEngine):
     """Scores pictures or sounds against labels, as CLIP and CLAP do. A label that several rows have is read once."""
 
     def __init__(self, model: Any, output: str, pad_id: int) -> None:
         super().__init__(model, Signature([], [output], pad_id=pad_id))
-
-    def tokens_in(self, row: Arrays) -> int:
-        return TOKENS_IN_A_PICTURE
+        self.is_asynchronous = False
 
     def can_join(self, first: Arrays, row: Arrays) -> bool:
         may_pad = self.signature.batching == "any" and LABELS + "attention_mask" in row

@@ -1,21 +1,34 @@
-"""Encoders of text and pictures on Inferentia 2, through optimum-neuron. No part of this has run on the hardware."""
+"""Models on Inferentia 2, through optimum-neuron. No part of this has run on the hardware.
+
+A model that comes without its compiled graph is compiled at start-up, by one worker for all, and checked.
+"""
 
 import importlib
+import math
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sagemaker_hf_inference.core.errors import MissingExtraError
-from sagemaker_hf_inference.engines.backends.fixed_shape import FixedShapeEngine
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, signature_for
+import numpy as np
+from filelock import FileLock
+
+from sagemaker_hf_inference.core.errors import InputError, MissingExtraError, StartupError
+from sagemaker_hf_inference.core.progress import announced
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.backends.eager import eager_engine
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, CompileError, Engine, signature_for
+from sagemaker_hf_inference.engines.batching import pad_to, shape_of, trim_to
+from sagemaker_hf_inference.engines.checking.agreement import check
+from sagemaker_hf_inference.engines.options import EngineOptions
 
 POOLED = "sentence_embedding"  # the output of a graph that has sentence-transformers' own pooling in it
 _NAMES_IN_POOLED_GRAPHS = {"last_hidden_state": "token_embeddings"}
+RowsOf = Callable[[int | None], list[Arrays]]  # samples of at most so many tokens
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     name: str  # the end of its class's, in optimum-neuron and in transformers' Auto classes
     outputs: tuple[str, ...] = ("logits",)
     is_per_token: bool = False
@@ -46,31 +59,145 @@ def sdk() -> Any:
         raise MissingExtraError("A model on Inferentia 2", "neuron") from None
 
 
-def engine_for(model: Any, head: Head) -> Engine:
-    """The engine over one of optimum-neuron's traced models."""
-    shapes = model.input_static_shapes  # it passes on whatever it is given, so only these inputs may be
-    is_pooled = model.library_name == "sentence_transformers"
-    outputs = [*head.outputs, POOLED] if is_pooled else list(head.outputs)
-    signature = signature_for(list(shapes), outputs, model.config)
-    signature.per_token = list(head.outputs) if head.is_per_token else []
-    if TOKENS not in shapes:
-        signature.shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
-    names = {name: _NAMES_IN_POOLED_GRAPHS.get(name, name) if is_pooled else name for name in signature.outputs}
-    rows, tokens = shapes.get(TOKENS) or (next(iter(shapes.values()))[0], 0)
-    return FixedShapeEngine("neuron", precision_of(model), partial(_forward, model, names), signature, (rows, tokens))
+class NeuronEngine(Engine):
+    """One of optimum-neuron's traced models, which takes batches of one shape only."""
+
+    name, on_accelerator = "neuron", True
+
+    def __init__(self, model: Any, head: Head) -> None:
+        shapes, stored = model.input_static_shapes, model.config.neuron
+        self._model, self._names = model, {name: name for name in head.outputs}  # our outputs, and the graph's
+        if model.library_name == "sentence_transformers":
+            self._names = {name: _NAMES_IN_POOLED_GRAPHS.get(name, name) for name in (*head.outputs, POOLED)}
+        # It passes on whatever it is given, so only these inputs may be.
+        self.signature = signature_for(list(shapes), list(self._names), model.config)
+        self.signature.per_token = list(head.outputs) if head.is_per_token else []
+        if TOKENS not in shapes:
+            self.signature.shapes = {name: tuple(shape[1:]) for name, shape in shapes.items()}
+        rows, tokens = shapes.get(TOKENS) or (next(iter(shapes.values()))[0], 0)
+        self._shape, self.max_rows, self.max_tokens = (rows, tokens), rows, tokens or None
+        is_cast = stored.get("auto_cast") not in (None, "none") or stored.get("float_dtype", "fp32") != "fp32"
+        self.precision = "half" if is_cast else "fp32"
+
+    def run(self, batch: Arrays) -> Arrays:
+        (rows, tokens), (step, longest) = shape_of(batch), self._shape
+        for name, shape in self.signature.shapes.items():
+            if batch[name].shape[1:] != shape:
+                raise InputError(f"The model was compiled for pictures of {shape}, and got {batch[name].shape[1:]}.")
+        if tokens > longest:
+            raise InputError(f"The model was compiled for {longest} tokens, and got {tokens}. Truncate the text.")
+        parts = [self._run({n: v[start : start + step] for n, v in batch.items()}) for start in range(0, rows, step)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _run(self, batch: Arrays) -> Arrays:
+        import torch
+
+        inputs = {name: torch.from_numpy(values) for name, values in pad_to(batch, self._shape, self.signature).items()}
+        if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self._model.config.neuron.get("float_dtype")):
+            inputs = {name: one.to(dtype) if one.is_floating_point() else one for name, one in inputs.items()}
+        outputs = self._model(**inputs)
+        arrays = {ours: outputs[theirs].detach().float().numpy() for ours, theirs in self._names.items()}
+        return trim_to(arrays, shape_of(batch), self.signature)
+
+    def __str__(self) -> str:
+        each = f"x {self.max_tokens} tokens" if self.max_tokens else "pictures"
+        return f"{super().__str__()}, {self.max_rows} {each}"
 
 
-def precision_of(model: Any) -> str:
-    stored = model.config.neuron
-    is_cast = stored.get("auto_cast") not in (None, "none") or stored.get("float_dtype", "fp32") != "fp32"
-    return "half" if is_cast else "fp32"
+@dataclass(frozen=True)
+class Loader:
+    folder: Path
+    settings: Settings
+    options: EngineOptions
+
+    def encoder(self, head: Head, rows_of: RowsOf, *, is_pooled: bool) -> Engine:
+        """`is_pooled` says that its graph, exported from sentence-transformers, also pools."""
+        model_class = getattr(sdk(), "NeuronSentenceTransformers" if is_pooled else f"NeuronModel{head.name}")
+        return NeuronEngine(self._load(model_class, lambda: self._trace(model_class, head, rows_of)), head)
+
+    def sound_model(self, head: Head, rate: int) -> Any:
+        """It refuses a sound that is too long, and leaves out the frames of the silence that fills up a short one."""
+
+        class SoundModel(getattr(sdk(), f"NeuronModel{head.name}")):  # type: ignore[misc]
+            def forward(self, input_values: Any, **keywords: Any) -> Any:
+                if (samples := input_values.shape[1]) > (most := compiled_samples(self) or 0):
+                    raise InputError(
+                        f"The model was compiled for {most / rate:.2f} s of sound, and got {samples / rate:.2f} s. "
+                        'Send less, or for speech leave out "chunk_length_s".'
+                    )
+                outputs = super().forward(input_values, **keywords)
+                if outputs.logits.ndim == 3:
+                    outputs["logits"] = outputs.logits[:, : math.ceil(outputs.logits.shape[1] * samples / most)]
+                return outputs
+
+        def noise(_: int | None) -> list[Arrays]:
+            shape = self.settings.neuron_batch_size, self._length("samples of sound")
+            return [{"input_values": row} for row in np.random.default_rng(0).standard_normal(shape, np.float32)]
+
+        return self._load(SoundModel, lambda: self._trace(SoundModel, head, noise))
+
+    def decoder(self) -> Any:
+        """A decoder, compiled for all this worker's cores. It is not checked, as the host may not hold the original."""
+        model_class = sdk().NeuronModelForCausalLM
+
+        def compile_decoder() -> Any:
+            shapes = {"batch_size": self.settings.neuron_batch_size, "sequence_length": self._length("tokens")}
+            config = model_class.get_neuron_config(str(self.folder), **shapes)
+            return model_class.export(str(self.folder), neuron_config=config, load_weights=True)
+
+        return self._load(model_class, compile_decoder)
+
+    def _load(self, model_class: Any, compile_model: Callable[[], Any]) -> Any:
+        """The folder's own compiled model, or one that the first worker compiles and leaves in the scratch folder."""
+        if is_compiled(self.folder):
+            return model_class.from_pretrained(str(self.folder))
+        scratch = self.options.scratch
+        compiled = (scratch or self.options.cache) / "neuron"
+        with FileLock(compiled.with_suffix(".lock")):
+            if not (scratch and compiled.exists()):
+                with announced("Compiling the model for Neuron, which can take many minutes"):
+                    model = compile_model()
+                if scratch:
+                    model.save_pretrained(str(compiled.with_suffix(".draft")))
+                    shutil.move(compiled.with_suffix(".draft"), compiled)
+                return model
+        return model_class.from_pretrained(str(compiled))
+
+    def _trace(self, model_class: Any, head: Head, rows_of: RowsOf) -> Any:
+        """Compile a model for the shape of its samples, and check it on them."""
+        import transformers
+
+        keywords: dict[str, Any] = {"batch_size": self.settings.neuron_batch_size}
+        if "pixel_values" in (first := rows_of(self.settings.neuron_sequence_length)[0]):
+            keywords |= zip(("num_channels", "height", "width"), first["pixel_values"].shape, strict=True)
+        else:
+            keywords["sequence_length" if TOKENS in first else "audio_sequence_length"] = self._length("tokens")
+        if self.options.choice.precision == "half":
+            keywords |= {"auto_cast": "matmul", "auto_cast_type": "bf16"}
+        # Neuron's cache would look the model up on the Hub.
+        model = model_class.from_pretrained(str(self.folder), export=True, disable_neuron_cache=True, **keywords)
+        engine = NeuronEngine(model, head)
+        samples = rows_of(engine.max_tokens)
+        auto_class = getattr(transformers, "AutoModel" + head.name.removeprefix("ForFeatureExtraction"))
+        original = eager_engine(auto_class.from_pretrained(self.folder), samples)
+        original.signature.outputs = engine.signature.outputs
+        try:
+            check(engine, original, samples)
+        except CompileError as error:
+            advice = "To accept that, compile it beforehand with `optimum-cli export neuron`."
+            raise StartupError(f"The model cannot run on Neuron: {error}. {advice}") from None
+        return model
+
+    def _length(self, unit: str) -> int:
+        if not self.settings.neuron_sequence_length:
+            raise StartupError(
+                "The model is not compiled for Neuron, which needs a fixed shape. Set HF_OPTIMUM_SEQUENCE_LENGTH, in "
+                f"{unit}, or compile it beforehand with `optimum-cli export neuron`, which starts faster."
+            )
+        return self.settings.neuron_sequence_length
 
 
-def _forward(model: Any, names: dict[str, str], batch: Arrays) -> Arrays:
-    import torch
-
-    inputs = {name: torch.from_numpy(values) for name, values in batch.items()}
-    if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(model.config.neuron.get("float_dtype")):
-        inputs = {name: one.to(dtype) if one.is_floating_point() else one for name, one in inputs.items()}
-    outputs = model(**inputs)
-    return {ours: outputs[theirs].detach().float().numpy() for ours, theirs in names.items()}
+def compiled_samples(model: Any) -> int | None:
+    """How much sound a model reads, if it was compiled for that."""
+    shape = getattr(model, "input_static_shapes", {}).get("input_values")
+    return shape[1] if shape else None

@@ -13,8 +13,13 @@ from numpy.typing import NDArray
 from sagemaker_hf_inference.core.errors import InputError, MissingExtraError
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
 
+MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
+_FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
+
 
 class Session(ABC):
+    """One graph, opened by one runtime."""
+
     name: ClassVar[str]  # the engine's
     distribution: str
     precision: str
@@ -33,18 +38,6 @@ class Session(ABC):
             return metadata.version(cls.distribution)
         except metadata.PackageNotFoundError:
             raise MissingExtraError(f"The {cls.name} engine", "torch") from None
-
-
-class PaddedEngine(Engine):
-    """A graph that takes the model's own inputs."""
-
-    def __init__(self, session: Session, signature: Signature) -> None:
-        self.name, self.precision, self.signature = session.name, session.precision, signature
-        self._session = session
-
-    def run(self, batch: Arrays) -> Arrays:
-        inputs = {name: batch[name].astype(kind, copy=False) for name, kind in self._session.inputs.items()}
-        return self._session.run(inputs, self.signature.outputs)
 
 
 class OnnxRuntimeSession(Session):
@@ -96,8 +89,19 @@ class OpenVinoSession(Session):
         return {name: results[name] for name in outputs}
 
 
-MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
-_FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
+RUNTIMES: dict[str, type[Session]] = {one.name: one for one in (OnnxRuntimeSession, OpenVinoSession)}
+
+
+class PaddedEngine(Engine):
+    """A graph that takes the model's own inputs."""
+
+    def __init__(self, session: Session, signature: Signature) -> None:
+        self.name, self.precision, self.signature = session.name, session.precision, signature
+        self._session = session
+
+    def run(self, batch: Arrays) -> Arrays:
+        inputs = {name: batch[name].astype(kind, copy=False) for name, kind in self._session.inputs.items()}
+        return self._session.run(inputs, self.signature.outputs)
 
 
 class Packing(msgspec.Struct):
@@ -112,6 +116,8 @@ class Packing(msgspec.Struct):
 
 
 class PackedEngine(Engine):
+    """A graph that takes the texts of a batch end to end, and indices that tell attention where each one lies."""
+
     skips_padding = True
 
     def __init__(self, session: Session, signature: Signature, packing: Packing) -> None:
@@ -148,7 +154,7 @@ class PackedEngine(Engine):
 
 
 def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Container[str]) -> Arrays:
-    """The inputs that a packed graph may take. `compile/graphs/layers.py` says what the indices and masks are."""
+    """The inputs that a packed graph may take. `PackedGraph` says what the indices and masks are."""
     ids = tokens[TOKENS]
     longest = int(lengths.max())
     starts = np.cumsum(lengths) - lengths

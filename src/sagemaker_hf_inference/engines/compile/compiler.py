@@ -154,9 +154,3 @@ def _load_reference(folder: Path) -> tuple[list[Arrays], list[Arrays]]:
             side, index, name = key.split(".", 2)
             sides[side].setdefault(index, {})[name] = values
     return list(sides["in"].values()), list(sides["out"].values())
-
-
-def compiled_engine(
-    runtime: type[Session], model: Any, samples: Samples, options: EngineOptions, precision: str | None
-) -> Engine:
-    return Compiler(runtime, model, samples, precision or "fp32", options).engine()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sagemaker_hf_inference.engines import select
-from sagemaker_hf_inference.engines.backends import cuda
+from sagemaker_hf_inference.engines.backends import eager
 from sagemaker_hf_inference.engines.backends.eager import half_dtype, is_fp32
 from sagemaker_hf_inference.engines.base import UnusualModelError, first_line
 from sagemaker_hf_inference.engines.discovery import (
@@ -70,7 +70,7 @@ def _accelerate_unasked(holder: Any, options: EngineOptions) -> None:
         is_fp32_on_cpu = model.device.type == "cpu" and is_fp32(model)
         if not (is_stock(model) or options.batches_hooks):
             logger.info("%s stays on torch, as it has hooks or layers from outside transformers", type(model).__name__)
-        elif options.batches_hooks or cuda.is_on_gpu(model) or is_fp32_on_cpu:
+        elif options.batches_hooks or eager.is_on_gpu(model) or is_fp32_on_cpu:
             try:
                 select.choose_engine(model, samples_for(model, holder, options), options)
             except Exception as error:

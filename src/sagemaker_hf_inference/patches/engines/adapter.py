@@ -1,5 +1,7 @@
 """Put an engine inside a torch model, and find it there again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine
@@ -8,6 +10,7 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.substitutes import WatchedEngine, installed_in
 from sagemaker_hf_inference.engines.substitutes import engine_of as engine_of
 from sagemaker_hf_inference.engines.substitutes import engines_within as engines_within
+from sagemaker_hf_inference.patches.registry import listed
 
 
 def install(model: Any, engine: Engine, options: EngineOptions) -> WatchedEngine:
@@ -25,3 +28,17 @@ def install(model: Any, engine: Engine, options: EngineOptions) -> WatchedEngine
 def uninstall(model: Any) -> None:
     if installed_in(model):
         model.forward = model.forward.original
+
+
+@listed("torch.jit:is_tracing")
+@contextmanager
+def as_if_traced() -> Iterator[None]:
+    """Has transformers leave out its shortcuts that read a mask's values, while a CUDA graph is captured."""
+    import torch
+
+    is_tracing = torch.jit.is_tracing
+    torch.jit.is_tracing = lambda: True
+    try:
+        yield
+    finally:
+        torch.jit.is_tracing = is_tracing

@@ -10,10 +10,9 @@ from typing import Any, Literal
 from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.schemas import FILE, TEXTS, TaskSchema, one_or_many
-from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.backends.eager import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.tasks import spreading
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.parameters import (
     SEED,
@@ -65,9 +64,9 @@ class DiffusionModel:
         is_half = select.usable_precision(asked, on_cpu=on_cpu) == "half"
         dtype = half_dtype(on_cpu=on_cpu) if is_half else torch.float32
         load = partial(diffusers.DiffusionPipeline.from_pretrained, folder, torch_dtype=dtype)
-        if spreading.must_spread(folder, options):
+        if devices.needs_device_map(folder, options):
             self.pipeline = load(device_map="balanced")
-            spreading.require_all_on_gpus(self.pipeline)
+            devices.require_all_on_gpus(self.pipeline)
         else:
             self.pipeline = load().to("cpu" if on_cpu else "cuda:0")
         self.pipeline.set_progress_bar_config(disable=True)

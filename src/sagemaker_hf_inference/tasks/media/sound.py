@@ -24,6 +24,7 @@ from sagemaker_hf_inference.core.schemas import (
     one_or_many,
     record,
 )
+from sagemaker_hf_inference.engines.backends.neuron import compiled_samples
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
 from sagemaker_hf_inference.tasks.batched import Item
@@ -38,7 +39,6 @@ from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.media.batched import CANDIDATES, ZERO_SHOT, BatchedMedia, ZeroShotMedia
-from sagemaker_hf_inference.tasks.on_neuron import compiled_samples
 from sagemaker_hf_inference.tasks.parameters import (
     NAME,
     SCORING,
