@@ -20,7 +20,7 @@ from sagemaker_hf_inference.core.messages import (
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.native.pool import NativeBackend, NativePool
+from sagemaker_hf_inference.workers.native import NativeBackend, NativePool
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 _pids = itertools.count(2**30)  # above any real one, so that the front's kill reaches no process

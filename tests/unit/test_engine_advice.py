@@ -13,8 +13,7 @@ from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.checking.agreement import Agreement
 from sagemaker_hf_inference.engines.compile import compiler
 from sagemaker_hf_inference.models import optimized
-from sagemaker_hf_inference.tools.check import describe
-from sagemaker_hf_inference.tools.overlap_check import check_script
+from sagemaker_hf_inference.tools.check import check_script, describe
 from tests.support import models
 from tests.support.services import request
 

@@ -1,6 +1,7 @@
 """`check` and /info report only what was compared, and what runs."""
 
 import json
+import pkgutil
 import re
 import sys
 
@@ -13,7 +14,8 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.agreement import Agreement
 from sagemaker_hf_inference.generation.checking import TokenAgreement
 from sagemaker_hf_inference.testing import Client
-from sagemaker_hf_inference.tools import overlap_check, overlap_trial, trials
+from sagemaker_hf_inference.tools import check as tool
+from sagemaker_hf_inference.tools import check_trial, trials
 from tests.support import models
 
 pytestmark = pytest.mark.slow
@@ -66,16 +68,13 @@ def check(load, saved, tmp_path, monkeypatch, capfd):
         sys.modules.pop("inference", None)
         return load(folder, SAGEMAKER_HF_BATCH_HOOKS="" if settings.batch_hooks is None else str(settings.batch_hooks))
 
-    async def in_this_process(work, assignment, *more, **_):
-        return work(assignment, *more)
+    def in_this_process(function, assignment, *more, **_):
+        return pkgutil.resolve_name(function)(service_for(assignment.model.folder, assignment.settings), *more)
 
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(command, "describe", lambda folder, settings: service_for(folder, settings).description)
-    monkeypatch.setattr(overlap_check, "run_in_process", in_this_process)
-    monkeypatch.setattr(
-        overlap_trial.startup, "load_service", lambda one, _: service_for(one.model.folder, one.settings)
-    )
-    monkeypatch.setattr(overlap_trial, "_TIMED_REQUESTS", 8)
+    monkeypatch.setattr(tool, "describe", lambda folder, settings: service_for(folder, settings).description)
+    monkeypatch.setattr(tool, "run_in_process", in_this_process)
+    monkeypatch.setattr(check_trial, "_TIMED_REQUESTS", 8)
 
     def run(source, lines=LINES, model=saved, **flags):
         folder, samples = tmp_path / "model", tmp_path / "samples.jsonl"
@@ -251,7 +250,6 @@ def test_optimize_times_no_engine_for_an_adapter_that_cannot_use_one(load, tmp_p
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     peft.get_peft_model(base, config).save_pretrained(tmp_path / "tuned")
     service = load(tmp_path / "tuned", SAGEMAKER_HF_ENGINE="torch")
-    monkeypatch.setattr(trials.startup, "load_service", lambda *_: service)
     with pytest.raises(StartupError, match="Serve it as it is"):
-        trials.try_all(None)
+        trials.try_all(service)
     assert service.ask("Once", max_new_tokens=2)

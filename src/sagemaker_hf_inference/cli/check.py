@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from sagemaker_hf_inference.cli import common
-from sagemaker_hf_inference.tools.check import describe, findings
 
 
 def check(
@@ -28,13 +27,13 @@ def check(
 
     With --samples, also run a script on them, to see whether it repeats its answers and whether --batch-hooks suits it.
     """
+    from sagemaker_hf_inference.tools.check import check_script, describe, findings
+
     flags = {"task": task, "code": code, "engine": engine, "precision": precision, "batch_hooks": batch_hooks}
     settings = common.start(sys.stderr, quiet=True, revision=revision, samples=samples, **flags)
     description = describe(model, replace(settings, samples=None) if content_type else settings)
     lines, error = findings(model, description, settings), None
     if settings.samples and description.script:
-        from sagemaker_hf_inference.tools.overlap_check import check_script
-
         verdict = check_script(model, description, settings, content_type)
         lines, error = lines | verdict.findings, verdict.error
     for name, value in lines.items():

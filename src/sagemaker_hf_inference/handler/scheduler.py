@@ -73,7 +73,7 @@ _Turn = Job | StreamJob | _Generation
 
 class Scheduler:
     def __init__(self, service: HandlerService, clock: Callable[[], float] = time.monotonic) -> None:
-        self._service, self._settings, self._mode, self._clock = service, service.settings, service.mode, clock
+        self._service, self.settings, self._mode, self._clock = service, service.settings, service.mode, clock
         self.batch_size = service.settings.batch_size if service.mode.batches else 1
         self._waiting: dict[int, Request] = {}
         self._small: Job | None = None
@@ -95,7 +95,7 @@ class Scheduler:
         """How many more requests it could start on at its next turn."""
         if self._waiting or not self._may_open:
             return 0
-        return max(0, min(self.batch_size, 2 * self._settings.batch_size - len(self)))
+        return max(0, min(self.batch_size, 2 * self.settings.batch_size - len(self)))
 
     @property
     def has_work(self) -> bool:
@@ -261,7 +261,7 @@ class Scheduler:
         job.future = future
 
     def _check_deadline(self, job: Job) -> None:
-        for number in list(job.numbers.values()) if job.seconds > self._settings.timeout else ():
+        for number in list(job.numbers.values()) if job.seconds > self.settings.timeout else ():
             self._fail(number, self._timeout_error())
 
     def _reassess(self, job: Job) -> None:
@@ -304,8 +304,8 @@ class Scheduler:
             else:
                 job.collected += write_piece(piece)
                 job.seconds += self._clock() - started
-                Limit.ANSWER_BYTES.check(len(job.collected), self._settings)
-                if job.seconds > self._settings.timeout:
+                Limit.ANSWER_BYTES.check(len(job.collected), self.settings)
+                if job.seconds > self.settings.timeout:
                     raise self._timeout_error()
         except InferenceError as error:
             self._fail(job.number, error)
@@ -344,7 +344,7 @@ class Scheduler:
 
     def _timeout_error(self) -> InferenceError:
         return InferenceError(
-            f"The request took more than {self._settings.timeout:g} s, and was stopped. "
+            f"The request took more than {self.settings.timeout:g} s, and was stopped. "
             f"Send less at a time, or {LONGER_TIMEOUT}.",
             504,
         )

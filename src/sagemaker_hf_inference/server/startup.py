@@ -8,7 +8,7 @@ from sagemaker_hf_inference.core import libraries
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.workers.mms.pool import MmsBackend
-from sagemaker_hf_inference.workers.native.pool import NativeBackend
+from sagemaker_hf_inference.workers.native import NativeBackend
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 

@@ -30,9 +30,8 @@ from sagemaker_hf_inference.testing.isolation import ScriptState
 from sagemaker_hf_inference.testing.pool import ThreadPool
 from sagemaker_hf_inference.testing.responses import Response, call
 from sagemaker_hf_inference.workers.link import Assignment
-from sagemaker_hf_inference.workers.native.pool import NativeBackend
-from sagemaker_hf_inference.workers.native.worker import server_properties
-from sagemaker_hf_inference.workers.process.startup import open_service
+from sagemaker_hf_inference.workers.native import NativeBackend
+from sagemaker_hf_inference.workers.process import open_service
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 Result = TypeVar("Result")
@@ -68,7 +67,7 @@ class Client:
             assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)
             self._state, self._turn = ScriptState(files, variables), threading.Lock()
             with self._state.entered():
-                service = open_service(assignment, server_properties())
+                service = open_service(assignment)
             self._loop = _loop_in_thread(resources)
             version = Version(os.fspath(model_or_folder), files, supervisor.scratch, {})
             starting = self._start_front(assignment, version, service, supervisor)

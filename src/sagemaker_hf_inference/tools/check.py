@@ -1,16 +1,38 @@
-"""Load a model as the server would, and say how it would be served."""
+"""Say how a model would be served, and whether its script repeats its answers and keeps them under `--batch-hooks`."""
 
-from msgspec.structs import replace
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from sagemaker_hf_inference.core.messages import Description
+import msgspec
+import uvloop
+
+from sagemaker_hf_inference.codecs.samples import read_sample_bodies
+from sagemaker_hf_inference.core.logs import listed
+from sagemaker_hf_inference.core.messages import Description, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.models.requirements import with_packages
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.tools.differences import Answers, Comparison
+from sagemaker_hf_inference.tools.local_model import local_model, run_in_process
+from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers.sizing import Machine, size
+from sagemaker_hf_inference.workers.supervisor import Supervisor
+
+_WORTHWHILE = 1.1
+_MAX_NAMED = 3
+_TRIAL = f"{__package__}.check_trial:answer_all"
+
+
+@dataclass
+class Verdict:
+    findings: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
 
 
 def describe(source: str, settings: Settings) -> Description:
-    import uvloop
-
-    from sagemaker_hf_inference.tools.local_model import local_model
-
     async def load() -> Description:
         async with local_model(source, settings) as model:
             assert model.description
@@ -20,7 +42,9 @@ def describe(source: str, settings: Settings) -> Description:
 
 
 def findings(source: str, description: Description, settings: Settings) -> dict[str, str]:
-    mode = replace(description.mode, advice="") if settings.samples else description.mode  # which is to use --samples
+    mode = (
+        msgspec.structs.replace(description.mode, advice="") if settings.samples else description.mode
+    )  # which is to use --samples
     engine = description.engine or "the model's own forward pass"
     if description.engine and not (description.uses_defaults("predict") or description.facts.engine_note):
         engine += f", if {description.steps['predict']} calls the model in the usual way"
@@ -34,3 +58,132 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         "Mode": str(mode),
         "Batching": f"up to {settings.batch_size} requests" if mode.batches else "one request at a time",
     }
+
+
+def check_script(source: str, description: Description, settings: Settings, content_type: str | None) -> Verdict:
+    assert settings.samples
+    bodies = read_sample_bodies(Path(settings.samples), settings, content_type)
+    may_overlap = bool(description.mode.overlaps or description.mode.advice)
+    with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
+        scratch = supervisor.scratch
+        local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
+        sizing = size(local, settings, Machine.this_one(settings))
+
+        def trial(batch_hooks: bool, is_timed: bool) -> Answers:
+            samples = None if content_type else settings.samples
+            own = replace(settings, batch_hooks=batch_hooks and may_overlap, samples=samples)
+            gpus = sizing.placement.of_worker(0)
+            assignment = link.Assignment(settings.name, local, own, str(scratch), sizing.threads, gpus)
+            seconds = 2 * settings.load_timeout  # for the load, and for the samples
+            return run_in_process(_TRIAL, assignment, bodies, is_timed, supervisor=supervisor, seconds=seconds)
+
+        return _verdict(trial, description)
+
+
+def _verdict(trial: Callable[[bool, bool], Answers], description: Description) -> Verdict:
+    other = trial(True, False)
+    overlapped = other if other.description.mode.overlaps else None
+    alone = trial(False, bool(overlapped))
+    verdict = Verdict(_what_ran(other if description.mode.overlaps else alone))
+    if refusal := _refusal(alone.responses[: alone.count], verdict.findings):
+        # Beside a script that is batched already, the samples may be meant for the engine's check alone.
+        is_fault = (
+            description.mode.overlaps or description.mode.advice or any(one.status >= 500 for one in alone.responses)
+        )
+        return Verdict(verdict.findings, refusal) if is_fault else Verdict(verdict.findings | {"Not compared": refusal})
+    comparison = Comparison(alone)
+    if not overlapped:
+        comparison.add_run_alone(other)
+    elif not comparison.unexplained and comparison.changed_in(overlapped):  # which may be so after any new start
+        comparison.add_run_alone(trial(False, False))
+    if alone.in_training:
+        verdict.findings["Training"] = f"{listed(alone.in_training, _MAX_NAMED)} is in training mode"
+    if error := _variation(alone, comparison):
+        return Verdict(verdict.findings | {"Repeated": "the answers vary, so --batch-hooks was not judged"}, error)
+    verdict.findings["Repeated"] = comparison.sameness
+    if comparison.left_out:
+        verdict.findings["Not compared"] = ", ".join(f"{place} ({kind})" for place, kind in comparison.left_out.items())
+    if overlapped:
+        changed = comparison.changed_in(overlapped)
+        verdict.findings |= _overlap_findings(alone, overlapped, comparison, changed)
+        if description.mode.overlaps and (overlapped.changes_model or not overlapped.waits):
+            verdict.findings["Batching"] = "one request at a time, though the script is set up to overlap"
+        if description.mode.overlaps and (changed or overlapped.changes_model):
+            verdict.error = "The script is set up to overlap requests, and must not. See the advice above."
+    elif other.description.mode.advice:
+        verdict.findings["Overlapped"] = f"not possible. {other.description.mode.advice}"
+    return verdict
+
+
+def _what_ran(run: Answers) -> dict[str, str]:
+    return {"Engine": "; ".join(map(str, run.engines))} if run.engines else {}
+
+
+def _refusal(responses: list[Response], findings: dict[str, str]) -> str | None:
+    """Note how the samples were answered, and say why there is nothing to compare, if so."""
+    refused = sum(response.status >= 400 for response in responses)
+    findings["Samples"] = f"{len(responses)}" + (f", of which the script refused {refused}" if refused else "")
+    for number, response in enumerate(responses, start=1):
+        if response.status >= 500:
+            return f"Sample {number} failed with status {response.status}: {message_in(response.body)}"
+    if refused < len(responses):
+        return None
+    return (
+        f"The script refused every sample, the first with: {message_in(responses[0].body)}\n"
+        "Put a whole JSON request on each line, or name the lines' type with --content-type."
+    )
+
+
+def _variation(alone: Answers, comparison: Comparison) -> str | None:
+    """Why the script's answers cannot be relied on even without overlapping, if so."""
+    places = comparison.unexplained
+    if alone.in_training and (places or alone.has_drawn):  # dropout may leave the labels of a few samples as they were
+        return (
+            f"The script's answers vary from run to run, as {listed(alone.in_training, _MAX_NAMED)} is in training "
+            "mode. Call .eval() on the model, and no .train() after that."
+        )
+    if not places:
+        return None
+    return (
+        f"The same request got different answers, with no overlapping: {listed(list(places), _MAX_NAMED)} varied, "
+        f"first for sample {min(places.values())}. Look for a random number, a layer whose weights are never loaded, "
+        "or state that one request leaves for the next."
+    )
+
+
+def _overlap_findings(
+    alone: Answers, overlapped: Answers, comparison: Comparison, changed: list[int]
+) -> dict[str, str]:
+    script, gain = Path(alone.description.script or "").name, overlapped.per_second / alone.per_second
+    findings = {"Overlapped": comparison.sameness}
+    if overlapped.changes_model:
+        findings["Overlapped"] = "switched off by the worker"
+        advice = f"Do not use --batch-hooks: {script} changes its model as it runs."
+    elif changed:
+        findings["Overlapped"] = f"{len(changed)} answers differ, first that of sample {changed[0]}"
+        advice = (
+            f"Do not use --batch-hooks yet: {script} keeps state across its model call, or in the thread that loaded "
+            "it. Keep a request's state in local variables, or in the values that its hooks return."
+        )
+    elif not overlapped.waits:
+        findings["Overlapped"] = "no requests did"
+        advice = (
+            f"--batch-hooks batched no call. {script} makes none on a model with an engine, or makes them under a "
+            "lock, from another thread, or in a way that runs on torch."
+        )
+    else:
+        speeds = f"{alone.per_second:.1f} requests/s alone and {overlapped.per_second:.1f} overlapped, in a worker"
+        findings["Speed"] = f"{gain:.1f}x: {speeds}"
+        if not comparison.is_complete:
+            advice = (
+                "To learn whether --batch-hooks keeps the answers, check again with sampling off (do_sample false)."
+            )
+        elif overlapped.shared:
+            advice = "--batch-hooks is safe if the state that is named above is harmless, as a counter is."
+        elif gain < _WORTHWHILE:
+            advice = "--batch-hooks keeps these answers, but gains little here."
+        else:
+            advice = f"Serve with --batch-hooks, or put BATCH_HOOKS = True in {script}."
+    if overlapped.shared:
+        findings["State"] = f"{listed(overlapped.shared, _MAX_NAMED)} changed while a request was at its model call"
+    return findings | {"Advice": advice}

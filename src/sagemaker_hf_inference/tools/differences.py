@@ -1,4 +1,4 @@
-"""Where two answers to one request differ, and which differences are no part of the answer."""
+"""Compare a script's answers to the same requests, and tell which differences are no part of the answer."""
 
 import io
 import json
@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
-from sagemaker_hf_inference.core.messages import Response
+from sagemaker_hf_inference.core.messages import Description, EngineUse, Response
 
 Path = tuple[str | int, ...]  # into an answer's "status", "headers" or "body"
 
@@ -22,6 +22,30 @@ _STAMP = re.compile(f"{_UUID}|{_DATE_AND_TIME}", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _TIME_WORDS = {"time", "timing", "timings", "timestamp", "latency", "elapsed", "duration", "took", "ms", "seconds"}
 _DAY_SECONDS, _BEFORE_NOW = 86_400, 1e9
+_DRIFT = {"half": 0.02, "int8": 0.05}  # batch-mates change a score by rounding
+_FP32_DRIFT = 1e-3
+_SAMPLED = "sampled"
+
+
+@dataclass
+class Answers:
+    """What one process has made of the samples."""
+
+    description: Description
+    count: int  # of the samples
+    responses: list[Response]  # to the samples, and then to them again, round and round
+    per_second: float
+    shared: list[str]  # the variables that changed under a waiting request
+    changes_model: bool
+    waits: int  # the model calls that gave way
+    in_training: list[str]  # the layers that are in training mode, where that changes answers
+    has_drawn: bool  # any of torch's random numbers
+
+    @property
+    def engines(self) -> list[EngineUse]:
+        """What ran the model calls."""
+        uses = {use: None for one in self.responses if one.usage.running for use in one.usage.running.engines}
+        return [use for use in uses if use.name] or list(uses)
 
 
 @dataclass(frozen=True)
@@ -39,24 +63,74 @@ class Difference:
         return f'the field "{".".join(names)}"' if names else f"the {part}"
 
 
-def parts_of(response: Response) -> dict[str, Any]:
+class Comparison:
+    """Compares later runs with the script's first run alone, and learns what varies even without overlapping."""
+
+    def __init__(self, alone: Answers) -> None:
+        self._has_sampled = any(response.usage.generation.has_sampled for response in alone.responses)
+        precisions = {use.precision for use in alone.engines} or {alone.description.facts.precision}
+        self.drift = max(_DRIFT.get(precision or "", _FP32_DRIFT) for precision in precisions)
+        self._in_order = list(map(_parts_of, alone.responses))
+        self._first = self._in_order[: alone.count]
+        self._paths_left_out: set[tuple[str | int, ...]] = set()
+        self.left_out: dict[str, str] = {}  # what each place is
+        self.unexplained: dict[str, int] = {}  # the places that must not vary, each with the first sample where it did
+        self.add_run_alone(alone)
+
+    def add_run_alone(self, run: Answers) -> None:
+        for number, difference in self._differences(run):
+            if kind := self._kind_of(difference):
+                self.left_out.setdefault(difference.place, kind)
+                self._paths_left_out.add(difference.path)
+            else:
+                self.unexplained.setdefault(difference.place, number)
+
+    def changed_in(self, run: Answers) -> list[int]:
+        """The samples whose answers differ, other than as they do alone."""
+        found = self._differences(run)
+        return sorted({number for number, one in found if not (one.place in self.left_out and self._kind_of(one))})
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the answers themselves are compared."""
+        bodies = (answer["body"] for answer in self._first if answer["status"] < 400)
+        return _SAMPLED not in self.left_out.values() and all(
+            _has_more_than(one, self._paths_left_out) for one in bodies
+        )
+
+    @property
+    def sameness(self) -> str:
+        if self.is_complete:
+            return f"the same answers, within {self.drift:g}"
+        return "not known, as the answers themselves were not compared"
+
+    def _differences(self, run: Answers) -> Iterator[tuple[int, Difference]]:
+        for (number, first), response in zip(cycle(enumerate(self._first, start=1)), run.responses):
+            yield from ((number, one) for one in _differences(first, _parts_of(response), self.drift))
+
+    def _kind_of(self, difference: Difference) -> str | None:
+        may_be_sampled = self._has_sampled and difference.path != ("status",)
+        return _incidental_kind(difference, self._in_order, self.drift) or (_SAMPLED if may_be_sampled else None)
+
+
+def _parts_of(response: Response) -> dict[str, Any]:
     return {"status": response.status, "headers": response.headers, "body": _value_of(response.body)}
 
 
-def differences(one: Any, other: Any, drift: float, path: Path = ()) -> Iterator[Difference]:
+def _differences(one: Any, other: Any, drift: float, path: Path = ()) -> Iterator[Difference]:
     if one == other:
         return
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         for key in one:
-            yield from differences(one[key], other[key], drift, (*path, key))
+            yield from _differences(one[key], other[key], drift, (*path, key))
     elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
         for index, pair in enumerate(zip(one, other, strict=True)):
-            yield from differences(*pair, drift, (*path, index))
+            yield from _differences(*pair, drift, (*path, index))
     elif not _is_close(one, other, drift):
         yield Difference(path, one, other)
 
 
-def incidental_kind(difference: Difference, in_order: Sequence[Any], drift: float) -> str | None:
+def _incidental_kind(difference: Difference, in_order: Sequence[Any], drift: float) -> str | None:
     """What a value that varies is, if it is known to be beside the answer. `in_order` are all of one run's answers."""
     one, other = difference.one, difference.other
     if difference.path == ("status",):
@@ -82,13 +156,13 @@ def _unstamped(text: str) -> str:
     return _STAMP.sub("", text)
 
 
-def has_more_than(value: Any, left_out: set[Path], path: Path = ("body",)) -> bool:
+def _has_more_than(value: Any, left_out: set[Path], path: Path = ("body",)) -> bool:
     """Whether any of a body is left to compare."""
     if path in left_out:
         return isinstance(value, str) and _unstamped(value).strip() not in ("", value.strip())
     if isinstance(value, dict | list) and value:
         steps = value if isinstance(value, dict) else range(len(value))
-        return any(has_more_than(value[step], left_out, (*path, step)) for step in steps)
+        return any(_has_more_than(value[step], left_out, (*path, step)) for step in steps)
     return True
 
 

@@ -7,8 +7,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import uvloop
-
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import EngineName, Settings
@@ -18,9 +16,8 @@ from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
-from sagemaker_hf_inference.tools import trials
+from sagemaker_hf_inference.tools.local_model import run_in_process
 from sagemaker_hf_inference.tools.trial import Trial
-from sagemaker_hf_inference.tools.trial_process import run_in_process
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 
@@ -41,7 +38,7 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         assignment = link.Assignment(settings.name, local, as_saved, str(scratch), threads)
         # As long as a load may take, for the load and for each trial.
         seconds = settings.load_timeout * (1 + sum(len(one.cpu) for one in select.ENGINES if one.session))
-        results = uvloop.run(run_in_process(trials.try_all, assignment, supervisor=supervisor, seconds=seconds))
+        results = run_in_process(f"{__package__}.trials:try_all", assignment, supervisor=supervisor, seconds=seconds)
         report(results)
         best = _best(results, choice)
         note = {"engine": best.engine, "precision": best.precision, "task": settings.task}

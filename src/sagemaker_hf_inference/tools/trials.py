@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.base import CompileError
+from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
-from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.process import startup
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.engines.backends.onnx import Session
@@ -27,9 +26,8 @@ _TIMED_ROWS = 200
 _SAVED_MODEL_ROWS = 20
 
 
-def try_all(assignment: link.Assignment) -> list[Trial]:
-    """Load the model as it was saved, and try each engine that can be compiled from it."""
-    service = startup.load_service(assignment, {})
+def try_all(service: HandlerService) -> list[Trial]:
+    """Try each engine that can be compiled from a model, which has been loaded as it was saved."""
     from sagemaker_hf_inference.engines import select
     from sagemaker_hf_inference.engines.backends import eager
     from sagemaker_hf_inference.engines.backends.eager import is_torch

@@ -1,7 +1,12 @@
 """What the front and a worker say to each other over a Unix socket. The socket's end tells of either one's death."""
 
 import asyncio
+import os
+import select
+import socket
 import struct
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -11,6 +16,7 @@ from sagemaker_hf_inference.models.source import LocalModel
 
 SOCKET_NAME = "front.sock"
 LENGTH = struct.Struct("!Q")
+_MAX_WAIT_SECONDS = 3600
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -74,7 +80,7 @@ class Release(msgspec.Struct, tag=True):
 
 
 class Events(msgspec.Struct, tag=True):
-    """What one turn has brought, or under MMS one call."""
+    """What one time slice has brought, or under MMS one call."""
 
     events: list[Event]
 
@@ -101,3 +107,39 @@ async def read(reader: asyncio.StreamReader) -> Message | None:
         return decode(await reader.readexactly(length))
     except (asyncio.IncompleteReadError, OSError):
         return None
+
+
+class WorkerEnd:
+    """A worker's end of the link. It has nothing to do without the front, and exits when that has gone."""
+
+    def __init__(self, folder: Path) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        self._socket.connect(str(folder / SOCKET_NAME))
+        self._poll = select.poll()  # unlike select(), it takes any descriptor, however many files a script has open
+        self._poll.register(self._socket, select.POLLIN)
+        # A hook's forked child would otherwise keep the socket open, and hide the worker's death.
+        os.register_at_fork(after_in_child=self._socket.close)
+
+    def send(self, message: Message) -> None:
+        try:
+            self._socket.sendall(frame(message))
+        except OSError:
+            os._exit(0)
+
+    def receive(self) -> Message:
+        (length,) = LENGTH.unpack(self._read(LENGTH.size))
+        return decode(self._read(length))
+
+    def has_message(self, seconds: float | None = 0) -> bool:
+        """Whether a message arrives within so many seconds."""
+        return bool(self._poll.poll(None if seconds is None else min(seconds, _MAX_WAIT_SECONDS) * 1000))
+
+    def _read(self, length: int) -> bytearray:
+        buffer, filled = bytearray(length), 0
+        with suppress(OSError):
+            while filled < length and (count := self._socket.recv_into(memoryview(buffer)[filled:])):
+                filled += count
+        if filled < length:
+            os._exit(0)
+        return buffer

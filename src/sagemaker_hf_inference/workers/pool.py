@@ -219,8 +219,8 @@ class Pool(ABC):
             logger.error("A new worker did not start, and will be tried again. %s", failure)
 
 
-class Backend(ABC):
-    """A model server: what runs the pools."""
+class Backend:
+    """What runs the pools: Multi Model Server, or our own processes."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
@@ -232,15 +232,12 @@ class Backend(ABC):
         if not self.failure.done():
             self.failure.set_result(failure)
 
-    @abstractmethod
-    async def start(self) -> None:
-        """Begin to start; pools wait for the rest."""
+    def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool:
+        raise NotImplementedError
 
-    @abstractmethod
+    async def start(self) -> None:
+        """Begin to start the server's own process, if it has one. Pools wait for the rest."""
+
     async def until_started(self) -> None: ...
 
-    @abstractmethod
-    def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool: ...
-
-    @abstractmethod
     async def stop(self) -> None: ...

@@ -10,7 +10,6 @@ import pytest
 
 from sagemaker_hf_inference.core.messages import Request, Streamed, Token
 from sagemaker_hf_inference.workers import link
-from sagemaker_hf_inference.workers.process.connection import WorkerLink
 
 MESSAGES = [
     link.Hello(1),
@@ -43,7 +42,7 @@ async def test_the_front_never_takes_part_of_a_frame_for_a_message():
 
 def test_a_worker_reads_frames_that_come_a_byte_at_a_time(listener):
     server, folder = listener
-    worker = WorkerLink(folder)
+    worker = link.WorkerEnd(folder)
     with server.accept()[0] as front:
         assert not worker.has_message()
         sender = threading.Thread(target=lambda: [front.send(bytes([byte])) for byte in FRAMES])
@@ -54,7 +53,7 @@ def test_a_worker_reads_frames_that_come_a_byte_at_a_time(listener):
 
 def test_a_worker_exits_when_the_front_has_gone(listener):
     server, folder = listener
-    code = f"import pathlib, sys, {WorkerLink.__module__} as m; m.WorkerLink(pathlib.Path(sys.argv[1])).receive()"
+    code = f"import pathlib, sys, {link.__name__} as m; m.WorkerEnd(pathlib.Path(sys.argv[1])).receive()"
     with subprocess.Popen([sys.executable, "-c", code, folder]) as worker:
         with server.accept()[0] as front:
             front.sendall(FRAMES[:3])

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,63 +19,54 @@ from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_varia
 from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.workers import link
+from sagemaker_hf_inference.workers import link, process
 from sagemaker_hf_inference.workers.placement import needs_several
-from sagemaker_hf_inference.workers.process import startup
-from sagemaker_hf_inference.workers.process.connection import WorkerLink
-from sagemaker_hf_inference.workers.process.loop import WorkerLoop, answer_whole
+
+Item = dict[str, Any]  # one request, as MMS has parsed it
+
+_handler: Callable[[list[Item], Any], list[bytes]] | None = None
 
 
-class _Handler:
-    def __init__(self, context: Any) -> None:
-        properties = context.system_properties
-        folder = Path(properties["model_dir"])
-        server = {key: properties[key] for key in ("server_name", "server_version")}
-        self._loop: WorkerLoop | None = None
-        if (folder / link.SOCKET_NAME).is_socket():
-            _keep_metric_lines_bare()
-            self._service, self._loop = startup.join_front(WorkerLink(folder), server)
-        else:
-            self._service = startup.load_service(
-                _assignment_from_environment(context, folder), server, context.manifest
-            )
-
-    def __call__(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
-        self._service.context.metrics = context.metrics
-        started = time.perf_counter()
-        bodies = self._for_front(self._loop, items, context) if self._loop else self._for_callers(items, context)
-        context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
-        return bodies
-
-    def _for_front(self, loop: WorkerLoop, items: list[dict[str, Any]], context: Any) -> list[bytes]:
-        """Answer the front, whose one request to MMS holds a batch of its own."""
-        submit = link.decode(items[0]["body"])
-        assert isinstance(submit, link.Submit)
-        return [link.encode(link.Events(loop.run_call(submit, partial(_flush_metrics, context.metrics))))]
-
-    def _for_callers(self, items: list[dict[str, Any]], context: Any) -> list[bytes]:
-        """Answer a batch that someone's own MMS has made."""
-        from sagemaker_hf_inference.handler.scheduler import Scheduler
-
-        requests = [_request(item, index, context) for index, item in enumerate(items)]
-        responses = answer_whole(Scheduler(self._service), requests, self._service.settings.timeout)
-        for index, response in enumerate(responses):
-            # Raising would give one request's error to the whole batch.
-            context.set_response_status(response.status, "", index)
-            for name, value in response.headers.items():
-                context.set_response_header(index, name, value)
-        return [response.body for response in responses]
-
-
-_handler: _Handler | None = None
-
-
-def handle(data: list[dict[str, Any]] | None, context: Any) -> list[bytes] | None:
+def handle(data: list[Item] | None, context: Any) -> list[bytes] | None:
     """MMS calls this once with no data, to load the model, and then with each batch."""
     global _handler
-    if _handler is None:
-        _handler = _Handler(context)
-    return None if data is None else _handler(data, context)
+    _handler = _handler or _load(context)
+    if data is None:
+        return None
+    started = time.perf_counter()
+    bodies = _handler(data, context)
+    context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
+    return bodies
+
+
+def _load(context: Any) -> Callable[[list[Item], Any], list[bytes]]:
+    folder = Path(context.system_properties["model_dir"])
+    server = {key: context.system_properties[key] for key in ("server_name", "server_version")}
+    if (folder / link.SOCKET_NAME).is_socket():
+        _keep_metric_lines_bare()
+        return partial(_answer_front, process.join_front(folder, server))
+    assignment = _assignment_from_environment(context, folder)
+    return partial(_answer_callers, process.load_service(assignment, server, context.manifest))
+
+
+def _answer_front(loop: process.WorkerLoop, items: list[Item], context: Any) -> list[bytes]:
+    """The front's one request to MMS holds a batch of its own."""
+    loop.service.context.metrics = context.metrics
+    submit = link.decode(items[0]["body"])
+    assert isinstance(submit, link.Submit)
+    return [link.encode(link.Events(loop.run_call(submit, partial(_flush_metrics, context.metrics))))]
+
+
+def _answer_callers(service: Any, items: list[Item], context: Any) -> list[bytes]:
+    """Answer a batch that someone's own MMS has made."""
+    service.context.metrics = context.metrics
+    responses = process.answer_whole(service, [_request(item, index, context) for index, item in enumerate(items)])
+    for index, response in enumerate(responses):
+        # Raising would give one request's error to the whole batch.
+        context.set_response_status(response.status, "", index)
+        for name, value in response.headers.items():
+            context.set_response_header(index, name, value)
+    return [response.body for response in responses]
 
 
 def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
@@ -96,7 +88,7 @@ def _gpus_for(gpu_id: int | None, folder: Path, settings: Settings) -> tuple[str
     return (gpus[gpu_id % len(gpus)].name,)
 
 
-def _request(item: dict[str, Any], index: int, context: Any) -> Request:
+def _request(item: Item, index: int, context: Any) -> Request:
     """Undo what MMS has done to a request: it may have parsed the body, or split it as a form."""
     given = context.get_all_request_header(index)
     headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}

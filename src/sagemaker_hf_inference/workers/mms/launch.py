@@ -1,13 +1,17 @@
-"""The command, configuration and environment that start MMS where only the front can reach it."""
+"""MMS's processes: start it where only the front can reach it, and end the workers that it leaves behind."""
 
+import asyncio
 import logging
 import os
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
+
+import psutil
 
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
@@ -82,3 +86,33 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
     }
     command = [sys.executable, "-m", "mms.model_server", "--start", "--foreground", "--model-store", str(scratch)]
     return [*command, "--mms-config", str(config), "--log-config", str(log_config)], environ | {"TEMP": str(scratch)}
+
+
+def processes_of(folder: Path) -> list[psutil.Process]:
+    """The processes that MMS started for the model in `folder`, and theirs."""
+    family = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if str(folder) in process.cmdline():
+                family += [process, *process.children(recursive=True)]
+    return family
+
+
+def sockets_of(family: list[psutil.Process]) -> set[Path]:
+    """The socket files of these processes. MMS makes one for each model, and never removes it."""
+    words: set[Path] = set()
+    for process in family:
+        with suppress(psutil.Error):
+            words.update(map(Path, process.cmdline()))
+    return {word for word in words if word.name.startswith(".mms.sock.")}
+
+
+async def kill(family: list[psutil.Process]) -> None:
+    """End processes, which ignore MMS's own signal, and wait until their memory is free."""
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    for process in family:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                await asyncio.sleep(0.01)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,11 @@ from typing import Any
 from urllib.parse import urlencode
 from weakref import WeakSet
 
-import psutil
-
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.http_connection import Connection
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.mms import launch
-from sagemaker_hf_inference.workers.mms.processes import family_of, holds_memory, sockets_of
 from sagemaker_hf_inference.workers.pool import Backend, Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
 from sagemaker_hf_inference.workers.supervisor import Supervisor
@@ -112,20 +108,15 @@ class MmsPool(Pool):
             post.cancel()
         for connection in self._idle:
             connection.close()
-        family = family_of(self._folder)
-        sockets = sockets_of(family)
+        family = launch.processes_of(self._folder)
+        sockets = launch.sockets_of(family)
         if self._is_registered and not self._backend.is_stopping:
             with contextlib.suppress(StartupError):
                 await self._backend.manage("DELETE", f"/models/{self._name}")
         self._backend.pools.discard(self)
-        # MMS sends them a signal that they ignore.
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
-        while any(map(holds_memory, family)):
-            await asyncio.sleep(0.01)
+        await launch.kill(family)
         for path in sockets:
-            Path(path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def _files_of(self, worker: Worker) -> list[Path]:
         """The named pipes through which MMS reads its output."""

@@ -1,18 +1,63 @@
-"""Name the variables of a script that another request changed while one was waiting at its model call."""
+"""The process behind `check --samples`: answer the user's requests twice, time them, and watch the script's state."""
 
 import inspect
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, nullcontext
+from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from sagemaker_hf_inference.core.messages import Request
+from sagemaker_hf_inference.handler import script
+from sagemaker_hf_inference.handler.service import HandlerService
+from sagemaker_hf_inference.patches import registry, sampling
+from sagemaker_hf_inference.patches.guards.training import in_training
+from sagemaker_hf_inference.tools.differences import Answers
+from sagemaker_hf_inference.workers.process import answer_whole
+
+_TIMED_REQUESTS = 128
+_MIN_REPEATS = 8  # enough to tell a counter from a score that has risen by chance
 _MAX_DEPTH, _MAX_ITEMS = 3, 200
 _COUNTED_BY_PIPELINES = "call_count"
 
 
-class StateWatch:
+def answer_all(service: HandlerService, bodies: list[tuple[bytes, str]], is_timed: bool) -> Answers:
+    """An overlapped run is always timed."""
+    requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
+    batcher, watch = service.batcher, _StateWatch(service.task.model, service.namespaces)
+    registry.install(sampling.note_sampling)
+    if batcher:
+        batcher.around_wait = watch.around_wait
+    responses = answer_whole(service, requests)
+    if batcher:
+        batcher.around_wait = nullcontext
+    count = max(len(requests), _TIMED_REQUESTS if is_timed or batcher else _MIN_REPEATS)
+    random_state, started = _random_state(), time.perf_counter()
+    responses += answer_whole(service, list(islice(cycle(requests), count)))
+    return Answers(
+        service.description,
+        len(bodies),
+        responses,
+        per_second=count / (time.perf_counter() - started),
+        shared=list(watch.changed),
+        changes_model=bool(batcher and batcher.changed_mode),
+        waits=watch.waits,
+        in_training=in_training([service.task.model, *map(vars, script.own_modules())]),
+        has_drawn=_random_state() != random_state,
+    )
+
+
+def _random_state() -> bytes | None:
+    torch = sys.modules.get("torch")
+    return torch.get_rng_state().numpy().tobytes() if torch else None
+
+
+class _StateWatch:
+    """Names the variables of a script that another request changed while one was waiting at its model call."""
+
     def __init__(self, model: Any, namespaces: list[dict[str, Any]]) -> None:
         self.changed: dict[str, None] = {}  # in order
         self.waits = 0

@@ -26,7 +26,7 @@ class NativePool(Pool):
             self._keepers.append(asyncio.create_task(self._keep_one_running()))
 
     async def _keep_one_running(self) -> None:
-        command = [sys.executable, "-m", f"{__package__}.worker", str(self._folder)]
+        command = [sys.executable, "-m", f"{__package__}.process", "serve", str(self._folder)]
         failed_starts = 0
         while not self.failure:
             started = time.monotonic()
@@ -56,14 +56,5 @@ class NativePool(Pool):
 
 
 class NativeBackend(Backend):
-    async def start(self) -> None:
-        pass
-
-    async def until_started(self) -> None:
-        pass
-
     def pool(self, assignment: link.Assignment, sizing: Sizing) -> Pool:
         return NativePool(assignment, sizing, self.supervisor)
-
-    async def stop(self) -> None:
-        pass

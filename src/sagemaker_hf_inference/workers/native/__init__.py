@@ -1,1 +1,0 @@
-"""Workers in processes of our own."""

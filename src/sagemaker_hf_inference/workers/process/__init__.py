@@ -1,1 +1,0 @@
-"""What runs inside a worker's process, on either server."""
