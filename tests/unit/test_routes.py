@@ -93,6 +93,25 @@ def test_it_is_documented(client):
     assert (operation["summary"], list(map(fields, parts))) == ("Shout words", [["words"], ["shouts"], ["oops"]])
 
 
+def test_bodies_as_people_write_them_are_read(tmp_path):
+    script = (
+        "def load_fn(model_dir): pass\ndef predict_fn(data, model): return {'text': str(data), 'embeddings': [[1]]}"
+    )
+    part = '--b\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'.format
+    form = part("file", "sound") + part("temperature", ".5") + part("language", "") + "--b--\r\n"
+    tensor = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": ["a"], "parameters": None}
+    with Client(with_script(tmp_path, script)) as client:
+        headers = {"content-type": "multipart/form-data; boundary=b"}
+        assert "{'temperature': 0.5}" in client.request("POST", "/v1/audio/transcriptions", form, headers=headers).text
+        for path, body, words in [
+            ("/v1/embeddings", {"input": "a", "encoding_format": "", "dimensions": None}, '"embedding":[1.0]'),
+            ("/v2/models/model/infer", {"inputs": [tensor], "parameters": [], "outputs": None}, "'inputs': 'a'"),
+            ("/v1/models/model:predict", b'{"instances": ["a"], "inputs": null, "parameters": {"x": NaN}}', "'x': nan"),
+        ]:
+            reply = client.request("POST", path, body)
+            assert (reply.status_code, words in reply.text) == (200, True), reply
+
+
 @pytest.mark.parametrize(("api", "field"), [(Api.SERVING, "precision"), (Api.MANAGEMENT, "initial_workers")])
 def test_the_routes_that_load_models_are_documented(api, field):
     settings = Settings(multi_model=True)

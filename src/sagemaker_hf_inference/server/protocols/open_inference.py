@@ -17,7 +17,7 @@ from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import unknown_name
 from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
-from sagemaker_hf_inference.server.calls import Call, json_response, offload, read_body, reply_from
+from sagemaker_hf_inference.server.calls import Body, Call, json_response, offload, read_body, reply_from
 from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
 from sagemaker_hf_inference.server.routes import PlainError, Route, with_any_version
 
@@ -68,11 +68,16 @@ class WantedOutput(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
-class InferBody(msgspec.Struct):
+class InferBody(Body, forbid_unknown_fields=False):
     inputs: list[InputTensor]
-    outputs: list[WantedOutput] = []
-    parameters: dict[str, Any] = {}
+    outputs: list[WantedOutput] = msgspec.field(default_factory=list)
+    parameters: dict[str, Any] = msgspec.field(default_factory=dict)
     id: Any = None
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Some languages write an empty object as a list, or the reverse."""
+        return fields | {name: fields.get(name) or None for name in ("outputs", "parameters")}
 
 
 class OutputTensor(TensorMetadata, omit_defaults=True):

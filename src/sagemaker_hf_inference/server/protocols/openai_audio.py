@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -80,6 +81,8 @@ def read_form(body: bytes, content_type: str, task: str, settings: Settings) -> 
     fields |= {name: decode_text(part.content).strip() or None for name, part in parts.items()}
     if fields.get(_GRANULARITIES):
         fields[_GRANULARITIES] = sorted(set(fields[_GRANULARITIES].split(",")))
+    with suppress(KeyError, TypeError, ValueError):  # people type .5, which JSON does not know
+        fields["temperature"] = float(fields["temperature"])
     form = convert(fields, SpeechForm, strict=False)
     options = {"language": form.language, "temperature": form.temperature, "task": task == "translate" and task}
     parameters = {

@@ -28,7 +28,7 @@ class EmbeddingsError(OpenAIError):
 
 class EmbeddingsBody(EmbeddingOptions, kw_only=True):
     input: str | Annotated[list[_Text], msgspec.Meta(min_length=1)]
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Annotated[Literal["float", "base64", ""], msgspec.Meta(description="float or base64")] = "float"
     user: Any = None
 
     def translate(self, settings: Settings) -> tuple[str, bytes, Callable[..., "Embeddings"]]:
