@@ -52,7 +52,7 @@ def _short_collections():
     gc.freeze()
 
 
-@pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=[servers.needs_mms, pytest.mark.slow])])
+@pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=servers.needs_mms)])
 def server_kind(request):
     return request.param
 

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import shutil
+import tempfile
 import textwrap
 import zipfile
 from pathlib import Path
@@ -39,6 +41,23 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(from_hub(EMBEDDINGS))
 
 
+@functools.cache
+def _saved_tokenizer(model_id, chat_template):
+    from transformers import AutoTokenizer
+
+    words, folder = AutoTokenizer.from_pretrained(from_hub(model_id)), tempfile.TemporaryDirectory(prefix="tokenizer-")
+    words.chat_template = chat_template
+    words.save_pretrained(folder.name)
+    return folder
+
+
+def save_tokenizer(folder, model_id=EMBEDDINGS, chat_template=None):
+    """Copies the files, as loading and saving a tokenizer takes longer than most tests."""
+    saved = _saved_tokenizer(model_id, chat_template).name
+    for file in Path(saved).iterdir():
+        shutil.copyfile(file, Path(folder, file.name))
+
+
 def tiny(class_name, folder=None, **config):
     """A two-layer model of that class. Its weights are large enough for a wrong graph to give wrong answers."""
     import torch
@@ -61,7 +80,7 @@ def tiny(class_name, folder=None, **config):
                 weight.add_(torch.randn_like(weight) * 0.1)
     if folder:
         model.save_pretrained(folder)
-        tokenizer().save_pretrained(folder)
+        save_tokenizer(folder)
     return model
 
 
@@ -100,12 +119,8 @@ CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.con
 
 def tiny_writer(class_name, folder, **config):
     """A decoder with GPT-2's tokenizer and a chat template. Its texts are nonsense, and differ with any fault."""
-    from transformers import AutoTokenizer
-
-    words = AutoTokenizer.from_pretrained(from_hub(GENERATION))
-    sizes = {"vocab_size": len(words), "hidden_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    tokens = {"bos_token_id": words.eos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    sizes = {"vocab_size": 50257, "hidden_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    tokens = {"bos_token_id": 50256, "eos_token_id": 50256, "pad_token_id": None}
     tiny(class_name, **sizes | tokens | config).save_pretrained(folder)
-    words.chat_template = CHAT_TEMPLATE
-    words.save_pretrained(folder)
+    save_tokenizer(folder, GENERATION, CHAT_TEMPLATE)
     return folder
