@@ -17,7 +17,7 @@ from tests.support.faulty_folders import edit_json
 from tests.support.generation import GREEDY
 from tests.support.services import close_to
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 TEXT = "The ferry was late again."
 ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}

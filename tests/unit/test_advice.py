@@ -14,7 +14,7 @@ from tests.support.clients import client_for
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.faulty_folders import edit_json
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 LONG = "Rain fell on the valley for most of that week. " * 180
 SHORT = {"max_new_tokens": 2}

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SHORT, load_case
 from tests.support.media import picture
 
+pytestmark = pytest.mark.both_transformers
+
 CHAT = [{"role": "user", "content": "hello"}]
 JINJA = "{{ 'rendered ' * 7 }}"
 HANDS_ON = 'def predict_fn(data, model): return model(data["inputs"], **data.get("parameters", {}))\n'

@@ -6,6 +6,8 @@ from tests.support import reference
 from tests.support.models import SENTIMENT, from_hub, tiny, with_script
 from tests.support.services import close_to, load_service, request
 
+pytestmark = pytest.mark.both_transformers
+
 TEXTS = ["A fine evening.", "", "The lift was broken and the stairs were filthy. " * 12, "Très bien, merci 😀"]
 LONG = "The queue did not move at all. " * 200
 

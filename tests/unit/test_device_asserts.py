@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import models
 from tests.support.services import request
 
+pytestmark = pytest.mark.both_transformers
+
 SCRIPT = """
     import torch
     from transformers import AutoModel

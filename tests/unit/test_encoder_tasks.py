@@ -10,6 +10,8 @@ from tests.support import models, reference
 from tests.support.media import file_of, in_base64, picture
 from tests.support.services import close_to, load_service, request
 
+pytestmark = pytest.mark.both_transformers
+
 TEXTS = ["A [MASK] day.", "The ferry was [MASK] again, and nobody on the quay in Oslo could say why.", "[MASK]"]
 KEY = {"question": "Where is the ladder?", "context": "The ladder is in the garden shed, behind the mower."}
 FILLER = "Rain fell on the valley for most of that week. " * 90

@@ -20,7 +20,7 @@ from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.patches.engines import adapter, record
 from tests.support import models
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 HEADS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM", "Model"]
 BART = {

@@ -16,6 +16,8 @@ from tests.support import every_task
 from tests.support.clients import call_as_described, client_for, on_a_socket
 from tests.support.every_task import SHORT, Case
 
+pytestmark = pytest.mark.both_transformers
+
 PICTURE, SOUND = base64.b64decode(every_task.IMAGE), base64.b64decode(every_task.SOUND)
 TINY_PICTURE = {"num_inference_steps": 1, "width": 16, "height": 8}
 CASES = every_task.CASES | {

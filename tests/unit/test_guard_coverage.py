@@ -11,6 +11,8 @@ import pytest
 
 from tests.support import models
 
+pytestmark = pytest.mark.both_transformers
+
 TOKENIZERS = {"PreTrainedTokenizerBase", "MistralCommonTokenizer"}
 MODELS = {"PreTrainedModel", "TFPreTrainedModel"}
 # For each method, the classes whose subclasses are all guarded, however they override it.

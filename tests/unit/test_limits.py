@@ -15,6 +15,8 @@ from tests.support.every_task import IMAGE, SHORT, SMALL, SOUND, load_case, writ
 from tests.support.media import in_base64, tone
 from tests.support.services import close_to, request
 
+pytestmark = pytest.mark.both_transformers
+
 HANDS_ON = 'def predict_fn(data, model): return model(data["inputs"], **data.get("parameters", {}))'
 PROSE = "The queue did not move, and nobody on the quay could say why. "
 WHISPER = "automatic-speech-recognition, Whisper"

@@ -18,6 +18,8 @@ from tests.support.every_task import CASES, IMAGE, TEMPLATE, load_case
 from tests.support.faulty_folders import edit_json
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.both_transformers
+
 ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 LONG = "The ferry was late again. " * 40 + "Bees make honey in summer. " * 30  # 420 tokens
 LABELS = {"candidate_labels": ["tea", "rain on the roof", "bees"]}

@@ -14,6 +14,8 @@ from tests.support.every_task import CASES, SEEING, SMALL, hearing, made, seeing
 from tests.support.media import in_base64
 from tests.support.services import close_to, request
 
+pytestmark = pytest.mark.both_transformers
+
 RANDOM = np.random.default_rng(0)
 PICTURES = [Image.fromarray(RANDOM.integers(0, 256, (40, 30 + n, 3), np.uint8)) for n in range(4)]
 LABELS = [["tea", "rain"], ["rain", "a very long walk by the sea", "tea"], ["tea", "rain"], ["one"]]

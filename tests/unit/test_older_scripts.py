@@ -14,6 +14,8 @@ from tests.support import models
 from tests.support.every_task import CASES
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.both_transformers
+
 on_five = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="about what transformers 5 lacks")
 PAIR = [101, 1037, 2154, 102, 2305, 102]  # [CLS] a day [SEP] night [SEP]
 

@@ -12,6 +12,8 @@ from sagemaker_hf_inference.patches import registry, worker  # noqa: F401
 from sagemaker_hf_inference.patches.registry import Scope
 from tests.support import models
 
+pytestmark = pytest.mark.both_transformers
+
 SOURCE = """
     class Base:
         def greet(self, name): return f"hello {name}"

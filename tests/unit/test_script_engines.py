@@ -17,7 +17,7 @@ from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.services import close_to
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
 COMPILED = "onnx, fp32, without padding"

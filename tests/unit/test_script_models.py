@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.faulty_folders import edit_weights
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.both_transformers
+
 ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}
 IDS = [[101, 1037, 2154, 102]]
 START = f"""

@@ -16,7 +16,7 @@ from tests.support.faulty_folders import edit_json
 from tests.support.media import in_base64, picture
 from tests.support.services import close_to
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 QUERY = "Where is the ladder?"
 TEXTS = ["The LADDER is in the shed.", "No.", "Rain fell on the valley for most of that week. " * 20]

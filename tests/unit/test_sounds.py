@@ -13,6 +13,8 @@ from tests.support.every_task import CASES, load_case
 from tests.support.media import in_base64, tone
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.both_transformers
+
 MP3 = tone(2, 44100, 2, "mp3", "mp3")
 MIDDLE = len(MP3) // 2
 WAVE = np.sin(np.arange(22050) * 2 * np.pi * 440 / 22050) / 2

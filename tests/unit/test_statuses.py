@@ -15,6 +15,8 @@ from tests.support import models
 from tests.support.every_task import CASES, IMAGE, SOUND, load_case
 from tests.support.services import load_service
 
+pytestmark = pytest.mark.both_transformers
+
 VALUES = [
     None,
     True,

@@ -9,6 +9,8 @@ from sagemaker_hf_inference.patches import registry, worker  # noqa: F401
 from sagemaker_hf_inference.tasks.catalogue import infer_task
 from sagemaker_hf_inference.tasks.spec import spec_of
 
+pytestmark = pytest.mark.both_transformers
+
 
 @pytest.mark.parametrize(
     ("architecture", "files", "task"),

@@ -13,6 +13,8 @@ from tests.support.faulty_folders import FAULTS, edit_json, edit_weights
 from tests.support.media import in_base64, picture, tone
 from tests.support.services import close_to
 
+pytestmark = pytest.mark.both_transformers
+
 ON_TORCH = {"SAGEMAKER_HF_ENGINE": "torch"}
 CLASSIFIES = """
 def predict_fn(data, loaded):
