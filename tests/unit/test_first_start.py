@@ -3,14 +3,18 @@
 import io
 import logging
 import os
+import signal
 import subprocess
 import sys
+import types
 
 import pytest
 
 from sagemaker_hf_inference.core import logs, progress
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.compile import cache
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.models import hub, requirements
 from tests.support import models
 from tests.support.servers import eventually, run_cli
@@ -90,3 +94,37 @@ def test_compiling_makes_room_and_keeps_its_own_engine(load, tmp_path):
     service = load(tmp_path / "model", SAGEMAKER_HF_CACHE=str(engines.parent), SAGEMAKER_HF_CACHE_BYTES="1000")
     assert [name[:4] for name in folders_in(engines)] == ["onnx"]
     assert service.ask("Hi")
+
+
+@pytest.fixture
+def entry(tmp_path):
+    runtime = types.SimpleNamespace(name="any", version=lambda: "1")
+    options = EngineOptions(Choice(), 1, tmp_path, timeout=60, scratch=tmp_path)
+    return cache.CacheEntry(models.tiny("BertModel"), runtime, "fp32", options)
+
+
+def write_graph(draft):
+    (draft / "graph").write_text(f"from {os.getpid()}")
+
+
+def read_graph(folder):
+    return (folder / "graph").read_text()
+
+
+def test_a_worker_that_waited_takes_the_engine_that_another_built(entry, monkeypatch):
+    lock, built = cache.FileLock, []
+
+    def after_another_worker(path):
+        built.append(entry.build(read_graph, write_graph))
+        monkeypatch.setattr(cache, "FileLock", lock)
+        return lock(path)
+
+    monkeypatch.setattr(cache, "FileLock", after_another_worker)
+    assert [entry.open(read_graph, write_graph)] == built
+
+
+def test_a_compiler_that_is_killed_is_named_and_not_run_again(entry):
+    for write in (lambda draft: os.kill(os.getpid(), signal.SIGKILL), write_graph):
+        with pytest.raises(CompileError, match="crashed, perhaps for lack of memory"):
+            entry.open(read_graph, write)
+    assert folders_in(entry.folder.parent) == []
