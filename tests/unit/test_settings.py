@@ -2,6 +2,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from sagemaker_hf_inference.core.errors import StartupError
@@ -32,7 +33,7 @@ def test_existing_variables_keep_their_units():
         ("SAGEMAKER_HF_PORT", "80, 8080", "port", (80, 8080)),
         ("SAGEMAKER_HF_ALLOW_ORIGINS", "https://A.example/, *", "allow_origins", ("https://a.example", "*")),
         ("SAGEMAKER_HF_ALLOW_HOSTS", "*.Example.com.", "allow_hosts", ("*.example.com",)),
-        ("SAGEMAKER_HF_STALL_SECONDS", "0.5", "stall_seconds", 0.5),
+        ("SAGEMAKER_HF_STALL_SECONDS", ".5", "stall_seconds", 0.5),
         ("SAGEMAKER_HF_NAME", "null", "name", "null"),
         ("HF_MODEL_REVISION", "1.10", "revision", "1.10"),
         ("NEURON_RT_VISIBLE_CORES", "0-2,5", "neuron_cores", (0, 1, 2, 5)),
@@ -79,3 +80,8 @@ def test_the_manual_lists_every_setting_with_its_default():
         names = tuple(setting.metadata["variables"])
         assert bool(documented[names]) == (setting.default not in (None, "")), names
         assert getattr(Settings.read({names[0]: documented[names]}), setting.name) == setting.default, names
+
+
+def test_a_worker_gets_a_value_that_no_variable_could_give():
+    settings = Settings.read({"SAGEMAKER_MODEL_SERVER_TIMEOUT": "999999"})
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(settings), type=Settings).timeout == 60 * 999999

@@ -64,7 +64,7 @@ class _Scan:
             self.has_broken_cell |= any(line.count(b'"') % 2 and _OPENING_QUOTE.search(line) for line in lines)
             names = [line.lower().translate(None, _NOT_IN_NAMES) for line in lines]
             if not self.size:
-                self.head, self._first = chunk, names.pop(0)
+                self.head, self._first = chunk[:_MB], names.pop(0)
             self.repeats_first_line |= self._first in names
             self.has_lone_name |= not _LONE_NAMES.isdisjoint(names)
         self.longest_line = max(self.longest_line, max(map(len, lines)) + 1)
@@ -168,7 +168,7 @@ def _scan(account: Account, uris: list[str], *, is_csv: bool) -> Iterator[_Scan]
             with account.open(scan.uri) as body:
                 stream = gzip.GzipFile(fileobj=body) if _is_gzip(scan.uri) else body
                 while (budget > 0 or not scan.size) and (chunk := stream.read(_CHUNK)):
-                    chunk += stream.readline(MAX_PAYLOAD_MB * _MB)
+                    chunk += stream.readline(MAX_PAYLOAD_MB * _MB if budget > 0 else _MB)
                     scan.add(chunk, is_csv=is_csv)
                     budget -= len(chunk)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -178,7 +178,7 @@ def _scan(account: Account, uris: list[str], *, is_csv: bool) -> Iterator[_Scan]
 
 def _head_of(scan: _Scan, charset: str) -> str:
     try:
-        return scan.head.decode(codec_for(charset))
+        return codecs.getincrementaldecoder(codec_for(charset))().decode(scan.head)  # which may end inside a character
     except LookupError:
         raise AwsError(f"The encoding {charset!r} is unknown. Give one such as cp1252.") from None
     except UnicodeError:

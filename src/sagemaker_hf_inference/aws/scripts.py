@@ -43,7 +43,8 @@ class ScriptPlace:
         """Whether a folder, an archive or an s3:// URI holds the script. Raises CallError if S3 cannot be read."""
         path = Path(model).expanduser()
         if not (model.startswith("s3://") or path.is_file()):
-            return path.is_dir() and any((unwrap(path, Settings()) / name).is_file() for name in self.paths)
+            settings = Settings(program=self.file_name)
+            return path.is_dir() and any((unwrap(path, settings) / name).is_file() for name in self.paths)
         with announced(f"Looking for a script in {model}"):
             return self._is_among(self._names_in(account, model))
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -76,6 +76,8 @@ def from_text(text: str, kind: Any) -> Any:
     try:
         if bare is bool:
             value = _TRUTHS.get(text.lower(), text)
+        elif bare in (int, float):  # msgspec would take only JSON's forms, and not .5
+            value = bare(text)
         elif get_origin(bare) is Literal:  # SageMaker's API has MultiRecord, and its containers MULTI_RECORD
             value = {one.lower().replace("_", ""): one for one in get_args(bare)}.get(text.lower().replace("_", ""))
         elif get_origin(bare) is tuple:
@@ -307,6 +309,8 @@ class Settings:
 
 
 FIELDS = {setting.name: setting for setting in fields(Settings)}
+# Only the fields keep the bounds, which are for what users write. A worker must decode any value that we derive.
+Settings.__annotations__ = get_type_hints(Settings)
 
 
 def flag_name(declared: Field[Any]) -> str:

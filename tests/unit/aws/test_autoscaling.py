@@ -151,3 +151,12 @@ def test_going_back_to_real_time_changes_the_metric_and_needs_an_instance(aws):
         "PredefinedMetricSpecification"
     }
     assert (policy[TRACKING]["TargetValue"], aws.state()["alarms"]) == (3, {})
+
+
+def test_unsetting_it_beside_new_bounds_leaves_nothing_of_the_old(aws, model):
+    their_endpoint()
+    their_autoscaling()
+    deploy(model, **USUAL, unset=["autoscaling"], max_instances=3)
+    (target,) = aws.autoscaling.targets.values()
+    assert (list(target["policies"]), target["schedules"], target["tags"]) == (["sagemaker-hf"], {}, {})
+    assert scaling(aws)[0] == (1, 3) and "SuspendedState" not in target["about"]

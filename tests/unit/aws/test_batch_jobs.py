@@ -104,6 +104,12 @@ def test_short_lines_get_small_requests_and_reading_is_bounded(aws, transform, m
     assert aws.last("CreateTransformJob")["MaxPayloadInMB"] == 2
 
 
+def test_a_file_of_one_long_line_is_not_read_whole_after_the_budget_is_spent(aws, transform, monkeypatch):
+    monkeypatch.setattr(batch_inputs, "_MAX_BYTES_READ", 1)
+    transform({"a.txt": b"short\n", "b.txt": b"x" * 5_000_000})
+    assert aws.last("CreateTransformJob")["MaxPayloadInMB"] == 2
+
+
 def test_a_long_header_is_read_whole_after_the_budget_is_spent(transform, monkeypatch):
     monkeypatch.setattr(batch_inputs, "_MAX_BYTES_READ", 1)
     body = b"text," + wide(5000).replace(b",text\n", b"\n")

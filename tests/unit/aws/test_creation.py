@@ -1,7 +1,9 @@
 """What each option makes of a new endpoint, and what `delete` leaves."""
 
+import inspect
 import io
 import json
+import pickle
 import tarfile
 import zipfile
 
@@ -181,3 +183,16 @@ def test_delete_needs_no_permission_for_alarms(aws, model, caplog):
 @pytest.mark.parametrize("command", ["deploy", "transform"])
 def test_the_help_names_the_server_that_the_images_run(cli, command):
     assert "mms, as in the images" in cli(command, "--help").output
+
+
+def test_a_flag_beats_a_variable_of_another_name(aws):
+    deploy("an/id", **USUAL, task="fill-mask", env={"SAGEMAKER_HF_TASK": "summarization"})
+    assert Settings.read(aws.live()[2]["PrimaryContainer"]["Environment"]).task == "fill-mask"
+
+
+def test_deploy_is_an_ordinary_function(aws):
+    defaults = {name: one.default for name, one in inspect.signature(deploy).parameters.items()}
+    pickle.loads(pickle.dumps(deploy))(**defaults | USUAL | {"model": "an/id"})
+    assert aws.live()[1]["InstanceType"] == USUAL["instance_type"]
+    with pytest.raises(TypeError, match="instance_typo"):
+        deploy("an/id", **USUAL, instance_typo="ml.m5.large")

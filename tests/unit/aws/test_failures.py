@@ -5,8 +5,9 @@ import os
 import signal
 from datetime import timedelta
 
+import boto3
 import pytest
-from botocore.exceptions import ConnectionClosedError
+from botocore.exceptions import ConnectionClosedError, WaiterError
 from moto.logs.models import logs_backends
 
 from sagemaker_hf_inference import AwsError, deploy
@@ -187,3 +188,20 @@ def test_if_the_way_back_fails_what_is_in_service_stays_with_its_autoscaling(aws
         deploy(model, **USUAL | {"instance_type": "ml.c5.large"}, test_request=request_file)
     assert (len(aws.state()["objects"]), aws.state()["scaling"]) == (1, before["scaling"])
     assert "Could not return reviews to its configuration theirs" in caplog.text
+
+
+def test_botocores_waiter_would_misjudge_both_a_lagging_read_and_a_failed_poll(aws):
+    """Which is why `Account.wait` polls by itself."""
+    their_endpoint()
+    client, aws.sagemaker.stale_reads = boto3.client("sagemaker"), 1
+    waiter = client.get_waiter("endpoint_in_service")
+    client.update_endpoint(EndpointName="reviews", EndpointConfigName="theirs")
+    waiter.wait(EndpointName="reviews")
+    assert aws.sagemaker.endpoints["reviews"]["EndpointStatus"] == "Updating"
+
+    def expired(EndpointName):
+        raise error("ExpiredTokenException")
+
+    aws.sagemaker.describe_endpoint = expired
+    with pytest.raises(WaiterError):
+        waiter.wait(EndpointName="reviews")

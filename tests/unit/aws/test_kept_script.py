@@ -7,6 +7,8 @@ from pathlib import Path
 
 import boto3
 import pytest
+from botocore.exceptions import ReadTimeoutError
+from botocore.response import StreamingBody
 
 from sagemaker_hf_inference import AwsError, deploy
 from tests.support.accounts import USUAL, their_endpoint
@@ -233,3 +235,12 @@ def test_many_models(aws, stored, code, tmp_path):
     stored(PLAIN | NEW, "S3 archive", name="others/three")
     deploy("s3://mine/others", name="reviews")
     assert place(aws.live()[2]["PrimaryContainer"]["ModelDataUrl"])["Key"] == "others/"
+
+
+def test_a_download_that_breaks_off_does_not_pass_for_a_model_without_a_script(aws, stored, monkeypatch):
+    def time_out(*_):
+        raise ReadTimeoutError(endpoint_url="s3")
+
+    deploy(stored(PLAIN | OLD), **USUAL)
+    monkeypatch.setattr(StreamingBody, "readinto", time_out)
+    assert_asks(aws, stored(PLAIN), "may have a script")

@@ -43,7 +43,9 @@ class ChangeSet:
         self.model = self._new_model(kept, hosting, override["Model"])
         config = new_config(options, before, kept["EndpointConfig"], hosting, self.model)
         self.config = merged(config, override["EndpointConfig"])
-        self.changes_instance_type = before.variant.get("InstanceType") != self.config[VARIANT].get("InstanceType")
+        # SageMaker refuses another instance type under autoscaling. Any other update leaves it in place, unless unset.
+        is_same_type = before.variant.get("InstanceType") == self.config[VARIANT].get("InstanceType")
+        self.scaling_meanwhile = before.scaling if is_same_type and "autoscaling" not in options.unset else None
 
         self.alarms: dict[str, Fields] = {}  # ours, that must exist
         if options.create_alarms:
@@ -54,10 +56,11 @@ class ChangeSet:
         self.endpoint = merged(kept["Endpoint"], own, override["Endpoint"])
         self.smoke_test = SmokeTest(version, options, hosting.kind) if options.test_request else None
         self._check()
-        if self.scaling and WAKE in self.scaling.policies:
-            wake = alarms.for_waking(name)
-            if not alarms.definitions(account, [wake["AlarmName"]]):
-                self.alarms[wake["AlarmName"]] = wake
+        woke, wakes = (one is not None and WAKE in one.policies for one in (before.scaling, self.scaling))
+        wake = alarms.name_of(name, "wake")
+        if wakes and not alarms.definitions(account, [wake]):
+            self.alarms[wake] = alarms.for_waking(name)
+        self.obsolete_alarms = [wake] if woke and not wakes else []
 
     @property
     def config_request(self) -> Fields:
@@ -147,8 +150,8 @@ class ChangeSet:
             yield f"Variables carried over: {', '.join(carried)}"
         if self.alarms:
             yield f"Alarms: {', '.join(self.alarms)}"
-        if before.scaling and self.scaling and self.changes_instance_type:
-            yield "Autoscaling is taken off while the instance type changes, and then put back."
+        if before.scaling and self.scaling and not self.scaling_meanwhile:
+            yield "Autoscaling is off until the update is done."
 
     def _differences(self, before: Fields, after: Fields, path: tuple[str, ...]) -> Iterator[str]:
         for name in before | after:

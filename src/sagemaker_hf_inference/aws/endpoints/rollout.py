@@ -17,7 +17,6 @@ from sagemaker_hf_inference.aws.artifacts import is_multi_model
 from sagemaker_hf_inference.aws.endpoints import alarms
 from sagemaker_hf_inference.aws.endpoints.change_set import ChangeSet
 from sagemaker_hf_inference.aws.endpoints.existing import instance_count, when_idle
-from sagemaker_hf_inference.aws.endpoints.hosting import WAKE
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
 from sagemaker_hf_inference.aws.model import Model, remove_model
 from sagemaker_hf_inference.aws.options import EndpointOptions
@@ -53,7 +52,7 @@ def _with_arguments_of(options_type: Callable[_Arguments, EndpointOptions]) -> C
         if not options.dry_run:
             print(_next_steps(changes, options.name + (f" --region {options.region}" if options.region else "")))
 
-    vars(deploy)["__signature__"] = inspect.signature(options_type)
+    deploy.__qualname__, vars(deploy)["__signature__"] = "deploy", inspect.signature(options_type)
     return deploy
 
 
@@ -110,16 +109,13 @@ class _Rollout:
             if before and old != new:
                 undo.add(f"put back the tags of {self._name}", partial(self._change_tags, new, old))
                 self._change_tags(old, new)
-            # SageMaker refuses another instance type under autoscaling. Any other update leaves it in place.
-            meanwhile = None if changes.changes_instance_type else before.scaling
-            before.target.change(undo, before.scaling, meanwhile)
+            before.target.change(undo, before.scaling, changes.scaling_meanwhile)
             self._switch(undo)
             if changes.smoke_test and (reason := changes.smoke_test.run()):
                 raise self._failure(f"{self._name} failed its test request: {reason}")
-            before.target.change(undo, meanwhile, changes.scaling)
+            before.target.change(undo, changes.scaling_meanwhile, changes.scaling)
         try:
-            if before.scaling and WAKE in before.scaling.policies.keys() - getattr(changes.scaling, "policies", ()):
-                alarms.remove(self._account, [alarms.name_of(self._name, "wake")])
+            alarms.remove(self._account, changes.obsolete_alarms)
             if before:
                 _remove_version(self._account, self._name, self._old, changes.model)
         except AwsError as error:
