@@ -2,7 +2,7 @@
 
 import pytest
 
-from sagemaker_hf_inference.core import unknown_names
+from sagemaker_hf_inference.core import validation
 from sagemaker_hf_inference.core.settings import warn_of_unknown_variables
 from tests.support import models
 from tests.support.every_task import CASES, load_case
@@ -10,7 +10,7 @@ from tests.support.every_task import CASES, load_case
 
 @pytest.fixture(autouse=True)
 def nothing_warned_of(monkeypatch):
-    monkeypatch.setattr(unknown_names, "_warned", set())
+    monkeypatch.setattr(validation, "_warned", set())
 
 
 def test_a_variable_gets_the_name_that_was_meant(caplog):

@@ -1,5 +1,7 @@
 """Check what a caller sent against a msgspec type. A refusal names the field and what it takes, never the value."""
 
+import difflib
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,12 +11,17 @@ from msgspec import inspect as types
 
 from sagemaker_hf_inference.core.errors import InferenceError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _PATH = re.compile(r" - at `(?:key` in `)?\$([\w.\[\]-]{0,200})`$")
 _NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _HALF_A_PAIR = "A text has half of a surrogate pair, as when it is cut inside an emoji."
+_MAX_WARNINGS, _MAX_NAME_LENGTH = 100, 60  # callers choose the names
+
+_warned: set[tuple[str, str]] = set()
 
 
 def convert(value: Any, kind: type[T], *, noun: str = "field", strict: bool = True) -> T:
@@ -39,12 +46,21 @@ def expected(kind: Any) -> str:
 
 def unknown_name(noun: str, name: str, known: Collection[str]) -> InferenceError:
     """The refusal of a parameter or a field, with the name that may have been meant."""
-    import difflib
-
     advice = f"Leave it out. These are known: {', '.join(known)}."
     if close := difflib.get_close_matches(name[:100], known, 1, 0.8):
         advice = f"Correct it to {close[0]!r}, or leave it out."
     return InferenceError(f"There is no {noun} {name[:30]!r} here. {advice}")
+
+
+def warn_of_unknown(names: Iterable[object], known: Collection[str], what: str) -> None:
+    """Log once that a name is ignored, as it is most often misspelt. `what` is such as "In a request, the field"."""
+    for name in (str(one)[:_MAX_NAME_LENGTH] for one in names if one not in known):
+        if len(_warned) >= _MAX_WARNINGS:
+            return
+        if (what, name) not in _warned:
+            _warned.add((what, name))
+            advice = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1, 0.8))
+            logger.warning("%s %r is unknown, and is ignored.%s", what, name, advice)
 
 
 def has_surrogate(text: str) -> bool:

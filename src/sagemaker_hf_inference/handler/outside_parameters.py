@@ -8,7 +8,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, read_blank_line
 from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES, read_attributes, read_query
-from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
+from sagemaker_hf_inference.core.validation import warn_of_unknown
 from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.loose_options import option_names

@@ -24,10 +24,9 @@ from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.deployment import Version, in_thread
-from sagemaker_hf_inference.server.models.registry import Registry
+from sagemaker_hf_inference.server.models.registry import Registry, open_registry
 from sagemaker_hf_inference.server.models.specs import ModelSpec
-from sagemaker_hf_inference.server.routes import Api, routes_of
-from sagemaker_hf_inference.server.startup import open_registry
+from sagemaker_hf_inference.server.routes import Api
 from sagemaker_hf_inference.server.telemetry import open_exporter
 
 logger = logging.getLogger(__name__)
@@ -76,9 +75,7 @@ async def serve(models: Sequence[ModelSpec], settings: Settings, host: str, *, o
             for listeners, api in [(main, Api.SERVING), *others]:
                 on_loopback = _is_loopback(listeners[0].getsockname())
                 access = Access(settings, on_loopback=on_loopback, is_serving_port=listeners is main)
-                servers[
-                    _HttpServer(create_app(registry, uploads, routes_of(api, settings), access, spans), settings)
-                ] = listeners
+                servers[_HttpServer(create_app(registry, api, access, uploads, spans), settings)] = listeners
             serving = asyncio.create_task(_serve_all(servers))
             holding = asyncio.create_task(
                 _load_and_hold(registry, models, _url(host, settings.port[0]), reload_is_asked)

@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.unknown_names import warn_of_unknown
+from sagemaker_hf_inference.core.validation import warn_of_unknown
 from sagemaker_hf_inference.tasks.base import Task, each_input
 from sagemaker_hf_inference.tasks.parameters import any_case, require
 

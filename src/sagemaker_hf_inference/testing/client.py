@@ -21,8 +21,7 @@ from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import fetch
-from sagemaker_hf_inference.server.http.app import create_app, serving_routes
-from sagemaker_hf_inference.server.http.uploads import Uploads
+from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
@@ -128,7 +127,7 @@ class Client:
         self._model = ServedModel(name, Deployment(version, self._pool), registry.metrics, registry.backend.give_up)
         registry.expect([name])
         registry.models[name], registry.has_started = self._model, True
-        self._app = create_app(registry, Uploads(settings), serving_routes(registry))
+        self._app = create_app(registry)
 
     def _call(
         self, method: str, path: str, body: Any, headers: Mapping[str, str] | None

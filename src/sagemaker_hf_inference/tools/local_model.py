@@ -13,8 +13,8 @@ import uvloop
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.server.models.registry import open_registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.startup import open_registry
 from sagemaker_hf_inference.workers import link, process
 from sagemaker_hf_inference.workers.supervisor import Supervisor
 

@@ -49,21 +49,17 @@ class _ModelName(PathConvertor):
 register_url_convertor("model_name", _ModelName())
 
 
-def serving_routes(registry: Registry) -> list[Route]:
-    return routes_of(Api.SERVING, registry.settings)
-
-
 def create_app(
     registry: Registry,
-    uploads: Uploads,
-    routes: list[Route],
+    api: Api = Api.SERVING,
     access: Access | None = None,
+    uploads: Uploads | None = None,
     spans: SpanExporter | None = None,
 ) -> ASGIApp:
     """The ports of one server share their `uploads` and `spans`."""
     settings = registry.settings
     access = access or Access(settings)
-    app = _App(registry, routes, access, uploads, spans)
+    app = _App(registry, routes_of(api, settings), access, uploads or Uploads(settings), spans)
     if not access.origins:
         return app
     # Outside the key's check, as a browser asks first without the key.

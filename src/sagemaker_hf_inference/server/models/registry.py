@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from sagemaker_hf_inference.core import libraries
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description
@@ -15,7 +17,10 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.telemetry import Metrics
+from sagemaker_hf_inference.workers.mms.pool import MmsBackend
+from sagemaker_hf_inference.workers.native import NativeBackend
 from sagemaker_hf_inference.workers.pool import Backend
+from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -210,6 +215,22 @@ class Registry:
         else:  # a 404 makes SageMaker load it again
             logger.error("%r can no longer be loaded, and is removed. %s", name, failure)
             await self.unload(name)
+
+
+@asynccontextmanager
+async def open_registry(settings: Settings, *, keep_stdout_clean: bool = False) -> AsyncIterator[Registry]:
+    """Give a registry on the chosen model server. On leaving, no process and no temporary file is left."""
+    with closing(Supervisor(output=sys.stderr.fileno() if keep_stdout_clean else None)) as supervisor:
+        libraries.move_unwritable_caches(supervisor.scratch)
+        backend = MmsBackend(supervisor, settings) if settings.server == "mms" else NativeBackend(supervisor)
+        registry = Registry(backend, settings)
+        try:
+            await backend.start()
+            yield registry
+        finally:
+            backend.is_stopping = True
+            await registry.close()
+            await backend.stop()
 
 
 def is_same_version(one: str, other: str) -> bool:
