@@ -1,6 +1,7 @@
 """A real model behind both servers."""
 
 import gzip
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,6 +102,9 @@ def test_mms_without_java_says_so(tmp_path):
 
 def test_check_and_invoke_need_no_server(tmp_path):
     model = with_script(tmp_path, "print('noise')\ndef output_fn(p, accept): return p[0]['label']", from_hub(SENTIMENT))
-    report = dict(line.split(maxsplit=1) for line in run_cli("check", model).stdout.splitlines())
+    findings, patches = run_cli("check", model, "--patches").stdout.split("\n\n")
+    report = dict(line.split(maxsplit=1) for line in findings.splitlines())
+    assert report["Patches"].startswith(f"{len(re.findall('(?m)^applied', patches))} applied")
+    assert re.search(r"applied +guard +all +transformers.pipelines.base:Pipeline.__call__\n +Checks the", patches)
     assert (report["Postprocess"], report["Task"], report["Engine"][:4]) == ("output_fn", "text-classification", "onnx")
     assert run_cli("invoke", model, stdin=GOOD).stdout == "POSITIVE"

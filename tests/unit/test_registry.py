@@ -73,7 +73,7 @@ def test_a_patch_is_applied_once_and_imports_nothing(library, is_imported_first)
 
 @pytest.mark.parametrize(
     ("options", "state"),
-    [({"releases": ">=2.1"}, "applied"), ({"releases": "<2.1"}, "other release"), ({"scope": Scope.GPU}, "unused")],
+    [({"releases": ">=2.1"}, "applied"), ({"releases": "<2.1"}, "other release"), ({"scope": Scope.GPU}, "not needed")],
 )
 def test_a_patch_is_only_for_its_releases_and_its_scope(library, options, state):
     library()
@@ -158,9 +158,9 @@ def test_every_patch_fits_the_installed_libraries():
     for patch in registry.PATCHES:
         others = (library for word, library in NEEDS.items() if word in patch.module)
         needs = next(others, patch.module.partition(".")[0])
-        if patch.state == "waiting" and find_spec(needs):
+        if patch.state == "not imported" and find_spec(needs):
             importlib.import_module(patch.module)
-            assert patch.state != "waiting"
+            assert patch.state != "not imported"
         print(patch.target, patch.releases, "guard" * patch.guard, patch.state, patch.reason, sep=" | ")
     assert [(patch.target, patch.error) for patch in registry.PATCHES if patch.state == "failed"] == []
     assert [patch.target for patch in registry.PATCHES if not patch.reason.endswith(".")] == []

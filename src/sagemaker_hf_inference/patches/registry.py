@@ -57,7 +57,7 @@ class Patch:
     guard: bool = False  # the server must not run without it
     releases: str = ""  # of its library, such as ">=4.34,<5"; by default all
     scope: Scope = Scope.ALWAYS
-    state: Literal["unused", "waiting", "applied", "other release", "failed"] = "unused"
+    state: Literal["not needed", "not imported", "applied", "other release", "failed"] = "not needed"
     error: str = ""
 
     @property
@@ -162,8 +162,8 @@ def install(*wanted: Scope | Callable[..., Any]) -> None:
     if _Finder not in map(type, sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     for patch in _guards_last():
-        if patch.change and patch.state == "unused" and (patch.scope in wanted or patch.function in wanted):
-            patch.state = "waiting"
+        if patch.change and patch.state == "not needed" and (patch.scope in wanted or patch.function in wanted):
+            patch.state = "not imported"
             _modules.add(patch.module)
             if module := sys.modules.get(patch.module):
                 patch.apply(module)
@@ -172,9 +172,9 @@ def install(*wanted: Scope | Callable[..., Any]) -> None:
 def require_guards() -> None:
     """Stop start-up if a guard has failed, even where a script caught that, or is going to fail at a later import."""
     for patch in PATCHES:
-        if patch.state == "waiting" and patch.module in sys.modules:  # by another library's import hook
+        if patch.state == "not imported" and patch.module in sys.modules:  # by another library's import hook
             patch.apply(sys.modules[patch.module])
-        elif patch.state == "waiting":
+        elif patch.state == "not imported":
             patch.look_ahead()
         elif patch.state == "failed" and patch.guard:
             raise patch.refusal()
@@ -253,7 +253,7 @@ class _Finder(MetaPathFinder):
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
             for patch in _guards_last():
-                if patch.change and patch.module == module.__name__ and patch.state != "unused":
+                if patch.change and patch.module == module.__name__ and patch.state != "not needed":
                     patch.apply(module)
 
         loader.exec_module = execute_and_patch

@@ -1,7 +1,7 @@
 """Say how a model would be served, and whether its script repeats its answers and keeps them under `--batch-hooks`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ import uvloop
 
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
-from sagemaker_hf_inference.core.messages import Description, Response, message_in
+from sagemaker_hf_inference.core.messages import Description, PatchStatus, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
@@ -57,7 +57,22 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         "Engine": engine,
         "Mode": str(mode),
         "Batching": f"up to {settings.batch_size} requests" if mode.batches else "one request at a time",
+        "Patches": _patch_summary(description.patches),
     }
+
+
+def _patch_summary(patches: list[PatchStatus]) -> str:
+    applied = [one for one in patches if one.state == "applied"]
+    failed = "".join(f" Failed: {one.target}." for one in patches if one.state == "failed")
+    return f"{len(applied)} applied, {sum(one.guard for one in applied)} of them guards.{failed} --patches lists them"
+
+
+def patch_table(patches: list[PatchStatus]) -> Iterator[str]:
+    """A row for each patch, with its reason below it, as both are long. Those that are applied come first."""
+    yield f"{'State':<14} {'Kind':<6} {'Releases':<13} Target and reason"
+    for one in sorted(patches, key=lambda one: (one.state, not one.guard, one.target)):
+        yield f"{one.state:<14} {'guard' if one.guard else 'patch':<6} {one.releases or 'all':<13} {one.target}"
+        yield f"{'':<37} {one.reason}"
 
 
 def check_script(source: str, description: Description, settings: Settings, content_type: str | None) -> Verdict:

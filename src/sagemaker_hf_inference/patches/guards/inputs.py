@@ -67,7 +67,7 @@ def check_tokenizer_call(call: Any, tokenizer: Any, /, text: Any = None, *argume
 
 @edits(_TOKENIZER, guard=True)
 def guard_own_tokenizer_calls(base: type) -> None:
-    """Keeps those limits for tokenizers that have their own `__call__`, such as LayoutLM's."""
+    """Limits the texts and the padding for tokenizers that have their own `__call__`, such as LayoutLM's."""
     wrap_overrides(base, "__call__", _check_own_tokenizer_call)
 
 
