@@ -80,6 +80,12 @@ def test_it_is_limited_and_refuses_in_its_own_shape(client, path, body, status, 
     assert words in refusal.json()["oops"] and "12345" not in refusal.text
 
 
+def test_only_probes_and_the_page_need_no_key(client):
+    paths = ["/", "/ping", "/health", "/v2/health/ready", "/info", "/models/model/health", "/v2/models/model/ready"]
+    paths += ["/models/{model:model_name}/health", "/v2/models/{name}/ready"]  # a pattern is not itself an open path
+    assert [client.request("GET", path).status_code for path in paths] == [200] * 4 + [401] * 5
+
+
 def test_it_is_documented(client):
     document = client.request("GET", "/openapi.json", headers=KEY).json()
     openapi_spec_validator.validate(document)

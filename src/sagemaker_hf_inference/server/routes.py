@@ -73,7 +73,7 @@ class Route:
     per_model: bool = False  # also served below /models/NAME, which a client can take for a server with one model
     suits: Callable[[Description], bool] | None = None  # the models for which it is documented
     api: Api = Api.SERVING
-    needs_key: bool = True
+    needs_key: bool = True  # a path that names a model always does, as its refusal lists the others
     body_media_type: str = media_types.JSON
     answer_media_types: Sequence[str] = (media_types.JSON,)
     # What the model itself adds to the route's OpenAPI operation, given the schema of each route's structs.
@@ -148,7 +148,7 @@ def _operation(route: Route, method: str, path: str, schemas: Mapping[Any, Schem
         operation["requestBody"] = {"required": True, "content": bodies}
     elif route.body:
         parameters.append({"name": "options", "in": "query", "schema": schemas[route.body]})
-    return operation if route.needs_key else operation | {"security": []}
+    return operation
 
 
 def _merged(operation: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -107,9 +107,8 @@ class _App:
         # The first match wins. So the busiest path comes first, then those with no placeholder, then the most specific.
         paths.sort(key=lambda pair: (pair[0] != "/invocations", "{" in pair[0], -len(_PLACEHOLDER.sub("", pair[0]))))
         self._endpoints = [_Endpoint(path, route, registry, uploads) for path, route in paths]
-        self._keyless = {
-            (method, one.path) for one in self._endpoints if not one.route.needs_key for method in one.methods or ()
-        }
+        keyless = [one for one in self._endpoints if not (one.route.needs_key or one.param_convertors)]
+        self._keyless = {(method, one.path) for one in keyless for method in one.methods or ()}
         errors = [InferenceError, StartupError, HTTPException, ClientDisconnect, Exception]
         self._router = Starlette(routes=self._endpoints, exception_handlers=dict.fromkeys(errors, self._error_reply))
 
