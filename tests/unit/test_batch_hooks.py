@@ -269,6 +269,24 @@ def test_a_small_request_passes_one_that_proves_large_and_that_stops_when_its_ca
     assert len(service.batches) < 12
 
 
+def test_a_stream_whose_caller_leaves_may_call_the_model_as_it_cleans_up(script):
+    service = script("""
+DONE = []
+def predict_fn(data, model): return model
+def postprocess_fn(model, accept):
+    try:
+        yield from "abc"
+    finally:
+        DONE.append(score(model, "last words"))
+""")
+    scheduler = Scheduler(service)
+    scheduler.submit({0: request({})})
+    while not scheduler.step():
+        pass
+    scheduler.cancel(0)
+    assert (len(scheduler), len(service.namespaces[0]["DONE"])) == (0, 1)
+
+
 def test_threads_are_used_again(script):
     service = script(BARE)
     ask_all(service)

@@ -11,9 +11,13 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.workers import placement
-from sagemaker_hf_inference.workers.placement import Placement
-from sagemaker_hf_inference.workers.sizing import Machine, size
+from sagemaker_hf_inference.workers.sizing import (
+    Machine,
+    Placement,
+    require_room,
+    roomiest_first,
+    size,
+)
 from tests.support import models
 from tests.support.fake_driver import nvidia_smi
 
@@ -58,11 +62,11 @@ def test_each_workers_gpus(tmp_path, gigabytes, dtype, settings, expected):
 
 def test_a_model_that_is_still_loading_has_its_memory_already():
     loading = Placement((("0",), ("1",)), 10 * GIB)
-    gpus = placement.roomiest_first(FOUR, [Placement((("2",),), GIB)], [loading])
+    gpus = roomiest_first(FOUR, [Placement((("2",),), GIB)], [loading])
     assert [gpu.name for gpu in gpus] == ["3", "2", "0", "1"]
-    placement.require_room(Placement((("3",),), 10 * GIB), gpus)
+    require_room(Placement((("3",),), 10 * GIB), gpus)
     with pytest.raises(StartupError, match="10240 MiB on GPU 0, and 6144 MiB are free"):
-        placement.require_room(loading, gpus)
+        require_room(loading, gpus)
 
 
 def test_a_gpu_that_torch_cannot_use_is_a_warning_or_the_end(load, tmp_path, monkeypatch, caplog):

@@ -1,10 +1,13 @@
-"""How many workers a model gets, and how many threads each."""
+"""How many workers a model gets, with which threads and GPUs, and whether there is memory for them."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import gpu_bytes, is_saved_in_half, read_json, weight_bytes
@@ -12,7 +15,6 @@ from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tasks.catalogue import infer_task
 from sagemaker_hf_inference.tasks.spec import canonical, spec_named
-from sagemaker_hf_inference.workers.placement import Placement, needs_several, place
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
 _THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
@@ -23,7 +25,7 @@ _LIBRARIES_BYTES, _KV_CACHE_BYTES = 700 * MIB, 512 * MIB
 class Machine:
     cpus: int
     memory: int
-    gpus: tuple[hardware.Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     neuron_cores: int = 0
 
     @classmethod
@@ -31,6 +33,27 @@ class Machine:
         # Where the CPU will not do, a GPU counts even if its driver is too broken to list it.
         gpus = hardware.gpus(devices=None if settings.cpu_fallback else Path("/dev"))
         return cls(hardware.cpu_count(), hardware.memory_bytes(), gpus, hardware.neuron_core_count())
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which GPUs each of a model's workers sees."""
+
+    gpus: tuple[tuple[str, ...], ...] = ()  # for each worker
+    bytes_each: int = 0
+    is_spread: bool = False  # else a worker's model is on the first of its GPUs
+
+    def of_worker(self, index: int) -> tuple[str, ...]:
+        return self.gpus[index % len(self.gpus)] if self.gpus else ()
+
+    @property
+    def claims(self) -> Counter[str]:
+        """The bytes that the workers take of each GPU."""
+        claims = Counter[str]()
+        for own in self.gpus:
+            used = own if self.is_spread else own[:1]
+            claims.update(dict.fromkeys(used, self.bytes_each // len(used)))
+        return claims
 
 
 @dataclass(frozen=True)
@@ -106,13 +129,46 @@ def workers_that_fit(model: LocalModel, sizing: Sizing, replaced: tuple[LocalMod
     each, free = _worker_bytes(model), hardware.free_memory_bytes()
     freed_later = _worker_bytes(replaced[0]) * replaced[1].workers if replaced and free >= each else 0
     if sizing.workers * each > free + freed_later:
-        raise StartupError(
-            f"The model needs about {sizing.workers * each // MIB} MiB, and {free // MIB} MiB are free. "
-            "Unload another, use fewer workers, or use a larger instance.",
-            507,
-        )
+        raise _no_room(sizing.workers * each, free)
     return min(sizing.workers, free // each)
 
 
 def _worker_bytes(model: LocalModel) -> int:
     return _LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder))
+
+
+def needs_several(bytes_each: int, gpus: Sequence[Gpu]) -> bool:
+    return len(gpus) > 1 and any(gpu.memory is not None and gpu.memory < bytes_each for gpu in gpus)
+
+
+def place(bytes_each: int, workers: int, gpus: Sequence[Gpu], *, shares_out_spare: bool) -> Placement:
+    """Give workers the GPUs in their order. Spare ones are for scripts that spread a model by themselves."""
+    if not gpus:
+        return Placement()
+    is_spread = needs_several(bytes_each, gpus)
+    count = max(1, len(gpus) // max(workers, 1)) if is_spread or shares_out_spare else 1
+    own = (tuple(gpus[(index + n * workers) % len(gpus)].name for n in range(count)) for index in range(workers))
+    return Placement(tuple(own), bytes_each, is_spread)
+
+
+def roomiest_first(gpus: Sequence[Gpu], loaded: Iterable[Placement], loading: Iterable[Placement]) -> tuple[Gpu, ...]:
+    """The GPUs by their free memory, less what models that are still loading will take."""
+    coming = sum((one.claims for one in loading), Counter[str]())
+    taken = sum((one.claims for one in loaded), coming)  # decides where the driver gives no figures
+    left = [gpu if gpu.free is None else replace(gpu, free=max(0, gpu.free - coming[gpu.name])) for gpu in gpus]
+    return tuple(sorted(left, key=lambda gpu: (-(gpu.free or 0), taken[gpu.name])))
+
+
+def require_room(placement: Placement, gpus: Sequence[Gpu]) -> None:
+    """Refuse a model that does not fit, as it could take the memory that others need to answer."""
+    for gpu in gpus:
+        if gpu.free is not None and (needed := placement.claims[gpu.name]) > gpu.free:
+            raise _no_room(needed, gpu.free, f" on GPU {gpu.name}")
+
+
+def _no_room(needed: int, free: int, where: str = "") -> StartupError:
+    return StartupError(
+        f"The model needs about {needed // MIB} MiB{where}, and {free // MIB} MiB are free. "
+        "Unload another, use fewer workers, or use a larger instance.",
+        507,
+    )

@@ -17,10 +17,9 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
-from sagemaker_hf_inference.workers import placement
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.pool import Backend, Pool
-from sagemaker_hf_inference.workers.sizing import Machine, size, workers_that_fit
+from sagemaker_hf_inference.workers.sizing import Machine, require_room, roomiest_first, size, workers_that_fit
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ class Deployer:
             machine = replace(machine, gpus=self._roomiest_first(machine.gpus))
         sizing = size(files, settings, machine)
         if self._live:
-            placement.require_room(sizing.placement, machine.gpus)
+            require_room(sizing.placement, machine.gpus)
         replaced = (replaces.version.files, replaces.pool.sizing) if replaces else None
         at_first = workers_that_fit(files, sizing, replaced) if self._live else sizing.workers
         logger.info("Loading %s: workers %d, threads in each %d", files.folder, sizing.workers, sizing.threads)
@@ -123,7 +122,7 @@ class Deployer:
     def _roomiest_first(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
         pools = [deployment.pool for deployment in self._live]
         loaded = [pool.sizing.placement for pool in pools if not pool.is_starting]
-        return placement.roomiest_first(gpus, loaded, [pool.sizing.placement for pool in pools if pool.is_starting])
+        return roomiest_first(gpus, loaded, [pool.sizing.placement for pool in pools if pool.is_starting])
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:

@@ -20,7 +20,7 @@ from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.workers import link, process
-from sagemaker_hf_inference.workers.placement import needs_several
+from sagemaker_hf_inference.workers.sizing import needs_several
 
 Item = dict[str, Any]  # one request, as MMS has parsed it
 
