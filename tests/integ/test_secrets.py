@@ -11,6 +11,7 @@ from moto import mock_aws
 from sagemaker_hf_inference import deploy
 from sagemaker_hf_inference.aws import account
 from tests.support import models
+from tests.support.loopback_aws import closed_port, loopback_endpoint  # noqa: F401  (fixtures)
 from tests.support.servers import eventually, run_cli
 
 SECRET = "not-a-real-secret"
@@ -94,9 +95,11 @@ def test_a_token_is_masked_however_a_hook_writes_it(serve, tmp_path):
             sys.stdout.writelines(["lines ", TOKEN[:5], TOKEN[5:], "\\n"])
             sys.stderr.buffer.write(f"bytes {TOKEN}\\n".encode())
             print("wrapped", TOKEN, file=wrapped)
+            sys.stderr = io.TextIOWrapper(sys.stderr.detach(), line_buffering=True)
+            print("detached", TOKEN, sys.stderr.fileno(), file=sys.stderr)
             raise ValueError(f"refused with {TOKEN}")
     """
     server = serve(models.with_script(tmp_path, source), "--workers", 1, HF_TOKEN=SECRET)
     assert server.invoke("a").json()["message"] == "refused with ****"
-    eventually(lambda: all(f"{way} ****" in server.log for way in ("lines", "bytes", "wrapped")), 10)
+    eventually(lambda: all(f"{way} ****" in server.log for way in ("lines", "bytes", "wrapped", "detached")), 10)
     assert SECRET not in server.log

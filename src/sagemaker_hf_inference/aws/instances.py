@@ -2,7 +2,6 @@
 
 import logging
 import re
-from dataclasses import dataclass
 
 logger = logging.getLogger(__name__)
 
@@ -13,26 +12,13 @@ _OLDER_CUDA_TAG = re.compile(r":[^/]*cu(da)?-?1[12][^/]*$")
 _LOCAL_STORAGE = re.compile(r"[a-z]+\d+[a-z]*d|g[5-9]|p[5-9]|trn|dl")
 
 
-@dataclass(frozen=True)
 class Instance:
-    type: str
-
-    @property
-    def family(self) -> str:
-        return self.type.removeprefix("ml.").partition(".")[0]
-
-    @property
-    def has_gpu(self) -> bool:
-        return bool(re.match(r"[gp]\d", self.family))
-
-    @property
-    def is_burstable(self) -> bool:
-        return bool(re.match(r"t\d", self.family))
-
-    @property
-    def has_local_storage(self) -> bool:
-        """Whether it has a disk of its own, which has a fixed size and encrypts itself."""
-        return bool(_LOCAL_STORAGE.match(self.family))
+    def __init__(self, instance_type: str) -> None:
+        self.type, self.family = instance_type, instance_type.removeprefix("ml.").partition(".")[0]
+        self.has_gpu = bool(re.match(r"[gp]\d", self.family))
+        self.is_burstable = bool(re.match(r"t\d", self.family))
+        # A disk of its own, which has a fixed size and encrypts itself.
+        self.has_local_storage = bool(_LOCAL_STORAGE.match(self.family))
 
     def endpoint_ami(self, image: str) -> str | None:
         """The host image that an endpoint needs for the container's `image`, or None for SageMaker's default."""

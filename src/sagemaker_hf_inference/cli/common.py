@@ -58,7 +58,7 @@ def _flag(declared: Field[Any]) -> inspect.Parameter:
     elif get_origin(kind) in (tuple, Sequence, Mapping):
         text, kind = f"{text} May be repeated.", list[str]
     elif kind is bool and "variables" in declared.metadata:  # so that a flag can overrule a variable either way
-        name += f"/--no-{name[2:]}"
+        name, default = f"{name}/--no-{name[2:]}", "on" if declared.default else "off"
     if not default and declared.default not in (None, False, (), MISSING):
         default = str(declared.default)
     option = Option(name, help=text, metavar=metavar, show_default=default or False, rich_help_panel=flag.panel)

@@ -1,6 +1,5 @@
 """One log format for the front and the workers, with no token in it."""
 
-import codecs
 import io
 import json
 import logging
@@ -50,52 +49,38 @@ def configure(settings: Settings, stream: TextIO) -> None:
     progress.logger.setLevel(logging.INFO if settings.progress else logging.WARNING)
 
 
-def for_printing(stream: TextIO, settings: Settings) -> Any:
+def for_printing(stream: TextIO, settings: Settings) -> TextIO:
     """What a hook prints to. Its lines stay as they are, unless they must become JSON or may hold a token."""
     if settings.log_format == "json":
         formatter, about = _Formatter(settings), {"name": "print", "levelname": "INFO"}
-        return _ByLine(stream, lambda line: formatter.format(logging.makeLogRecord({"msg": line, **about})))
-    return _ByLine(stream, settings.without_secrets) if settings.secrets else stream
+        lines: Any = _ByLine(stream, lambda line: formatter.format(logging.makeLogRecord({"msg": line, **about})))
+    elif settings.secrets:
+        lines = _ByLine(stream, settings.without_secrets)
+    else:
+        return stream
+    return io.TextIOWrapper(lines, "utf-8", "backslashreplace", write_through=True)
 
 
 class _ByLine:
-    """A text stream that rewrites whole lines, so that a token is found however the writes divide it."""
+    """A binary stream that rewrites whole lines, so that a token is found however the writes divide it."""
 
     def __init__(self, stream: TextIO, rewrite: Callable[[str], str]) -> None:
-        self._stream, self._rewrite = stream, rewrite
-        self._unfinished: list[str] = []
-        self.buffer = _Bytes(self)
+        self._stream, self._rewrite, self._unfinished = stream, rewrite, bytearray()
 
-    def write(self, text: str) -> int:
-        *ends, rest = text.replace("\r", "\n").split("\n")
+    def write(self, data: Any) -> int:
+        *ends, rest = (chunk := bytes(data)).replace(b"\r", b"\n").split(b"\n")
         for end in ends:
-            line, self._unfinished = "".join([*self._unfinished, end]), []
+            line, self._unfinished = self._unfinished + end, bytearray()
             if line:
-                self._stream.write(self._rewrite(line) + "\n")
-        self._unfinished.append(rest)
-        return len(text)
+                self._stream.write(self._rewrite(line.decode(errors="backslashreplace")) + "\n")
+        self._unfinished += rest
+        return len(chunk)
 
-    def writelines(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self.write(line)
+    def writelines(self, lines: Iterable[bytes]) -> None:
+        self.write(b"".join(lines))
+
+    def close(self) -> None:
+        """Stay open. A script may wrap this in a text stream of its own, and either one closes it when dropped."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-class _Bytes(io.BufferedIOBase):
-    """The `buffer` of a `_ByLine`, which scripts write to or wrap in a text stream of their own."""
-
-    def __init__(self, lines: _ByLine) -> None:
-        self._lines = lines
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self._lines.write(self._decoder.decode(chunk := bytes(data)))
-        return len(chunk)
-
-    def fileno(self) -> int:
-        return self._lines.fileno()

@@ -192,7 +192,7 @@ class Settings:
         None, "SAGEMAKER_HF_COMPILE_TIMEOUT", flag=Flag("The longest that compiling may take.", "60 under auto")
     )
     batch_hooks: bool | None = _setting(
-        None, "SAGEMAKER_HF_BATCH_HOOKS", flag=Flag("Batch the model calls of several requests' hooks.", "off")
+        None, "SAGEMAKER_HF_BATCH_HOOKS", flag=Flag("Batch the model calls of several requests' hooks.")
     )
     workers: Count | None = _setting(
         None,
@@ -206,9 +206,7 @@ class Settings:
     batch_tokens: Count | None = _setting(None, "SAGEMAKER_HF_BATCH_TOKENS")
     kv_cache_tokens: Annotated[int, Meta(ge=64)] | None = _setting(None, "SAGEMAKER_HF_KV_CACHE_TOKENS")
     prefix_cache: bool = _setting(
-        False,
-        "SAGEMAKER_HF_PREFIX_CACHE",
-        flag=Flag("Reuse what prompts share. Only if callers trust each other.", "off"),
+        False, "SAGEMAKER_HF_PREFIX_CACHE", flag=Flag("Reuse what prompts share. Only if callers trust each other.")
     )
     neuron_batch_size: Count = _setting(1, "HF_OPTIMUM_BATCH_SIZE")
     neuron_sequence_length: Count | None = _setting(None, "HF_OPTIMUM_SEQUENCE_LENGTH")

@@ -1,7 +1,4 @@
-import copy
 import logging
-import re
-import socket
 
 import boto3
 import botocore.loaders
@@ -9,7 +6,6 @@ import botocore.session
 import pytest
 from botocore.client import BaseClient
 from moto import mock_aws
-from moto.core.botocore_stubber import BotocoreStubber
 from typer.testing import CliRunner
 
 from sagemaker_hf_inference.aws import account
@@ -17,32 +13,11 @@ from sagemaker_hf_inference.cli.main import app
 from sagemaker_hf_inference.core import logs
 from tests.support.accounts import documented_permissions, permissions_for
 from tests.support.fake_aws import Aws
+from tests.support.loopback_aws import closed_port, loopback_endpoint  # noqa: F401  (fixtures)
 from tests.support.models import with_script
 
 LOADER = botocore.loaders.create_loader()  # shared, as reading SageMaker's model takes most of a test's time
 PRODUCT_CLIENTS, OUR_CLIENTS = {}, {}  # and making clients takes most of the rest
-
-
-@pytest.fixture(scope="session")
-def closed_port():
-    with socket.socket() as held:  # bound, so that nothing else can listen there
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
-
-
-@pytest.fixture(autouse=True)
-def loopback_endpoint(monkeypatch, closed_port):
-    """Every client's endpoint is on loopback. moto tells services by their hosts, so it gets a copy that names one."""
-    answer = BotocoreStubber.process_request
-
-    def by_signature(stubber, request):
-        region, service = re.search(r"/([\w-]+)/([\w-]+)/aws4_request", str(request.headers["Authorization"])).groups()
-        request, host = copy.copy(request), "iam" if service == "iam" else f"{service}.{region}"
-        request.url = request.url.replace(closed_port, f"https://{host}.amazonaws.com")
-        return answer(stubber, request)
-
-    monkeypatch.setenv("AWS_ENDPOINT_URL", closed_port)
-    monkeypatch.setattr(BotocoreStubber, "process_request", by_signature)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from sagemaker_hf_inference.aws import api, scripts
 from sagemaker_hf_inference.aws.account import s3_object
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, as_request, given, merged
 from sagemaker_hf_inference.aws.artifacts import Source, is_multi_model, uri_in
-from sagemaker_hf_inference.aws.endpoints import alarms, guardrails
+from sagemaker_hf_inference.aws.endpoints import alarms
 from sagemaker_hf_inference.aws.endpoints.config import check_config, new_config
 from sagemaker_hf_inference.aws.endpoints.existing import RESOURCES, Existing
 from sagemaker_hf_inference.aws.endpoints.hosting import WAKE, Hosting
@@ -51,7 +51,7 @@ class ChangeSet:
         if options.create_alarms:
             variant, is_async = before.target.variant, hosting.kind is Kind.ASYNC
             self.alarms = alarms.for_health(account, name, variant, options.alarm_latency, asynchronous=is_async)
-        rules = guardrails.deployment_config(options, kept["Endpoint"].pop("DeploymentConfig", {}), self.alarms)
+        rules = alarms.deployment_config(options, kept["Endpoint"].pop("DeploymentConfig", {}), self.alarms)
         own = given(DeploymentConfig=rules) | {"Tags": options.tags}
         self.endpoint = merged(kept["Endpoint"], own, override["Endpoint"])
         self.smoke_test = SmokeTest(version, options, hosting.kind) if options.test_request else None
@@ -128,8 +128,8 @@ class ChangeSet:
         api.check("Endpoint", self.endpoint_request(is_update=False))  # also in an update, as this one has the tags
         check_config(self.before, self.config, self.model)
         rules, is_update = self.endpoint.get("DeploymentConfig", {}), bool(self.before)
-        guardrails.check(self._options, rules, self.config[VARIANT], is_update=is_update)
-        guardrails.check_alarms(self.version.account, rules, self.alarms, is_update=is_update)
+        alarms.check_deployment_config(self._options, rules, self.config[VARIANT], is_update=is_update)
+        alarms.check_alarms(self.version.account, rules, self.alarms, is_update=is_update)
 
     def lines(self) -> Iterator[str]:
         """A line for each field that is added (+), removed (-) or changed (~), named as `--unset` takes it."""

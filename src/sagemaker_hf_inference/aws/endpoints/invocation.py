@@ -8,7 +8,7 @@ from pathlib import Path
 from botocore.exceptions import ClientError
 
 from sagemaker_hf_inference.aws.account import Account, CallError, patiently, polls, s3_object, translated_errors
-from sagemaker_hf_inference.aws.api import Fields, given
+from sagemaker_hf_inference.aws.api import given
 from sagemaker_hf_inference.aws.logs import printable
 from sagemaker_hf_inference.aws.options import EndpointOptions, Kind
 from sagemaker_hf_inference.aws.version import Version, remove_uploads
@@ -78,24 +78,23 @@ class SmokeTest:
 
     def _through_the_queue(self, uri: str) -> str | None:
         request = {"EndpointName": self._name, "InputLocation": uri, "ContentType": self._content_type}
-        places = self._account.call("sagemaker-runtime", "invoke_endpoint_async", **request)
+        reply = self._account.call("sagemaker-runtime", "invoke_endpoint_async", **request)
+        answer, failure = reply["OutputLocation"], reply.get("FailureLocation")
         for _ in polls(_ANSWER_POLLS):
-            if outcome := patiently(lambda: self._outcome(places), self._name):
-                place, failure = outcome
-                try:
-                    remove_uploads(self._account, uri)
-                    self._account.call("s3", "delete_object", **s3_object(place))
-                except CallError as error:
-                    logger.warning("The test request's files stay in S3. %s", error)
-                return failure
-        return "No answer came in time."
+            if place := patiently(lambda: next(filter(self._exists, (answer, failure)), None), self._name):
+                break
+        else:
+            return "No answer came in time."
+        reason = None
+        if place == failure:
+            with self._account.open(place) as body:
+                reason = printable(message_in(body.read(_MAX_ERROR_BYTES))) or "SageMaker gave no reason."
+        try:
+            remove_uploads(self._account, uri)
+            self._account.call("s3", "delete_object", **s3_object(place))
+        except CallError as error:
+            logger.warning("The test request's files stay in S3. %s", error)
+        return reason
 
-    def _outcome(self, places: Fields) -> tuple[str, str | None] | None:
-        """Once there is a result: where it lies, and the reason if it is a failure."""
-        answer, failure = places["OutputLocation"], places.get("FailureLocation")
-        if self._account.find("s3", "head_object", **s3_object(answer)):
-            return answer, None
-        if failure and self._account.find("s3", "head_object", **s3_object(failure)):
-            with self._account.open(failure) as body:
-                return failure, printable(message_in(body.read(_MAX_ERROR_BYTES))) or "SageMaker gave no reason."
-        return None
+    def _exists(self, uri: str | None) -> bool:
+        return bool(uri and self._account.find("s3", "head_object", **s3_object(uri)))
