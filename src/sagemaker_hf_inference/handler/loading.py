@@ -15,7 +15,7 @@ from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.handler import acceleration, compat, mode, script, training_mode
+from sagemaker_hf_inference.handler import acceleration, compat, mode, script
 from sagemaker_hf_inference.handler.compat import torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import describe
@@ -23,6 +23,7 @@ from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, w
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import registry, transformers4, worker
+from sagemaker_hf_inference.patches.guards import training
 from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
 from sagemaker_hf_inference.patches.transformers4.tokenizers import NoVocabularyError
 from sagemaker_hf_inference.tasks import catalogue, weights
@@ -63,7 +64,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     namespaces = list(map(vars, modules))
     with _blaming("Checking the script's models"):
         weights.require_trained([*incomplete.models(), own_model, *namespaces], settings, from_script=True)
-        training_mode.require_eval(own_model, modules, hooks.load.name if hooks.load else None)
+        training.require_eval(own_model, modules, hooks.load.name if hooks.load else None)
     if hooks.load:
         with _blaming(f"Preparing what {hooks.load.name} returned"):
             move_generation_settings(own_model)

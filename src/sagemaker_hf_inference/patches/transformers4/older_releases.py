@@ -4,7 +4,6 @@ from typing import Any
 
 from sagemaker_hf_inference.patches.registry import edits, wraps
 
-_CONFIG = "transformers.configuration_utils:PretrainedConfig"
 _TEXT_CONFIGS = ("decoder", "generator", "text_config")
 
 
@@ -14,9 +13,9 @@ def _supply(owner: type, **members: Any) -> None:
             setattr(owner, name, member)
 
 
-@edits(_CONFIG, releases="<4.47")
-def supply_sub_configs(config_class: type) -> None:
-    """Gives configs `sub_configs` and `get_text_config`, which the server reads."""
+@edits("transformers.configuration_utils:PretrainedConfig", releases="<4.47")
+def supply_config(config_class: type) -> None:
+    """Gives configs `sub_configs`, `get_text_config` and `_attn_implementation`, which the server reads."""
 
     def sub_configs(config: Any) -> dict[str, type]:
         return {name: type(one) for name, one in vars(config).items() if isinstance(one, config_class)}
@@ -25,11 +24,6 @@ def supply_sub_configs(config_class: type) -> None:
         return next((getattr(config, name) for name in _TEXT_CONFIGS if name in sub_configs(config)), config)
 
     _supply(config_class, sub_configs=property(sub_configs), get_text_config=get_text_config)
-
-
-@edits(_CONFIG, releases="<4.36")
-def supply_attention(config_class: type) -> None:
-    """Gives configs `_attn_implementation`, which the server reads."""
     _supply(config_class, _attn_implementation="eager")
 
 
