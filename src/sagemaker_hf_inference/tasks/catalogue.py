@@ -8,14 +8,13 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import newest_saved_model, read_settings
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout, has_pooling_in_graph, is_setfit
-from sagemaker_hf_inference.tasks import on_neuron, spreading
+from sagemaker_hf_inference.tasks import exported
 from sagemaker_hf_inference.tasks.base import Task
-from sagemaker_hf_inference.tasks.exported import exported_pipeline, open_saved_model, runs_on_neuron
 from sagemaker_hf_inference.tasks.merging import open_adapter
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline, preprocessors_for
 from sagemaker_hf_inference.tasks.spec import Source, all_specs, canonical, is_stock, parameters_of, spec_named, spec_of
@@ -29,10 +28,10 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
         options = replace(options, folder=folder)
         if unmerged is not None:
             options = _for_unmerged(unmerged, folder, options)
-    is_on_neuron = runs_on_neuron(folder, options)
+    is_on_neuron = exported.runs_on_neuron(folder, options)
     task: Task
     if (saved := newest_saved_model(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
-        task = TokenIds("token-ids", open_saved_model(saved, None, options), settings, None)
+        task = TokenIds("token-ids", exported.open_saved_model(saved, None, options), settings, None)
     else:
         spec = spec_named(name := canonical(settings.task) if settings.task else infer_task(folder))
         if is_on_neuron:
@@ -69,14 +68,14 @@ def _task_for(model: Any, name: str | None, settings: Settings, *, may_batch: bo
 
 def _require_neuron_support(task: str, folder: Path) -> None:
     if task not in (supported := sorted(name for name, spec in all_specs().items() if spec.on_neuron)):
-        raise on_neuron.refusal(f"The task {task}, which is none of {', '.join(supported)},")
-    on_neuron.require_support(task, Layout(folder).encoder_folder)
+        raise exported.neuron_refusal(f"The task {task}, which is none of {', '.join(supported)},")
+    exported.require_neuron_support(task, Layout(folder).encoder_folder)
 
 
 def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOptions:
     """Keep generation on torch, and its calls apart, as peft changes the model during each. An encoder is traced."""
-    if runs_on_neuron(folder, options):
-        raise on_neuron.refusal("An adapter that cannot be merged")
+    if exported.runs_on_neuron(folder, options):
+        raise exported.neuron_refusal("An adapter that cannot be merged")
     if not model.can_generate():
         return options
     if not select.allows(options.choice, "torch") or options.choice.precision == "int8":
@@ -91,16 +90,16 @@ def open_pipeline(source: Source, task: str) -> Any:
         source.options,
         source.unmerged,
     )
-    device = 0 if spreading.uses_gpu(options) else -1
+    device = 0 if devices.uses_gpu(options) else -1
     if loaded is not None:
         is_placed = getattr(loaded, "hf_device_map", None) or getattr(loaded, "is_quantized", False)
         parts = preprocessors_for(task, folder, settings)
         return load_pipeline(task, folder, settings, model=loaded, device=None if is_placed else device, **parts)
-    if exported := exported_pipeline(task, folder, settings, options):
-        return exported
-    if spreading.must_spread(folder, options):
+    if pipeline := exported.exported_pipeline(task, folder, settings, options):
+        return pipeline
+    if devices.needs_device_map(folder, options):
         pipeline = load_pipeline(task, folder, settings, device_map="auto")
-        spreading.require_all_on_gpus(pipeline.model)
+        devices.require_all_on_gpus(pipeline.model)
         return pipeline
     return load_pipeline(task, folder, settings, on_tensorflow=select.wants_tensorflow(options.choice), device=device)
 

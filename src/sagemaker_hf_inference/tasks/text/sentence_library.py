@@ -18,12 +18,14 @@ from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, Layout
-from sagemaker_hf_inference.tasks import on_neuron, spreading, weights
+from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters
 from sagemaker_hf_inference.tasks.catalogue import open_pipeline
+from sagemaker_hf_inference.tasks.exported import neuron_refusal
 from sagemaker_hf_inference.tasks.parameters import Fields, struct, text
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code, trust_refusal
 from sagemaker_hf_inference.tasks.spec import Source
@@ -66,7 +68,7 @@ def load_sentence_model(
     layout = Layout(source.folder, kind)
     if obstacle := layout.obstacle():
         if source.is_on_neuron:
-            raise on_neuron.refusal(f"This sentence-transformers model, as {obstacle},")
+            raise neuron_refusal(f"This sentence-transformers model, as {obstacle},")
         # The library puts an adapter on its base by itself.
         model = load_in_library(
             Layout(source.adapter_folder) if source.adapter_folder else layout, source.settings, source.options
@@ -100,7 +102,7 @@ def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) 
         )
     _keep_texts_as_texts()
     logger.info("The model runs in sentence-transformers, one request at a time, as %s", reason)
-    device = "cuda:0" if spreading.uses_gpu(options) else "cpu"
+    device = "cuda:0" if devices.uses_gpu(options) else "cpu"
     with needing_trust(layout.folder, settings):
         model = getattr(library, layout.kind)(
             str(layout.folder), device=device, trust_remote_code=settings.trust_remote_code, token=settings.hub_token
