@@ -8,7 +8,7 @@ import sys
 import pytest
 import transformers
 
-from sagemaker_hf_inference.cli import check as command
+from sagemaker_hf_inference.cli import prepare as command
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.agreement import Agreement

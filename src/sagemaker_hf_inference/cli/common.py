@@ -23,13 +23,6 @@ MODEL_SETTINGS = ("revision", "task", "code", "engine", "precision")
 
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
 Region = Annotated[str | None, Option(help="Of AWS.", show_default="your profile's")]
-Revision = Annotated[str | None, Option()]
-Task = Annotated[str | None, Option()]
-Code = Annotated[str | None, Option()]
-Engine = Annotated[str | None, Option()]
-Precision = Annotated[str | None, Option()]
-Samples = Annotated[str | None, Option()]
-BatchHooks = Annotated[bool | None, Option()]
 
 
 def with_flags(declared: Iterable[Field[Any]]) -> Callable[[Command], Command]:
@@ -68,7 +61,6 @@ def _flag(declared: Field[Any]) -> inspect.Parameter:
 
 def start(log_to: TextIO | None = None, **flags: object) -> Settings:
     """Read the settings and set up the log. Unless it goes to `log_to`, it has only warnings, on standard error."""
-    log_to = None if flags.pop("quiet", False) else log_to
     flags = {name: ",".join(value) if isinstance(value, list) else value for name, value in flags.items()}
     settings = Settings.read(os.environ, **flags).with_absolute_paths()
     if not (log_to or os.environ.get("SAGEMAKER_CONTAINER_LOG_LEVEL")):

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from sagemaker_hf_inference.cli.call import bench, invoke
-from sagemaker_hf_inference.cli.check import check
 from sagemaker_hf_inference.cli.common import without_traceback
-from sagemaker_hf_inference.cli.prepare import optimize, package
+from sagemaker_hf_inference.cli.prepare import check, optimize, package
 from sagemaker_hf_inference.cli.sagemaker import delete, deploy, logs, status, transform
 from sagemaker_hf_inference.cli.serve import serve
 from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version

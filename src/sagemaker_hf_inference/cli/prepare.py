@@ -1,6 +1,8 @@
-"""`sagemaker-hf optimize` and `package`, which prepare a model for serving."""
+"""`sagemaker-hf check`, `optimize` and `package`, which prepare a model for serving."""
 
 import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +12,33 @@ from sagemaker_hf_inference.cli import common
 
 if TYPE_CHECKING:
     from sagemaker_hf_inference.tools.trial import Trial
+
+
+@common.with_settings(*common.MODEL_SETTINGS, "samples", "batch_hooks")
+def check(
+    model: common.Model,
+    content_type: Annotated[str | None, Option(help="Send each line of --samples as it is, with this type.")] = None,
+    patches: Annotated[bool, Option("--patches", help="List the server's changes to other libraries.")] = False,
+    **flags: Any,
+) -> None:
+    """Load a model as the server would, and say which script, hooks, task and engine it gets, or what is wrong.
+
+    With --samples, also run a script on them, to see whether it repeats its answers and whether --batch-hooks suits it.
+    """
+    from sagemaker_hf_inference.tools.check import check_script, describe, findings, patch_table
+
+    settings = common.start(**flags)
+    description = describe(model, replace(settings, samples=None) if content_type else settings)
+    lines, error = findings(model, description, settings), None
+    if settings.samples and description.script:
+        verdict = check_script(model, description, settings, content_type)
+        lines, error = lines | verdict.findings, verdict.error
+    for name, value in lines.items():
+        print(f"{name:<12} {value}", flush=True)
+    if patches:
+        print("", *patch_table(description.patches), sep="\n", flush=True)
+    if error:
+        sys.exit(f"Error: {error}")
 
 
 @common.with_settings(*common.MODEL_SETTINGS, "samples")
