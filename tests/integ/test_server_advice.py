@@ -194,7 +194,7 @@ def test_the_example_for_a_bad_value_is_a_good_one(name):
     with pytest.raises(StartupError) as refusal:
         Settings.read({f"SAGEMAKER_HF_{name}": "? ?"})
     example = re.search(r"must be .*?(?:such as |one of |from |(?=true))(\{.*\}|[^ ,]+)", str(refusal.value))[1]
-    assert Settings.read({f"SAGEMAKER_HF_{name}": example})
+    assert Settings.read({f"SAGEMAKER_HF_{name}": example.removesuffix(".")})
 
 
 def test_a_misspelt_variable(caplog):
