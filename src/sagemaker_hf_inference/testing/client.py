@@ -17,7 +17,6 @@ from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import fetch
@@ -64,7 +63,7 @@ class Client:
             files = snapshot.with_sources(fetch(os.fspath(model_or_folder), settings, supervisor.scratch))
             threads = settings.threads or hardware.cpu_count()
             assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)
-            self._state, self._turn = ScriptState(files, variables), threading.Lock()
+            self._state, self._lock = ScriptState(files, variables), threading.Lock()
             with self._state.entered():
                 service = open_service(assignment)
             self._loop = _loop_in_thread(resources)
@@ -122,7 +121,7 @@ class Client:
         self, assignment: Assignment, version: Version, service: HandlerService, supervisor: Supervisor
     ) -> None:
         name, settings = assignment.name, replace(assignment.settings, multi_model=False)
-        self._pool = ThreadPool(assignment, supervisor, Scheduler(service), service.description)
+        self._pool = ThreadPool(assignment, supervisor, service)
         registry = Registry(NativeBackend(supervisor), settings)
         self._model = ServedModel(name, Deployment(version, self._pool), registry.metrics, registry.backend.give_up)
         registry.expect([name])
@@ -146,7 +145,7 @@ class Client:
             work.close()
             advice = f"{', '.join(patched)} was bound at start-up, as in the server. Patch what it calls instead."
             raise RuntimeError(advice if patched else "This Client has been closed.")
-        with self._turn, self._state.entered():
+        with self._lock, self._state.entered():
             self._pool.work_until(done := asyncio.run_coroutine_threadsafe(work, self._loop))
         return done.result()
 

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, cast
 
-from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.handler.scheduler import Scheduler
+from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.pool import Pool
 from sagemaker_hf_inference.workers.sizing import Sizing
@@ -28,12 +28,14 @@ class _ThreadWorker(Worker):
 
 
 class ThreadPool(Pool):
-    def __init__(
-        self, assignment: link.Assignment, supervisor: Supervisor, scheduler: Scheduler, description: Description
-    ) -> None:
+    def __init__(self, assignment: link.Assignment, supervisor: Supervisor, service: HandlerService) -> None:
         """Call this in the front's event loop."""
         super().__init__(assignment, Sizing(1, assignment.threads), supervisor)
-        self.description, self._scheduler, self._loop = description, scheduler, asyncio.get_running_loop()
+        self.description, self._scheduler, self._loop = (
+            service.description,
+            Scheduler(service),
+            asyncio.get_running_loop(),
+        )
         self._worker = _ThreadWorker(
             os.getpid(), 0, cast(Any, None), assignment.settings.timeout, lambda usage: self.listener.on_usage(usage)
         )

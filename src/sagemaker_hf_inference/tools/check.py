@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,7 @@ import uvloop
 
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
-from sagemaker_hf_inference.core.messages import Description, PatchStatus, Response, message_in
+from sagemaker_hf_inference.core.messages import Description, Mode, PatchStatus, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
@@ -28,7 +28,7 @@ _TRIAL = f"{__package__}.check_trial:answer_all"
 
 @dataclass
 class Verdict:
-    findings: dict[str, str] = field(default_factory=dict)
+    findings: dict[str, str]
     error: str | None = None
 
 
@@ -42,9 +42,9 @@ def describe(source: str, settings: Settings) -> Description:
 
 
 def findings(source: str, description: Description, settings: Settings) -> dict[str, str]:
-    mode = (
-        msgspec.structs.replace(description.mode, advice="") if settings.samples else description.mode
-    )  # which is to use --samples
+    mode = description.mode
+    if settings.samples:  # which is what it would advise
+        mode = msgspec.structs.replace(mode, advice="")
     engine = description.engine or "the model's own forward pass"
     if description.engine and not (description.uses_defaults("predict") or description.facts.engine_note):
         engine += f", if {description.steps['predict']} calls the model in the usual way"
@@ -92,46 +92,43 @@ def check_script(source: str, description: Description, settings: Settings, cont
             seconds = 2 * settings.load_timeout  # for the load, and for the samples
             return run_in_process(_TRIAL, assignment, bodies, is_timed, supervisor=supervisor, seconds=seconds)
 
-        return _verdict(trial, description)
+        return _verdict(trial, description.mode)
 
 
-def _verdict(trial: Callable[[bool, bool], Answers], description: Description) -> Verdict:
+def _verdict(trial: Callable[[bool, bool], Answers], mode: Mode) -> Verdict:
+    """`trial` is told whether to try --batch-hooks, and whether its speed is wanted."""
     other = trial(True, False)
     overlapped = other if other.description.mode.overlaps else None
     alone = trial(False, bool(overlapped))
-    verdict = Verdict(_what_ran(other if description.mode.overlaps else alone))
-    if refusal := _refusal(alone.responses[: alone.count], verdict.findings):
-        # Beside a script that is batched already, the samples may be meant for the engine's check alone.
-        is_fault = (
-            description.mode.overlaps or description.mode.advice or any(one.status >= 500 for one in alone.responses)
-        )
-        return Verdict(verdict.findings, refusal) if is_fault else Verdict(verdict.findings | {"Not compared": refusal})
+    engines = (other if mode.overlaps else alone).engines
+    found = {"Engine": "; ".join(map(str, engines))} if engines else {}
+    if refusal := _refusal(alone.responses[: alone.count], found):
+        # For a script that is batched already, the samples may be meant only for the engine's check.
+        is_fault = mode.overlaps or mode.advice or any(one.status >= 500 for one in alone.responses)
+        return Verdict(found, refusal) if is_fault else Verdict(found | {"Not compared": refusal})
     comparison = Comparison(alone)
     if not overlapped:
         comparison.add_run_alone(other)
     elif not comparison.unexplained and comparison.changed_in(overlapped):  # which may be so after any new start
         comparison.add_run_alone(trial(False, False))
     if alone.in_training:
-        verdict.findings["Training"] = f"{listed(alone.in_training, _MAX_NAMED)} is in training mode"
+        found["Training"] = f"{listed(alone.in_training, _MAX_NAMED)} is in training mode"
     if error := _variation(alone, comparison):
-        return Verdict(verdict.findings | {"Repeated": "the answers vary, so --batch-hooks was not judged"}, error)
-    verdict.findings["Repeated"] = comparison.sameness
+        return Verdict(found | {"Repeated": "the answers vary, so --batch-hooks was not judged"}, error)
+    found["Repeated"] = comparison.sameness
     if comparison.left_out:
-        verdict.findings["Not compared"] = ", ".join(f"{place} ({kind})" for place, kind in comparison.left_out.items())
-    if overlapped:
-        changed = comparison.changed_in(overlapped)
-        verdict.findings |= _overlap_findings(alone, overlapped, comparison, changed)
-        if description.mode.overlaps and (overlapped.changes_model or not overlapped.waits):
-            verdict.findings["Batching"] = "one request at a time, though the script is set up to overlap"
-        if description.mode.overlaps and (changed or overlapped.changes_model):
-            verdict.error = "The script is set up to overlap requests, and must not. See the advice above."
-    elif other.description.mode.advice:
-        verdict.findings["Overlapped"] = f"not possible. {other.description.mode.advice}"
-    return verdict
-
-
-def _what_ran(run: Answers) -> dict[str, str]:
-    return {"Engine": "; ".join(map(str, run.engines))} if run.engines else {}
+        found["Not compared"] = ", ".join(f"{place} ({kind})" for place, kind in comparison.left_out.items())
+    if not overlapped:
+        advice = other.description.mode.advice
+        return Verdict(found | ({"Overlapped": f"not possible. {advice}"} if advice else {}))
+    changed = comparison.changed_in(overlapped)
+    found |= _overlap_findings(alone, overlapped, comparison, changed)
+    if mode.overlaps and (overlapped.changed_mode or not overlapped.waits):
+        found["Mode"] = str(overlapped.changed_mode or mode)
+        found["Batching"] = "one request at a time, though the script is set up to overlap"
+    if mode.overlaps and (changed or overlapped.changed_mode):
+        return Verdict(found, "The script is set up to overlap requests, and must not. See the advice above.")
+    return Verdict(found)
 
 
 def _refusal(responses: list[Response], findings: dict[str, str]) -> str | None:
@@ -171,7 +168,7 @@ def _overlap_findings(
 ) -> dict[str, str]:
     script, gain = Path(alone.description.script or "").name, overlapped.per_second / alone.per_second
     findings = {"Overlapped": comparison.sameness}
-    if overlapped.changes_model:
+    if overlapped.changed_mode:
         findings["Overlapped"] = "switched off by the worker"
         advice = f"Do not use --batch-hooks: {script} changes its model as it runs."
     elif changed:

@@ -43,7 +43,7 @@ def answer_all(service: HandlerService, bodies: list[tuple[bytes, str]], is_time
         responses,
         per_second=count / (time.perf_counter() - started),
         shared=list(watch.changed),
-        changes_model=bool(batcher and batcher.changed_mode),
+        changed_mode=batcher.changed_mode if batcher else None,
         waits=watch.waits,
         in_training=in_training([service.task.model, *map(vars, script.own_modules())]),
         has_drawn=_random_state() != random_state,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import cycle, pairwise
 from typing import Any
 
-from sagemaker_hf_inference.core.messages import Description, EngineUse, Response
+from sagemaker_hf_inference.core.messages import Description, EngineUse, Mode, Response
 
 Path = tuple[str | int, ...]  # into an answer's "status", "headers" or "body"
 
@@ -22,7 +22,7 @@ _STAMP = re.compile(f"{_UUID}|{_DATE_AND_TIME}", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _TIME_WORDS = {"time", "timing", "timings", "timestamp", "latency", "elapsed", "duration", "took", "ms", "seconds"}
 _DAY_SECONDS, _BEFORE_NOW = 86_400, 1e9
-_DRIFT = {"half": 0.02, "int8": 0.05}  # batch-mates change a score by rounding
+_DRIFT = {"half": 0.02, "int8": 0.05}  # the other rows of a batch change a score by rounding
 _FP32_DRIFT = 1e-3
 _SAMPLED = "sampled"
 
@@ -33,11 +33,11 @@ class Answers:
 
     description: Description
     count: int  # of the samples
-    responses: list[Response]  # to the samples, and then to them again, round and round
+    responses: list[Response]  # to the samples, repeated in the same order
     per_second: float
     shared: list[str]  # the variables that changed under a waiting request
-    changes_model: bool
-    waits: int  # the model calls that gave way
+    changed_mode: Mode | None  # as the script changed its model
+    waits: int  # the model calls at which a request let others run
     in_training: list[str]  # the layers that are in training mode, where that changes answers
     has_drawn: bool  # any of torch's random numbers
 
@@ -72,7 +72,7 @@ class Comparison:
         self.drift = max(_DRIFT.get(precision or "", _FP32_DRIFT) for precision in precisions)
         self._in_order = list(map(_parts_of, alone.responses))
         self._first = self._in_order[: alone.count]
-        self._paths_left_out: set[tuple[str | int, ...]] = set()
+        self._paths_left_out: set[Path] = set()
         self.left_out: dict[str, str] = {}  # what each place is
         self.unexplained: dict[str, int] = {}  # the places that must not vary, each with the first sample where it did
         self.add_run_alone(alone)
@@ -131,7 +131,7 @@ def _differences(one: Any, other: Any, drift: float, path: Path = ()) -> Iterato
 
 
 def _incidental_kind(difference: Difference, in_order: Sequence[Any], drift: float) -> str | None:
-    """What a value that varies is, if it is known to be beside the answer. `in_order` are all of one run's answers."""
+    """What a value that varies is, if it is no part of the answer. `in_order` are all of one run's answers."""
     one, other = difference.one, difference.other
     if difference.path == ("status",):
         return None
@@ -196,7 +196,7 @@ def _is_now(value: Any) -> bool:
 
 def _is_close(one: Any, other: Any, drift: float) -> bool:
     if isinstance(one, float) and isinstance(other, float):
-        if one > _BEFORE_NOW and _is_now(one):  # any two times are within a share of each other
+        if one > _BEFORE_NOW and _is_now(one):  # which would be close to any other time
             return one == other
         return math.isclose(one, other, rel_tol=drift, abs_tol=drift) or (math.isnan(one) and math.isnan(other))
     if one == other or not (isinstance(one, str) and isinstance(other, str)):
