@@ -276,11 +276,14 @@ def _find(name: str) -> ModuleSpec | None:
 
 def _release_of(library: str) -> str | None:
     """Such as "5.0.0", also for a candidate or a local build of that release."""
-    try:
-        version = getattr(sys.modules.get(library), "__version__", None) or importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    return Version(version).base_version
+    version = getattr(sys.modules.get(library), "__version__", None) or _installed_version(library, *sys.path)
+    return version and Version(version).base_version
+
+
+@functools.cache
+def _installed_version(library: str, *folders: str) -> str | None:
+    found = importlib.metadata.distributions(name=library, path=list(folders))
+    return next((one.version for one in found), None)
 
 
 def _subclasses(cls: Any) -> set[type]:
