@@ -43,7 +43,7 @@ def test_there_is_no_torch_here():
 def test_default_pipelines_on_h5(load, tmp_path, head, task, inputs):
     service = load(saved(f"TFDistilBert{head}", tmp_path))
     assert (service.description.task, service.description.engine) == (task, "tensorflow, fp32")
-    assert service.ask(inputs) == close_to(reference.pipeline(task, tmp_path)(inputs))
+    assert service.ask(inputs) == close_to(reference.pipeline(task, tmp_path, dtype=None)(inputs))
 
 
 def test_the_example():

@@ -125,6 +125,7 @@ def test_samples_of_the_wrong_kind_name_the_right_one(load, saved, tmp_path):
 
 def test_near_ties_count_once_the_samples_are_the_users(load, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO")
+    monkeypatch.setenv("SAGEMAKER_HF_CACHE", str(tmp_path / "cache"))  # which no other test has filled, or will read
     models.tiny("BertForSequenceClassification", tmp_path, **CALM)
     # The check of all samples finds four near ties, and the few rows that are stored with the engine agree.
     monkeypatch.setattr(compiler, "compare", lambda expected, _: Agreement(68, 0 if len(expected) in (1, 3) else 4))
