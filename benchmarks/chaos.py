@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import uvloop
@@ -92,7 +91,7 @@ class Chaos:
         return self.outcomes
 
     async def _call(self, numbers: Iterator[int]) -> None:
-        with closing(Connection(("127.0.0.1", urlsplit(self._server.url).port))) as connection:
+        with closing(Connection(self._server.url)) as connection:
             for number in numbers:
                 tag, (kind,) = f"tag-{number}", self._dice.choices(list(_KINDS), list(_KINDS.values()))
                 hangs_up, sent_at, newest = self._dice.random() < 0.05, time.monotonic(), max(self.versions)
@@ -148,7 +147,7 @@ class Chaos:
                 self._server.process.send_signal(signal.SIGHUP)
                 self.outcomes["reloads" if is_good else "reloads that must fail"] += 1
                 continue
-            with closing(Connection(("127.0.0.1", self._management_port))) as connection:
+            with closing(Connection(f"http://127.0.0.1:{self._management_port}")) as connection:
                 target = f"/models/model?min_worker={1 + step // 2 % 3}&synchronous=true"
                 status, _ = await connection.call("PUT", target)
                 self.outcomes[{200: "scalings", 409: "scalings that met a reload"}.get(status, "LOST")] += 1
@@ -166,7 +165,7 @@ async def soak(server: contenders.Running, texts: list[str], minutes: int) -> bo
     memories, pings, failed = [], [], 0
 
     async def probe() -> None:
-        with closing(Connection(("127.0.0.1", urlsplit(server.url).port))) as connection:
+        with closing(Connection(server.url)) as connection:
             while True:
                 await asyncio.sleep(0.1)
                 sent = time.perf_counter()

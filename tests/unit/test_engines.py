@@ -2,13 +2,14 @@ import copy
 import os
 import time
 from functools import partial
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.settings import ENGINES, Settings
+from sagemaker_hf_inference.core.settings import EngineName, Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.base import CompileError, Engine, stack
@@ -221,7 +222,7 @@ def test_an_engine_asked_for_by_name_has_a_time_limit_too(tmp_path, tokenizer, m
 
 
 def test_the_flag_offers_the_engines_of_the_table():
-    assert set(ENGINES) == {"auto", *(entry.engine for entry in select.ENGINES)}
+    assert set(get_args(EngineName)) == {"auto", *(entry.engine for entry in select.ENGINES)}
 
 
 @pytest.mark.parametrize(

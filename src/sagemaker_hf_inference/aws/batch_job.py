@@ -4,7 +4,7 @@ import logging
 import sys
 import tempfile
 
-from sagemaker_hf_inference.aws import api, batch_inputs, logs
+from sagemaker_hf_inference.aws import api, batch_inputs, monitoring
 from sagemaker_hf_inference.aws.account import Account, patiently
 from sagemaker_hf_inference.aws.api import Fields, as_request, given, merged
 from sagemaker_hf_inference.aws.artifacts import Source
@@ -100,12 +100,12 @@ def _run(account: Account, undo: Undo, request: Fields) -> None:
     print(f"Started the job {name}", file=sys.stderr)
     state = account.wait("TransformJob", name, is_stale=lambda state: not state)
     if state.get("TransformJobStatus") != "Completed":
-        cause = f"{state.get('FailureReason', 'it was stopped')}\n{logs.last_lines(account, logs.JOBS, f'{name}/')}"
-        message = f"The job {name} did not complete: {cause}"
-        if "payload" in cause.lower():
+        log = monitoring.last_lines(account, monitoring.JOBS, f"{name}/")
+        message = f"The job {name} did not complete: {state.get('FailureReason', 'it was stopped')}\n{log}"
+        if "payload" in message.lower():
             limit = request.get("MaxPayloadInMB", 0)
             advice = "raise --max-payload" if limit < batch_inputs.MAX_PAYLOAD_MB else "split it"
             message += f"\nIf a line is longer than {limit} MB, {advice}."
-        if "SAGEMAKER_HF_" in cause or 'set "' in cause:
+        if "SAGEMAKER_HF_" in message or 'set "' in message:
             message += "\nA job takes variables as --env NAME=VALUE, and parameters as JSON in SAGEMAKER_HF_PARAMETERS."
         raise AwsError(message)

@@ -58,15 +58,15 @@ def delete(name: Annotated[str, Argument(help="Of the endpoint.")], region: comm
 
 def status(name: _Name, region: common.Region = None) -> None:
     """Show the state and settings of a SageMaker endpoint or batch job. Exits with 1 if it has failed."""
+    from sagemaker_hf_inference.aws import monitoring
     from sagemaker_hf_inference.aws.account import Account
-    from sagemaker_hf_inference.aws.status import FAILED, read
 
     common.start()
-    state, facts = read(Account(region), name)
+    state, facts = monitoring.status(Account(region), name)
     rows = [(title, value) for title, value in [("Status", state), *facts] if value]
     width = max(len(title) for title, _ in rows)
     print(*(f"{title:{width}}  {value}" for title, value in rows), sep="\n")
-    if state in FAILED:
+    if state in monitoring.FAILED:
         sys.exit(1)
 
 
@@ -77,12 +77,12 @@ def logs(
     region: common.Region = None,
 ) -> None:
     """Print the containers' log of a SageMaker endpoint or batch job, from CloudWatch."""
+    from sagemaker_hf_inference.aws import monitoring
     from sagemaker_hf_inference.aws.account import Account
-    from sagemaker_hf_inference.aws.logs import lines
 
     common.start()
     line = None
-    for line in lines(Account(region), name, since, follow=follow):
+    for line in monitoring.log_lines(Account(region), name, since, follow=follow):
         print(line, flush=True)
     if line is None:
         print(f"{name} logged nothing in that time. Look further back with --since.", file=sys.stderr)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httptools
 
@@ -10,10 +11,10 @@ _BUFFER = 2**20
 
 
 class Connection:
-    """A keep-alive connection, for one call at a time."""
+    """A keep-alive connection to a Unix socket or to the server in a URL, for one call at a time."""
 
-    def __init__(self, address: Path | tuple[str, int], *, tls: bool = False) -> None:
-        self._address, self._tls = address, tls
+    def __init__(self, address: Path | str) -> None:
+        self._address, self._url = address, urlsplit("//localhost" if isinstance(address, Path) else address)
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._parts: list[bytes] = []
         self._is_complete = self._is_kept_alive = False
@@ -21,8 +22,7 @@ class Connection:
     async def call(
         self, method: str, target: str, body: bytes = b"", headers: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
-        host = "localhost" if isinstance(self._address, Path) else "{}:{}".format(*self._address)
-        fields = {"Host": host, "Content-Length": str(len(body)), **(headers or {})}
+        fields = {"Host": self._url.netloc.rpartition("@")[2], "Content-Length": str(len(body)), **(headers or {})}
         lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
         head = "\r\n".join(lines) + "\r\n\r\n"
         self._is_complete = self._is_kept_alive = False
@@ -54,7 +54,8 @@ class Connection:
         if isinstance(self._address, Path):
             self._streams = await asyncio.open_unix_connection(self._address, limit=_BUFFER)
         else:
-            self._streams = await asyncio.open_connection(*self._address, ssl=self._tls or None, limit=_BUFFER)
+            tls, port = (True, self._url.port or 443) if self._url.scheme == "https" else (None, self._url.port or 80)
+            self._streams = await asyncio.open_connection(self._url.hostname, port, ssl=tls, limit=_BUFFER)
         return self._streams
 
     # httptools calls the next two as it parses.

@@ -42,7 +42,6 @@ HostNames = Annotated[
 ]
 
 MIB = 2**20
-ENGINES = get_args(EngineName)
 # For the user's own files, such as a batch job's, whose chunks SageMaker fills by their bytes alone.
 UNLIMITED_ROWS: dict[str, Any] = dict.fromkeys(
     ["max_values", "max_inputs", "max_tokens", "max_sequences", "max_generated_tokens", "max_generated_pixels"], 10**12

@@ -16,8 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sagemaker_hf_inference.core.http_connection import Connection
 
 
-@dataclass
-class Reply:
+class Reply(NamedTuple):
     status: int  # 0 if there was none
     body: bytes
     seconds: float
@@ -68,7 +67,7 @@ async def measure_with_tokens(
 async def _metrics(url: str, headers: Mapping[str, str]) -> Counter[str]:
     """A server's metrics, each summed over its labels."""
     totals = Counter[str]()
-    with closing(_connection_to(url)) as connection, suppress(OSError, ValueError):
+    with closing(Connection(url)) as connection, suppress(OSError, ValueError):
         status, body = await connection.call("GET", "/metrics", b"", headers)
         for family in text_string_to_metric_families(body.decode()) if status == 200 else ():
             for sample in family.samples:
@@ -76,19 +75,12 @@ async def _metrics(url: str, headers: Mapping[str, str]) -> Counter[str]:
     return totals
 
 
-def _connection_to(url: str) -> Connection:
-    parts = urlsplit(url)
-    tls = parts.scheme == "https"
-    return Connection((parts.hostname or "", parts.port or (443 if tls else 80)), tls=tls)
-
-
 async def measure(url: str, bodies: Sequence[bytes], headers: Mapping[str, str], clients: int) -> Measurement:
-    parts = urlsplit(url)
-    target = parts.path + (f"?{parts.query}" if parts.query else "")
+    target = urlsplit(url)._replace(scheme="", netloc="", fragment="").geturl()
     replies: dict[int, Reply] = {}
 
     async def client(work: Iterator[tuple[int, bytes]]) -> None:
-        with closing(_connection_to(url)) as connection:
+        with closing(Connection(url)) as connection:
             for index, body in work:
                 sent = time.perf_counter()
                 try:

@@ -4,7 +4,7 @@ import boto3
 import pytest
 
 from sagemaker_hf_inference import deploy
-from sagemaker_hf_inference.aws import logs
+from sagemaker_hf_inference.aws import monitoring
 from sagemaker_hf_inference.aws.account import Account
 from tests.support.accounts import KEY, SERVERLESS, USUAL, their_autoscaling, their_endpoint
 from tests.support.fake_aws import ROLE, error, write_log
@@ -80,7 +80,7 @@ def test_following_gives_each_line_once_through_failed_polls(aws):
 
     write_log(GROUP, "blue/i-1", "first")
     aws.before = later
-    lines = logs.lines(Account(), "reviews", None, follow=True)
+    lines = monitoring.log_lines(Account(), "reviews", None, follow=True)
     assert [next(lines).split(" ", 2)[2] for _ in range(3)] == ["first", "poll 2", "poll 6"]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.api import Fields, accepted_by, as_request, given, merged
 from sagemaker_hf_inference.aws.instances import Instance
-from sagemaker_hf_inference.aws.options import EndpointOptions
+from sagemaker_hf_inference.aws.options import EndpointOptions, Kind
 from sagemaker_hf_inference.aws.undo import Undo
 from sagemaker_hf_inference.aws.version import OWNER_TAG
 from sagemaker_hf_inference.core.errors import AwsError
@@ -47,12 +47,11 @@ def watched_by(deployment_config: Fields) -> list[str]:
     return [alarm["AlarmName"] for alarm in deployment_config.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
 
 
-def for_health(
-    account: Account, endpoint: str, variant: str, latency: float | None, *, asynchronous: bool
-) -> dict[str, Fields]:
-    """The alarms for errors and latency, by name. One that exists keeps what its operator has made of it."""
+def for_health(account: Account, options: EndpointOptions, variant: str, kind: Kind) -> dict[str, Fields]:
+    """The alarms of --create-alarms, by name. One that exists keeps what its operator has made of it."""
+    endpoint, latency = options.name, options.alarm_latency
     dimensions = [{"Name": "EndpointName", "Value": endpoint}, {"Name": "VariantName", "Value": variant}]
-    microseconds = 1e6 * (latency or (_ASYNC_LATENCY_SECONDS if asynchronous else _LATENCY_SECONDS))
+    microseconds = 1e6 * (latency or (_ASYNC_LATENCY_SECONDS if kind is Kind.ASYNC else _LATENCY_SECONDS))
     own = {
         name_of(endpoint, "errors"): {"MetricName": "Invocation5XXErrors", "Threshold": _ERROR_RATE},
         name_of(endpoint, "latency"): {"MetricName": "ModelLatency", "Threshold": microseconds},

@@ -49,8 +49,7 @@ class ChangeSet:
 
         self.alarms: dict[str, Fields] = {}  # ours, that must exist
         if options.create_alarms:
-            variant, is_async = before.target.variant, hosting.kind is Kind.ASYNC
-            self.alarms = alarms.for_health(account, name, variant, options.alarm_latency, asynchronous=is_async)
+            self.alarms = alarms.for_health(account, options, before.target.variant, hosting.kind)
         rules = alarms.deployment_config(options, kept["Endpoint"].pop("DeploymentConfig", {}), self.alarms)
         own = given(DeploymentConfig=rules) | {"Tags": options.tags}
         self.endpoint = merged(kept["Endpoint"], own, override["Endpoint"])
@@ -89,7 +88,7 @@ class ChangeSet:
             )
 
     def _earlier_bucket(self) -> str | None:
-        """The last --bucket. Where the model has no tag for it, its upload tells."""
+        """The last --bucket. Deployed endpoints may lack the tag for it, and then their upload tells."""
         tags = self.before.own_tags
         if BUCKET_TAG in tags or UPLOAD_TAG not in tags:
             return tags.get(BUCKET_TAG) or None

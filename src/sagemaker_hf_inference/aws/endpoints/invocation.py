@@ -9,7 +9,7 @@ from botocore.exceptions import ClientError
 
 from sagemaker_hf_inference.aws.account import Account, CallError, patiently, polls, s3_object, translated_errors
 from sagemaker_hf_inference.aws.api import given
-from sagemaker_hf_inference.aws.logs import printable
+from sagemaker_hf_inference.aws.monitoring import printable
 from sagemaker_hf_inference.aws.options import EndpointOptions, Kind
 from sagemaker_hf_inference.aws.version import Version, remove_uploads
 from sagemaker_hf_inference.codecs import media_types

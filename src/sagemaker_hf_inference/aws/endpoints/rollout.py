@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import ParamSpec
 
-from sagemaker_hf_inference.aws import logs
+from sagemaker_hf_inference.aws import monitoring
 from sagemaker_hf_inference.aws.account import Account, CallError
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, as_request
 from sagemaker_hf_inference.aws.artifacts import is_multi_model
@@ -159,8 +159,8 @@ class _Rollout:
         return self._account.wait("Endpoint", self._name, lambda now: stale is not None and _is_same(now, stale))
 
     def _failure(self, message: str) -> AwsError:
-        group, prefix = logs.ENDPOINTS + self._name, f"{self._before.target.variant}/"
-        return AwsError(f"{message}\n{logs.last_lines(self._account, group, prefix, self._started)}")
+        group, prefix = monitoring.ENDPOINTS + self._name, f"{self._before.target.variant}/"
+        return AwsError(f"{message}\n{monitoring.last_lines(self._account, group, prefix, self._started)}")
 
     def _delete(self) -> None:
         if self._settled().get("EndpointConfigName") == self._new:  # else someone was quicker to the name
