@@ -15,7 +15,7 @@ from sagemaker_hf_inference.engines.checking.agreement import Agreement
 from sagemaker_hf_inference.generation.checking import TokenAgreement
 from sagemaker_hf_inference.testing import Client
 from sagemaker_hf_inference.tools import check as tool
-from sagemaker_hf_inference.tools import check_trial, trials
+from sagemaker_hf_inference.tools import check_trial, engine_benchmarks
 from tests.support import models
 
 pytestmark = pytest.mark.slow
@@ -251,5 +251,5 @@ def test_optimize_times_no_engine_for_an_adapter_that_cannot_use_one(load, tmp_p
     peft.get_peft_model(base, config).save_pretrained(tmp_path / "tuned")
     service = load(tmp_path / "tuned", SAGEMAKER_HF_ENGINE="torch")
     with pytest.raises(StartupError, match="Serve it as it is"):
-        trials.try_all(service)
+        engine_benchmarks.benchmark_all(service)
     assert service.ask("Once", max_new_tokens=2)

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from sagemaker_hf_inference.cli import common
 
 if TYPE_CHECKING:
-    from sagemaker_hf_inference.tools.trial import Trial
+    from sagemaker_hf_inference.tools.optimize import Benchmark
 
 
 @common.with_settings(*common.MODEL_SETTINGS, "samples", "batch_hooks")
@@ -50,17 +50,17 @@ def optimize(
     """Compare engines and precisions, and write a folder with the fastest at --precision, ready compiled."""
     from sagemaker_hf_inference.tools import optimize as tool
 
-    best = tool.optimize(model, output, common.start(**flags), _print_trials)
+    best = tool.optimize(model, output, common.start(**flags), _print_results)
     print(f"\nWrote {best.engine} at {best.precision}. Next: sagemaker-hf serve {shlex.quote(str(output))}")
 
 
-def _print_trials(trials: list["Trial"]) -> None:
-    rate = "Tokens/s" if trials[0].generates else "Inputs/s"
+def _print_results(results: list["Benchmark"]) -> None:
+    rate = "Tokens/s" if results[0].generates else "Inputs/s"
     print(f"{'Engine':<13}{'Precision':<11}{'ms alone':>9}{rate:>10}{'Speed':>7}  {'Drift':<9}Agreement")
-    for one in trials:
+    for one in results:
         result = f"not usable: {one.failure}"
         if not one.failure:
-            ratio = one.per_second / trials[0].per_second
+            ratio = one.per_second / results[0].per_second
             result = f"{one.milliseconds:>9.1f}{one.per_second:>10.0f}{ratio:>6.1f}x  {one.drift:<9.2g}{one.same}"
         print(f"{one.engine:<13}{one.precision:<11}{result}")
 

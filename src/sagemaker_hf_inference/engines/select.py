@@ -41,10 +41,6 @@ class Entry(NamedTuple):
     accelerator: tuple[str, ...] = ()
 
     @property
-    def session(self) -> Any:
-        return RUNTIMES.get(self.engine) if self.kind == Kind.ENCODER else None
-
-    @property
     def is_compiled(self) -> bool:
         return self.engine != "torch"
 

@@ -2,19 +2,9 @@
 
 from typing import Any
 
-import msgspec
+from sagemaker_hf_inference.tools.optimize import Benchmark
 
-
-class Trial(msgspec.Struct):
-    engine: str
-    precision: str
-    failure: str | None = None
-    milliseconds: float = 0  # for a row alone
-    per_second: float = 0  # in batches
-    same: str = ""  # how its answers agree with the original's, in words
-    drift: float = 0
-    folders: list[str] = []
-    generates: bool = False  # the figures are then for a new token, not a row
+Trial = Benchmark
 
 
 def agreed(trial: Trial, agreements: list[Any]) -> Trial:

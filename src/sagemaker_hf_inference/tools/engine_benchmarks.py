@@ -1,0 +1,89 @@
+"""The process behind `optimize`: compile a model for each engine and precision, and time them on the same rows."""
+
+import statistics
+import timeit
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends import prebuilt
+from sagemaker_hf_inference.engines.backends.eager import eager_engine, is_torch
+from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, length_of
+from sagemaker_hf_inference.engines.batching import run_all
+from sagemaker_hf_inference.engines.checking.agreement import check
+from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.compile.compiler import Compiler, Manifest
+from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
+from sagemaker_hf_inference.engines.discovery import models_within, writes_text
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.handler import acceleration
+from sagemaker_hf_inference.handler.service import HandlerService
+from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.tools.generator_trials import try_generators
+from sagemaker_hf_inference.tools.optimize import COMPILED, Benchmark, Measurement
+
+_TIMED_ROWS = 200
+_SAVED_MODEL_ROWS = 20
+
+
+def benchmark_all(service: HandlerService) -> list[Benchmark]:
+    """Try each engine that can be compiled from a model, which has been loaded as it was saved."""
+    options = acceleration.options()
+    targets = service.task.encoders(options)
+    if select.wants_tensorflow(options.choice) and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
+        return [Benchmark("tensorflow", "fp32").run(_as_saved_model(*targets[0], options))]
+    if not targets and hasattr(getattr(service.task.model, "model", None), "active_peft_config"):
+        raise StartupError("This adapter cannot be merged, so it generates only on torch. Serve it as it is.")
+    if not targets and (writers := list(filter(writes_text, models_within(service.task.model)))):
+        return try_generators(writers, service.task.model, options)
+    if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):
+        raise StartupError(
+            "Only PyTorch models that encode, or generate text, can be optimized. Serve this one as it is."
+        )
+    compiled = []
+    for engine, precision in COMPILED:
+        compilers = (Compiler(RUNTIMES[engine], model, samples, precision, options) for model, samples in targets)
+        compiled.append(Benchmark(engine, precision).run(map(_compiled, compilers)))
+    originals = (_timed(eager_engine(model, samples.rows), samples.rows) for model, samples in targets)
+    return [Benchmark("torch", "fp32", same="the original").run(originals), *compiled]
+
+
+def _compiled(compiler: Compiler) -> Measurement:
+    if compiler.precision == "half" and not hardware.has_bf16():
+        raise CompileError("this processor has no bf16")
+    folder = compiler.cache_entry().build(Path, compiler.write)  # and not opened in this process
+    # In a child, so that no runtime's threads or memory weigh on the next one's figures.
+    timing = run_in_child(partial(_open_and_time, compiler, folder), compiler.options.timeout)
+    return timing._replace(agreement=Manifest.read(folder).agreement, folder=folder)
+
+
+def _open_and_time(compiler: Compiler, folder: Path) -> Measurement:
+    return _timed(compiler.open(folder), compiler.samples.rows)
+
+
+def _as_saved_model(model: Any, samples: Samples, options: EngineOptions) -> Iterator[Measurement]:
+    import transformers
+
+    folder, rows = options.cache / optimized.FIRST_VERSION, samples.rows[:_SAVED_MODEL_ROWS]
+    original = eager_engine(model, samples.rows)
+    prebuilt.write_saved_model(model, original.signature, folder)
+    engine = prebuilt.open_saved_model(folder, None)
+    engine.signature = original.signature
+    if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
+        checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
+        original = eager_engine(checkpoint, samples.rows)
+    yield _timed(engine, rows)._replace(agreement=check(engine, original, rows), folder=folder)
+
+
+def _timed(engine: Engine, rows: Sequence[Arrays]) -> Measurement:
+    """The median time of a row of middle length alone, and the mean time of a row in batches."""
+    rows = sorted(rows[:_TIMED_ROWS], key=length_of)
+    alone = timeit.repeat(partial(run_all, engine, [rows[len(rows) // 2]]), number=1, repeat=9)
+    together = timeit.repeat(partial(run_all, engine, rows), number=1, repeat=2)
+    return Measurement(statistics.median(alone), min(together) / len(rows))
