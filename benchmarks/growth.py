@@ -13,11 +13,13 @@ from sagemaker_hf_inference.codecs.csv_writer import write_csv
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import Delta, GenerationRequest
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.core.settings import UNLIMITED_ROWS, Settings
+from sagemaker_hf_inference.generation.output import TextParser
 from sagemaker_hf_inference.handler.request import RequestState
-from sagemaker_hf_inference.server.protocols import completion, open_inference, tf_serving, torchserve
+from sagemaker_hf_inference.server.protocols import open_inference, tf_serving, torchserve
 
 SIZE, MOST_GROWTH = 20_000, 30
 SETTINGS = Settings(hub_token="token", max_form_fields=10**9, **UNLIMITED_ROWS)
@@ -44,9 +46,9 @@ def print_in_pieces(text):
 
 
 def release_in_pieces(text):
-    stops = completion._Stops(["  x", '""x'])
+    stops = TextParser(GenerationRequest(stop=["  x", '""x'], include_stop=False))
     for start in range(0, len(text), 4):
-        stops.release(text[start : start + 4], is_last=False)
+        stops.parse(Delta(text[start : start + 4]))
 
 
 def find_keys(text):

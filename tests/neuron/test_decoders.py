@@ -4,11 +4,11 @@ import json
 import sys
 
 import pytest
-from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.messages import Streamed
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from tests.support import models
+from tests.support.generation import events_of
 from tests.support.servers import Server
 from tests.support.services import request
 
@@ -34,15 +34,15 @@ def qwen(tmp_path_factory):
 
 
 def streams(service, *prompts, **parameters):
-    """The tokens for each of several prompts that are sent at once."""
+    """The events for each of several prompts that are sent at once."""
     scheduler, tokens = Scheduler(service), [[] for _ in prompts]
     for number, prompt in enumerate(prompts):
         body = {"inputs": prompt, "parameters": GREEDY | parameters, "stream": True}
-        scheduler.submit({number: replace(request(body), wants_tokens=True)})
+        scheduler.submit({number: request(body)})
     while len(scheduler):
         for event in scheduler.step():
             if isinstance(event, Streamed):
-                tokens[event.number].append(event.piece)
+                tokens[event.number] += events_of(event.piece)
     return tokens
 
 
@@ -51,10 +51,12 @@ def test_texts_and_streams_are_the_cpus(load, on_cpu, llama):
     expected = on_cpu(llama).ask(prompts, **GREEDY)
     assert service.ask(prompts, **GREEDY) == expected
     tokens = streams(service, *prompts)
-    assert ["".join(token.text for token in own) for own in tokens] == [one[0]["generated_text"] for one in expected]
-    assert (tokens[0][-1].finish.reason, tokens[0][-1].logprob) == ("length", None)
-    stop = tokens[0][2].text
-    assert [token.text for token in streams(service, prompts[0], stop=[stop])[0]][2:] == [stop]
+    assert ["".join(event["token"]["text"] for event in own) for own in tokens] == [
+        one[0]["generated_text"] for one in expected
+    ]
+    assert (tokens[0][-1]["details"]["finish_reason"], tokens[0][-1]["token"]["logprob"]) == ("length", None)
+    stop = tokens[0][2]["token"]["text"]
+    assert [event["token"]["text"] for event in streams(service, prompts[0], stop=[stop])[0]][2:] == [stop]
 
 
 def test_an_exported_decoder_is_not_compiled_again(load, on_cpu, llama, tmp_path, compiled):
@@ -90,17 +92,19 @@ def test_where_the_host_draws_every_option_holds(load, on_cpu, qwen, monkeypatch
     for parameters in ({"repetition_penalty": 5.0, "top_k": 0}, {"grammar": {"type": "regex", "value": "[a-c]{3}"}}):
         assert service.ask("Once", **GREEDY | parameters) == original.ask("Once", **GREEDY | parameters)
     ours, theirs = (streams(one, "Once", top_n_tokens=2)[0] for one in (service, original))
-    assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-3)
+    assert [event["token"]["logprob"] for event in ours] == pytest.approx(
+        [event["token"]["logprob"] for event in theirs], abs=1e-3
+    )
     seeded = GREEDY | {"do_sample": True, "seed": 3, "top_k": 0}
     assert service.ask("Once", **seeded) == service.ask("Once", **seeded) != service.ask("Once", **seeded | {"seed": 4})
 
 
 def test_the_models_own_end_token_is_followed(load, tmp_path, caplog):
     models.tiny_writer("LlamaForCausalLM", tmp_path)
-    third = streams(load(tmp_path, **SHAPE), "Once upon a time")[0][2].id
+    third = streams(load(tmp_path, **SHAPE), "Once upon a time")[0][2]["token"]["id"]
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [third], "repetition_penalty": 1.1}))
     (tokens,) = streams(load(tmp_path, **SHAPE), "Once upon a time")
-    assert (len(tokens), tokens[-1].finish.reason) == (3, "eos_token")
+    assert (len(tokens), tokens[-1]["details"]["finish_reason"]) == (3, "eos_token")
     assert "default repetition_penalty is not followed" in caplog.text
 
 

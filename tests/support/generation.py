@@ -3,8 +3,10 @@
 import contextlib
 import json
 
-from sagemaker_hf_inference.core.messages import Answered, Streamed
-from sagemaker_hf_inference.patches.engines.generate import generators_of
+from sagemaker_hf_inference.core.generation import Delta, GenerationRequest, SamplingParams, pack, read_deltas
+from sagemaker_hf_inference.core.messages import Answered, Request, Streamed
+from sagemaker_hf_inference.generation.generate import generators_of
+from tests.support import reference
 
 GREEDY = {"do_sample": False, "max_new_tokens": 8}
 PROMPTS = ["The harbour", "Once upon a time, in a town by the sea,", "1, 2, 3,", "A " * 40, "Why?"]
@@ -12,6 +14,38 @@ PROMPTS = ["The harbour", "Once upon a time, in a town by the sea,", "1, 2, 3,",
 
 def events_of(body):
     return [json.loads(frame.removeprefix(b"data:")) for frame in body.split(b"\n\n") if frame]
+
+
+def typed(prompt, sampling=GREEDY, **fields):
+    """A request as OpenAI's routes send it."""
+    fields = {"stream": True, "wants_deltas": True, "include_stop": False} | fields
+    asked = GenerationRequest(prompt=prompt, sampling=SamplingParams(**sampling), **fields)
+    return Request("id", pack(asked), {"content-type": "application/json"}, is_generation=True)
+
+
+def joined(response):
+    assert response.status == 200, response.body
+    return Delta.joined(read_deltas(response.body))
+
+
+def stock_seq2seq(folder):
+    """transformers' own model and tokenizer, called as text2text-generation calls them."""
+
+    def make():
+        import transformers
+
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+        def answer(text, **options):
+            ids = model.generate(**tokenizer(text, return_tensors="pt", return_token_type_ids=False), **options)[0]
+            text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return [{"generated_text": text}]
+
+        answer.generate = model.generate
+        return answer
+
+    return reference.Kept(make)
 
 
 def bodies(responses):
@@ -29,7 +63,9 @@ def run_until(scheduler, condition, events=None):
 
 
 def tokens_in(events, number):
-    return [event.piece for event in events if isinstance(event, Streamed) and event.number == number]
+    """The JSON in each piece of a stream: an event, or a delta."""
+    pieces = [event.piece for event in events if isinstance(event, Streamed) and event.number == number]
+    return [json.loads(piece.removeprefix(b"data:")) for piece in pieces]
 
 
 def answered(events):
@@ -56,6 +92,6 @@ def counting_passes(model):
         torch.nn.functional.linear = linear
 
 
-def held_jobs(model):
+def held_sequences(model):
     generators = generators_of(model)
-    return sum(len(one._jobs) for one in [*generators.ready, generators.stepwise])
+    return sum(len(one._seqs) for one in [*generators.ready, generators.stepwise])

@@ -19,14 +19,15 @@ from sagemaker_hf_inference.codecs import http_body, json_format, media_types, q
 from sagemaker_hf_inference.codecs.decoding import content_type_of, decode
 from sagemaker_hf_inference.codecs.encoding import encode
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
+from sagemaker_hf_inference.core.generation import pack
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.calls import read_body
 from sagemaker_hf_inference.server.protocols import (
-    chat,
     inference_endpoints,
     open_inference,
+    openai,
     openai_audio,
     openai_embeddings,
     tei,
@@ -117,15 +118,15 @@ def calls(data):
         with contextlib.suppress(InferenceError):
             read_body(data, kind, SETTINGS).translate(SETTINGS, *more)
     for read, *more in (
-        [chat.read_call, True],
-        [chat.read_call, False],
-        [chat._chat_call_in],
-        [tgi.read_call, False, described("text-generation")],
+        [lambda data, settings: openai._read_chat(read_body(data, openai.ChatBody, settings), settings)],
+        [lambda data, settings: openai._read_completion(read_body(data, openai.CompletionBody, settings), settings)],
+        [openai._read_if_chat],
+        [tgi._read_call, False, described("text-generation")],
         *([inference_endpoints.read_call, "a=1", described(task)] for task in TASKS_AT_THE_ROOT),
     ):
         with contextlib.suppress(InferenceError):
-            if tools := getattr(read(data, *more, SETTINGS), "tools", None):
-                tools.options({"value": {}})
+            if tools := getattr(asked := read(data, *more, SETTINGS), "tools", None):
+                pack(tools.added_to(asked.request))
 
 
 def compressed(data):

@@ -6,12 +6,11 @@ import json
 import pytest
 import torch
 import transformers
-from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.messages import Ended
+from sagemaker_hf_inference.generation.generate import generators_of
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.patches.engines.generate import generators_of
-from tests.support import models
+from tests.support import models, reference
 from tests.support.generation import (
     GREEDY,
     PROMPTS,
@@ -19,9 +18,10 @@ from tests.support.generation import (
     bodies,
     counting_passes,
     events_of,
-    held_jobs,
+    held_sequences,
     run_until,
     tokens_in,
+    typed,
 )
 from tests.support.services import request
 
@@ -70,7 +70,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expect(llama):
-    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    model = reference.Kept(lambda: transformers.AutoModelForCausalLM.from_pretrained(llama))
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama, padding_side="left", pad_token="<|endoftext|>")
 
     def generate(texts, **options):
@@ -120,7 +120,7 @@ def test_a_scripts_own_objects_are_honoured(load, llama, expect, tmp_path):
 
     torch.manual_seed(7)
     seeded = model.generate(**inputs, **GREEDY | {"do_sample": True}).tolist()
-    torch.manual_seed(7)
+    reference.run(lambda: torch.manual_seed(7) and None)
     assert seeded == expect(PROMPTS[:2], do_sample=True)
 
 
@@ -140,13 +140,13 @@ def test_with_batch_hooks_calls_join_the_running_batch(load, llama, expect, tmp_
 
     scheduler = Scheduler(service)
     scheduler.submit({0: asking("One", max_new_tokens=200), 1: asking("Two", max_new_tokens=200, guidance_scale=2.0)})
-    events = run_until(scheduler, lambda _: held_jobs(service.pipeline[0]) >= 1)
+    events = run_until(scheduler, lambda _: held_sequences(service.pipeline[0]) >= 1)
     scheduler.submit({2: asking("Three")})
     run_until(scheduler, lambda events: 2 in answered(events), events)
     assert 0 not in answered(events)
     scheduler.cancel(0)
     run_until(scheduler, lambda _: not len(scheduler), events)
-    assert held_jobs(service.pipeline[0]) == 0
+    assert held_sequences(service.pipeline[0]) == 0
 
 
 def test_a_script_streams_from_its_own_thread(load, llama, expect, tmp_path):
@@ -160,7 +160,7 @@ def test_a_script_streams_from_its_own_thread(load, llama, expect, tmp_path):
 def test_a_pipeline_in_predict_fn(load, llama, tmp_path):
     script = "def predict_fn(data, model): return model(data['inputs'], **data['parameters'])"
     service = load(models.with_script(tmp_path, script, llama), SAGEMAKER_HF_BATCH_HOOKS="true")
-    expected = transformers.pipeline("text-generation", str(llama))(PROMPTS, **GREEDY)
+    expected = reference.pipeline("text-generation", llama)(PROMPTS, **GREEDY)
     with counting_passes(service.pipeline.model) as passes:
         assert bodies(service.handle([asking(one) for one in PROMPTS])) == expected
     assert (service.description.mode.overlaps, passes) == (True, [])
@@ -175,16 +175,17 @@ def test_postprocess_fn_filters_a_stream(load, llama, expect, tmp_path, overlaps
     )
 
     scheduler = Scheduler(service)
-    asked = [asking("Two", True, max_new_tokens=100), asking("One", True)]
-    scheduler.submit({number: replace(one, wants_tokens=True) for number, one in enumerate(asked)})
+    scheduler.submit({0: typed("Two", GREEDY | {"max_new_tokens": 100}), 1: typed("One")})
     events = run_until(scheduler, lambda events: any(isinstance(one, Ended) and one.number == 1 for one in events))
-    tokens = tokens_in(events, 1)
-    assert "".join(token.text for token in tokens) == tokens[-1].finish.text == text + "!"
-    assert (tokens[-1].index, tokens[-1].finish.prompt_tokens, tokens[-1].finish.reason) == (8, 1, "length")
+    deltas = tokens_in(events, 1)
+    assert "".join(delta.get("text", "") for delta in deltas) == text + "!"
+    assert deltas[-1]["finish"] == {"reason": "length", "prompt_tokens": 1, "new_tokens": 8}
     assert len(tokens_in(events, 0)) in (range(1, 30) if overlaps else (0, 100))
     scheduler.cancel(0)
     run_until(scheduler, lambda _: not len(scheduler))
-    assert held_jobs(service.pipeline.model) == 0
+    assert held_sequences(service.pipeline.model) == 0
+    last = events_of(service.handle([typed("One", wants_deltas=False)])[0].body)[-1]  # as /generate_stream asks
+    assert (last["generated_text"], last["index"]) == (text + "!", 8)
 
 
 def test_hooks_that_could_tell_see_one_request_at_a_time(load, llama, tmp_path):

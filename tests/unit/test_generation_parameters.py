@@ -4,12 +4,11 @@ import json
 import re
 
 import pytest
-from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.server.protocols.tool_calls import CallFinder, ToolCall, tools_in
+from sagemaker_hf_inference.generation.tools import Tools
 from tests.support import models
-from tests.support.generation import GREEDY, bodies, events_of
+from tests.support.generation import GREEDY, bodies, events_of, joined, typed
 from tests.support.services import load_service, request
 
 SCHEMA = {
@@ -43,6 +42,12 @@ def test_details(writer):
 
 def test_a_stop_text_in_the_prompt_stops_nothing(writer):
     assert writer.ask("1, 2, 3,", stop=["3,", "7"], **GREEDY) == [{"generated_text": "1, 2, 3, 4, 5, 6, 7"}]
+
+
+def test_a_stop_text_does_not_begin_in_the_prompt(writer):
+    assert writer.ask("1, 2, 3,", stop=[", 4", "6"], **GREEDY) == [{"generated_text": "1, 2, 3, 4, 5, 6"}]
+    answer = joined(*writer.handle([typed("1, 2, 3,", stop=[", 4", "6"])]))
+    assert (answer.text, answer.finish.reason) == (" 4, 5, ", "stop_sequence")
 
 
 def test_truncate_keeps_the_end(writer):
@@ -90,9 +95,8 @@ def test_each_answer_keeps_to_its_own_grammar(chatter):
 
 def test_an_answer_without_a_length_may_fill_the_context(chatter):
     chat = [{"role": "user", "content": "Go on."}]
-    asked = request({"inputs": chat, "parameters": {"do_sample": False, "eos_token_id": 9}, "stream": True})
-    details = events_of(chatter.handle([replace(asked, fills_context=True)])[0].body)[-1]["details"]
-    assert (details["finish_reason"], details["input_length"] + details["generated_tokens"]) == ("length", 257)
+    finish = joined(*chatter.handle([typed(chat, {"do_sample": False, "eos_token_id": 9}, fills_context=True)])).finish
+    assert (finish.reason, finish.prompt_tokens + finish.new_tokens) == ("length", 257)
 
 
 @pytest.mark.parametrize("content", ["Go on.", [{"type": "text", "text": "Go on."}], None])
@@ -105,29 +109,7 @@ def test_tools_reach_a_template_that_knows_none(chatter, content):
     assert json.loads(with_tools.body)[0]["generated_text"][0] == chat[0]
 
 
-@pytest.mark.parametrize(
-    ("written", "text", "names"),
-    [
-        ('Wait. <tool_call>\n{"name": "log", "arguments": {}}\n</tool_call>', "Wait. ", ["log"]),
-        ('<tool_call>{"name": "log", "arguments": {}}; {"name": "warn", "arguments": {}}', "", ["log", "warn"]),
-        (' {"name": "warn", "parameters": {}}', "", ["warn"]),
-        ('[{"name": "log", "arguments": {}}]', "", ["log"]),
-        ('{"name": "other", "arguments": {}}', None, []),
-        ('<tool_call>{"name": "log", "argu', None, []),
-        ("1 < 2, and <tool is a word <", None, []),
-        ("[" * 5000, None, []),
-    ],
-    ids=range(8),
-)
-@pytest.mark.parametrize("size", [1, 7, 10_000])
-def test_calls_are_found_however_the_text_arrives(written, text, names, size):
-    finder = CallFinder(tools_in({"tools": TOOLS}))
-    released = "".join(finder.release(written[at : at + size]) for at in range(0, len(written), size))
-    rest, calls = finder.finish()
-    assert (released + rest, calls) == (written if text is None else text, [ToolCall(name, {}) for name in names])
-
-
-@pytest.mark.parametrize("call", [{"tools": [{"type": "function"}]}, {"tool_choice": "required"}, {"tools": "log"}])
-def test_tools_that_cannot_be_read(call):
+@pytest.mark.parametrize(("tools", "choice"), [([{"type": "function"}], "auto"), ([], "required"), (TOOLS, {})])
+def test_tools_that_cannot_be_read(tools, choice):
     with pytest.raises(InferenceError, match="tool"):
-        tools_in(call)
+        Tools.chosen(tools, choice, allows_several=True)

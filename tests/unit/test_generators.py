@@ -1,9 +1,12 @@
 """Each generator keeps `generate`'s answers, whatever shares its batch."""
 
 import gc
+import inspect
+import io
 import json
 import random
 import threading
+import wave
 import weakref
 from collections import Counter
 from types import SimpleNamespace
@@ -15,12 +18,12 @@ import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.generation.checking import run_all
-from sagemaker_hf_inference.generation.generators.base import Finished, Job, Options, Resources
+from sagemaker_hf_inference.generation.generate import generators_of
+from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Resources, Sequence
 from sagemaker_hf_inference.generation.generators.ctranslate import TextGenerator
 from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.patches.engines.generate import generators_of
-from tests.support import models
+from tests.support import models, reference
 from tests.support.generation import (
     GREEDY,
     PROMPTS,
@@ -28,8 +31,9 @@ from tests.support.generation import (
     bodies,
     counting_passes,
     events_of,
-    held_jobs,
+    held_sequences,
     run_until,
+    stock_seq2seq,
     tokens_in,
 )
 from tests.support.media import in_base64, tone
@@ -49,12 +53,16 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def original(llama):
-    return transformers.pipeline("text-generation", str(llama))
+    return reference.pipeline("text-generation", llama)
 
 
 @pytest.fixture(scope="module", params=["auto", "torch"])
 def writer(request, llama):
     return load_service(llama, SAGEMAKER_HF_ENGINE=request.param)
+
+
+def logits_of(original, ids):
+    return original.apply(lambda pipeline: pipeline.model(torch.tensor([ids])).logits[0].detach())
 
 
 def asking(prompt, stream=False, **parameters):
@@ -72,7 +80,7 @@ def asking(prompt, stream=False, **parameters):
 )
 def test_the_llama_family_runs_on_openvino(load, tmp_path, class_name, config):
     service = load(models.tiny_writer(class_name, tmp_path, **config))
-    expected = transformers.pipeline("text-generation", str(tmp_path))([*PROMPTS, "B " * 150], **GREEDY)
+    expected = reference.pipeline("text-generation", tmp_path)([*PROMPTS, "B " * 150], **GREEDY)
     with counting_passes(service.pipeline.model) as passes:
         assert bodies(service.handle([asking(prompt) for prompt in PROMPTS])) == expected[:-1]
     assert (service.description.engine, passes) == ("openvino, fp32", [])
@@ -82,7 +90,7 @@ def test_the_llama_family_runs_on_openvino(load, tmp_path, class_name, config):
 def test_half_weights_are_computed_in_fp32(load, llama, tmp_path):
     transformers.AutoModelForCausalLM.from_pretrained(llama).bfloat16().save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path)
-    widened = transformers.pipeline("text-generation", str(tmp_path), dtype=torch.float32)
+    widened = reference.pipeline("text-generation", tmp_path, dtype=torch.float32)
     assert load(tmp_path).ask(PROMPTS, **GREEDY) == widened(PROMPTS, **GREEDY)
     script = "import transformers\ndef load_fn(d): return transformers.pipeline('text-generation', d, dtype='bfloat16')"
     service = load(models.with_script(tmp_path, script))
@@ -93,7 +101,7 @@ def test_half_weights_are_computed_in_fp32(load, llama, tmp_path):
 
 
 def test_no_option_is_dropped_and_none_reaches_a_neighbour(writer, original):
-    plain = original.model.generate(**original.tokenizer(PROMPTS[1], return_tensors="pt"), **GREEDY)[0, -8:].tolist()
+    plain = original(PROMPTS[1], **GREEDY, return_tensors=True)[0]["generated_token_ids"][-8:]
     options = [
         {},
         {"max_new_tokens": 3},
@@ -116,15 +124,31 @@ def test_no_option_is_dropped_and_none_reaches_a_neighbour(writer, original):
     assert bodies(writer.handle([asking(PROMPTS[1], **one) for one in options])) == expected
 
 
-def test_penalties_count_only_the_answer(writer):
-    biased = {"sequence_bias": [[[5], 100.0], [[6], 96.5]], "details": True, "max_new_tokens": 30}
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 2), (-0.5, 0.5)])
+def test_penalties_count_only_the_answer(writer, original, presence, frequency):
+    options = GREEDY | {"sequence_bias": [[[5], 100.0], [[6], 99.0]], "max_new_tokens": 30}
 
-    def sixes(**penalty):
-        tokens = writer.ask("&&&&", **GREEDY | biased | penalty)[0]["details"]["tokens"]
-        return [token["id"] for token in tokens].count(6)
+    def as_openai_defines_them(pipeline):
+        start = len(pipeline.tokenizer("&&&&").input_ids)
 
-    assert sixes(frequency_penalty=2) > sixes(presence_penalty=2) >= 0
-    assert sixes(frequency_penalty=2) in range(10, 16)
+        def penalize(ids, scores):
+            for token, count in Counter(ids[0, start:].tolist()).items():
+                scores[0, token] -= presence + frequency * count
+            return scores
+
+        return pipeline("&&&&", **options, logits_processor=transformers.LogitsProcessorList([penalize]))
+
+    answer = writer.ask("&&&&", **options, presence_penalty=presence, frequency_penalty=frequency)
+    assert answer == original.apply(as_openai_defines_them) != original("&&&&", **options)
+
+
+def test_our_tasks_reach_the_generator_without_any_patch(load, llama, original, monkeypatch):
+    service, options = load(llama), GREEDY | {"repetition_penalty": 0.5}
+    mixin = transformers.GenerationMixin
+    monkeypatch.setattr(mixin, "generate", torch.no_grad()(inspect.unwrap(mixin.generate)))
+    with counting_passes(service.pipeline.model) as passes:
+        assert (service.ask(PROMPTS, **options), passes) == (original(PROMPTS, **options), [])
+    assert "must be a token id" in service.refusal("One", forced_eos_token_id=10**6)
 
 
 def test_each_request_has_its_own_seed(writer):
@@ -139,14 +163,16 @@ def test_each_request_has_its_own_seed(writer):
 def test_sampling_has_the_distribution_of_generate(llama, original):
     generator = generators_of(load_service(llama).pipeline.model).ready[0]
     rules, prompt = {"temperature": 1.5, "top_k": 8, "top_p": 0.6}, [464, 25451]
-    scores = original.model(torch.tensor([prompt])).logits[:, -1].detach() / 1.5
+    scores = logits_of(original, prompt)[-1:] / 1.5
     expected = transformers.TopPLogitsWarper(0.6)(None, transformers.TopKLogitsWarper(8)(None, scores)).softmax(-1)[0]
-    jobs = [Job(Options(1, samples=True, rules=rules), prompt, seed=seed) for seed in range(1000)]
-    for job in jobs:
-        generator.add(job)
-    while not all(job.is_done for job in jobs):
+    seqs = [
+        Sequence(ResolvedParams(max_new_tokens=1, do_sample=True, seed=seed, **rules), prompt) for seed in range(1000)
+    ]
+    for seq in seqs:
+        generator.add(seq)
+    while not all(seq.is_done for seq in seqs):
         generator.step()
-    shares = {token: count / len(jobs) for token, count in Counter(job.written[0] for job in jobs).items()}
+    shares = {token: count / len(seqs) for token, count in Counter(seq.token_ids[0] for seq in seqs).items()}
     assert shares == close_to({token: float(expected[token]) for token in expected.nonzero().flatten().tolist()}, 0.05)
 
 
@@ -154,8 +180,8 @@ def test_log_probabilities_are_the_models_own(writer, original):
     for extra in ({}, {"top_n_tokens": 3}, {"guidance_scale": 1.0, "do_sample": True, "temperature": 0.5, "seed": 4}):
         details = writer.ask("The harbour", **GREEDY | extra, details=True)[0]["details"]
         ids = [token["id"] for token in details["tokens"]]
-        scores = original.model(torch.tensor([[464, 39720, *ids]])).logits[0, 1:-1].log_softmax(-1)
-        assert original.tokenizer("The harbour")["input_ids"] == [464, 39720]
+        scores = logits_of(original, [464, 39720, *ids])[1:-1].log_softmax(-1)
+        assert writer.pipeline.tokenizer("The harbour")["input_ids"] == [464, 39720]
         assert [token["logprob"] for token in details["tokens"]] == close_to(scores[range(8), ids])
         if "top_n_tokens" in extra:
             assert [[one["id"] for one in top] for top in details["top_tokens"]] == scores.topk(3).indices.tolist()
@@ -167,14 +193,14 @@ def test_requests_join_and_leave_between_steps(writer, original):
     events = run_until(scheduler, lambda events: len(tokens_in(events, 0)) >= 3)
     scheduler.submit({2: asking("Three")})
     run_until(scheduler, answered, events)
-    assert (answered(events), held_jobs(writer.pipeline.model)) == ([2], 2)
+    assert (answered(events), held_sequences(writer.pipeline.model)) == ([2], 2)
     assert len(tokens_in(events, 0)) in range(10, 30)
     assert json.loads(next(one for one in events if one.number == 2).response.body) == original("Three", **GREEDY)
 
     scheduler.cancel(0)
-    assert held_jobs(writer.pipeline.model) == 1
+    assert held_sequences(writer.pipeline.model) == 1
     scheduler.cancel(1)
-    assert (held_jobs(writer.pipeline.model), len(scheduler)) == (0, 0)
+    assert (held_sequences(writer.pipeline.model), len(scheduler)) == (0, 0)
     eventually(lambda: threading.active_count() <= threads)  # they have only just been told to end
 
 
@@ -182,7 +208,7 @@ def test_requests_join_and_leave_between_steps(writer, original):
 def test_another_architecture_shares_steps_on_torch(load):
     service, prefix = load(models.from_hub(models.GENERATION)), "You are a patient guide to the harbour. " * 12
     prompts = [prefix + prompt for prompt in PROMPTS]
-    expected = transformers.pipeline("text-generation", models.GENERATION)(prompts, **GREEDY)
+    expected = reference.pipeline("text-generation", models.GENERATION)(prompts, **GREEDY)
     with counting_passes(service.pipeline.model) as passes:
         assert service.ask(prompts, **GREEDY) == expected
     assert len(passes) < 20
@@ -200,13 +226,13 @@ def test_another_callers_prompt_saves_work_only_if_the_operator_allows_it(load, 
 
     def steps_to_answer(*prompts):
         """A step reads up to 256 tokens."""
-        steps, jobs = 0, [Job(Options(1), prompt) for prompt in prompts]
-        for job in jobs:
-            generator.add(job)
-        while not all(job.is_done for job in jobs):
+        steps, seqs = 0, [Sequence(ResolvedParams(max_new_tokens=1), prompt) for prompt in prompts]
+        for seq in seqs:
+            generator.add(seq)
+        while not all(seq.is_done for seq in seqs):
             generator.step()
             steps += 1
-        assert all(job.written for job in jobs)
+        assert all(seq.token_ids for seq in seqs)
         return steps
 
     assert steps_to_answer([5] * 700 + [1]) == 3
@@ -226,7 +252,7 @@ def test_a_full_cache_makes_requests_wait(load, llama, original, engine):
     ("cache", "longest", "new_tokens", "prefix_cache"),
     [(256, 70, 30, "on"), (1500, 700, 8, "on"), (3000, 2200, 140, "on"), (400, 70, 60, "")],
 )
-def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(
+def test_sequences_that_come_and_go_in_a_small_cache_keep_their_texts(
     load, tmp_path, cache, longest, new_tokens, prefix_cache
 ):
     models.tiny("LlamaForCausalLM", tmp_path, hidden_size=64, num_hidden_layers=1, max_position_embeddings=4096)
@@ -236,25 +262,25 @@ def test_jobs_that_come_and_go_in_a_small_cache_keep_their_texts(
     shared = [[chance.randrange(9) for _ in range(longest)] for _ in range(3)]
     prompts = [[*chance.choice(shared)[: chance.randrange(1, longest)], chance.randrange(9)] for _ in range(12)]
 
-    def job_for(prompt):
-        generator.add(job := Job(Options(new_tokens), prompt))
-        return job
+    def seq_for(prompt):
+        generator.add(seq := Sequence(ResolvedParams(max_new_tokens=new_tokens), prompt))
+        return seq
 
     expected = []
-    for job in map(job_for, prompts):
-        while not job.is_done:
+    for seq in map(seq_for, prompts):
+        while not seq.is_done:
             generator.step()
-        expected.append(job.written)
-    jobs = []
+        expected.append(seq.token_ids)
+    seqs = []
     for _ in range(1500):
-        live = [job for job in jobs if not job.is_done]
+        live = [seq for seq in seqs if not seq.is_done]
         if len(live) < 10 and chance.random() < 0.5:
-            jobs.append(job_for(chance.choice(prompts)))
+            seqs.append(seq_for(chance.choice(prompts)))
         if live and chance.random() < 2 / new_tokens:
             generator.cancel(chance.choice(live))
         generator.step()
-    assert sum(isinstance(job.events[-1], Finished) for job in jobs if job.events) > 3
-    assert all(job.written == expected[prompts.index(job.prompt)][: len(job.written)] for job in jobs)
+    assert sum(len(seq.tokens) == new_tokens for seq in seqs) > 3
+    assert all(seq.token_ids == expected[prompts.index(seq.prompt)][: len(seq.token_ids)] for seq in seqs)
 
 
 def test_sequences_that_outgrow_the_cache_are_paused_by_us_and_keep_their_texts(tmp_path):
@@ -263,16 +289,17 @@ def test_sequences_that_outgrow_the_cache_are_paused_by_us_and_keep_their_texts(
     generator = OpenVinoGenerator(tmp_path, model, "fp32", Resources(1, 1024, 8))
 
     def texts(*numbers):
-        jobs = [Job(Options(540, samples=number == 1), [number + 5] * 9, seed=7) for number in numbers]
-        for job in jobs:
-            generator.add(job)
-        while not all(job.is_done for job in jobs):
-            before = {job: (segment, segment.written) for job, segment in generator._segments.items()}
+        sampled = {1: {"do_sample": True, "seed": 7}}
+        seqs = [Sequence(ResolvedParams(max_new_tokens=540, **sampled.get(n, {})), [n + 5] * 9) for n in numbers]
+        for seq in seqs:
+            generator.add(seq)
+        while not all(seq.is_done for seq in seqs):
+            before = {seq: (segment, segment.new_so_far) for seq, segment in generator._segments.items()}
             generator.step()
             # One that gets no token has lost blocks to OpenVINO GenAI, which then writes wrong tokens now and then.
-            kept = [(one, count) for job, (one, count) in before.items() if generator._segments.get(job) is one]
-            assert all(one.written > count for one, count in kept if count)
-        return [job.written for job in jobs]
+            kept = [(one, count) for seq, (one, count) in before.items() if generator._segments.get(seq) is one]
+            assert all(one.new_so_far > count for one, count in kept if count)
+        return [seq.token_ids for seq in seqs]
 
     together = texts(0, 1, 2)
     assert [len(text) for text in together] == [540] * 3
@@ -340,7 +367,7 @@ def translator():
 )
 def test_encoder_decoders_batch_on_ctranslate2_or_padded(translator, options, is_on_torch):
     options = {"max_new_tokens": 12} | options
-    original = transformers.pipeline("text2text-generation", models.SEQ2SEQ)
+    original = stock_seq2seq(models.SEQ2SEQ)
     expected = [original(text, **options) for text in QUESTIONS]
     with counting_passes(translator.pipeline.model) as passes:
         assert (
@@ -373,13 +400,14 @@ BART |= {"init_std": 0.3, "decoder_start_token_id": 2, "forced_eos_token_id": No
 def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name, config):
     models.tiny(class_name, tmp_path, **config)
     service = load(tmp_path, HF_TASK="text2text-generation")
-    original = transformers.pipeline("text2text-generation", str(tmp_path))
+    original = stock_seq2seq(str(tmp_path))
     assert service.description.engine == "ctranslate2, fp32"
     for options in ({"num_beams": 1}, {"num_beams": 2, "early_stopping": True}, {"num_beams": 2}):
-        assert service.ask(QUESTIONS, **GREEDY | options) == original(QUESTIONS, **GREEDY | options)
+        assert service.ask(QUESTIONS, **GREEDY | options) == [original(one, **GREEDY | options)[0] for one in QUESTIONS]
 
-    chance, inputs = random.Random(0), {"input_ids": original.tokenizer(QUESTIONS[0], return_tensors="pt").input_ids}
-    plain = original.model.generate(**inputs, **GREEDY)[0, 1:].tolist()
+    model, chance = service.pipeline.model, random.Random(0)
+    inputs = {"input_ids": service.pipeline.tokenizer(QUESTIONS[0], return_tensors="pt").input_ids}
+    plain = original.generate(**inputs, **GREEDY)[0, 1:].tolist()
     choices = {
         "max_new_tokens": [1, 2, 3, 9],
         "min_new_tokens": [2, 6],
@@ -388,20 +416,20 @@ def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name,
         "bad_words_ids": [[plain[:1]], [plain[:2]]],
         "suppress_tokens": [plain[-1:]],
         "forced_bos_token_id": [7],
-        "forced_eos_token_id": [original.model.config.eos_token_id],
+        "forced_eos_token_id": [model.config.eos_token_id],
         "num_beams": [2, 3],
         "early_stopping": [True],
     }
     for _ in range(25):
         options = GREEDY | {name: chance.choice(some) for name, some in choices.items() if chance.random() < 0.3}
-        written, expected = (one.model.generate(**inputs, **options).tolist() for one in (service.pipeline, original))
+        written, expected = (one.generate(**inputs, **options).tolist() for one in (model, original))
         assert written == expected, options
 
 
 def test_a_decoder_taken_from_an_encoder_decoder_is_not_batched_like_one(load, tmp_path, caplog):
     service = load(models.tiny_writer("BartForCausalLM", tmp_path, **BART))
     options = GREEDY | {"num_beams": 2}
-    original = transformers.pipeline("text-generation", str(tmp_path))
+    original = reference.pipeline("text-generation", tmp_path)
     assert service.ask(PROMPTS[0], **options) == original(PROMPTS[0], **options)
     assert "A call is repeated" not in caplog.text
 
@@ -415,8 +443,15 @@ def test_ctranslate2s_own_thread_never_holds_the_last_reference_to_it(tmp_path):
     generator._translator = SimpleNamespace(
         translate_batch=lambda *texts, **options: callbacks.append(options["callback"]) or translate(*texts, **options)
     )
-    # A job's `generate` leads to its model, and so to the generator.
-    run_all(generator, [Job(Options(3, (1,)), [0], np.array([5, 6, 7]), generate=generator.step)])
+    # A sequence's `generate` leads to its model, and so to the generator.
+    run_all(
+        generator,
+        [
+            Sequence(
+                ResolvedParams(max_new_tokens=3, eos_token_id=[1]), [0], np.array([5, 6, 7]), generate=generator.step
+            )
+        ],
+    )
     del generator
     eventually(lambda: gc.collect() is not None and left() is None, 10)
     assert callable(callbacks[0])
@@ -425,11 +460,19 @@ def test_ctranslate2s_own_thread_never_holds_the_last_reference_to_it(tmp_path):
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])
 def test_whisper_batches(load, engine):
     service = load(models.from_hub(models.SPEECH), SAGEMAKER_HF_ENGINE=engine)
-    original = load_service(models.from_hub(models.SPEECH), SAGEMAKER_HF_ENGINE="torch")
-    sounds = [in_base64(tone(seconds)) for seconds in (1, 3)]
-    for options in ({"num_beams": 1}, {"num_beams": 1, "return_timestamps": True, "prompt": "Bells."}):
-        asked = [request({"inputs": one, "parameters": options | {"max_new_tokens": 6}}) for one in sounds]
-        expected = [bodies(original.handle([one]))[0] for one in asked]
+    original = reference.pipeline("automatic-speech-recognition", models.from_hub(models.SPEECH))
+
+    def transcribe(pipeline, sound, prompt=None, **options):
+        with wave.open(io.BytesIO(sound)) as file:
+            samples = np.frombuffer(file.readframes(file.getnframes()), np.int16).astype(np.float32) / 2**15
+        primed = {"prompt_ids": pipeline.tokenizer.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
+        answer = pipeline(samples, **options, generate_kwargs={"num_beams": 1, "max_new_tokens": 6} | primed)
+        return json.loads(json.dumps(answer))
+
+    sounds = [tone(seconds) for seconds in (1, 3)]
+    for options in ({}, {"return_timestamps": True, "prompt": "Bells."}):
+        parameters = options | {"num_beams": 1, "max_new_tokens": 6}
+        asked = [request({"inputs": in_base64(one), "parameters": parameters}) for one in sounds]
         with counting_passes(service.pipeline.model) as passes:
-            assert bodies(service.handle(asked)) == expected
+            assert bodies(service.handle(asked)) == [original.apply(transcribe, one, **options) for one in sounds]
         assert (2 in passes) if engine == "torch" else not passes

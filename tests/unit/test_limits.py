@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tasks.generation import context_length
+from sagemaker_hf_inference.generation.limits import prompt_context
 from tests.support import models, reference
 from tests.support.every_task import IMAGE, SHORT, SMALL, SOUND, load_case, writer
 from tests.support.media import in_base64, tone
@@ -220,4 +220,4 @@ def test_heavy_requests_in_one_batch_go_in_turn(load, tmp_path, monkeypatch):
 )
 def test_scaled_positions_count_once(scaling, tokens):
     config = transformers.LlamaConfig(max_position_embeddings=128, rope_scaling=scaling)
-    assert context_length.of_prompt(SimpleNamespace(config=config), Settings()).tokens == tokens
+    assert prompt_context(SimpleNamespace(config=config), Settings()).tokens == tokens

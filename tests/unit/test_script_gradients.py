@@ -15,7 +15,7 @@ from sagemaker_hf_inference.engines.checking.samples import Samples, text_rows
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
 from sagemaker_hf_inference.patches.engines import adapter, generate, record
-from sagemaker_hf_inference.patches.engines.generators import install_generators
+from sagemaker_hf_inference.patches.engines.generate import install_generators
 from sagemaker_hf_inference.patches.engines.suitability import is_stock
 from tests.support import models
 from tests.support.services import close_to, request

@@ -14,7 +14,6 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
 from sagemaker_hf_inference.core.coroutines import Future
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.messages import Piece
 from sagemaker_hf_inference.core.settings import Settings
 
 WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
@@ -22,11 +21,11 @@ WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 def encode(
     predictions: list[Any], accept: str, request: Decoded, settings: Settings
-) -> tuple[bytes | Iterator[Piece | Future], str]:
+) -> tuple[bytes | Iterator[bytes | Future], str]:
     """The body and content type for a request's predictions, one for each of its records."""
     only = None if request.is_lines else predictions[0]
     if isinstance(only, TokenStream):
-        return only.tokens, media_types.EVENTS
+        return only.pieces(), only.media_type
     chosen = negotiate(accept, WRITABLE + _also_writable(only))
     if chosen.kind not in WRITABLE:
         return _in_own_format(only, chosen.kind), chosen.name

@@ -10,6 +10,8 @@ from msgspec import Meta, structs
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.validation import convert, require_encodable
 
+DELTAS = "application/x-deltas"  # the media type of deltas, one on each line
+
 _MAX_INT = 2**31 - 1
 _MAX_GRAMMAR_CHARACTERS = 100_000
 _MIN_TEMPERATURE = 1e-6  # a lower one makes the scores infinite
@@ -162,7 +164,7 @@ class Token(msgspec.Struct):
 
 class ToolCall(msgspec.Struct):
     name: str
-    arguments: dict[str, Any]
+    arguments: str  # as JSON
 
 
 class Finish(msgspec.Struct):
@@ -188,6 +190,31 @@ class Delta(msgspec.Struct, omit_defaults=True):
             [call for one in parts for call in one.tool_calls],
             parts[-1].finish,
         )
+
+
+def pack(request: Any) -> bytes:
+    """A request, or a part of one, as it travels to a worker."""
+    try:
+        return msgspec.msgpack.encode(request)
+    except UnicodeEncodeError as error:
+        require_encodable(error.object)
+        raise
+    except (OverflowError, RecursionError):
+        raise InferenceError("The call has a number beyond 64 bits, or is nested too deeply. Simplify it.") from None
+
+
+def unpack(body: bytes) -> GenerationRequest:
+    try:
+        return msgspec.msgpack.decode(body, type=GenerationRequest)
+    except (msgspec.DecodeError, RecursionError):
+        raise InferenceError("The call is nested too deeply, or a parameter is out of range. Simplify it.") from None
+
+
+def write_delta(delta: Delta) -> bytes:
+    return msgspec.json.encode(delta) + b"\n"
+
+
+read_deltas = msgspec.json.Decoder(Delta).decode_lines
 
 
 def set_fields(options: msgspec.Struct) -> dict[str, Any]:

@@ -35,8 +35,7 @@ class Request(msgspec.Struct):
     headers: dict[str, str] = {}  # names in lower case
     parts: int = 1  # how many requests like this one a protocol has made of one call
     wants_whole: bool = False  # a streamed answer is then collected in the worker
-    fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
-    wants_tokens: bool = False  # what a hook makes of a stream is then sent as tokens, for a protocol to write
+    is_generation: bool = False  # the body is a packed `GenerationRequest`
     query: str = ""  # of the URL, which may hold the parameters for a body that cannot
     only_tokenizes: bool = False  # no hook and no model then sees it
 
@@ -170,8 +169,7 @@ class Description(msgspec.Struct):
     mode: Mode
     streams: bool = False  # whether tokens can be streamed, through any hook in their way
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
-    reads_parameters: bool = False  # whether our default prediction gets them, which knows grammars and the like
-    lacks_scores: bool = False  # whether tokens come without their log probabilities
+    takes_requests: bool = False  # whether a `GenerationRequest` reaches the task as it is, past no hook
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
     facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
     patches: list[PatchStatus] = []
@@ -180,45 +178,8 @@ class Description(msgspec.Struct):
         return all(self.steps[step] == "default" for step in steps)
 
 
-FinishReason = Literal["eos_token", "stop_sequence", "length"]
-
-
-class Finish(msgspec.Struct):
-    """How a generation ended."""
-
-    reason: FinishReason
-    text: str  # all of it
-    prompt_tokens: int
-
-
-class Alternative(msgspec.Struct):
-    """One of the likeliest tokens at a step."""
-
-    id: int
-    text: str
-    logprob: float
-    special: bool
-
-
-class Token(msgspec.Struct):
-    """One generated token. Each protocol writes it in its own form."""
-
-    index: int  # from 1
-    id: int
-    text: str
-    logprob: float | None  # a Neuron chip that draws the tokens gives none
-    special: bool
-    finish: Finish | None = None  # the last token has it
-    top: list[Alternative] = []  # if they were asked for
-
-
-Piece = bytes | Token  # of a streamed answer
-
-
-def piece_size(piece: Piece) -> int:
+def piece_size(piece: bytes) -> int:
     """What a piece counts against its stream's buffer. Even an empty one takes memory."""
-    if isinstance(piece, Token):
-        return _PIECE_OVERHEAD * (1 + len(piece.top)) + len(piece.text)
     return _PIECE_OVERHEAD + len(piece)
 
 
@@ -239,7 +200,7 @@ class Started(msgspec.Struct, tag=True):
 
 class Streamed(msgspec.Struct, tag=True):
     number: int
-    piece: Piece
+    piece: bytes
 
 
 class Ended(msgspec.Struct, tag=True):

@@ -3,17 +3,18 @@
 Comparing whole texts would say little, since after one near tie they have nothing more in common.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.generation import as_list
 from sagemaker_hf_inference.engines.backends.eager import is_fp32
 from sagemaker_hf_inference.engines.base import TOKENS, CompileError, first_line, length_of
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.generation.generators.base import Failed, Generator, Job, NewToken, Options, start_token_of
+from sagemaker_hf_inference.generation.generators.base import Generator, ResolvedParams, Sequence, start_token_of
 
 _NEAR_TIE = 2e-3  # in log probability
 _MAX_EXACT_DRIFT = 1e-2
@@ -53,50 +54,48 @@ class TokenAgreement:
 
 def check(generator: Generator, model: Any, samples: Samples | None) -> TokenAgreement:
     """How well a generator keeps the model's choices. One that falls short of its precision is an error."""
-    jobs = jobs_for(model, samples, generator.precision, generator.cache_tokens)
-    run_all(generator, jobs)
-    agreement = compare(model, jobs)
+    seqs = sequences_for(model, samples, generator.precision, generator.cache_tokens)
+    run_all(generator, seqs)
+    agreement = compare(model, seqs)
     if not agreement.holds_for(generator.precision, on_text=samples is not None):
         raise CompileError(f"its answers differ from the original's ({agreement})")
     return agreement
 
 
-def jobs_for(model: Any, samples: Samples | None, precision: str, max_tokens: int) -> list[Job]:
-    """Greedy jobs with prompts of many lengths. Without `samples`, the model is Whisper."""
+def sequences_for(model: Any, samples: Samples | None, precision: str, max_tokens: int) -> list[Sequence]:
+    """Greedy sequences with prompts of many lengths. Without `samples`, the model is Whisper."""
     count, new_tokens = _EXACT if precision == "fp32" else _ROUNDED
-    end = model.config.eos_token_id
-    ends = [end] if isinstance(end, int) else end or []
-    options = Options(new_tokens, tuple(ends))
+    params = ResolvedParams(max_new_tokens=new_tokens, eos_token_id=as_list(model.config.eos_token_id))
     if samples is None:
         prompt = [start_token_of(model) or 0, model.generation_config.no_timestamps_token_id]
-        return [Job(options, prompt, features) for features in _made_up_sounds(model.config, max(count // 8, 1))]
+        return [Sequence(params, prompt, features) for features in _made_up_sounds(model.config, max(count // 8, 1))]
     positions = getattr(model.config, "max_position_embeddings", None) or max_tokens
     longest = min(_MAX_PROMPT_TOKENS, min(positions, max_tokens) - new_tokens)
     rows = sorted((row for row in samples.rows if length_of(row)), key=length_of)
     places = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
     texts = [rows[place][TOKENS][-longest:] for place in places]
     if model.config.is_encoder_decoder:
-        return [Job(options, [start_token_of(model) or 0], ids, logprobs=0) for ids in texts]
-    return [Job(Options(new_tokens), ids.tolist(), logprobs=0) for ids in texts]
+        return [Sequence(params, [start_token_of(model) or 0], ids, logprobs=0) for ids in texts]
+    return [Sequence(ResolvedParams(max_new_tokens=new_tokens), ids.tolist(), logprobs=0) for ids in texts]
 
 
-def run_all(generator: Generator, jobs: Sequence[Job]) -> None:
-    """Run jobs to their end. Raises CompileError if one is refused or fails."""
-    if not all(map(generator.accepts, jobs)):
+def run_all(generator: Generator, seqs: list[Sequence]) -> None:
+    """Run sequences to their end. Raises CompileError if one is refused or fails."""
+    if not all(map(generator.accepts, seqs)):
         raise CompileError("it does not take a plain greedy call of this model")
-    for job in jobs:
-        generator.add(job)
-    while not all(job.is_done for job in jobs):
+    for seq in seqs:
+        generator.add(seq)
+    while not all(seq.is_done for seq in seqs):
         generator.step()
-    if failure := next((event for job in jobs for event in job.events if isinstance(event, Failed)), None):
-        raise CompileError(first_line(failure.error))
+    if error := next((seq.error for seq in seqs if seq.error), None):
+        raise CompileError(first_line(error))
 
 
-def compare(model: Any, jobs: Sequence[Job]) -> TokenAgreement:
+def compare(model: Any, seqs: list[Sequence]) -> TokenAgreement:
     losses, drifts = [], [0.0]
-    for job in jobs:
-        scores = _scores_for(model, job)
-        for row, token in zip(scores, (one for one in job.events if isinstance(one, NewToken)), strict=True):
+    for seq in seqs:
+        scores = _scores_for(model, seq)
+        for row, token in zip(scores, seq.tokens, strict=True):
             losses.append(float(row.max() - row[token.id]))
             if token.logprob is not None:
                 drifts.append(abs(token.logprob - float(row[token.id])))
@@ -104,16 +103,16 @@ def compare(model: Any, jobs: Sequence[Job]) -> TokenAgreement:
     return TokenAgreement(len(losses), same, float(np.mean(losses)), float(np.max(drifts)))
 
 
-def _scores_for(model: Any, job: Job) -> Any:
-    """The original's log probabilities for each of a job's steps, given the job's own tokens before it."""
+def _scores_for(model: Any, seq: Sequence) -> Any:
+    """The original's log probabilities for each of a sequence's steps, given the sequence's own tokens before it."""
     import torch
 
-    ids = torch.tensor([job.prompt + job.written[:-1]], device=model.device)
+    ids = torch.tensor([seq.prompt + seq.token_ids[:-1]], device=model.device)
     inputs = {TOKENS: ids}
-    if job.source is not None:
-        inputs = {model.main_input_name: torch.from_numpy(job.source)[None].to(model.device), "decoder_input_ids": ids}
+    if seq.source is not None:
+        inputs = {model.main_input_name: torch.from_numpy(seq.source)[None].to(model.device), "decoder_input_ids": ids}
     with torch.no_grad(), _computing_in_fp32(model):
-        return model(**inputs, use_cache=False).logits[0, -len(job.written) :].float().log_softmax(-1)
+        return model(**inputs, use_cache=False).logits[0, -len(seq.token_ids) :].float().log_softmax(-1)
 
 
 @contextmanager

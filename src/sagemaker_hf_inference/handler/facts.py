@@ -10,15 +10,13 @@ from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFa
 from sagemaker_hf_inference.engines.backends.eager import evaluating
 from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.substitutes import engines_within
+from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler import mode
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.patches.engines.generators import generators_within
-from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
 from sagemaker_hf_inference.patches.registry import PATCHES
 from sagemaker_hf_inference.tasks.base import Task, score_function
 from sagemaker_hf_inference.tasks.batched import BatchedTask
-from sagemaker_hf_inference.tasks.generation import context_length
-from sagemaker_hf_inference.tasks.generation.base import Generation
+from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.spec import spec_named
 from sagemaker_hf_inference.tasks.text.base import TextTask
@@ -34,8 +32,7 @@ def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict
     description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]
     if isinstance(task, Generation) and not hooks.own_prediction:
         description.streams = task.can_stream and (hooks.chat_aware or not hooks.postprocess)
-        description.reads_parameters = task.reads_parameters
-        description.lacks_scores = samples_on_device(task.model.model)
+        description.takes_requests = task.takes_requests and not (hooks.preprocess or hooks.postprocess)
         description.takes_chat_calls = task.kind == "TextGeneration" and (hooks.chat_aware or not hooks.preprocess)
     substitutes = substitutes_within(task.model)
     if not description.engine and (substitutes := substitutes_within(namespaces)):  # given to `accelerate`
@@ -110,7 +107,7 @@ def _max_tokens(task: Task) -> int | None:
     if isinstance(task, TextTask):
         return int(task.limit) if task.batches else None
     if isinstance(task, Generation) and task.is_stock:
-        return int(context_length.of_prompt(task.model.model, task.settings).tokens)
+        return int(task.context.tokens)
     with suppress(Exception):  # sentence-transformers has it, and a script's own object may do anything
         if task.name and type(task.model.max_seq_length) is int and task.model.max_seq_length < 2**31:
             return task.model.max_seq_length

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from sagemaker_hf_inference.core.messages import Mode, Sharing
 from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.substitutes import engines_within
+from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.tasks.base import Task
 
 ALONE, BATCHED, OVERLAPPED = Sharing

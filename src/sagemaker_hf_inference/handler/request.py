@@ -19,8 +19,9 @@ from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.coroutines import Coro, Future, Interrupted, Result, raise_if_interrupted
 from sagemaker_hf_inference.core.errors import InferenceError, classify, classify_default
+from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.messages import Description, Piece, Request, Response, Usage
+from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context, RequestProcessor
 from sagemaker_hf_inference.patches import transformers4
@@ -30,7 +31,7 @@ from sagemaker_hf_inference.tasks.base import UserModelError
 logger = logging.getLogger(__name__)
 
 Body = bytes | Iterator[Any]
-Pieces = Generator[Piece | Future, None, None]
+Pieces = Generator[bytes | Future, None, None]
 
 _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
 _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
@@ -52,6 +53,7 @@ class RequestState:
             budget.answer_limit = Limit.ANSWER_BYTES
             budget.bytes_per_number = _NPY_NUMBER_BYTES if "npy" in self.accept.lower() else _TEXT_NUMBER_BYTES
         self.caller = caller.Caller([request], self.budget, self.usage.generation)
+        self.generation: GenerationRequest | None = None  # if a protocol has sent that in place of a body
         self.decoded = Decoded([])
         self.records: list[Record] = []
         self.reply_bytes = 0  # in its lines so far

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.codecs.events import write_piece
 from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
@@ -302,7 +301,7 @@ class Scheduler:
                 job.credit -= piece_size(piece)
                 self._events.append(Streamed(job.number, piece))
             else:
-                job.collected += write_piece(piece)
+                job.collected += piece
                 job.seconds += self._clock() - started
                 Limit.ANSWER_BYTES.check(len(job.collected), self.settings)
                 if job.seconds > self.settings.timeout:

@@ -13,22 +13,21 @@ from sagemaker_hf_inference.codecs.events import TokenStream, write_event
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.coroutines import Coro, Future, run_until_complete
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import DELTAS
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import (
     EngineUse,
-    Piece,
     Request,
     Response,
     Running,
-    Token,
     Usage,
     error_response,
 )
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.substitutes import take_uses
+from sagemaker_hf_inference.handler import generation
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import substitutes_within
-from sagemaker_hf_inference.handler.filtered_tokens import filtered_tokens
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
 from sagemaker_hf_inference.handler.outside_parameters import with_outside_parameters
@@ -67,20 +66,15 @@ class HandlerService:
     def open(self, request: Request) -> RequestState:
         """Preprocess a request, as far as is needed to tell its cost. Never raises."""
         state = RequestState(request, self.settings, has_own_postprocess=bool(self.hooks.postprocess))
-        if self.hooks.transform or request.only_tokenizes:
-            return state
-        if hook := self.hooks.preprocess:
-            state.split(Decoded([partial(self._call_on_body, hook, state)]))
-        else:
-            try:
-                with self._step("preprocess", state):
-                    fields, takes_files = self.task.csv_fields, self.task.takes_files
-                    decoded = decode(request.body, state.content_type, self.settings, fields, takes_files=takes_files)
-                    is_default = not self.hooks.own_prediction
-                    decoded = with_outside_parameters(decoded, state, self.task, is_default=is_default)
-                    state.split(decoded if is_default else decoded.for_script())
-            except InferenceError as error:
-                state.error = error
+        try:
+            if request.is_generation:
+                generation.accept(state, self.description, self.hooks, self.task)
+            if self.hooks.transform or request.only_tokenizes:
+                return state
+            hook = self.hooks.preprocess
+            state.split(Decoded([partial(self._call_on_body, hook, state)]) if hook else self._decode(state))
+        except InferenceError as error:
+            state.error = error
         # Reading many must yield now and then, and overlapped hooks start in their own fibers.
         if len(state.records) <= _RECORDS_IN_A_PASS and not self.batcher:
             state.is_read = True
@@ -159,6 +153,18 @@ class HandlerService:
         run_until_complete(self._predict_together([record]))
         self._write(record)
 
+    def _decode(self, state: RequestState) -> Decoded:
+        task, is_default = self.task, not self.hooks.own_prediction
+        with self._step("preprocess", state):
+            if (asked := state.generation) and self.description.takes_requests:
+                data = {"inputs": asked.prompt, "parameters": asked.pipeline_options, "stream": asked.stream}
+                decoded = Decoded([lambda: data])
+            else:
+                body, content_type = state.request.body, state.content_type
+                decoded = decode(body, content_type, self.settings, task.csv_fields, takes_files=task.takes_files)
+            decoded = with_outside_parameters(decoded, state, task, is_default=is_default)
+            return decoded if is_default else decoded.for_script()
+
     def _call_on_body(self, hook: Hook, state: RequestState) -> Any:
         body = for_hook(state.request.body, state.content_type)
         return hook(body, state.content_type.without("charset"), context=self.context)
@@ -182,7 +188,10 @@ class HandlerService:
         if not self.hooks.preprocess:  # which may have read any field in its own way
             data = with_options_gathered(data, self.task)
         call = self.task.read(data, state.budget, is_callers)
-        call.is_wanted, call.fills_context = lambda: not state.is_dropped, state.request.fills_context
+        call.is_wanted, call.is_callers = lambda: not state.is_dropped, state.caller.names
+        call.usage, call.generation = state.usage.generation, state.generation
+        if state.generation and not self.description.takes_requests:
+            call.generation = generation.without_parameters(state.generation, self.hooks)
         self.task.estimate(call, state.estimate)
         return call
 
@@ -249,12 +258,17 @@ class HandlerService:
     def _respond(self, state: RequestState) -> Coro[Response | Stream]:
         try:
             body: Body
+            if state.error:
+                raise state.error
             if state.request.only_tokenizes:
                 body, content_type = (yield from tokenize(self.task, state)), media_types.JSON
             elif self.hooks.transform:
                 body, content_type = self._transform(self.hooks.transform, state)
             else:
                 body, content_type = yield from self._postprocess(state)
+            is_answer = state.processor.get_response_status_code() < 400
+            if state.generation and state.generation.wants_deltas and content_type != DELTAS and is_answer:
+                body, content_type = generation.as_one_delta(body, _chunk_bytes, state), DELTAS
             if not isinstance(body, bytes):
                 return (yield from self._start_stream(body, content_type, state))
             Limit.ANSWER_BYTES.check(len(body), self.settings)
@@ -269,8 +283,6 @@ class HandlerService:
             return _read_reply(hook(*arguments, context=self.context), state.accept)
 
     def _postprocess(self, state: RequestState) -> Coro[tuple[Body, str]]:
-        if state.error:
-            raise state.error
         if not self.hooks.postprocess:
             predictions = [{"error": one.error.message} if one.error else one.value for one in state.records]
             with self._step("postprocess", state):
@@ -302,10 +314,9 @@ class HandlerService:
         try:
             with self._step("postprocess", state):
                 body, content_type = _read_reply(hook(record.value, state.accept, context=self.context), state.accept)
-                if state.request.wants_tokens and isinstance(record.value, TokenStream):
-                    texts = iter([body.decode(errors="replace")]) if isinstance(body, bytes) else body
-                    body = filtered_tokens(texts, record.value, state.usage.generation)
-                    content_type = media_types.EVENTS
+                if state.generation and isinstance(record.value, TokenStream):
+                    stream = generation.filtered(body, record.value, state)
+                    body, content_type = stream.pieces(), stream.media_type
                 if state.decoded.is_lines:
                     body = _as_line(body, self.settings)
                     state.reply_bytes += len(body)
@@ -332,7 +343,7 @@ class HandlerService:
         """Make each piece inside its request's step. An empty piece says that the first is ready."""
         step = self._step("predict" if self.hooks.transform else "postprocess", state)
 
-        def pull() -> Piece | Future | None:
+        def pull() -> bytes | Future | None:
             with step:
                 return next((_as_piece(chunk, content_type) for chunk in chunks), None)
 
@@ -367,10 +378,10 @@ def _chunk_bytes(chunk: Any) -> bytes:
     return write_json(chunk) + b"\n"
 
 
-def _as_piece(chunk: Any, content_type: str) -> Piece | Future:
+def _as_piece(chunk: Any, content_type: str) -> bytes | Future:
     if isinstance(chunk, dict) and content_type.startswith(media_types.EVENTS):
         return write_event(chunk)
-    return chunk if isinstance(chunk, Token | Future) else _chunk_bytes(chunk)
+    return chunk if isinstance(chunk, Future) else _chunk_bytes(chunk)
 
 
 def _as_line(body: Body, settings: Settings) -> bytes:

@@ -9,12 +9,10 @@ from types import ModuleType
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import media, registry, sampling  # noqa: F401
-from sagemaker_hf_inference.patches.engines import generate as generators
+from sagemaker_hf_inference.patches.engines import generate as generators  # noqa: F401
 from sagemaker_hf_inference.patches.guards import caller, device, generate, inputs, layers, neuron  # noqa: F401
 from sagemaker_hf_inference.patches.registry import Scope
 from sagemaker_hf_inference.patches.transformers4 import loaders, older_releases, pipelines, results, tokenizers  # noqa: F401
-
-registry.edits("transformers.generation.utils", releases=">=4.25")(generators.patch)
 
 
 def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:

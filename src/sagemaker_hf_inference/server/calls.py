@@ -21,7 +21,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.events import write_event, write_piece
+from sagemaker_hf_inference.codecs.events import write_event
 from sagemaker_hf_inference.codecs.json_format import read_object, write_json
 from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.core import logs
@@ -217,7 +217,7 @@ async def _write_stream(stream: LiveStream) -> AsyncIterator[bytes]:
     """A stream's bytes. Among server-sent events a failure is one more event; elsewhere it is raised."""
     try:
         async for piece in stream:
-            yield write_piece(piece)
+            yield piece
     except InferenceError as error:
         if not stream.head.headers["content-type"].startswith(media_types.EVENTS):
             raise

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import GenerationUsage
 from sagemaker_hf_inference.core.settings import Settings
@@ -20,9 +22,9 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.discovery import encoders_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
 from sagemaker_hf_inference.patches.engines.adapter import engines_within
-from sagemaker_hf_inference.patches.engines.generators import generators_within
 from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters
 
 NO_TRUNCATION = (False, "do_not_truncate")
@@ -46,7 +48,7 @@ class Call:
     budget: Budget  # of its request, for what shows only once the work has begun
     stream: bool = False
     is_wanted: Callable[[], bool] = lambda: True  # false once its caller has gone
-    fills_context: bool = False  # where no length is given
+    generation: GenerationRequest | None = None  # what a protocol has filled in; the parameters add to it
     is_callers: Callable[[str], bool] = lambda name: True  # whether a parameter came from the request, not a hook
     usage: GenerationUsage = field(default_factory=GenerationUsage)
 
@@ -161,8 +163,14 @@ class Task:
         return Prediction(self.call_model(call.inputs, call.parameters))
 
     def call_model(self, inputs: Any, parameters: Mapping[str, Any]) -> Any:
-        try:
+        with self.blaming_model(parameters):
             return self.model(inputs, **parameters)
+
+    @contextmanager
+    def blaming_model(self, parameters: Mapping[str, Any]) -> Iterator[None]:
+        """Put a failure down to the user's own model, or to a parameter that ours does not take."""
+        try:
+            yield
         except Exception as error:
             if not self.is_ours or self.known_parameters is None:
                 raise UserModelError from error

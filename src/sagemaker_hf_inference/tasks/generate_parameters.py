@@ -4,7 +4,6 @@ import functools
 import re
 from typing import Any, Literal
 
-from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Alternatives, GenerateOptions, SamplingParams, Stop, TokenId
 from sagemaker_hf_inference.tasks.parameters import (
     FRACTION,
@@ -25,8 +24,6 @@ from sagemaker_hf_inference.tasks.parameters import (
     where,
     whole,
 )
-
-TOKEN_IDS_LOOKED_UP = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "forced_eos_token_id")
 
 
 def is_temperature(value: float) -> bool:
@@ -107,11 +104,3 @@ def _variables_of(templates: tuple[tuple[str, str], ...]) -> tuple[Struct, Struc
     variables = dict.fromkeys(words - taken - fields_of(CHAT_TEMPLATE).keys(), SCALAR | list_of(SCALAR, 100))
     own = struct(**variables | {"chat_template": for_callers(where(str, names.__contains__, choice))})
     return own, struct(tokenizer_encode_kwargs=struct(own, TOKENIZE))
-
-
-def check_token_ids(name: str, value: Any, config: Any) -> None:
-    """Refuse ids that the model would look up and not find, which on CUDA ends the worker."""
-    vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", None)
-    ids = value if isinstance(value, list) else [value]
-    if vocabulary and any(isinstance(one, int) and not 0 <= one < vocabulary for one in ids):
-        raise InferenceError(f'The parameter "{name}" must be a token id from 0 to {vocabulary - 1}.')

@@ -11,12 +11,12 @@ from sagemaker_hf_inference.core.settings import Settings
 def invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
     import uvloop
 
-    from sagemaker_hf_inference.server.protocols import chat
+    from sagemaker_hf_inference.server.protocols import openai
     from sagemaker_hf_inference.tools.local_model import local_model
 
     async def ask() -> None:
         async with local_model(source, settings) as model:
-            answer = await chat.invoke(model, Request("invoke", data, headers))
+            answer = await openai.invoke(model, Request("invoke", data, headers))
             if not isinstance(answer, Response):
                 async for chunk in answer.chunks:
                     write_out(chunk)

@@ -16,7 +16,6 @@ from sagemaker_hf_inference.core.messages import (
     Answered,
     Ended,
     Event,
-    Piece,
     Request,
     Response,
     Running,
@@ -41,13 +40,13 @@ class LiveStream:
         """A reader who leaves a full buffer untouched for `timeout` seconds is dropped."""
         self.head = head
         self._give_credit, self._stop_worker, self._timeout = give_credit, stop_worker, timeout
-        self._pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._unread = self._uncredited = 0
         self._stall_timer: asyncio.TimerHandle | None = None
         self._error: str | None = None
         self._is_open = True
 
-    def put(self, piece: Piece) -> None:
+    def put(self, piece: bytes) -> None:
         if self._is_open:
             self._pieces.put_nowait(piece)
             self._unread += piece_size(piece)
@@ -69,7 +68,7 @@ class LiveStream:
     async def aclose(self) -> None:
         self.close()
 
-    async def __aiter__(self) -> AsyncIterator[Piece]:
+    async def __aiter__(self) -> AsyncIterator[bytes]:
         while (piece := await self._pieces.get()) is not None:
             self._unread -= piece_size(piece)
             self._uncredited += piece_size(piece)

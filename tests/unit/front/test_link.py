@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from sagemaker_hf_inference.core.messages import Request, Streamed, Token
+from sagemaker_hf_inference.core.messages import Request, Streamed
 from sagemaker_hf_inference.workers import link
 
 MESSAGES = [
     link.Hello(1),
     link.Submit({2: Request("id", bytes(range(256)), {"accept": "é"})}),
-    link.Events([Streamed(2, Token(1, 7, "a", -0.5, False)), Streamed(3, b"a")]),
+    link.Events([Streamed(2, b""), Streamed(3, b"a")]),
 ]
 FRAMES = b"".join(map(link.frame, MESSAGES))
 

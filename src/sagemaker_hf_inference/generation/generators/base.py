@@ -1,4 +1,4 @@
-"""The one interface of all generators: add a job, cancel it, and take a step, which gives the jobs their events."""
+"""The one interface of all generators: add a sequence, cancel it, and take a step, which adds tokens to all."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from sagemaker_hf_inference.core.generation import SamplingParams, Token, set_fields
 from sagemaker_hf_inference.engines.backends.eager import is_fp32
 from sagemaker_hf_inference.engines.base import first_line
 
@@ -19,68 +20,62 @@ logger = logging.getLogger(__name__)
 _SHARED_PREFIX = 64  # tokens; fewer are not worth a step's wait
 
 
-@dataclass(frozen=True)
-class Options:
-    """How to write one sequence, once `generate` has settled its arguments and the model's defaults."""
+class ResolvedParams(SamplingParams, kw_only=True):
+    """The options of a call once `generate` has added the model's defaults. Here None means that one is off."""
 
     max_new_tokens: int
-    ends: tuple[int, ...] = ()  # the tokens that end it
-    samples: bool = False
-    beams: int = 1
-    length_penalty: float = 1
-    early_stopping: bool | str = False
-    processors: tuple[Any, ...] = ()  # of the logits, in the order that `generate` would apply them
-    rules: Mapping[str, Any] | None = field(default_factory=dict)  # what those do, by name, unless one is unknown
+    eos_token_id: list[int] = []  # noqa: RUF012 (msgspec copies it)
+    return_timestamps: bool | None = None  # Whisper's, with the next
+    max_initial_timestamp_index: int | None = None
+    has_other_processors: bool | None = None  # logits processors that no field stands for
 
-    def needs_only(self, *rules: str) -> bool:
-        """Whether all its processors are known, and among these rules."""
-        return self.rules is not None and self.rules.keys() <= set(rules)
+    def __post_init__(self) -> None:
+        """Refuse nothing, as `generate` has accepted the values."""
 
     @property
-    def batch_key(self) -> str:
-        """A key that is equal for jobs which may share a batch that has one set of options."""
-        search = self.beams, self.length_penalty, self.early_stopping
-        return repr((self.max_new_tokens, self.ends, self.samples, search, self.rules))
-
-
-@dataclass(frozen=True)
-class NewToken:
-    id: int
-    logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, with their log probabilities
-
-
-@dataclass(frozen=True)
-class Finished:
-    output: Any = None  # of `generate`, for a job that is a whole call
-
-
-@dataclass(frozen=True)
-class Failed:
-    error: BaseException
-
-
-Event = NewToken | Finished | Failed
+    def has_state(self) -> bool:
+        """Whether its logits processors may keep something of one sequence, and so can be neither shared nor reused."""
+        return bool(self.grammar or self.has_other_processors)
 
 
 @dataclass(eq=False)
-class Job:
-    """One sequence to write. Without options it is a whole call, which only `generate` itself can answer."""
+class Sequence:
+    """One sequence to generate, and its tokens so far."""
 
-    options: Options | None
+    params: ResolvedParams
     prompt: list[int] = field(default_factory=list)  # the tokens that the new ones follow
     source: Any = None  # for an encoder: an array of token ids, or of a recording's features
     padding: list[int] = field(default_factory=list)  # before the prompt, where only logits processors see it
-    seed: int | None = None  # that the caller chose
     logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
-    generate: Callable[..., Any] | None = None  # the original, with the arguments of the job's call in `keywords`
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    stream: bool = False  # someone reads each token as it comes
+    # For the generators on torch: the logits processors that do what `params` says, and the call that they came from.
+    processors: tuple[Any, ...] = ()
+    generate: Callable[..., Any] | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    events: deque[Event] = field(default_factory=deque)
-    written: list[int] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    error: BaseException | None = None
+    has_ended: bool = False  # by a failure or a cancellation, whatever its tokens are
     first_token_at: float | None = None
     last_token_at: float | None = None  # unless the tokens came all at once
-    is_done: bool = False  # it has had its last event, or was cancelled
+
+    @property
+    def is_done(self) -> bool:
+        """It is read off the tokens, so that no thread sees the last one before the end."""
+        if self.has_ended or not self.tokens:
+            return self.has_ended
+        return len(self.tokens) >= self.params.max_new_tokens or self.tokens[-1].id in self.params.eos_token_id
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def options(self) -> set[str]:
+        """The names of the options that a generator must honour, beside the length, the end tokens and the seed."""
+        wanted = {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
+        names = {*set_fields(self.params), *(name for name, is_wanted in wanted.items() if is_wanted)}
+        return names - {"max_new_tokens", "eos_token_id", "seed"}
 
     @property
     def source_length(self) -> int:
@@ -89,69 +84,66 @@ class Job:
             return 0
         return len(self.source) if self.source.ndim == 1 else self.source.shape[-1] // 2
 
-    def write(self, token: NewToken) -> None:
-        """Add a token, and finish the job if that is an end token or reaches its length."""
-        self.last_token_at = time.monotonic()
-        self.first_token_at = self.first_token_at or self.last_token_at
-        self.written.append(token.id)
-        if self.options and (token.id in self.options.ends or len(self.written) >= self.options.max_new_tokens):
-            self.events.extend([token, Finished()])  # at once, so that no other thread sees one without the other
-            self.is_done = True
-        else:
-            self.events.append(token)
-
-    def write_all(self, ids: Iterable[int]) -> None:
-        for token in ids:
-            if not self.is_done:
-                self.write(NewToken(token))
-        self.last_token_at = None
-        self.end(Finished())
-
-    def end(self, event: Finished | Failed) -> None:
+    def append(self, token: Token) -> None:
         if not self.is_done:
-            self.events.append(event)
-            self.is_done = True
+            self.last_token_at = time.monotonic()
+            self.first_token_at = self.first_token_at or self.last_token_at
+            self.tokens.append(token)
+
+    def finish_with(self, ids: Iterable[int]) -> None:
+        for token in ids:
+            self.append(Token(token))
+        self.last_token_at, self.has_ended = None, True
+
+    def fail(self, error: BaseException) -> None:
+        if not self.is_done:
+            self.error, self.has_ended = error, True
 
 
 class Generator(ABC):
-    """Writes tokens for many jobs. Any thread may add, cancel and step; a step is for all jobs, whoever takes it."""
+    """Makes tokens for many sequences. Any thread may add, cancel and step; a step is for all, whoever takes it."""
 
     name: ClassVar[str]
     only_for_overlap: ClassVar[bool] = False  # it is no quicker than `generate` for a request that runs alone
+    honours: ClassVar[frozenset[str] | None]  # the names of the options that it can follow; None for all
     precision = "fp32"
 
     def __init__(self, cache_tokens: int) -> None:
         self.cache_tokens = cache_tokens
-        self._added: deque[Job] = deque()
-        self._jobs: list[Job] = []  # oldest first
+        self._added: deque[Sequence] = deque()
+        self._seqs: list[Sequence] = []  # oldest first
         self._turn = threading.Condition()
         self._is_busy = False
 
+    def accepts(self, seq: Sequence) -> bool:
+        """Whether it would give a sequence exactly the tokens that `generate` would."""
+        return (self.honours is None or seq.options <= self.honours) and self._fits(seq)
+
     @abstractmethod
-    def accepts(self, job: Job) -> bool:
-        """Whether it can honour all of a job's options."""
+    def _fits(self, seq: Sequence) -> bool:
+        """Whether it can take the values of a sequence's options, and its length."""
 
-    def add(self, job: Job) -> None:
-        self._added.append(job)
+    def add(self, seq: Sequence) -> None:
+        self._added.append(seq)
 
-    def cancel(self, job: Job) -> None:
-        """Free a job's place, now or at the end of the step that is under way."""
-        job.is_done = True
+    def cancel(self, seq: Sequence) -> None:
+        """Free a sequence's place, now or at the end of the step that is under way."""
+        seq.has_ended = True
         with self._exclusively(waits=False) as is_ours:
             if is_ours:
                 self._release_done()
 
     def step(self) -> None:
-        """Take in the added jobs and advance them all. An error fails every job, and is not raised."""
+        """Take in the added sequences and advance them all. An error fails every sequence, and is not raised."""
         with self._exclusively(waits=True) as is_ours:
             if not is_ours:
                 return
             try:
                 while self._added:
-                    if not (job := self._added.popleft()).is_done:
-                        self._jobs.append(job)
+                    if not (seq := self._added.popleft()).is_done:
+                        self._seqs.append(seq)
                 self._release_done()
-                if self._jobs:
+                if self._seqs:
                     self._step()
                     self._release_done()
             except Exception as error:
@@ -162,22 +154,22 @@ class Generator(ABC):
     def _step(self) -> None: ...
 
     @abstractmethod
-    def _release(self, job: Job) -> None:
-        """Let go of a job that has ended or was cancelled."""
+    def _release(self, seq: Sequence) -> None:
+        """Let go of a sequence that has ended or was cancelled."""
 
     @abstractmethod
     def _reset(self) -> None:
-        """Forget all jobs, after a failure that may have left the engine in any state."""
+        """Forget all sequences, after a failure that may have left the engine in any state."""
 
     def _release_done(self) -> None:
-        for job in [job for job in self._jobs if job.is_done]:
-            self._jobs.remove(job)
-            self._release(job)
+        for seq in [seq for seq in self._seqs if seq.is_done]:
+            self._seqs.remove(seq)
+            self._release(seq)
 
     def _fail_all(self, error: Exception) -> None:
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            job.end(Failed(error))
+        seqs, self._seqs = self._seqs, []
+        for seq in seqs:
+            seq.fail(error)
         self._reset()
 
     @contextmanager
@@ -230,13 +222,13 @@ class ConvertedGenerator(Generator):
     def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None: ...
 
 
-def waits_for_prefix(job: Job, started: Iterable[Job]) -> bool:
-    """Whether another job is reading this one's beginning, which will then be in the cache."""
-    if len(job.prompt) < _SHARED_PREFIX:
+def waits_for_prefix(seq: Sequence, started: Iterable[Sequence]) -> bool:
+    """Whether another sequence is reading this one's beginning, which will then be in the cache."""
+    if len(seq.prompt) < _SHARED_PREFIX:
         return False
-    prefix = job.prompt[:_SHARED_PREFIX]
+    prefix = seq.prompt[:_SHARED_PREFIX]
     alike = [one for one in started if one.prompt[:_SHARED_PREFIX] == prefix]
-    return bool(alike) and not any(one.written for one in alike)
+    return bool(alike) and not any(one.tokens for one in alike)
 
 
 def precision_of(model: Any) -> str:
@@ -250,17 +242,17 @@ def start_token_of(model: Any) -> int | None:
     return next((token for token in tokens if isinstance(token, int)), None)
 
 
-def seed_of(job: Job) -> int:
+def seed_of(seq: Sequence) -> int:
     """The caller's seed, or else one from torch, so that a script which seeds torch still repeats itself."""
     import torch
 
-    return int(torch.randint(2**32, ())) if job.seed is None else job.seed % 2**32
+    return int(torch.randint(2**32, ())) if seq.params.seed is None else seq.params.seed % 2**32
 
 
-def token_from(scores: Any, token: int, logprobs: int | None) -> NewToken:
+def token_from(scores: Any, token: int, logprobs: int | None) -> Token:
     """A token that was picked from one row of scores, with as many log probabilities as are wanted."""
     if logprobs is None:
-        return NewToken(token)
+        return Token(token)
     values = scores.float().log_softmax(-1).clamp(min=-1e4)  # JSON has no infinity
     best = values.topk(min(logprobs, len(values)))
-    return NewToken(token, float(values[token]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+    return Token(token, float(values[token]), list(map(Token, best.indices.tolist(), best.values.tolist())))

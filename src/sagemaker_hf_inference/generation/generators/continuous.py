@@ -8,27 +8,26 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from sagemaker_hf_inference.core.generation import Token
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
-    Failed,
     Generator,
-    Job,
-    NewToken,
     Resources,
+    Sequence,
     precision_of,
     seed_of,
     token_from,
     waits_for_prefix,
 )
-from sagemaker_hf_inference.generation.generators.rules import is_self_contained
+from sagemaker_hf_inference.generation.processors import is_self_contained
 
 _PAGE_TOKENS = 32
 _STEP_TOKENS = {"cpu": 256, "accelerator": 4096}
 
 
 @dataclass
-class _Sequence:
-    job: Job
+class _State:
+    seq: Sequence
     ids: Any  # all of them so far, as one row
     random: Any
 
@@ -36,6 +35,7 @@ class _Sequence:
 class ContinuousGenerator(Generator):
     name = "torch"
     only_for_overlap = True
+    honours = None
 
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
@@ -44,7 +44,7 @@ class ContinuousGenerator(Generator):
         self._prefix_cache = resources.prefix_cache
         self.precision = precision_of(model)
         self._numbers = count()
-        self._sequences: dict[str, _Sequence] = {}
+        self._states: dict[str, _State] = {}
         # The sequences that get a token in this step. Their rows of scores come before those of unfinished prompts.
         self._in_step: list[str] = []
         self._manager, self._batches = self._open()
@@ -57,11 +57,11 @@ class ContinuousGenerator(Generator):
         has_usable_attention = model.config._attn_implementation in ("sdpa", "flash_attention_2", "flash_attention_3")
         return has_usable_attention and hasattr(transformers, "ContinuousBatchingConfig")
 
-    def accepts(self, job: Job) -> bool:
-        if not job.options or job.options.beams > 1 or not all(map(is_self_contained, job.options.processors)):
+    def _fits(self, seq: Sequence) -> bool:
+        if seq.params.num_beams or not all(map(is_self_contained, seq.processors)):
             return False
-        is_in_range = all(0 <= token < self._model.config.vocab_size for token in job.prompt)
-        return is_in_range and len(job.prompt) + job.options.max_new_tokens <= self.cache_tokens
+        is_in_range = all(0 <= token < self._model.config.vocab_size for token in seq.prompt)
+        return is_in_range and len(seq.prompt) + seq.params.max_new_tokens <= self.cache_tokens
 
     def _open(self) -> tuple[Any, Any]:
         import transformers
@@ -87,26 +87,25 @@ class ContinuousGenerator(Generator):
             manager.logit_processor.do_processing = True
             return manager, manager._get_batch_processor()
 
-    def _start(self, job: Job) -> None:
+    def _start(self, seq: Sequence) -> None:
         import torch
 
-        assert job.options
         name = str(next(self._numbers))
         device = self._model.device
-        random = torch.Generator(device).manual_seed(seed_of(job)) if job.options.samples else None
-        self._sequences[name] = _Sequence(job, torch.tensor([job.padding + job.prompt], device=device), random)
-        self._manager.add_request(job.prompt, name, job.options.max_new_tokens, eos_token_id=-1)
+        random = torch.Generator(device).manual_seed(seed_of(seq)) if seq.params.do_sample else None
+        self._states[name] = _State(seq, torch.tensor([seq.padding + seq.prompt], device=device), random)
+        self._manager.add_request(seq.prompt, name, seq.params.max_new_tokens, eos_token_id=-1)
 
     def _step(self) -> None:
         import torch
 
         if self._manager is None:
             self._manager, self._batches = self._open()
-        started = {sequence.job for sequence in self._sequences.values()}
-        for job in self._jobs:
-            if job not in started and not (self._prefix_cache and waits_for_prefix(job, started)):
-                self._start(job)
-                started.add(job)
+        started = {state.seq for state in self._states.values()}
+        for seq in self._seqs:
+            if seq not in started and not (self._prefix_cache and waits_for_prefix(seq, started)):
+                self._start(seq)
+                started.add(seq)
         with torch.no_grad():
             if self._batches.prepare_next_batch():
                 self._batches._generation_step(self._model)
@@ -114,8 +113,8 @@ class ContinuousGenerator(Generator):
         outputs = self._manager.output_router.output_queue
         while not outputs.empty():
             output = outputs.get()
-            if sequence := self._sequences.get(output.request_id):  # a job that has finished ignores this
-                sequence.job.end(Failed(RuntimeError(output.error or "transformers ended a sequence early.")))
+            if state := self._states.get(output.request_id):  # a sequence that has finished ignores this
+                state.seq.fail(RuntimeError(output.error or "transformers ended a sequence early."))
 
     def _note_order(self, requests_in_batch: list[Any], arg_storage: Any) -> Any:
         self._in_step = [request.state.request_id for request in requests_in_batch if request.has_new_token]
@@ -125,38 +124,37 @@ class ContinuousGenerator(Generator):
         """Pick each row's token, and give scores that leave the manager no other choice."""
         chosen = scores.new_zeros(scores.shape)
         for row, name in enumerate(self._in_step):
-            if (sequence := self._sequences.get(name)) and not sequence.job.is_done:
+            if (state := self._states.get(name)) and not state.seq.is_done:
                 try:
-                    token = _next_token(sequence, scores[row : row + 1])
+                    token = _next_token(state, scores[row : row + 1])
                 except Exception as error:
-                    sequence.job.end(Failed(error))
+                    state.seq.fail(error)
                 else:
-                    sequence.job.write(token)
+                    state.seq.append(token)
                     chosen[row, token.id] = 1
         return chosen
 
-    def _release(self, job: Job) -> None:
-        for name in [name for name, sequence in self._sequences.items() if sequence.job is job]:
-            del self._sequences[name]
+    def _release(self, seq: Sequence) -> None:
+        for name in [name for name, state in self._states.items() if state.seq is seq]:
+            del self._states[name]
             self._manager.cancel_request(name)
 
     def _reset(self) -> None:
-        self._sequences, self._manager, self._batches = {}, None, None
+        self._states, self._manager, self._batches = {}, None, None
 
 
-def _next_token(sequence: _Sequence, raw: Any) -> NewToken:
+def _next_token(state: _State, raw: Any) -> Token:
     import torch
 
-    assert sequence.job.options
     scores = raw.clone()
-    for processor in sequence.job.options.processors:
-        scores = processor(sequence.ids, scores)
-    if sequence.random:
-        token = torch.multinomial(scores.softmax(-1), 1, generator=sequence.random)
+    for processor in state.seq.processors:
+        scores = processor(state.ids, scores)
+    if state.random:
+        token = torch.multinomial(scores.softmax(-1), 1, generator=state.random)
     else:
         token = scores.argmax(-1, keepdim=True)
-    sequence.ids = torch.cat([sequence.ids, token], -1)
-    return token_from(raw[0], int(token), sequence.job.logprobs)
+    state.ids = torch.cat([state.ids, token], -1)
+    return token_from(raw[0], int(token), state.seq.logprobs)
 
 
 def _forked_rng(model: Any) -> Any:

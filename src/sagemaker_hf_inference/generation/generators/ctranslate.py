@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.core.coroutines import Coro
+from sagemaker_hf_inference.core.generation import Token, as_list
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
     ConvertedGenerator,
-    Job,
-    NewToken,
-    Options,
+    ResolvedParams,
     Resources,
+    Sequence,
     start_token_of,
 )
 from sagemaker_hf_inference.generation.generators.batches import BatchGenerator
@@ -30,9 +30,9 @@ _TEXT_MODELS = (
     *(f"{name}ForConditionalGeneration" for name in ("T5", "MT5", "Bart", "MBart", "Pegasus")),
     "MarianMTModel",
 )
-# The rules that it can honour for text.
-_BANNING_RULES = ("min_new_tokens", "no_repeat_ngram_size", "bad_words", "suppress")
-_FORCING_RULES = ("forced_first", "forced_last")
+_BEAMS = {"num_beams", "length_penalty", "early_stopping"}
+_BANS = {"min_new_tokens", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens"}
+_FORCED = {"forced_bos_token_id", "forced_eos_token_id"}
 
 
 class _CTranslate2Generator(BatchGenerator, ConvertedGenerator):
@@ -53,17 +53,16 @@ class _CTranslate2Generator(BatchGenerator, ConvertedGenerator):
         return metadata.version("ctranslate2")
 
     @abstractmethod
-    def _write(self, jobs: list[Job]) -> None: ...
+    def _write(self, seqs: list[Sequence]) -> None: ...
 
-    def _tokens_of(self, job: Job) -> int:
-        assert job.options
-        return job.source_length + job.options.beams * job.options.max_new_tokens
+    def _tokens_of(self, seq: Sequence) -> int:
+        return seq.source_length + (seq.params.num_beams or 1) * seq.params.max_new_tokens
 
     def _may_start(self, key: Hashable) -> bool:
         return not self._running
 
-    def _run(self, jobs: list[Job]) -> Coro[None]:
-        future = self._thread.submit(self._write, jobs)
+    def _run(self, seqs: list[Sequence]) -> Coro[None]:
+        future = self._thread.submit(self._write, seqs)
         future.add_done_callback(lambda _: self._progress.set())
         try:
             while not future.done():
@@ -77,6 +76,8 @@ class _CTranslate2Generator(BatchGenerator, ConvertedGenerator):
 
 class TextGenerator(_CTranslate2Generator):
     """T5, BART and their kin. Its vocabulary is the token ids as text, so that no tokenizer's spelling matters."""
+
+    honours = frozenset({*_BEAMS, *_BANS, *_FORCED, "renormalize_logits", "logprobs"})
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         import ctranslate2
@@ -93,12 +94,14 @@ class TextGenerator(_CTranslate2Generator):
 
     @staticmethod
     def convert(model: Any, tokenizer: Any, precision: str, folder: Path) -> None:
-        loader = _loader_for(model)
+        class Loader(type(_loader_for(model))):  # type: ignore[misc]
+            def _remove_pad_weights(self, spec: Any) -> None:
+                """Keep them, as Marian's probabilities would change."""
+
         # Only old configurations say these.
         model.config.normalize_before = hasattr(model.get_encoder(), "layer_norm")
         model.config.normalize_embedding = hasattr(model.get_encoder(), "layernorm_embedding")
-        loader._remove_pad_weights = lambda spec: None  # Marian's, which would change the probabilities
-        spec = loader.get_model_spec(model.float())
+        spec = Loader().get_model_spec(model.float())
         spec.decoder.start_from_zero_embedding = False
         tokens = list(map(str, range(model.config.vocab_size)))
         spec.register_source_vocabulary(tokens)
@@ -107,70 +110,67 @@ class TextGenerator(_CTranslate2Generator):
         spec.config.eos_token = spec.config.unk_token = str(model.config.eos_token_id)
         _save(spec, precision, folder)
 
-    def accepts(self, job: Job) -> bool:
-        options = job.options
-        if not options or options.samples or job.logprobs or job.prompt != [self._start_token] or not options.ends:
+    def _fits(self, seq: Sequence) -> bool:
+        params, eos_ids = seq.params, seq.params.eos_token_id
+        if seq.prompt != [self._start_token] or not eos_ids:
             return False
-        if not options.needs_only(*_BANNING_RULES, *_FORCING_RULES, "renormalize") or options.rules is None:
+        banned = _banned_phrases(params)
+        named = [seq.source.min(), seq.source.max(), *eos_ids, *(token for phrase in banned for token in phrase)]
+        if not all(0 <= token < self._vocabulary for token in named):
             return False
-        rules, is_forced = options.rules, _is_forced(options)
-        named = [*options.ends, *rules.get("suppress", ()), *(id for ids in rules.get("bad_words", ()) for id in ids)]
-        if not all(0 <= token < self._vocabulary for token in (job.source.min(), job.source.max(), *named)):
+        # With a forced token, the tokens come all at once and without their scores.
+        if seq.options & _FORCED and (seq.stream or seq.logprobs is not None or params.max_new_tokens < 3):
             return False
-        if is_forced and (job.logprobs is not None or options.max_new_tokens < 3):
-            return False
-        if "forced_last" in rules and rules["forced_last"] != (options.max_new_tokens, list(options.ends[:1])):
+        if as_list(params.forced_eos_token_id) not in ([], eos_ids[:1]):
             return False
         # It does not see the start token as part of a text.
-        begins_phrase = any(ids[:-1][:1] == job.prompt for ids in rules.get("bad_words", ()))
-        if begins_phrase or rules.get("no_repeat_ngram_size") == 1:
+        if any(phrase[:-1][:1] == seq.prompt for phrase in banned) or params.no_repeat_ngram_size == 1:
             return False
         # Its beams stop at the first full set of answers, and gain the probability of what was masked.
-        has_same_search = options.beams == 1 or (options.early_stopping is True and options.needs_only("renormalize"))
-        return has_same_search or self.precision == "int8"
+        has_same_beams = params.early_stopping is True and not seq.options & (_BANS | _FORCED)
+        return not params.num_beams or has_same_beams or self.precision == "int8"
 
-    def _write(self, jobs: list[Job]) -> None:
-        options = jobs[0].options
-        assert options and options.rules is not None
-        rules = options.rules
-        streams = options.beams == 1 and not _is_forced(options)
+    def _write(self, seqs: list[Sequence]) -> None:
+        params = seqs[0].params
+        streams = not (params.num_beams or seqs[0].options & _FORCED)
         # The engine's thread drops the callback last. If that freed the engine, the thread would join itself and abort.
         progress = self._progress
-        weak_jobs = list(map(weakref.ref, jobs))
+        weak_seqs = list(map(weakref.ref, seqs))
 
         def on_token(step: Any) -> bool:
-            job = weak_jobs[step.batch_id]()
-            assert job
-            if streams and not job.is_done:
-                job.write(NewToken(step.token_id, step.log_prob))
+            seq = weak_seqs[step.batch_id]()
+            assert seq
+            if streams:
+                seq.append(Token(step.token_id, step.log_prob))
                 progress.set()
-            return job.is_done
+            return seq.is_done
 
-        banned = [[token] for token in rules.get("suppress", ())]
-        banned += [ids for ids in rules.get("bad_words", ()) if len(ids) > 1 or ids[0] not in options.ends]
-        length = options.max_new_tokens - ("forced_last" in rules)
+        length = params.max_new_tokens - (params.forced_eos_token_id is not None)
         results = self._translator.translate_batch(
-            [list(map(str, job.source.tolist())) for job in jobs],
-            [[str(rules["forced_first"])]] * len(jobs) if "forced_first" in rules else None,
-            beam_size=options.beams,
-            patience=1 if options.early_stopping is True else 2,
-            length_penalty=options.length_penalty,
-            no_repeat_ngram_size=rules.get("no_repeat_ngram_size", 0),
-            suppress_sequences=[list(map(str, ids)) for ids in banned] or None,
-            end_token=list(options.ends),
+            [list(map(str, seq.source.tolist())) for seq in seqs],
+            None if params.forced_bos_token_id is None else [[str(params.forced_bos_token_id)]] * len(seqs),
+            **_beam_options(params),
+            patience=1 if params.early_stopping is True else 2,
+            no_repeat_ngram_size=params.no_repeat_ngram_size or 0,
+            suppress_sequences=[list(map(str, phrase)) for phrase in _banned_phrases(params)] or None,
+            end_token=params.eos_token_id,
             return_end_token=True,
             max_input_length=0,
             max_decoding_length=length,
-            min_decoding_length=min(rules.get("min_new_tokens", 0), length),
-            return_scores=any(job.logprobs is not None for job in jobs),
-            callback=on_token if options.beams == 1 else None,
+            min_decoding_length=min(params.min_new_tokens or 0, length),
+            return_scores=any(seq.logprobs is not None for seq in seqs),
+            callback=None if params.num_beams else on_token,
         )
-        for job, result in zip(jobs, results, strict=True):
+        for seq, result in zip(seqs, results, strict=True):
             if not streams:
-                job.write_all([*map(int, result.hypotheses[0]), options.ends[0]])
+                seq.finish_with([*map(int, result.hypotheses[0]), params.eos_token_id[0]])
 
 
 class WhisperGenerator(_CTranslate2Generator):
+    honours = frozenset(
+        {*_BEAMS, "suppress_tokens", "begin_suppress_tokens", "return_timestamps", "max_initial_timestamp_index"}
+    )
+
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         import ctranslate2
 
@@ -191,84 +191,88 @@ class WhisperGenerator(_CTranslate2Generator):
             raise CompileError("its tokenizer is neither beside it nor in its folder")
         _save(_loader_for(model)(model.float(), tokenizer), precision, folder)
 
-    def accepts(self, job: Job) -> bool:
-        options = job.options
+    def _fits(self, seq: Sequence) -> bool:
+        params, prompt = seq.params, seq.prompt
         start, no_timestamps = self._ids["<|startoftranscript|>"], self._ids["<|notimestamps|>"]
-        if not options or job.source.shape != self._shape:
+        if seq.source.shape != self._shape:
             return False
-        if is_language_job(job):
+        if is_language_sequence(seq):
             return self._whisper.is_multilingual
-        if options.samples or job.logprobs is not None or options.ends != (self._ids["<|endoftext|>"],):
+        if params.eos_token_id != [self._ids["<|endoftext|>"]] or prompt.count(start) != 1:
             return False
-        if not options.needs_only("suppress", "suppress_first", "timestamps") or options.rules is None:
+        if params.begin_suppress_tokens not in (None, self._suppressed_at_start):
             return False
-        rules = options.rules
-        if job.prompt.count(start) != 1 or rules.get("suppress_first") not in (None, self._suppressed_at_start):
-            return False
-        is_in_range = all(0 <= token < len(self._ids) for token in (*job.prompt, *rules.get("suppress", ())))
-        has_no_text = all(start <= token <= no_timestamps for token in job.prompt[job.prompt.index(start) :])
-        return is_in_range and has_no_text and ("timestamps" in rules) == (job.prompt[-1] != no_timestamps)
+        is_in_range = all(0 <= token < len(self._ids) for token in (*prompt, *(params.suppress_tokens or ())))
+        has_no_text = all(start <= token <= no_timestamps for token in prompt[prompt.index(start) :])
+        return is_in_range and has_no_text and bool(params.return_timestamps) == (prompt[-1] != no_timestamps)
 
-    def _key_of(self, job: Job) -> Hashable:
-        if is_language_job(job):
-            return job  # alone, so that no other's encoder pass holds up its transcription
-        return super()._key_of(job), job.prompt.index(self._ids["<|startoftranscript|>"])
+    def _key_of(self, seq: Sequence) -> Hashable:
+        if is_language_sequence(seq):
+            return seq  # alone, so that no other's encoder pass holds up its transcription
+        return super()._key_of(seq), seq.prompt.index(self._ids["<|startoftranscript|>"])
 
-    def _write(self, jobs: list[Job]) -> None:
+    def _write(self, seqs: list[Sequence]) -> None:
         from ctranslate2 import StorageView
 
-        if is_language_job(first := jobs[0]):
+        if is_language_sequence(first := seqs[0]):
             encoded = self._encoded[_digest(first)] = self._encode(first)
             while len(self._encoded) > 2 * self._batch_size:  # of callers who have left
                 del self._encoded[next(iter(self._encoded))]
             language, _ = self._whisper.detect_language(StorageView.from_array(encoded))[0][0]
-            first.write_all([self._ids[language]])
+            first.finish_with([self._ids[language]])
             return
         # One at a time, as attention over a batch of windows takes much memory and is no quicker.
-        windows = {job: self._encode(job) for job in jobs if not job.is_done}
-        if not (jobs := [job for job in windows if not job.is_done]):
+        windows = {seq: self._encode(seq) for seq in seqs if not seq.is_done}
+        if not (seqs := [seq for seq in windows if not seq.is_done]):
             return
-        options = first.options
-        assert options and options.rules is not None
-        latest_start = options.rules.get("timestamps", {}).get("latest_start")
-        batch = np.concatenate([windows[job] for job in jobs])
+        params = first.params
+        latest_start = params.max_initial_timestamp_index
+        batch = np.concatenate([windows[seq] for seq in seqs])
         results = self._whisper.generate(
             StorageView.from_array(batch),
-            [job.prompt for job in jobs],
-            beam_size=options.beams,
-            length_penalty=options.length_penalty,
+            [seq.prompt for seq in seqs],
+            **_beam_options(params),
             # It writes half of this at most.
-            max_length=options.max_new_tokens + max(options.max_new_tokens, len(first.prompt)),
+            max_length=params.max_new_tokens + max(params.max_new_tokens, len(first.prompt)),
             max_initial_timestamp_index=batch.shape[1] if latest_start is None else latest_start,
-            suppress_blank="suppress_first" in options.rules,
-            suppress_tokens=options.rules.get("suppress", []),
+            suppress_blank=bool(params.begin_suppress_tokens),
+            suppress_tokens=params.suppress_tokens or [],
         )
-        for job, result in zip(jobs, results, strict=True):
-            job.write_all([*result.sequences_ids[0], *options.ends])
+        for seq, result in zip(seqs, results, strict=True):
+            seq.finish_with([*result.sequences_ids[0], *params.eos_token_id])
 
-    def _encode(self, job: Job) -> Any:
+    def _encode(self, seq: Sequence) -> Any:
         from ctranslate2 import StorageView
 
-        if (encoded := self._encoded.pop(_digest(job), None)) is not None:
+        if (encoded := self._encoded.pop(_digest(seq), None)) is not None:
             return encoded
-        return np.array(self._whisper.encode(StorageView.from_array(np.ascontiguousarray(job.source[None]))))
+        return np.array(self._whisper.encode(StorageView.from_array(np.ascontiguousarray(seq.source[None]))))
 
 
-def language_job(features: Any) -> Job:
-    """A job whose one token is the language of a window. With no prompt, no other generator takes it."""
-    return Job(Options(1, rules=None), source=features)
+def language_sequence(features: Any) -> Sequence:
+    """A sequence whose one token is the language of a window. With no prompt, no other generator takes it."""
+    return Sequence(ResolvedParams(max_new_tokens=1), source=features)
 
 
-def is_language_job(job: Job) -> bool:
-    return not job.prompt
+def is_language_sequence(seq: Sequence) -> bool:
+    return not seq.prompt
 
 
-def _is_forced(options: Options) -> bool:
-    return not options.needs_only(*_BANNING_RULES, "renormalize")
+def _banned_phrases(params: ResolvedParams) -> list[list[int]]:
+    """`generate` passes over a bad word that is just an end token."""
+    bad_words = [ids for ids in params.bad_words_ids or () if len(ids) > 1 or ids[0] not in params.eos_token_id]
+    return [*([token] for token in params.suppress_tokens or ()), *bad_words]
 
 
-def _digest(job: Job) -> bytes:
-    return hashlib.sha256(job.source.tobytes()).digest()
+def _beam_options(params: ResolvedParams) -> dict[str, Any]:
+    return {
+        "beam_size": params.num_beams or 1,
+        "length_penalty": 1 if params.length_penalty is None else params.length_penalty,
+    }
+
+
+def _digest(seq: Sequence) -> bytes:
+    return hashlib.sha256(seq.source.tobytes()).digest()
 
 
 def _loader_for(model: Any) -> Any:

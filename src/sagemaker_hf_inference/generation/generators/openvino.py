@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from sagemaker_hf_inference.core.generation import Token, set_fields
 from sagemaker_hf_inference.generation.generators.base import (
     ConvertedGenerator,
-    Failed,
-    Job,
-    NewToken,
     Resources,
+    Sequence,
     seed_of,
     waits_for_prefix,
 )
@@ -28,7 +27,7 @@ from sagemaker_hf_inference.generation.generators.base import (
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a text's length
 # Its presence and frequency penalties depend on a logit's sign, unlike OpenAI's, so they are not among these.
-_RULES = ("repetition_penalty", "min_new_tokens", "temperature", "top_k", "top_p", "min_p")
+_SAME_IN_BOTH = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # in name and meaning
 _BLOCK_TOKENS = 32  # on a CPU
 # With the prefix cache, a segment reads so much of a long prompt, or writes so many tokens. The next finds those there.
 _READ_TOKENS, _WRITE_TOKENS = 1024, 128
@@ -41,28 +40,29 @@ _INT8_GROUP = 32  # activations that share a scale
 
 @dataclass
 class _Segment:
-    """A job or a part of one, which is one request to OpenVINO GenAI."""
+    """A sequence or a part of one, which is one request to OpenVINO GenAI."""
 
     handle: Any
     length: int  # of its prompt
     new_tokens: int
     may_pause: bool = False  # else room is kept for all its new tokens
-    written: int = 0
+    new_so_far: int = 0
 
     @property
     def blocks_to_come(self) -> int:
         """The cache blocks to keep free for its new tokens, and for its prompt until that has been read."""
-        coming = self.new_tokens - self.written
+        coming = self.new_tokens - self.new_so_far
         coming = min(coming, _WRITE_TOKENS) if self.may_pause else coming
-        return _blocks_for(coming if self.written else self.length + coming)
+        return _blocks_for(coming if self.new_so_far else self.length + coming)
 
     @property
     def blocks_promised(self) -> int:
-        return _blocks_for(self.length + (self.written if self.may_pause else self.new_tokens))
+        return _blocks_for(self.length + (self.new_so_far if self.may_pause else self.new_tokens))
 
 
 class OpenVinoGenerator(ConvertedGenerator):
     name = "openvino"
+    honours = frozenset({*_SAME_IN_BOTH, "min_new_tokens", "logprobs"})
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         super().__init__(folder, model, precision, resources)
@@ -72,8 +72,8 @@ class OpenVinoGenerator(ConvertedGenerator):
         self._vocabulary = model.config.vocab_size
         self._window = getattr(model.config, "sliding_window", None) or self.cache_tokens
         self._numbers = count()
-        self._segments: dict[Job, _Segment] = {}
-        self._read: dict[Job, int] = {}  # how many tokens of each prompt have been given to it
+        self._segments: dict[Sequence, _Segment] = {}
+        self._read: dict[Sequence, int] = {}  # how many tokens of each prompt have been given to it
         self._pipeline = self._open()
 
     @staticmethod
@@ -92,18 +92,15 @@ class OpenVinoGenerator(ConvertedGenerator):
 
         write_decoder(model, folder, precision)
 
-    def accepts(self, job: Job) -> bool:
-        options = job.options
-        if not options or options.beams > 1 or job.logprobs or not options.needs_only(*_RULES):
+    def _fits(self, seq: Sequence) -> bool:
+        params = seq.params
+        if seq.padding and params.repetition_penalty:  # which `generate` may also lay on the padding
             return False
-        assert options.rules is not None
-        if job.padding and "repetition_penalty" in options.rules:  # which `generate` also lays on the padding
-            return False
-        if options.rules.get("top_p") == 0 or options.rules.get("min_p") == 1:  # which it refuses
+        if params.top_p == 0 or params.min_p == 1:  # which it refuses
             return False
         # It reads and writes at these places without looking.
-        is_in_range = all(0 <= token < self._vocabulary for token in (*job.prompt, *options.ends))
-        return is_in_range and len(job.prompt) + options.max_new_tokens <= min(self.cache_tokens, self._window)
+        is_in_range = all(0 <= token < self._vocabulary for token in (*seq.prompt, *params.eos_token_id))
+        return is_in_range and len(seq.prompt) + params.max_new_tokens <= min(self.cache_tokens, self._window)
 
     def _open(self) -> Any:
         import openvino_genai
@@ -130,70 +127,69 @@ class OpenVinoGenerator(ConvertedGenerator):
         if not self._prefix_cache:
             self._pause_latest()
         self._pipeline.step()
-        for job, segment in list(self._segments.items()):
+        for seq, segment in list(self._segments.items()):
             while segment.handle.can_read():
                 for output in segment.handle.read().values():
                     for token, logprob in zip(output.generated_ids, output.generated_log_probs, strict=True):
-                        segment.written += 1
-                        if segment.length >= len(job.prompt) and not job.is_done:
-                            job.write(NewToken(token, None if job.logprobs is None else logprob))
+                        segment.new_so_far += 1
+                        if segment.length >= len(seq.prompt):
+                            seq.append(Token(token, None if seq.logprobs is None else logprob))
             if (status := segment.handle.get_status()) != openvino_genai.GenerationStatus.RUNNING:
-                del self._segments[job]
-                if status != openvino_genai.GenerationStatus.FINISHED or not segment.written:
-                    job.end(Failed(RuntimeError(f"OpenVINO GenAI gave up a sequence as {status.name}")))
-            elif job.is_done:
-                self._release(job)
+                del self._segments[seq]
+                if status != openvino_genai.GenerationStatus.FINISHED or not segment.new_so_far:
+                    seq.fail(RuntimeError(f"OpenVINO GenAI gave up a sequence as {status.name}"))
+            elif seq.is_done:
+                self._release(seq)
 
     def _admit(self) -> None:
         """Start the next segments, oldest first, for as long as the cache has room for them."""
-        if not (waiting := [job for job in self._jobs if job not in self._segments]):
+        if not (waiting := [seq for seq in self._seqs if seq not in self._segments]):
             return
         is_busy = self._pipeline.has_non_finished_requests()
         taken = math.ceil(self._pipeline.get_metrics().cache_usage / 100 * self._blocks) if is_busy else 0
         taken += sum(segment.blocks_to_come for segment in self._segments.values())
-        for job in waiting:
-            if not (self._prefix_cache and waits_for_prefix(job, self._segments)):
-                segment = self._next_segment(job)
+        for seq in waiting:
+            if not (self._prefix_cache and waits_for_prefix(seq, self._segments)):
+                segment = self._next_segment(seq)
                 taken += segment.blocks_to_come
                 if taken > self._blocks or len(self._segments) >= _MAX_SEGMENTS:
                     return
-                self._start(job, segment)
+                self._start(seq, segment)
 
     def _pause_latest(self) -> None:
-        """End the latest jobs' segments a block before the cache would run out. `_admit` starts their next ones."""
+        """End the latest segments a block before the cache would run out. `_admit` starts their next ones."""
         excess = sum(segment.blocks_promised for segment in self._segments.values()) - self._blocks
-        for job in reversed(self._jobs):
-            if excess > 0 and (segment := self._segments.get(job)) and segment.may_pause:
-                self._segments.pop(job).handle.cancel()
+        for seq in reversed(self._seqs):
+            if excess > 0 and (segment := self._segments.get(seq)) and segment.may_pause:
+                self._segments.pop(seq).handle.cancel()
                 excess -= segment.blocks_promised
 
-    def _next_segment(self, job: Job) -> _Segment:
-        assert job.options
-        length, left = len(job.prompt) + len(job.written), job.options.max_new_tokens - len(job.written)
+    def _next_segment(self, seq: Sequence) -> _Segment:
+        length, left = len(seq.prompt) + len(seq.tokens), seq.params.max_new_tokens - len(seq.tokens)
         if self._prefix_cache:
-            if not job.written and (part := self._read.get(job, 0) + _READ_TOKENS) < length:
+            if not seq.tokens and (part := self._read.get(seq, 0) + _READ_TOKENS) < length:
                 return _Segment(None, part, 1)
             return _Segment(None, length, min(left, _WRITE_TOKENS))
-        if job.options.samples and job.seed is not None:  # each segment is seeded anew, so load must not move its end
+        if seq.params.seed is not None:  # each segment is seeded anew, so load must not move its end
             return _Segment(None, length, min(left, max(length, _SEEDED_TOKENS)))
         return _Segment(None, length, left, may_pause=True)
 
-    def _start(self, job: Job, segment: _Segment) -> None:
+    def _start(self, seq: Sequence, segment: _Segment) -> None:
         import openvino
 
         try:
-            prompt = openvino.Tensor(np.array([(job.prompt + job.written)[: segment.length]], np.int64))
-            config = _config_for(job, segment.new_tokens)
+            prompt = openvino.Tensor(np.array([(seq.prompt + seq.token_ids)[: segment.length]], np.int64))
+            config = _config_for(seq, segment.new_tokens)
             segment.handle = self._pipeline.add_request(next(self._numbers), prompt, config)
         except (RuntimeError, TypeError) as error:  # a value that it refuses
-            job.end(Failed(error))
+            seq.fail(error)
         else:
-            self._segments[job], self._read[job] = segment, segment.length
+            self._segments[seq], self._read[seq] = segment, segment.length
 
-    def _release(self, job: Job) -> None:
-        self._read.pop(job, None)
-        if (segment := self._segments.get(job)) and (segment.written or not self._prefix_cache):
-            self._segments.pop(job).handle.cancel()
+    def _release(self, seq: Sequence) -> None:
+        self._read.pop(seq, None)
+        if (segment := self._segments.get(seq)) and (segment.new_so_far or not self._prefix_cache):
+            self._segments.pop(seq).handle.cancel()
             if not self._segments and self._pipeline.has_non_finished_requests():
                 self._pipeline.step()  # which frees the blocks, and computes nothing
 
@@ -205,21 +201,17 @@ def _blocks_for(tokens: int) -> int:
     return math.ceil(tokens / _BLOCK_TOKENS) + 1  # a spare, as it copies a shared block before it writes to that
 
 
-def _config_for(job: Job, new_tokens: int) -> Any:
+def _config_for(seq: Sequence, new_tokens: int) -> Any:
     import openvino_genai
 
-    assert job.options and job.options.rules is not None
-    options, rules = job.options, dict(job.options.rules)
-    written = len(job.written)
-    if "min_new_tokens" in rules:
-        rules["min_new_tokens"] = max(min(rules["min_new_tokens"] - written, new_tokens), 0) if options.ends else 0
+    params, eos_ids, so_far = seq.params, seq.params.eos_token_id, len(seq.tokens)
     return openvino_genai.GenerationConfig(
         max_new_tokens=new_tokens,
-        eos_token_id=next(iter(options.ends), 0),
-        stop_token_ids=set(options.ends),
-        ignore_eos=not options.ends,
-        do_sample=options.samples,
-        rng_seed=(seed_of(job) + _SEED_STRIDE * written) % 2**32 if options.samples else 0,
-        logprobs=int(job.logprobs is not None),
-        **rules,
+        min_new_tokens=max(min((params.min_new_tokens or 0) - so_far, new_tokens), 0),
+        eos_token_id=next(iter(eos_ids), 0),
+        stop_token_ids=set(eos_ids),
+        ignore_eos=not eos_ids,
+        rng_seed=(seed_of(seq) + _SEED_STRIDE * so_far) % 2**32 if params.do_sample else 0,
+        logprobs=int(seq.logprobs is not None),
+        **{name: value for name, value in set_fields(params).items() if name in _SAME_IN_BOTH},
     )

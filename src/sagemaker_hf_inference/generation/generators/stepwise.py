@@ -4,18 +4,20 @@ It takes whole calls, each alone, and the sequences of an encoder-decoder, in pa
 """
 
 import copy
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import READY, Coro, block_on, to_thread
+from sagemaker_hf_inference.core.generation import Token
 from sagemaker_hf_inference.generation.generators.base import (
-    Finished,
-    Job,
-    NewToken,
+    ResolvedParams,
     Resources,
+    Sequence,
     precision_of,
     token_from,
 )
@@ -26,75 +28,81 @@ _PADDABLE_TYPES = ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m
 _PER_CALL_ARGUMENTS = ("inputs", "input_ids", "input_features", "attention_mask", "streamer", "stopping_criteria")
 
 
+@dataclass(eq=False)
+class WholeCall(Sequence):
+    """A call that only `generate` itself can answer. It gets the tokens of its answer if that is one sequence."""
+
+    params: ResolvedParams = field(default_factory=lambda: ResolvedParams(max_new_tokens=sys.maxsize))
+    output: Any = None
+
+
 class StepwiseGenerator(BatchGenerator):
     name = "torch"
     only_for_overlap = True
+    honours = None
 
     def __init__(self, model: Any, resources: Resources) -> None:
         super().__init__(resources.cache_tokens, resources.batch_size)
         self._model = model
         self.precision = precision_of(model)
-        self._held: dict[Job, int] = {}  # the tokens that a running batch has in its cache, by its first job
+        self._held: dict[Sequence, int] = {}  # the tokens that a running batch has in its cache, by its first sequence
 
-    def accepts(self, job: Job) -> bool:
-        if job.options is None:
-            return True
+    def _fits(self, seq: Sequence) -> bool:
         # By the source too, since a decoder on its own, such as BartForCausalLM, has the whole model's type.
-        can_pad = job.source is not None and self._model.config.model_type in _PADDABLE_TYPES
-        is_seeded = job.options.samples and job.seed is not None  # the rows of a batch share one random sequence
-        return can_pad and job.options.rules is not None and not is_seeded
+        can_pad = seq.source is not None and self._model.config.model_type in _PADDABLE_TYPES
+        return can_pad and not seq.params.has_state and seq.params.seed is None  # rows share one random sequence
 
-    def _key_of(self, job: Job) -> Hashable:
-        return super()._key_of(job) if job.options else job
+    def _key_of(self, seq: Sequence) -> Hashable:
+        return seq if isinstance(seq, WholeCall) else super()._key_of(seq)
 
-    def _tokens_of(self, job: Job) -> int:
-        assert job.options
-        return job.options.beams * (job.source_length + job.options.max_new_tokens)
+    def _tokens_of(self, seq: Sequence) -> int:
+        return (seq.params.num_beams or 1) * (seq.source_length + seq.params.max_new_tokens)
 
     def _may_start(self, key: Hashable) -> bool:
         return all(batch.key != key for batch in self._running)
 
     def _may_go_on(self, batch: Batch) -> bool:
         """Whether there is room. The oldest batch always goes on, and so makes room."""
-        held = sum(self._held.get(one.jobs[0], 0) for one in self._running)
+        held = sum(self._held.get(one.seqs[0], 0) for one in self._running)
         return batch is self._running[0] or held < self.cache_tokens
 
-    def _run(self, jobs: list[Job]) -> Coro[None]:
-        randomness = Randomness(jobs[0].seed, self._model.device)
+    def _run(self, seqs: list[Sequence]) -> Coro[None]:
+        randomness = Randomness(seqs[0].params.seed, self._model.device)
         try:
-            with closing(to_thread(partial(self._generate, jobs))) as work:
+            with closing(to_thread(partial(self._generate, seqs))) as work:
                 while True:
                     with randomness.in_use():
                         if next(work, None) is None:
                             return
                     yield None
         finally:
-            self._held.pop(jobs[0], None)
+            self._held.pop(seqs[0], None)
 
-    def _generate(self, jobs: list[Job]) -> None:
-        first = jobs[0]
+    def _generate(self, seqs: list[Sequence]) -> None:
+        first = seqs[0]
         assert first.generate
-        keywords = self._padded(jobs) if first.options else dict(first.keywords)
-        hook = _StepHook(jobs, partial(self._held.__setitem__, first))
-        has_beams = first.options.beams > 1 if first.options else not _is_one_sequence(self._model, keywords)
+        is_whole = isinstance(first, WholeCall)
+        keywords = dict(first.kwargs) if is_whole else self._padded(seqs)
+        hook = _StepHook(seqs, partial(self._held.__setitem__, first))
+        has_beams = not _is_one_sequence(self._model, keywords) if is_whole else bool(first.params.num_beams)
         output = first.generate(**hook.added_to(keywords, streams=not has_beams))
-        if first.options is None:
-            first.end(Finished(output))
+        if isinstance(first, WholeCall):
+            first.output, first.has_ended = output, True
         elif has_beams:
-            for job, row in zip(jobs, output[:, len(first.prompt) :].tolist(), strict=True):
-                job.write_all(row)
+            for seq, row in zip(seqs, output[:, len(first.prompt) :].tolist(), strict=True):
+                seq.finish_with(row)
 
-    def _padded(self, jobs: list[Job]) -> dict[str, Any]:
-        """The first job's arguments, with the inputs of all. Each job's own call sees to its stopping criteria."""
+    def _padded(self, seqs: list[Sequence]) -> dict[str, Any]:
+        """The first sequence's arguments, with the inputs of all. Each one's own call sees to its stopping criteria."""
         import torch
         from torch.nn.utils.rnn import pad_sequence
 
-        model, given = self._model, jobs[0].keywords
+        model, given = self._model, seqs[0].kwargs
         keywords = {name: value for name, value in given.items() if name not in _PER_CALL_ARGUMENTS}
         # Whisper changes its processors for a recording's next window, while other rows may still need them.
         keywords["logits_processor"] = copy.deepcopy(given.get("logits_processor"))
-        sources = [torch.from_numpy(job.source) for job in jobs]
-        tensors = {"decoder_input_ids": torch.tensor([job.prompt for job in jobs])}
+        sources = [torch.from_numpy(seq.source) for seq in seqs]
+        tensors = {"decoder_input_ids": torch.tensor([seq.prompt for seq in seqs])}
         if sources[0].is_floating_point():
             tensors["inputs"] = torch.stack(sources).to(model.dtype)
         else:
@@ -105,25 +113,25 @@ class StepwiseGenerator(BatchGenerator):
 
 
 class _StepHook:
-    """A logits processor and a streamer in one: it pauses `generate` at each step, and gives the jobs its tokens."""
+    """A logits processor and a streamer in one: it pauses `generate` at each step, and hands on its tokens."""
 
-    def __init__(self, jobs: list[Job], on_size: Callable[[int], None]) -> None:
+    def __init__(self, seqs: list[Sequence], on_size: Callable[[int], None]) -> None:
         """`on_size` is told at each step how many tokens the batch has in its cache."""
-        self._jobs, self._on_size = jobs, on_size
+        self._seqs, self._on_size = seqs, on_size
         self._scores: deque[Any] = deque()  # a stop may be checked a step late, and its token then comes late too
         self._has_prompt = self._keeps_scores = False
 
     def added_to(self, keywords: dict[str, Any], *, streams: bool) -> dict[str, Any]:
         from transformers import LogitsProcessorList
 
-        self._keeps_scores = streams and any(job.logprobs is not None for job in self._jobs)
+        self._keeps_scores = streams and any(seq.logprobs is not None for seq in self._seqs)
         processors = LogitsProcessorList([self.see_scores, *(keywords.get("logits_processor") or ())])
         return keywords | {"logits_processor": processors} | ({"streamer": self} if streams else {})
 
     def see_scores(self, ids: Any, scores: Any) -> Any:
         if self._keeps_scores:
             self._scores.append(scores.clone())
-        source_tokens = sum(job.source_length for job in self._jobs) * len(ids) // len(self._jobs)  # for each beam
+        source_tokens = sum(seq.source_length for seq in self._seqs) * len(ids) // len(self._seqs)  # for each beam
         self._on_size(ids.numel() + source_tokens)
         block_on(READY)
         return scores
@@ -133,9 +141,8 @@ class _StepHook:
             self._has_prompt = True
             return
         scores = self._scores.popleft() if self._keeps_scores else None
-        for row, (job, token) in enumerate(zip(self._jobs, ids.reshape(-1).tolist(), strict=True)):
-            if not job.is_done:
-                job.write(NewToken(token) if scores is None else token_from(scores[row], token, job.logprobs))
+        for row, (seq, token) in enumerate(zip(self._seqs, ids.reshape(-1).tolist(), strict=True)):
+            seq.append(Token(token) if scores is None else token_from(scores[row], token, seq.logprobs))
 
     def end(self) -> None:
         pass

@@ -19,7 +19,7 @@ from sagemaker_hf_inference.engines.discovery import (
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.stock import is_stock
 from sagemaker_hf_inference.patches.engines import adapter
-from sagemaker_hf_inference.patches.engines.generators import install_generators
+from sagemaker_hf_inference.patches.engines.generate import install_generators
 
 logger = logging.getLogger(__name__)
 

@@ -22,10 +22,10 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils import ModelOutput
 
+from sagemaker_hf_inference.engines import modes
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine, evaluating
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, first_line
 from sagemaker_hf_inference.engines.substitutes import WatchedEngine, report_change, this_thread
-from sagemaker_hf_inference.patches.engines import modes
 from sagemaker_hf_inference.patches.engines.calls import CallReader, unpadded_lengths
 from sagemaker_hf_inference.patches.engines.gradients import OutputGraph
 from sagemaker_hf_inference.patches.engines.padding import UnpaddedTensor

@@ -7,13 +7,14 @@ from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import READY, block_on
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import Token
 from sagemaker_hf_inference.engines.base import TOKENS
 from sagemaker_hf_inference.engines.lookups import check_ids
-from sagemaker_hf_inference.generation.generators.base import NewToken, token_from
+from sagemaker_hf_inference.generation.generate import Listener, listener, setting
+from sagemaker_hf_inference.generation.generators.base import token_from
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
-from sagemaker_hf_inference.patches.engines.generate import Extras, asking, extras
+from sagemaker_hf_inference.generation.limits import compiled_context
 from sagemaker_hf_inference.patches.registry import wraps
-from sagemaker_hf_inference.tasks.generation import context_length
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +26,13 @@ _UNUSED = ("streamer", "synced_gpus", "past_key_values", "use_cache", "cache_pos
 @wraps(f"{_MIXIN}.generate", guard=True, releases=">=0.3")
 def check_generate(generate: Any, model: Any, /, input_ids: Any, *arguments: Any, **keywords: Any) -> Any:
     """Refuses prompts and options that a model on Inferentia cannot take, and reports its tokens to streams."""
-    asked = extras.get()
+    asked = listener.get()
     streamer = keywords.get("streamer")
     _check(model, input_ids, keywords, asked)
     keywords = _Reporter(asked, streamer).joined_to(keywords, sees_scores=not samples_on_device(model))
-    with asking(asked and replace(asked, on_token=None)):
+    if asked and asked.output:
+        asked.output.start(input_ids[0].tolist())
+    with setting(listener, asked and replace(asked, output=None)):
         output = generate(model, input_ids, *arguments, **keywords)
     if streamer is not None:
         streamer.end()
@@ -54,25 +57,26 @@ def samples_on_device(model: Any) -> bool:
 class _Reporter:
     """A stopping criterion that stops nothing, as that is all that the loop calls with each new token."""
 
-    def __init__(self, asked: Extras | None, streamer: Any) -> None:
-        self._asked, self._streamer = asked or Extras(), streamer
+    def __init__(self, asked: Listener | None, streamer: Any) -> None:
+        self._output, self._logprobs = (asked.output, asked.request.logprobs) if asked else (None, None)
+        self._streamer = streamer
         self._scores: Any = None
 
     def joined_to(self, keywords: dict[str, Any], *, sees_scores: bool) -> dict[str, Any]:
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
         added = {"stopping_criteria": StoppingCriteriaList([*(keywords.get("stopping_criteria") or ()), self])}
-        if sees_scores and self._asked.on_token:
+        if sees_scores and self._output:
             added["logits_processor"] = LogitsProcessorList([self._see, *(keywords.get("logits_processor") or ())])
         return keywords | added
 
     def __call__(self, ids: Any, scores: Any, **_: Any) -> bool:
         if self._streamer is not None:
             self._streamer.put(ids[:, -1])
-        if self._asked.on_token:
+        if self._output:
             block_on(READY)  # before the token, as a stream must not wait between its last one and its end
             token, seen = int(ids[0, -1]), self._scores
-            self._asked.on_token(NewToken(token) if seen is None else token_from(seen, token, self._asked.alternatives))
+            self._output.add(Token(token) if seen is None else token_from(seen, token, self._logprobs))
         return False
 
     def _see(self, ids: Any, scores: Any) -> Any:
@@ -80,8 +84,8 @@ class _Reporter:
         return scores
 
 
-def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Extras | None) -> None:
-    context_length.of_compiled(model).check(ids.shape[1])
+def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Listener | None) -> None:
+    compiled_context(model).check(ids.shape[1])
     check_ids({TOKENS: ids.numpy()}, {TOKENS: model.vocab_size})
     if (option_of(model, keywords, "num_beams") or 1) > 1:
         raise InferenceError('A model on Inferentia has no beam search. Leave out "num_beams".')
@@ -90,9 +94,9 @@ def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Extras | None)
     if option_of(model, keywords, "prompt_lookup_num_tokens"):
         raise InferenceError('A model on Inferentia does not take "prompt_lookup_num_tokens". Leave it out.')
     if asked and samples_on_device(model):
-        if asked.alternatives:
+        if asked.request.logprobs:
             _refuse_or_warn('"top_n_tokens"')
-        if asked.seed is not None and option_of(model, keywords, "do_sample"):
+        if asked.request.sampling.seed is not None and option_of(model, keywords, "do_sample"):
             _refuse_or_warn('"seed"')
 
 
@@ -106,7 +110,7 @@ def _fit_top_k(model: Any, config: Any) -> None:
 
 def _refuse_or_warn(what: str) -> None:
     """Refuse an option that the chip would ignore. A script's own call only warns, as no caller could change it."""
-    if extras.get() is None:
+    if listener.get() is None:
         _warn(what)
         return
     raise InferenceError(

@@ -4,8 +4,8 @@ import re
 import sys
 from typing import Any
 
+from sagemaker_hf_inference.generation.limits import DEFAULT_NEW_TOKENS
 from sagemaker_hf_inference.patches.registry import Scope, edits, wraps
-from sagemaker_hf_inference.tasks.generation.context_length import DEFAULT_NEW_TOKENS
 
 _PIPELINES = "transformers.pipelines"
 _HAS_DEFAULT_LENGTH = ">=4.28"  # earlier releases also refuse both lengths at once

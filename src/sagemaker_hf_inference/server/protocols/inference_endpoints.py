@@ -19,7 +19,7 @@ from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
-from sagemaker_hf_inference.server.protocols import chat, tgi
+from sagemaker_hf_inference.server.protocols import openai, tgi
 from sagemaker_hf_inference.server.routes import Route
 
 Fields = dict[str, Any]
@@ -68,8 +68,8 @@ async def infer(call: Call) -> Any:
     if form.stream:
         return await tgi.stream_tokens(call, request.body)
     if form.is_for_tgi:
-        return await reply_from(await call.invoke_all([request.body]), _write, form)
-    answer = await call.while_connected(chat.invoke(call.model, request, call.deployment.version))
+        return await reply_from(await tgi.generate_whole(call, request.body), _write, form)
+    answer = await call.while_connected(openai.invoke(call.model, request, call.deployment.version))
     if isinstance(answer, Response):
         require_answer(answer)
         is_json = answer.status == 200 and answer.headers["content-type"] == media_types.JSON

@@ -3,21 +3,8 @@
 import json
 from typing import Any
 
-from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
-
-
-def task_of(description: Description | None) -> str | None:
-    return description.task if description else None
-
-
-def require_writer(description: Description | None) -> None:
-    """Refuse a call for text if the task is known to write none. The model would refuse some detail of it instead."""
-    if description and description.uses_defaults("preprocess", "predict") and description.facts.writes_text is False:
-        task = description.task
-        raise InferenceError(f"This route needs a model that writes text, and the task is {task}. Use /invocations.")
 
 
 def invocation(inputs: Any, parameters: dict[str, Any]) -> bytes:

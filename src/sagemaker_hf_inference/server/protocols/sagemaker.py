@@ -12,7 +12,7 @@ from sagemaker_hf_inference.core.schemas import FLAG, INTEGER, Schema, array, ei
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.protocols import about, chat
+from sagemaker_hf_inference.server.protocols import about, openai
 from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route
 
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
@@ -25,8 +25,8 @@ def _describe_invocations(model: Description, schemas: Mapping[Any, Schema]) -> 
     hooks = ", ".join(dict.fromkeys(hook for hook in model.steps.values() if hook != "default"))
     parameters = {"type": "object", "properties": model.facts.parameters or {}}
     takes_chats = model.takes_chat_calls and model.facts.has_chat_template
-    bodies = _bodies(model, parameters, [schemas[chat.ChatBody]] if takes_chats else [])
-    answers = _answers(model, [schemas[chat.ChatAnswer]] if takes_chats else [])
+    bodies = _bodies(model, parameters, [schemas[openai.ChatBody]] if takes_chats else [])
+    answers = _answers(model, [schemas[openai.Completion]] if takes_chats else [])
     in_query = {"name": "parameters", "in": "query", "description": "If the body is a file", "schema": parameters}
     return {
         "summary": (model.task or "The script's own task") + (f", with {hooks}" if hooks else ""),
@@ -74,7 +74,7 @@ async def _pass_on(call: Call, model: ServedModel, *, with_query: bool = True) -
     request = call.request(await call.body())
     request.query = request.query if with_query else ""
     call.release_body()
-    return await call.while_connected(chat.invoke(model, request))
+    return await call.while_connected(openai.invoke(model, request))
 
 
 invoke = Route("POST", f"{MODEL_PREFIX}/invoke", None)(invocations.handler)

@@ -1,18 +1,18 @@
 """The routes of Text Generation Inference, whose defaults differ from a pipeline's: greedy, and only the new text."""
 
-import json
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import read_object
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import GenerationRequest, pack
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
-from sagemaker_hf_inference.server.protocols.fields import refuse_unknown
-from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of, require_writer, task_of
+from sagemaker_hf_inference.core.validation import convert
+from sagemaker_hf_inference.server.calls import Body, Call, offload, reply_from, require_answer
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 from sagemaker_hf_inference.workers.worker import LiveStream
 
@@ -20,8 +20,8 @@ _NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typic
 _TASKS = ("text-generation", "text2text-generation")
 
 
-def generates(description: Description | None) -> bool:
-    return task_of(description) in _TASKS
+def generates(description: Description) -> bool:
+    return description.task in _TASKS
 
 
 class TgiError(ErrorBody):
@@ -34,9 +34,11 @@ class TgiError(ErrorBody):
         return cls(error.message, kind)
 
 
-class GenerateBody(msgspec.Struct):
+class GenerateBody(Body):
     inputs: str
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] = {}  # noqa: RUF012
+    stream: bool = False
+    model: Any = None  # which clients repeat here
 
 
 class Generation(msgspec.Struct):
@@ -45,7 +47,7 @@ class Generation(msgspec.Struct):
 
 @Route("POST", "/generate", "Write the new text", GenerateBody, Generation, TgiError, per_model=True, suits=generates)
 async def generate(call: Call) -> Response:
-    return await reply_from(await call.invoke_all([await _read(call, stream=False)]), generation_in)
+    return await reply_from(await generate_whole(call, await _read(call, stream=False)), generation_in)
 
 
 @Route(
@@ -59,43 +61,49 @@ async def generate_stream(call: Call) -> LiveStream:
 async def _read(call: Call, *, stream: bool) -> bytes:
     body = await call.body()
     call.choose(suits=generates)
-    require_writer(call.description)
-    return await offload(len(body), read_call, body, stream, call.description, call.settings)
+    return await offload(len(body), _read_call, body, stream, call.description, call.settings)
 
 
-def read_call(body: bytes, stream: bool, description: Description | None, settings: Settings) -> bytes:
-    call = read_object(body, settings)
-    refuse_unknown(call, ["inputs", "parameters", "stream", "model", *_options_of(description)])
-    if call.get("stream") and not stream:
+def _read_call(body: bytes, stream: bool, description: Description, settings: Settings) -> bytes:
+    fields = read_object(body, settings)
+    loose = _loose(fields, description)
+    asked = convert({name: value for name, value in fields.items() if name not in loose}, GenerateBody)
+    if asked.stream and not stream:
         raise InferenceError('This route answers all at once. Leave out "stream", or use /generate_stream.')
-    return translated(call, stream, description, settings)
+    return translated(fields, stream, description, settings)
 
 
-def _options_of(description: Description | None) -> dict[str, Any]:
-    return (description and description.facts.parameters) or {}
+def _loose(fields: dict[str, Any], description: Description) -> dict[str, Any]:
+    """The task's parameters that stand beside "inputs"."""
+    return {name: value for name, value in fields.items() if name in (description.facts.parameters or {})}
 
 
-def translated(call: dict[str, Any], stream: bool, description: Description | None, settings: Settings) -> bytes:
-    """The body for /invocations."""
-    if not isinstance(call.get("inputs"), str) or not isinstance(call.get("parameters"), dict | None):
-        raise InferenceError('Send {"inputs": "a text", "parameters": {...}}.')
-    loose = {name: value for name, value in call.items() if name in _options_of(description)}
-    given = {name: value for name, value in (loose | (call.get("parameters") or {})).items() if value is not None}
-    samples = any(given[name] not in neutral for name, neutral in _NEUTRAL_SAMPLING.items() if name in given)
-    parameters = given | {"do_sample": True} if samples else given
+def translated(fields: dict[str, Any], stream: bool, description: Description, settings: Settings) -> bytes:
+    """The packed `GenerationRequest` for a body that has been checked."""
+    given = _loose(fields, description) | (fields.get("parameters") or {})
+    given = {name: value for name, value in given.items() if value is not None}
+    if any(given[name] not in neutral for name, neutral in _NEUTRAL_SAMPLING.items() if name in given):
+        given["do_sample"] = True
     defaults: dict[str, Any] = {"do_sample": False, "num_beams": 1}
-    if task_of(description) == "text-generation":
+    if description.task == "text-generation":
         defaults["return_full_text"] = False
-    elif parameters.get("return_full_text") is False:  # which is all that an encoder-decoder gives
-        del parameters["return_full_text"]
-    if parameters.get("do_sample"):  # where a pipeline has 0.7 and 50
+    elif given.get("return_full_text") is False:  # which is all that an encoder-decoder gives
+        del given["return_full_text"]
+    if given.get("do_sample"):  # where a pipeline has 0.7 and 50
         defaults |= {"temperature": 1.0, "top_k": 0}
-    defaults = {name: value for name, value in defaults.items() if name not in (settings.parameters or {})}
-    return body_with(json.dumps(call["inputs"]), members_of(defaults | parameters), stream=stream)
+    parameters = {name: value for name, value in defaults.items() if name not in (settings.parameters or {})} | given
+    request = GenerationRequest(prompt=fields["inputs"], stream=stream)
+    if description.takes_requests:
+        return pack(request.with_parameters(parameters))
+    return pack(replace(request, pipeline_options=parameters))  # a hook gets them under the caller's own names
 
 
-async def stream_tokens(call: Call, body: bytes) -> LiveStream:
-    answer = await call.invoke(msgspec.structs.replace(call.json_request(body), wants_tokens=True))
+async def generate_whole(call: Call, request: bytes) -> list[Response]:
+    return await call.invoke_all([request], replace(call.json_request(), is_generation=True))
+
+
+async def stream_tokens(call: Call, request: bytes) -> LiveStream:
+    answer = await call.invoke(replace(call.json_request(request), is_generation=True))
     if isinstance(answer, Response):
         require_answer(answer)
         raise InferenceError("The script answered all at once. Use /generate, or have it return an iterator.")

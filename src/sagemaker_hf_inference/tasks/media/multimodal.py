@@ -19,6 +19,7 @@ from sagemaker_hf_inference.core.schemas import (
     record,
 )
 from sagemaker_hf_inference.engines.checking.samples import token_limit
+from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, Call, Prediction, each_input, is_chat
 from sagemaker_hf_inference.tasks.generate_parameters import (
     CHAT_TEMPLATE,
@@ -26,7 +27,6 @@ from sagemaker_hf_inference.tasks.generate_parameters import (
     GENERATE,
     GENERATE_TEXT,
 )
-from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask, is_file
 from sagemaker_hf_inference.tasks.media.vision import PROCESS_IMAGES
 from sagemaker_hf_inference.tasks.parameters import (

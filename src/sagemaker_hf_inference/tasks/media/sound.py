@@ -26,16 +26,11 @@ from sagemaker_hf_inference.core.schemas import (
 )
 from sagemaker_hf_inference.engines.backends.neuron import compiled_samples
 from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.generation.limits import check_token_ids
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
 from sagemaker_hf_inference.tasks.batched import Item
-from sagemaker_hf_inference.tasks.generate_parameters import (
-    GENERATE,
-    TOKEN_IDS_LOOKED_UP,
-    check_token_ids,
-    is_temperature,
-)
-from sagemaker_hf_inference.tasks.generation.checks import spend_generation
-from sagemaker_hf_inference.tasks.generation.overlap import GeneratingTask
+from sagemaker_hf_inference.tasks.generate_parameters import GENERATE, is_temperature
+from sagemaker_hf_inference.tasks.generation import GeneratingTask, spend_generation
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.media.batched import CANDIDATES, ZERO_SHOT, BatchedMedia, ZeroShotMedia
@@ -95,8 +90,7 @@ class SpeechRecognition(GeneratingTask, AudioTask):
     def _check_for_whisper(self, options: dict[str, Any]) -> None:
         """Check the parameters that Whisper's own `generate` uses before it calls the guarded one."""
         model = self.model.model
-        for name in TOKEN_IDS_LOOKED_UP:
-            check_token_ids(name, options.get(name), model.config)
+        check_token_ids(options, model.config)
         if self._is_english_only and str(options.get("language") or "en").lower() not in _ENGLISH:
             raise InferenceError('This model knows only English. Leave out "language", or serve a multilingual one.')
         if self._is_english_only and options.get("task") == "translate":

@@ -3,10 +3,10 @@
 from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.schemas import CHAT, INTEGER, NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
+from sagemaker_hf_inference.generation import limits
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, count_characters, each_input, is_chat
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE
-from sagemaker_hf_inference.tasks.generation import context_length
-from sagemaker_hf_inference.tasks.generation.checks import check_chat, spend_generation
+from sagemaker_hf_inference.tasks.generation import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.parameters import (
     FRACTION,
     NAME,
@@ -31,8 +31,8 @@ class TextToAudio(Task):
         if not texts:
             raise self.wrong_input(call.inputs)
         # Many of these models have no `generate` to guard and no limit of their own, and attend over the whole text.
-        limit = self.settings.max_sequence_length or context_length.WITHOUT_OWN_LIMIT
-        context = context_length.Context(limit, is_hard=False)
+        limit = self.settings.max_sequence_length or limits.WITHOUT_OWN_LIMIT
+        context = limits.Context(limit, is_hard=False)
         for text in texts:
             if is_chat(text) and getattr(getattr(self.model, "processor", None), "chat_template", None):
                 check_chat(text)

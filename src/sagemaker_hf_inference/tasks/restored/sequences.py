@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import Pipeline
 
-from sagemaker_hf_inference.tasks.generation.context_length import DEFAULT_NEW_TOKENS
-from sagemaker_hf_inference.tasks.generation.languages import translations_of
+from sagemaker_hf_inference.generation.limits import DEFAULT_NEW_TOKENS
+from sagemaker_hf_inference.tasks.text_generation import translations_of
 
 _PREPROCESS = ("truncation", "src_lang", "tgt_lang")
 _POSTPROCESS = ("return_tensors", "clean_up_tokenization_spaces")

@@ -14,9 +14,9 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays
 from sagemaker_hf_inference.engines.checking.samples import as_row, text_rows, token_limit
 from sagemaker_hf_inference.engines.lookups import position_table, table_sizes
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATION, Call, count_characters, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
-from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.parameters import SIDE, Struct, fields_of, struct
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_ids, tensors_of

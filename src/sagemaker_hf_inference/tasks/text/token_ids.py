@@ -9,9 +9,9 @@ from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
 from sagemaker_hf_inference.engines.checking.probing import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.base import Call, each_input
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
-from sagemaker_hf_inference.tasks.generation.context_length import WITHOUT_OWN_LIMIT
 
 _MAX_TOKEN_ID = 2**31
 

@@ -1,10 +1,15 @@
-"""The tasks that write text from text."""
+"""The four tasks that generate text from text."""
 
+import logging
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
+from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Stop
+from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.schemas import CHAT, STORY, TEXT, TEXTS, TaskSchema, either, generated, one_or_many
+from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.tasks.base import Call
 from sagemaker_hf_inference.tasks.generate_parameters import (
     BEYOND_GENERATE,
     CHAT_TEMPLATE,
@@ -12,7 +17,7 @@ from sagemaker_hf_inference.tasks.generate_parameters import (
     GENERATE,
     GENERATE_TEXT,
 )
-from sagemaker_hf_inference.tasks.generation.base import Generation
+from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.parameters import (
     NAME,
     PADDING,
@@ -26,7 +31,45 @@ from sagemaker_hf_inference.tasks.parameters import (
 )
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
+logger = logging.getLogger(__name__)
+
 _PROMPTS = one_or_many(either(TEXT, CHAT))
+
+
+class Translation(Generation):
+    """T5 knows the languages by a prefix alone, and without one repeats its input."""
+
+    def prepare(self, options: EngineOptions) -> None:
+        # Only a warning: a fine-tuned model may do without a prefix, or get it from its callers.
+        if (known := self._tasks_by_prefix()) and self.model.task not in known:
+            logger.warning(
+                "The model has a prefix for %s, and none for %s. Begin each text with the one that it was trained on",
+                ", ".join(known),
+                self.model.task,
+            )
+        super().prepare(options)
+
+    def estimate(self, call: Call, budget: Budget) -> None:
+        super().estimate(call, budget)
+        if (task := self.model.task) not in (known := self._tasks_by_prefix()):
+            return
+        served = dict(zip(("src_lang", "tgt_lang"), task.split("_")[1::2], strict=False))
+        if wrong := [name for name, language in served.items() if call.parameters.get(name) not in (None, language)]:
+            raise InferenceError(
+                f'The model is served for {task}, which "{wrong[0]}" cannot change. Leave it out; '
+                f"HF_TASK chooses among {', '.join(known)}."
+            )
+
+    def _tasks_by_prefix(self) -> list[str]:
+        """The translation tasks that the model tells apart by a prefix; none if its tokenizer takes languages."""
+        takes_languages = hasattr(self.model.tokenizer, "_build_translation_inputs")
+        return translations_of(self.model.model.config) if self.is_stock and not takes_languages else []
+
+
+def translations_of(config: Any) -> list[str]:
+    """The translation tasks that a model has settings for."""
+    return [task for task in getattr(config, "task_specific_params", None) or () if task.startswith("translation")]
+
 
 TEXT_GENERATION = TaskSpec(
     "text-generation",
@@ -78,6 +121,7 @@ SUMMARIZATION = replace(
 TRANSLATION = replace(
     SUMMARIZATION,
     name="translation",
+    task_class=Translation,
     schema=TaskSchema(TEXTS, generated("translation_text"), "The ferry is late."),
     parameters=struct(TEXT_TO_TEXT.parameters, src_lang=NAME, tgt_lang=NAME),
     pipeline="Translation",

@@ -1,4 +1,4 @@
-"""Hold an answer to a JSON schema or a regular expression, by masking the tokens that would break it."""
+"""Our own logits processors, for the generators on torch: a JSON schema or a regex, and OpenAI's penalties."""
 
 import json
 from collections.abc import Sequence
@@ -7,9 +7,30 @@ from typing import Any
 import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import Grammar
 
 # With free white space, a small model writes it until the length is used up.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}
+
+
+def is_self_contained(processor: Any) -> bool:
+    """Whether a processor or a stopping criterion calls neither a script nor a model, and so may run at any time."""
+    is_trusted = type(processor).__module__.startswith(("transformers.", "sagemaker_hf_inference."))
+    return is_trusted and not any(hasattr(processor, name) for name in ("model", "_prefix_allowed_tokens_fn"))
+
+
+class Penalties:
+    """Lowers the logit of each token that the answer has so far: once for being there, and once for each time."""
+
+    def __init__(self, presence: float, frequency: float) -> None:
+        self.presence, self.frequency = presence, frequency
+        self._start: int | None = None
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self._start = input_ids.shape[1] if self._start is None else self._start
+        new = input_ids[:, self._start :]
+        counts = scores.new_zeros(scores.shape).scatter_add_(1, new, scores.new_ones(new.shape))
+        return scores - self.frequency * counts - self.presence * (counts > 0)
 
 
 class Grammars:
@@ -26,30 +47,30 @@ class Grammars:
         except (ValueError, TypeError):
             raise InferenceError("This model's tokenizer cannot be held to a grammar or a JSON schema.") from None
 
-    def constraint(self, grammar: dict[str, Any]) -> "Constraint":
+    def constraint(self, grammar: Grammar) -> "Constraint":
         from llguidance import LLMatcher
 
-        value = grammar["value"]
+        value: Any = grammar.value
         try:
-            if grammar["type"] == "regex":
+            if grammar.type == "regex":
                 source = LLMatcher.grammar_from_regex(value)
             else:
                 schema = json.loads(value) if isinstance(value, str) else value
-                is_wrapped = grammar["type"] == "json_schema" and isinstance(schema, dict) and "schema" in schema
+                is_wrapped = grammar.type == "json_schema" and isinstance(schema, dict) and "schema" in schema
                 schema = schema["schema"] if is_wrapped else schema
                 source = LLMatcher.grammar_from_json_schema(schema, None, _JSON_STYLE)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(str(error)) from None
         if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
             raise _refusal(matcher.get_error())
-        return Constraint(matcher)
+        return Constraint(grammar, matcher)
 
 
 class Constraint:
-    """A logits processor for one sequence."""
+    """Masks the tokens that would break a grammar, for one sequence."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, grammar: Grammar, matcher: Any) -> None:
+        self.grammar, self._matcher = grammar, matcher
         self._has_begun = False
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:

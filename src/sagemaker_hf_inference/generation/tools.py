@@ -1,0 +1,103 @@
+"""Which tools a chat may call, and the JSON schema that forces it to call them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import GenerationRequest, Grammar, ToolCall, ToolChoice
+
+
+@dataclass
+class Tools:
+    listed: list[dict[str, Any]]  # as the caller wrote them, since a template prints them
+    allowed: dict[str, dict[str, Any]]  # the functions that may be called, by name
+    is_required: bool
+    allows_several: bool
+    order: tuple[str, ...] = ()  # the functions that must be called, one after another
+
+    @staticmethod
+    def chosen(listed: list[dict[str, Any]], choice: Any, *, allows_several: bool) -> "Tools | None":
+        """The tools for OpenAI's "tools" and "tool_choice"."""
+        if not all(map(_is_function, listed)):
+            raise InferenceError(
+                'Each of the "tools" must be {"type": "function", "function": {"name", "parameters"}}.'
+            )
+        functions = {tool["function"]["name"]: tool["function"] for tool in listed}
+        tools = Tools(listed, functions, choice != "auto", allows_several)
+        match choice:
+            case "none" | "auto":
+                return tools if listed and choice == "auto" else None
+            case "required" if listed:
+                return tools
+            case {"function": {"name": str(name)}} if name in functions:
+                return tools._forcing(name)
+        raise InferenceError('"tool_choice" must be none, auto or required, or name one of the functions in "tools".')
+
+    def added_to(self, request: GenerationRequest) -> GenerationRequest:
+        """The request with these tools. A grammar of its own then holds for an answer that is no call."""
+        grammar = request.sampling.grammar
+        if self.is_required or grammar:
+            grammar = Grammar("json", self._schema([grammar.value] if grammar and not self.is_required else []))
+        choice = ToolChoice(list(self.allowed), self.allows_several)
+        return replace(
+            request, tools=self.listed, tool_choice=choice, sampling=replace(request.sampling, grammar=grammar)
+        )
+
+    def to_repeat(self, calls: list[ToolCall]) -> "Tools | None":
+        """What forces the same calls again, if the model wrote them under no schema and one of them is strict."""
+        is_strict = any(self.allowed[call.name].get("strict") for call in calls)
+        return self._forcing(*(call.name for call in calls)) if is_strict and not self.is_required else None
+
+    def _forcing(self, *names: str) -> "Tools":
+        allowed = {name: self.allowed[name] for name in names}
+        return Tools(self.listed, allowed, is_required=True, allows_several=len(names) > 1, order=names)
+
+    def _schema(self, others: list[Any]) -> dict[str, Any]:
+        parts = [*(_arguments_of(function) for function in self.allowed.values()), *others]
+        places = [f"#/$defs/part{index}" for index in range(len(parts))]
+        calls = [
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, "arguments": {"$ref": place}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+            for name, place in zip(self.allowed, places, strict=False)
+        ]
+        definitions = {place.rpartition("/")[2]: _moved(part, place) for part, place in zip(parts, places, strict=True)}
+        if len(self.order) > 1:
+            listed = [calls[list(self.allowed).index(name)] for name in self.order]
+            return {
+                "type": "array",
+                "prefixItems": listed,
+                "items": False,
+                "minItems": len(listed),
+                "$defs": definitions,
+            }
+        return {"anyOf": [*calls, *({"$ref": place} for place in places[len(calls) :])], "$defs": definitions}
+
+
+def _is_function(tool: Any) -> bool:
+    match tool:
+        case {"function": {"name": str()} as function}:
+            return isinstance(function.get("parameters"), dict | None)
+    return False
+
+
+def _arguments_of(function: dict[str, Any]) -> dict[str, Any]:
+    """A function's schema. Unless that says otherwise, it takes no argument that it does not name."""
+    schema = function.get("parameters") or {"properties": {}}
+    return {"type": "object"} | ({"additionalProperties": False} if "properties" in schema else {}) | schema
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """A schema whose references to its own parts still hold once it stands at `place` in another."""
+    if isinstance(schema, list):
+        return [_moved(part, place) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {name: _moved(part, place) for name, part in schema.items()}
+    is_own = isinstance(target := schema.get("$ref"), str) and target.startswith("#")
+    return moved | ({"$ref": place + schema["$ref"][1:]} if is_own else {})

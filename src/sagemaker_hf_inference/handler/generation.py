@@ -1,0 +1,187 @@
+"""A typed request to generate, where hooks stand in its way: they get plain values, and their answer becomes deltas."""
+
+import json
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.codecs.events import TokenStream
+from sagemaker_hf_inference.core.coroutines import READY, Future
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import (
+    Delta,
+    Finish,
+    FinishReason,
+    GenerationRequest,
+    Token,
+    unpack,
+    write_delta,
+)
+from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Description, value_in
+from sagemaker_hf_inference.generation.output import TextParser
+from sagemaker_hf_inference.handler.hooks import Hooks
+from sagemaker_hf_inference.handler.request import Body, RequestState
+from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
+from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.generation import Generation
+from sagemaker_hf_inference.tasks.spec import spec_named
+
+_TASKS_WITH_PICTURES = ("image-text-to-text", "any-to-any")
+
+
+def accept(state: RequestState, description: Description, hooks: Hooks, task: Task) -> None:
+    """Unpack a request. If it cannot reach the task as it is, its body becomes the one that hooks are written for."""
+    state.generation = unpack(state.request.body)
+    _require_support(state.generation, description, hooks, task)
+    if not description.takes_requests:
+        state.request.body = _plain_body(state.generation, description)
+
+
+def _require_support(request: GenerationRequest, description: Description, hooks: Hooks, task: Task) -> None:
+    """Refuse what only our own prediction would honour, by the names that OpenAI has for it."""
+    spec = spec_named(task.name)
+    if spec and not spec.writes_text and not (hooks.preprocess or hooks.own_prediction):
+        raise InferenceError(
+            f"This route needs a model that writes text, and the task is {task.name}. Use /invocations."
+        )
+    if not request.wants_deltas:
+        return
+    sampling = request.sampling
+    has_pictures = isinstance(request.prompt, list) and isinstance(request.prompt[0]["content"], list)
+    if has_pictures and task.name not in _TASKS_WITH_PICTURES:
+        raise InferenceError("This model reads only text. Leave out the pictures, or serve one for image-text-to-text.")
+    if task.name in _TASKS_WITH_PICTURES and sampling.seed is not None and sampling.do_sample is not False:
+        raise InferenceError('A model that reads pictures takes no "seed". Leave it out, or set "temperature" to 0.')
+    asked = {
+        "tools": request.tool_choice,
+        "response_format": sampling.grammar,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": sampling.sequence_bias,
+        "logprobs": request.logprobs is not None,
+    }
+    if not (name := next((name for name, value in asked.items() if value), None)):
+        return
+    if hooks.own_prediction or not (isinstance(task, Generation) and task.takes_requests):
+        raise InferenceError(f'"{name}" needs the default prediction on a stock PyTorch pipeline. Leave it out.')
+    if asked["logprobs"] and samples_on_device(task.model.model):
+        raise InferenceError('The chip draws this model\'s tokens, and gives no scores. Leave out "logprobs".')
+    if asked["logprobs"] and not description.streams:
+        raise InferenceError(
+            '"logprobs" needs a postprocess_fn that passes tokens on, and says so by CHAT_HOOKS = True.'
+        )
+
+
+def _plain_body(request: GenerationRequest, description: Description) -> bytes:
+    parameters, stream = request.parameters(), request.stream
+    if request.wants_deltas:
+        stream = description.streams  # other hooks expect a whole prediction
+        if description.task in _TASKS_WITH_PICTURES:  # whose stop texts are cut off only afterwards
+            parameters = {"generate_kwargs": {k: v for k, v in parameters.items() if k not in ("stop", "seed")}}
+        elif description.task == "text-generation" and not stream:
+            parameters["return_full_text"] = False
+    optional = {"parameters": parameters, "stream": stream}
+    return json.dumps({"inputs": request.prompt} | {name: value for name, value in optional.items() if value}).encode()
+
+
+def without_parameters(request: GenerationRequest, hooks: Hooks) -> GenerationRequest:
+    """What a task still needs of a request whose prompt and parameters it gets through the hooks."""
+    if hooks.postprocess:  # which gets the usual events, and whose own are then parsed
+        return GenerationRequest(fills_context=request.fills_context)
+    return GenerationRequest(
+        logprobs=request.logprobs,
+        wants_deltas=request.wants_deltas,
+        include_stop=request.include_stop,
+        tool_choice=request.tool_choice,
+        fills_context=request.fills_context,
+    )
+
+
+class _EventToken(msgspec.Struct):
+    text: str
+    id: int = 0
+    logprob: float | None = 0
+    special: bool = False
+
+
+class _Details(msgspec.Struct):
+    finish_reason: FinishReason = "stop_sequence"
+
+
+class _Event(msgspec.Struct):
+    token: _EventToken
+    top_tokens: list[Token] = []
+    details: _Details | None = None
+
+
+def filtered(body: Body, source: TokenStream, state: RequestState) -> TokenStream:
+    """The stream that a postprocess_fn has made of `source`. Nothing that the hook took out gets by."""
+    assert state.generation
+    parts = iter([body.decode(errors="replace")]) if isinstance(body, bytes) else body
+    return TokenStream(_deltas_in(parts, source, state), as_deltas=state.generation.wants_deltas)
+
+
+def _deltas_in(parts: Iterator[Any], source: TokenStream, state: RequestState) -> Generator[Delta | Future, None, None]:
+    assert state.generation
+    parser, last = TextParser(state.generation), None
+    try:
+        for event in map(_read_event, parts):
+            if last:  # the hook had held text back
+                last.token.text += event.token.text
+            elif event.details:
+                last = event
+            else:
+                yield parser.parse(_delta_of(event))
+    finally:
+        getattr(parts, "close", lambda: None)()
+        source.close()
+    reason = last.details.finish_reason if last and last.details else source.finish and source.finish.reason
+    usage = state.usage.generation
+    delta = _delta_of(last or _Event(_EventToken("", special=True)))
+    yield parser.parse(replace(delta, finish=Finish(reason or "stop_sequence", usage.prompt_tokens, usage.new_tokens)))
+
+
+def _read_event(part: Any) -> _Event:
+    try:
+        return _Event(_EventToken(part)) if isinstance(part, str) else msgspec.convert(part, _Event)
+    except msgspec.ValidationError as error:
+        raise InferenceError(f"postprocess_fn must yield a stream's events, or texts: {error}.", 500) from None
+
+
+def _delta_of(event: _Event) -> Delta:
+    about, text = event.token, _encodable(event.token.text)
+    return Delta(text, [Token(about.id, about.logprob, event.top_tokens, text, about.special)])
+
+
+def as_one_delta(
+    body: Body, encode: Callable[[Any], bytes], state: RequestState
+) -> Generator[bytes | Future, None, None]:
+    """The text in an answer that a hook or another kind of pipeline has written, once all of that is there."""
+    assert state.generation
+    whole, usage = bytearray(), state.usage.generation
+    try:
+        for chunk in [body] if isinstance(body, bytes) else body:
+            whole += b"" if isinstance(chunk, Future) else encode(chunk)
+            Limit.ANSWER_BYTES.check(len(whole), state.settings)
+            yield chunk if isinstance(chunk, Future) else READY
+    finally:
+        getattr(body, "close", lambda: None)()
+    is_cut = usage.new_tokens == state.generation.sampling.max_new_tokens
+    finish = Finish("length" if is_cut else "eos_token", usage.prompt_tokens, usage.new_tokens)
+    yield write_delta(TextParser(state.generation).parse(Delta(_text_in(value_in(bytes(whole))), finish=finish)))
+
+
+def _text_in(prediction: Any) -> str:
+    while not isinstance(prediction, str):
+        keys = [key for key in prediction if key.endswith(("_text", "content"))] if isinstance(prediction, dict) else []
+        if not (keys or (isinstance(prediction, list) and prediction)):
+            raise InferenceError("This model does not write text. Serve a text-generation model for this route.")
+        prediction = prediction[keys[-1] if keys else -1]
+    return _encodable(prediction)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
