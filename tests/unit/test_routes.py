@@ -16,7 +16,7 @@ TOY = """
 import msgspec
 
 from sagemaker_hf_inference.server.calls import Body, reply_from
-from sagemaker_hf_inference.server.protocols.invocations import invocation, listed
+from sagemaker_hf_inference.server.calls import invocation, listed
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 class Words(Body):

@@ -6,6 +6,7 @@ A protocol turns a call into the requests that /invocations would get, so all sh
 import asyncio
 import functools
 import gc
+import json
 import signal
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -31,9 +32,8 @@ from sagemaker_hf_inference.core.messages import Description, Request, Response,
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.http.uploads import Uploads
-from sagemaker_hf_inference.server.models.deployment import Deployment
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel
 from sagemaker_hf_inference.workers.worker import Answer, LiveStream
 
 T = TypeVar("T")
@@ -185,6 +185,38 @@ class Call:
             return responses
 
         return await self.while_connected(gather())
+
+
+def invocation(inputs: Any, parameters: dict[str, Any]) -> bytes:
+    """A body for /invocations."""
+    return body_with(json.dumps(inputs), members_of(parameters))
+
+
+def members_of(fields: dict[str, Any]) -> str:
+    """An object's JSON without its braces, to be written once and put into many bodies."""
+    return json.dumps(fields)[1:-1]
+
+
+def body_with(inputs: str, *parameters: str) -> bytes:
+    """Like `invocation`, from the JSON of the inputs and the `members_of` the parameters."""
+    members = ", ".join(filter(None, parameters))
+    return (f'{{"inputs": {inputs}, "parameters": {{{members}}}}}' if members else f'{{"inputs": {inputs}}}').encode()
+
+
+def check_fan_out(count: int, shared: str, settings: Settings) -> None:
+    """Refuse a call that would become too many requests, or too large ones, as each repeats what is `shared`."""
+    Limit.INPUTS.check(count, settings)
+    Limit.BODY_BYTES.check(count * len(shared), settings)
+
+
+def listed(inputs: str | list[str], settings: Settings) -> list[str]:
+    texts = [inputs] if isinstance(inputs, str) else inputs
+    Limit.INPUTS.check(len(texts), settings)
+    return texts
+
+
+def without_nulls(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 async def reply_from(responses: Sequence[Response], write: Callable[..., Any], *arguments: Any) -> Response:

@@ -23,8 +23,9 @@ from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.http.connection import LimitedConnection
 from sagemaker_hf_inference.server.http.uploads import Uploads
-from sagemaker_hf_inference.server.models.deployment import Version, in_thread
+from sagemaker_hf_inference.server.models.deployer import in_thread
 from sagemaker_hf_inference.server.models.registry import Registry, open_registry
+from sagemaker_hf_inference.server.models.served_model import Version
 from sagemaker_hf_inference.server.models.specs import ModelSpec
 from sagemaker_hf_inference.server.routes import Api
 from sagemaker_hf_inference.server.telemetry import open_exporter

@@ -21,9 +21,8 @@ from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.http.app import create_app
-from sagemaker_hf_inference.server.models.deployment import Deployment, Version
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel, Version
 from sagemaker_hf_inference.testing.isolation import ScriptState
 from sagemaker_hf_inference.testing.pool import ThreadPool
 from sagemaker_hf_inference.testing.responses import Response, call

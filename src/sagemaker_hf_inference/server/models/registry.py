@@ -14,8 +14,8 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.models.deployment import Deployer, Deployment
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.models.deployer import Deployer
+from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel
 from sagemaker_hf_inference.server.telemetry import Metrics
 from sagemaker_hf_inference.workers.mms.pool import MmsBackend
 from sagemaker_hf_inference.workers.native import NativeBackend

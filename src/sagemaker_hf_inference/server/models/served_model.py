@@ -6,23 +6,58 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT, Settings
-from sagemaker_hf_inference.server.models.deployment import Deployment, Version
+from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.server.models.queue import Queue
 from sagemaker_hf_inference.server.telemetry import Metrics, current_trace
-from sagemaker_hf_inference.workers.pool import Listener
+from sagemaker_hf_inference.workers.pool import Listener, Pool
 from sagemaker_hf_inference.workers.worker import Answer, Entry, LostRequest, Worker
 
 _MAX_ATTEMPTS = 5  # on workers that died before they began; it bounds what no rule below foresees
 _SMALL_BYTES = 2**16
 _PASSING_SHARE = 0.25  # a larger body joins a busy worker only if it is at most this much of one that is there
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """A model's folder, its script's snapshot and its packages. Deployments that differ only in size share one."""
+
+    source: str
+    files: LocalModel
+    scratch: Path
+    code_stamps: snapshot.Stamps  # from just before the snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """One version on one pool of workers."""
+
+    version: Version
+    pool: Pool
+
+    @property
+    def settings(self) -> Settings:
+        return self.pool.assignment.settings
+
+    @property
+    def description(self) -> Description | None:
+        """What the workers have loaded. One with no workers has none."""
+        return self.pool.description
+
+    @property
+    def can_answer(self) -> bool:
+        """Whether it has workers, or is about to replace them."""
+        return self.pool.sizing.workers > 0 and not self.pool.failure
 
 
 class ServedModel(Listener):

@@ -7,7 +7,7 @@ import msgspec
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.server.calls import Call
-from sagemaker_hf_inference.server.models.deployment import in_thread
+from sagemaker_hf_inference.server.models.deployer import in_thread
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.models.specs import ModelOptions
 from sagemaker_hf_inference.server.models.store import requested_spec

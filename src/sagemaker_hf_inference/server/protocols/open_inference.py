@@ -17,8 +17,17 @@ from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import unknown_name
 from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
-from sagemaker_hf_inference.server.calls import Body, Call, json_response, offload, read_body, reply_from
-from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
+from sagemaker_hf_inference.server.calls import (
+    Body,
+    Call,
+    body_with,
+    check_fan_out,
+    json_response,
+    members_of,
+    offload,
+    read_body,
+    reply_from,
+)
 from sagemaker_hf_inference.server.routes import PlainError, Route, with_any_version
 
 _JSON_LENGTH = "inference-header-content-length"

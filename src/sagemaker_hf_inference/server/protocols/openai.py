@@ -42,8 +42,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.tools import Tools
 from sagemaker_hf_inference.server.calls import Body, Call, Reply, StreamedBody, as_reply, offload, require_answer
-from sagemaker_hf_inference.server.models.deployment import Deployment, Version
-from sagemaker_hf_inference.server.models.served_model import ServedModel
+from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel, Version
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 _COMPLETION_TOKENS = 16  # OpenAI's default

@@ -15,8 +15,7 @@ from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
-from sagemaker_hf_inference.server.calls import Body, Call, offload, reply_from
-from sagemaker_hf_inference.server.protocols.invocations import body_with, members_of
+from sagemaker_hf_inference.server.calls import Body, Call, body_with, members_of, offload, reply_from
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
 from sagemaker_hf_inference.server.routes import Route
 

@@ -11,8 +11,7 @@ import msgspec
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.calls import Call, reply_from
-from sagemaker_hf_inference.server.protocols.invocations import invocation, listed
+from sagemaker_hf_inference.server.calls import Call, invocation, listed, reply_from
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
 from sagemaker_hf_inference.server.protocols.tei import WRONG_MODEL, EmbeddingOptions, TeiError, embeds, write_vectors
 from sagemaker_hf_inference.server.routes import Route

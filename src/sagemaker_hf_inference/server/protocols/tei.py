@@ -13,9 +13,8 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit, require_width
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.calls import Body, Call, reply_from
+from sagemaker_hf_inference.server.calls import Body, Call, invocation, listed, reply_from, without_nulls
 from sagemaker_hf_inference.server.protocols import tgi
-from sagemaker_hf_inference.server.protocols.invocations import invocation, listed, without_nulls
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 WRONG_MODEL = 424

@@ -11,9 +11,8 @@ import msgspec
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.calls import Body, Call, reply_from
+from sagemaker_hf_inference.server.calls import Body, Call, body_with, check_fan_out, members_of, reply_from
 from sagemaker_hf_inference.server.protocols.about import openai_entry
-from sagemaker_hf_inference.server.protocols.invocations import body_with, check_fan_out, members_of
 from sagemaker_hf_inference.server.routes import PlainError, Route, with_any_version
 
 _Rows = Annotated[list[Any], msgspec.Meta(min_length=1, description='a list of texts, or of objects with "input_ids"')]

@@ -24,7 +24,7 @@ from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.server.calls import Body, Call, json_response, offload
-from sagemaker_hf_inference.server.models.deployment import in_thread
+from sagemaker_hf_inference.server.models.deployer import in_thread
 from sagemaker_hf_inference.server.models.registry import is_same_version
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.models.store import MAX_WORKERS, Store

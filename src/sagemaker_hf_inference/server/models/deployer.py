@@ -1,4 +1,4 @@
-"""One version of a model on one pool of workers: how it is fetched, started and stopped."""
+"""Fetch a version of a model, start a pool of workers for it, and stop that again."""
 
 import asyncio
 import logging
@@ -6,54 +6,23 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from sagemaker_hf_inference.core.hardware import Gpu
-from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import LocalModel, fetch
+from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.server.models.served_model import Deployment, Version
 from sagemaker_hf_inference.workers.link import Assignment
-from sagemaker_hf_inference.workers.pool import Backend, Pool
+from sagemaker_hf_inference.workers.pool import Backend
 from sagemaker_hf_inference.workers.sizing import Machine, require_room, roomiest_first, size, workers_that_fit
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True, eq=False)
-class Version:
-    """A model's folder, its script's snapshot and its packages. Deployments that differ only in size share one."""
-
-    source: str
-    files: LocalModel
-    scratch: Path
-    code_stamps: snapshot.Stamps  # from just before the snapshot
-
-
-@dataclass(frozen=True, eq=False)
-class Deployment:
-    version: Version
-    pool: Pool
-
-    @property
-    def settings(self) -> Settings:
-        return self.pool.assignment.settings
-
-    @property
-    def description(self) -> Description | None:
-        """What the workers have loaded. One with no workers has none."""
-        return self.pool.description
-
-    @property
-    def can_answer(self) -> bool:
-        """Whether it has workers, or is about to replace them."""
-        return self.pool.sizing.workers > 0 and not self.pool.failure
 
 
 class Deployer:
