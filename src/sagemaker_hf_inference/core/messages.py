@@ -67,9 +67,8 @@ class EngineUse(msgspec.Struct, frozen=True):
     note: str | None = None  # why that is not the engine that the model was given
 
     def __str__(self) -> str:
-        return (f"{self.name}, {self.precision}" if self.name else "no engine") + (
-            f", as {self.note}" if self.note else ""
-        )
+        engine = f"{self.name}, {self.precision}" if self.name else "no engine"
+        return f"{engine}, as {self.note}" if self.note else engine
 
 
 class Sharing(str, Enum):
@@ -183,7 +182,7 @@ def piece_size(piece: bytes) -> int:
     return _PIECE_OVERHEAD + len(piece)
 
 
-# What a worker says about one request. The last word on each is an `Answered` or an `Ended`.
+# What a worker says about one request. The last event for each is an `Answered` or an `Ended`.
 
 
 class Answered(msgspec.Struct, tag=True):

@@ -1,8 +1,8 @@
-"""Which of a worker's requests goes next. It is plain synchronous code: requests in, a turn's events out.
+"""Which of a worker's requests goes next. It is plain synchronous code: requests in, one time slice's events out.
 
-Small requests are answered together, as one job. A large one is a job of its own, and a stream likewise. Jobs take
-turns of about one sub-batch, and the small one gets every other turn. Quick pieces of several streams count as one.
-Jobs and streams that wait for a generator share one turn, in which it takes a step for all of them.
+Small requests are answered together, as one job. Each large request and each stream is a job of its own. The small job
+gets every other time slice, and the rest share the others round robin. Quick pieces of several streams fit in one.
+All that wait for a generator share one slice too, in which it takes a step for all of them.
 While a GPU runs the small job's batch, the next small job is opened and tokenized.
 """
 
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
 from sagemaker_hf_inference.core.errors import InferenceError
@@ -31,7 +32,7 @@ from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT
 from sagemaker_hf_inference.handler.request import RequestState, Stream
 from sagemaker_hf_inference.handler.service import Answering, HandlerService
 
-TURN_SECONDS = 0.05  # a turn ends at the first pause after this
+_SLICE_SECONDS = 0.05  # a time slice ends at the first yield after this
 _MAX_SMALL_COST = 2  # calls of the model
 # Shares of what one request may cost. Each is within the limits, but many heavy ones would not fit in memory.
 _MAX_SHARE_TOGETHER, _MAX_SHARE_OF_LARGE = 0.25, 1
@@ -44,8 +45,8 @@ class Job:
     numbers: dict[RequestState, int]  # of those that are still to be answered
     work: Answering
     cost: float = 0
-    seconds: float = 0  # that each has had: its share of the job's turns
-    future: Future | None = None  # the latest, once it has waited for a generator
+    seconds: float = 0  # of the worker's time that each request has had
+    future: Future | None = None  # set once it has waited for a generator; READY if it need not wait now
     in_flight: Future | None = None  # while its last batch is on a device
 
 
@@ -55,19 +56,18 @@ class StreamJob:
     stream: Stream
     collected: bytearray | None  # for a request that wants its answer whole
     seconds: float
-    credit: int = STREAM_BUFFER_BYTES
-    future: Future | None = None
+    future: Future | None
+    credit: int = STREAM_BUFFER_BYTES  # the bytes that it may make before its reader has read more
 
-    def ended(self, error: str | None = None) -> Ended:
-        return Ended(self.number, error, self.stream.head.usage)
+    def last_event(self, error: InferenceError | None = None) -> Event:
+        head = self.stream.head
+        if self.collected is None:
+            return Ended(self.number, error.message if error else None, head.usage)
+        head.body = bytes(self.collected)
+        return Answered(self.number, error_response(error, head.usage) if error else head)
 
 
-class _Generation:
-    """Stands in a round for all that wait for a generator."""
-
-
-_GENERATION = _Generation()
-_Turn = Job | StreamJob | _Generation
+_Runnable = Job | StreamJob | Literal["generation"]  # the last stands for all that wait for a generator
 
 
 class Scheduler:
@@ -76,13 +76,13 @@ class Scheduler:
         self.batch_size = service.settings.batch_size if service.mode.batches else 1
         self._waiting: dict[int, Request] = {}
         self._small: Job | None = None
-        self._ahead: Job | None = None  # the small job before that one, whose batch has gone to the device
+        self._on_device: Job | None = None  # the small job before that one, whose batch has gone to the device
         self._large: list[Job] = []  # oldest first
         self._generating: list[Job] = []
         self._streams: dict[int, StreamJob] = {}
-        self._round: deque[_Turn] = deque()
-        self._is_smalls_turn = True
-        self._stream_seconds = 0.0  # since the small job's last turn
+        self._round: deque[_Runnable] = deque()
+        self._small_goes_next = True
+        self._stream_seconds = 0.0  # since the small job last ran
         self._events: list[Event] = []
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class Scheduler:
 
     @property
     def room(self) -> int:
-        """How many more requests it could start on at its next turn."""
+        """How many more requests it could start on at its next step."""
         if self._waiting or not self._may_open:
             return 0
         return max(0, min(self.batch_size, 2 * self.settings.batch_size - len(self)))
@@ -106,7 +106,7 @@ class Scheduler:
     @property
     def waits_for_device(self) -> bool:
         """Whether `step` would only block, and new requests could be worked on meanwhile."""
-        future = self._ahead and self._ahead.in_flight
+        future = self._on_device and self._on_device.in_flight
         return bool(future and self.room and not self._events and not future.done())
 
     def submit(self, requests: Mapping[int, Request]) -> None:
@@ -119,12 +119,13 @@ class Scheduler:
 
     def cancel(self, number: int) -> None:
         """Drop a request, wherever it is. One that has had its last event is left alone."""
-        stream = self._streams.get(number)
-        if self._drop(number):
-            self._events.append(stream.ended() if stream else Ended(number))
+        if job := self._close_stream(number):
+            self._events.append(Ended(number, usage=job.stream.head.usage))
+        elif self._waiting.pop(number, None) or any(self._drop(job, number) for job in self._jobs):
+            self._events.append(Ended(number))
 
     def step(self) -> list[Event]:
-        """Take one turn, and give the events since the last."""
+        """Run one time slice, and give the events since the last."""
         if self._waiting and self._may_open:
             self._open_waiting()
         job, started = self._next_job(), self._clock()
@@ -132,18 +133,18 @@ class Scheduler:
             self._drive([job])
             self._pull(job)
             self._stream_seconds += self._clock() - started
-            self._is_smalls_turn = self._stream_seconds >= TURN_SECONDS or not self._round
-        elif isinstance(job, _Generation):
-            self._is_smalls_turn, self._stream_seconds = True, 0
+            self._small_goes_next = self._stream_seconds >= _SLICE_SECONDS or not self._round
+        elif job == "generation":
+            self._small_goes_next, self._stream_seconds = True, 0
             self._generate()
         elif job:
-            self._is_smalls_turn, self._stream_seconds = job not in (self._small, self._ahead), 0
+            self._small_goes_next, self._stream_seconds = job not in (self._small, self._on_device), 0
             self._advance(job)
-        if self._small and self._small.in_flight and not self._ahead:
-            self._ahead, self._small = self._small, None
+        if self._small and self._small.in_flight and not self._on_device:
+            self._on_device, self._small = self._small, None
         if not len(self):
             self._round.clear()
-            self._service.rest()
+            self._service.on_idle()
         events, self._events = self._events, []
         for event in events:
             if isinstance(event, Answered):
@@ -154,7 +155,7 @@ class Scheduler:
 
     @property
     def _jobs(self) -> list[Job]:
-        return [*filter(None, (self._ahead, self._small)), *self._large, *self._generating]
+        return [*filter(None, (self._on_device, self._small)), *self._large, *self._generating]
 
     @property
     def _has_only_small(self) -> bool:
@@ -192,23 +193,25 @@ class Scheduler:
         if small:
             self._small = Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
 
-    def _next_job(self) -> _Turn | None:
+    def _next_job(self) -> _Runnable | None:
         """The small job, or else the next of a round: the cheapest large one, the oldest, each stream, generation."""
         streams = [job for job in self._streams.values() if job.credit > 0]
         if self._is_exclusive:
             return next(iter(streams), None)
-        if self._ahead:  # the device gets its next batch before the last one's answers are written
-            return self._small if self._small and not self._small.in_flight and self._has_only_small else self._ahead
-        if self._small and self._is_smalls_turn:
+        if self._on_device:  # the device gets its next batch before the last one's answers are written
+            return (
+                self._small if self._small and not self._small.in_flight and self._has_only_small else self._on_device
+            )
+        if self._small and self._small_goes_next:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
-        ready: list[_Turn] = [*dict.fromkeys(large), *(job for job in streams if not job.future)]
-        ready += [_GENERATION] if self._generating or any(job.future for job in streams) else []
+        ready: list[_Runnable] = [*dict.fromkeys(large), *(job for job in streams if not job.future)]
+        ready += ["generation"] if self._generating or any(job.future for job in streams) else []
         self._round = deque(job for job in self._round if job in ready) or deque(ready)
         return self._round.popleft() if self._round else self._small
 
     def _generate(self) -> None:
-        """Let in the jobs that are new, take one step for all, and go on with those that have what they waited for."""
+        """Start the new jobs, take one step for all, and resume those whose futures are done."""
         for job in [job for job in self._generating if job.future is READY]:
             if not self._is_exclusive:
                 self._advance(job)
@@ -222,7 +225,7 @@ class Scheduler:
             started = self._clock()
             while self._streams.get(stream.number) and stream.credit > 0 and stream.future and stream.future.done():
                 self._pull(stream)
-                if self._clock() - started >= TURN_SECONDS:
+                if self._clock() - started >= _SLICE_SECONDS:
                     break
 
     def _drive(self, jobs: Sequence[Job | StreamJob]) -> None:
@@ -243,8 +246,8 @@ class Scheduler:
             if isinstance(done, Future):
                 self._park(job, done)
                 break
-            # Once the model has run, the answers that are left are quick, and should not wait for another's turn.
-            goes_on = self._deliver(job, *done) if done else self._clock() - started < TURN_SECONDS
+            # Once the model has run, the answers that are left are quick, and should not wait for another job.
+            goes_on = self._deliver(job, *done) if done else self._clock() - started < _SLICE_SECONDS
             if not goes_on:
                 break
         job.seconds += (self._clock() - started) / count
@@ -261,10 +264,11 @@ class Scheduler:
 
     def _check_deadline(self, job: Job) -> None:
         for number in list(job.numbers.values()) if job.seconds > self.settings.timeout else ():
-            self._fail(number, self._timeout_error())
+            self._drop(job, number)
+            self._events.append(Answered(number, error_response(self._timeout_error())))
 
     def _reassess(self, job: Job) -> None:
-        """Count a job as large once all that is left of it has proved so. A hook's cost shows only as it runs."""
+        """Count a job as large once all its requests have proved large. A hook's cost shows only as it runs."""
         if (passes := min((state.passes for state in job.numbers), default=0)) > _MAX_SMALL_COST:
             job.cost = max(job.cost, passes)
             if job is self._small:
@@ -272,21 +276,22 @@ class Scheduler:
                 self._large.append(job)
 
     def _deliver(self, job: Job, state: RequestState, answer: Response | Stream) -> bool:
-        """Pass an answer on, and say whether the job's turn may go on."""
+        """Pass an answer on, and say whether the job may keep its time slice."""
         number = job.numbers.pop(state, None)
+        state.release()
         if isinstance(answer, Response):
             self._events += [] if number is None else [Answered(number, answer)]
             return True
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
-        wants_whole = state.request.wants_whole
-        self._streams[number] = StreamJob(number, answer, bytearray() if wants_whole else None, job.seconds)
-        self._streams[number].future = job.future and READY
-        self._events += [] if wants_whole else [Started(number, answer.head)]
+        collected = bytearray() if state.request.wants_whole else None
+        self._streams[number] = StreamJob(number, answer, collected, job.seconds, job.future and READY)
+        if collected is None:
+            self._events.append(Started(number, answer.head))
         return False
 
     def _pull(self, job: StreamJob) -> None:
-        """Make a stream's next piece. One that is read has no deadline, but each piece is a turn, which has."""
-        started, head = self._clock(), job.stream.head
+        """Make a stream's next piece. Only a collected stream has a deadline; the watchdog times each piece."""
+        started = self._clock()
         if job.future and not job.future.done():
             return
         job.future = job.future and READY
@@ -295,8 +300,7 @@ class Scheduler:
                 job.future = piece
             elif piece is None:
                 del self._streams[job.number]
-                head.body = bytes(job.collected or b"")
-                self._events.append(job.ended() if job.collected is None else Answered(job.number, head))
+                self._events.append(job.last_event())
             elif job.collected is None:
                 job.credit -= piece_size(piece)
                 self._events.append(Streamed(job.number, piece))
@@ -307,29 +311,23 @@ class Scheduler:
                 if job.seconds > self.settings.timeout:
                     raise self._timeout_error()
         except InferenceError as error:
-            self._fail(job.number, error)
+            self._close_stream(job.number)
+            self._events.append(job.last_event(error))
 
-    def _fail(self, number: int, error: InferenceError) -> None:
-        stream = self._streams.get(number)
-        self._drop(number)
-        if stream and stream.collected is None:
-            self._events.append(stream.ended(error.message))
-        else:
-            self._events.append(Answered(number, error_response(error, stream.stream.head.usage if stream else None)))
-
-    def _drop(self, number: int) -> bool:
-        if stream_job := self._streams.pop(number, None):
+    def _close_stream(self, number: int) -> StreamJob | None:
+        if job := self._streams.pop(number, None):
             with suppress(InferenceError):  # which has been logged
-                stream_job.stream.pieces.close()
-            return True
-        for job in self._jobs:
-            for state in [state for state, own in job.numbers.items() if own == number]:
-                state.is_dropped = True
-                state.release()
-                del job.numbers[state]
-                self._remove_if_done(job)
-                return True
-        return self._waiting.pop(number, None) is not None
+                job.stream.pieces.close()
+        return job
+
+    def _drop(self, job: Job, number: int) -> bool:
+        """Take a request out of a job, and say whether it was there."""
+        if state := next((state for state, own in job.numbers.items() if own == number), None):
+            state.is_dropped = True
+            state.release()
+            del job.numbers[state]
+            self._remove_if_done(job)
+        return state is not None
 
     def _remove_if_done(self, job: Job) -> None:
         if not job.numbers:
@@ -337,7 +335,7 @@ class Scheduler:
             self._remove(job)
 
     def _remove(self, job: Job) -> None:
-        self._small, self._ahead = (None if job is other else other for other in (self._small, self._ahead))
+        self._small, self._on_device = (None if job is other else other for other in (self._small, self._on_device))
         self._large = [other for other in self._large if other is not job]
         self._generating = [other for other in self._generating if other is not job]
 

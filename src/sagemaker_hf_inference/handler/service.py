@@ -52,9 +52,8 @@ class HandlerService:
         self.description, self.hooks, self.task = loaded.description, loaded.hooks, loaded.task
         self.settings, self.context, self.namespaces = settings, context, loaded.namespaces
         self.mode = self.description.mode
-        self.batcher = (
-            HookBatcher(settings, context, [self.task.model, *self.namespaces]) if self.mode.overlaps else None
-        )
+        holders = [self.task.model, *self.namespaces]
+        self.batcher = HookBatcher(settings, context, holders) if self.mode.overlaps else None
         self._step = partial(Step, self.description, context)
         # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
         self._predicts_by_record = bool(self.hooks.postprocess) and not self.mode.batches
@@ -112,7 +111,7 @@ class HandlerService:
         self._engines = take_uses() or self._engines or (self._if_uncalled if has_predicted else [])
         usage.running = Running(self._engines, self.batcher.changed_mode if self.batcher else None)
 
-    def rest(self) -> None:
+    def on_idle(self) -> None:
         """Forget the last request, which may be large. It is called once no other is held."""
         caller.current = None
 
@@ -124,9 +123,7 @@ class HandlerService:
             yield from self._predict([record for one in states for record in one.records if record.is_live()])
         for state in states:
             if not state.is_dropped:
-                response = yield from self._respond(state)
-                state.release()
-                yield state, response
+                yield state, (yield from self._respond(state))
 
     def _answer_overlapped(self, batcher: HookBatcher, states: Sequence[RequestState]) -> Answering:
         """Give each request a fiber, or each of its lines if it has several."""
@@ -138,8 +135,6 @@ class HandlerService:
                 if isinstance(ended, tuple) and (state := ended[0]) in lines_left:
                     lines_left[state] -= 1
                     ended = None if lines_left[state] else (state, (yield from self._respond(state)))
-                if isinstance(ended, tuple):
-                    ended[0].release()
                 yield ended
 
     def _run_request(self, state: RequestState) -> Response | Stream:
@@ -150,8 +145,8 @@ class HandlerService:
     def _run_record(self, record: Record) -> None:
         record.reply = None  # from a first try, if this is the second
         self._read(record)
-        run_until_complete(self._predict_together([record]))
-        self._write(record)
+        run_until_complete(self._predict_batch([record]))
+        self._postprocess_record(record)
 
     def _decode(self, state: RequestState) -> Decoded:
         task, is_default = self.task, not self.hooks.own_prediction
@@ -178,11 +173,11 @@ class HandlerService:
                     record.value = record.read()
                 if not self.hooks.own_prediction:
                     with self._step("predict", record.state):
-                        record.value = self._admitted(record.value, record.state)
+                        record.value = self._checked_call(record.value, record.state)
         except InferenceError as error:
             record.fail(error)
 
-    def _admitted(self, data: Any, state: RequestState) -> Call:
+    def _checked_call(self, data: Any, state: RequestState) -> Call:
         """Check a record for the default prediction, and spend its estimate, before any record is worked on."""
         is_callers = state.caller.names if self.hooks.preprocess else lambda name: True
         if not self.hooks.preprocess:  # which may have read any field in its own way
@@ -202,9 +197,9 @@ class HandlerService:
         for start in range(0, len(records), size):
             if start:
                 yield None
-            yield from self._predict_together(records[start : start + size])
+            yield from self._predict_batch(records[start : start + size])
 
-    def _predict_together(self, records: list[Record]) -> Coro[None]:
+    def _predict_batch(self, records: list[Record]) -> Coro[None]:
         """Predict in one call. If that fails as a whole, the halves are tried in turn."""
         if not (records := [record for record in records if record.is_live()]):
             return
@@ -222,16 +217,16 @@ class HandlerService:
                 return
         else:
             for record, outcome in zip(records, outcomes, strict=True):
-                self._settle(record, outcome)
+                self._store_outcome(record, outcome)
             return
-        # Outside the handler, whose traceback would hold on to the memory that may have been the trouble.
+        # Outside the `except`, whose traceback would keep the memory that may have run out.
         for state, before in spent.items():
             state.budget.spent = before
         for record in records if self.hooks.own_prediction else ():  # which may have changed what it was given
             self._read(record)
         for half in (records[: len(records) // 2], records[len(records) // 2 :]):
             yield None
-            yield from self._predict_together(half)
+            yield from self._predict_batch(half)
 
     def _own_outcomes(self, batch: list[Any]) -> list[Prediction | BaseException]:
         if self.hooks.predict:
@@ -243,7 +238,7 @@ class HandlerService:
             raise InferenceError(f"predict_batch_fn must return a list as long as its batch, which had {count}.", 500)
         return [result if isinstance(result, BaseException) else Prediction(result) for result in results]
 
-    def _settle(self, record: Record, outcome: Prediction | BaseException) -> None:
+    def _store_outcome(self, record: Record, outcome: Prediction | BaseException) -> None:
         if isinstance(outcome, Prediction):
             record.value = outcome.value
             record.state.note_truncated(record, outcome.truncated)
@@ -292,7 +287,7 @@ class HandlerService:
         for record in state.records:
             if self._predicts_by_record:
                 yield from self._predict([record])
-            self._write(record)
+            self._postprocess_record(record)
             if record.reply and not state.decoded.is_lines:
                 return record.reply
             if record.reply:
@@ -306,7 +301,7 @@ class HandlerService:
             raise state.error
         return b"".join(lines), content_type
 
-    def _write(self, record: Record) -> None:
+    def _postprocess_record(self, record: Record) -> None:
         """Run postprocess_fn on a record's prediction, unless that has been done."""
         state, hook = record.state, self.hooks.postprocess
         if not hook or record.reply or not record.is_live():

@@ -157,7 +157,7 @@ class Worker:
         self.is_outdated = False  # it is then replaced once it holds nothing
         self.batch_size = 1
         self.running: Running | None = None  # as of its latest answer
-        self.held: dict[int, Entry] = {}  # until the worker's last word on each, cancelled ones too
+        self.held: dict[int, Entry] = {}  # until the worker's last event for each, cancelled ones too
         self.last_taken: int | None = None
         self.temporary_files: list[Path] = []
         self._writer, self._timeout, self._on_usage = writer, timeout, on_usage
@@ -168,7 +168,7 @@ class Worker:
 
     @property
     def room(self) -> int:
-        """How many requests it can be given now. A suspect stays alone, so that another death convicts it."""
+        """How many requests it can be given now. A suspect runs alone, to show whether it kills workers."""
         if not self.is_ready or self.is_outdated or any(entry.is_suspect for entry in self.held.values()):
             return 0
         return self.batch_size if not self.held else 0 if self._untaken else self._offered
@@ -222,30 +222,29 @@ class Worker:
         return [LostRequest(entry, number in begun, begun == {number}, timed_out) for number, entry in held.items()]
 
     def _apply(self, event: Event, entry: Entry) -> None:
-        number = event.number
-        if isinstance(event, Answered | Ended):
-            del self.held[number]
-            entry.stop_worker = None
-        if isinstance(event, Ended) and event.usage:
-            self._report(event.usage, entry)
-        if isinstance(event, Answered):
-            self._report(event.response.usage, entry)
-            entry.settle(event.response)
-        elif isinstance(event, Started) and entry.answer.done():
-            self.send(link.Cancel(number))
-        elif isinstance(event, Started):
-            stop = partial(self.send, link.Cancel(number))
-            entry.stream = LiveStream(
-                event.head, lambda size: self.send(link.Credit(number, size)), stop, self._timeout
-            )
-            entry.timing.usage = event.head.usage  # so far; the metrics wait for the stream's end
-            entry.settle(entry.stream)
-        elif entry.stream and isinstance(event, Streamed):
-            entry.stream.put(event.piece)
-        elif entry.stream and isinstance(event, Ended):
-            entry.stream.end(event.error)
+        match event:
+            case Streamed(_, piece) if entry.stream:
+                entry.stream.put(piece)
+            case Started(number) if entry.answer.done():
+                self.send(link.Cancel(number))
+            case Started(number, head):
+                stop = partial(self.send, link.Cancel(number))
+                entry.stream = LiveStream(head, lambda size: self.send(link.Credit(number, size)), stop, self._timeout)
+                entry.timing.usage = head.usage  # so far; the metrics wait for the stream's end
+                entry.settle(entry.stream)
+            case Answered(number, response):
+                self._finish(number, response.usage)
+                entry.settle(response)
+            case Ended(number, error, usage):
+                self._finish(number, usage)
+                if entry.stream:
+                    entry.stream.end(error)
 
-    def _report(self, usage: Usage, entry: Entry) -> None:
+    def _finish(self, number: int, usage: Usage | None) -> None:
+        entry = self.held.pop(number)
+        entry.stop_worker = None
+        if usage is None:  # it was cancelled
+            return
         if usage.generation.first_token_at:
             usage.generation.first_token_seconds = usage.generation.first_token_at - entry.timing.queued_at
         entry.timing.usage = usage
