@@ -10,7 +10,7 @@ from tests.support.generation import GREEDY, events_of
 from tests.support.media import file_of, in_base64, picture, tone
 from tests.support.services import load_service
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
 SEEING = SMALL | {"image_size": 32, "patch_size": 16}

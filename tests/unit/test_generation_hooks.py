@@ -25,7 +25,7 @@ from tests.support.generation import (
 )
 from tests.support.services import request
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
 
 LOADING = """
 import threading, torch, transformers

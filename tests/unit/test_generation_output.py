@@ -12,6 +12,8 @@ from sagemaker_hf_inference.generation.output import TextParser
 from tests.support import models
 from tests.support.generation import events_of, joined, typed
 
+pytestmark = pytest.mark.both_transformers
+
 WORDS = ["▁the", "▁tide", "▁turns", "s", "▁", "."]
 PIECES = ["<unk>", "<s>", "</s>", *WORDS, *(f"<0x{byte:02X}>" for byte in range(256))]
 

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.generation import GREEDY, bodies, events_of, joined, typed
 from tests.support.services import load_service, request
 
+pytestmark = pytest.mark.both_transformers
+
 SCHEMA = {
     "type": "object",
     "properties": {"tide": {"enum": ["ebb", "flood"]}, "safe": {"$ref": "#/$defs/flag"}},

@@ -78,6 +78,7 @@ def asking(prompt, stream=False, **parameters):
         ("MistralForCausalLM", {"sliding_window": 128, "num_key_value_heads": 4}),
     ],
 )
+@pytest.mark.both_transformers
 def test_the_llama_family_runs_on_openvino(load, tmp_path, class_name, config):
     service = load(models.tiny_writer(class_name, tmp_path, **config))
     expected = reference.pipeline("text-generation", tmp_path)([*PROMPTS, "B " * 150], **GREEDY)
@@ -100,6 +101,7 @@ def test_half_weights_are_computed_in_fp32(load, llama, tmp_path):
     )
 
 
+@pytest.mark.both_transformers
 def test_no_option_is_dropped_and_none_reaches_a_neighbour(writer, original):
     plain = original(PROMPTS[1], **GREEDY, return_tensors=True)[0]["generated_token_ids"][-8:]
     options = [
@@ -125,6 +127,7 @@ def test_no_option_is_dropped_and_none_reaches_a_neighbour(writer, original):
 
 
 @pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 2), (-0.5, 0.5)])
+@pytest.mark.both_transformers
 def test_penalties_count_only_the_answer(writer, original, presence, frequency):
     options = GREEDY | {"sequence_bias": [[[5], 100.0], [[6], 99.0]], "max_new_tokens": 30}
 
@@ -142,6 +145,7 @@ def test_penalties_count_only_the_answer(writer, original, presence, frequency):
     assert answer == original.apply(as_openai_defines_them) != original("&&&&", **options)
 
 
+@pytest.mark.both_transformers
 def test_our_tasks_reach_the_generator_without_any_patch(load, llama, original, monkeypatch):
     service, options = load(llama), GREEDY | {"repetition_penalty": 0.5}
     mixin = transformers.GenerationMixin
@@ -176,6 +180,7 @@ def test_sampling_has_the_distribution_of_generate(llama, original):
     assert shares == close_to({token: float(expected[token]) for token in expected.nonzero().flatten().tolist()}, 0.05)
 
 
+@pytest.mark.both_transformers
 def test_log_probabilities_are_the_models_own(writer, original):
     for extra in ({}, {"top_n_tokens": 3}, {"guidance_scale": 1.0, "do_sample": True, "temperature": 0.5, "seed": 4}):
         details = writer.ask("The harbour", **GREEDY | extra, details=True)[0]["details"]
@@ -365,6 +370,7 @@ def translator():
         ({"num_beams": 1, "repetition_penalty": 1.5}, True),
     ],
 )
+@pytest.mark.both_transformers
 def test_encoder_decoders_batch_on_ctranslate2_or_padded(translator, options, is_on_torch):
     options = {"max_new_tokens": 12} | options
     original = stock_seq2seq(models.SEQ2SEQ)
@@ -377,6 +383,7 @@ def test_encoder_decoders_batch_on_ctranslate2_or_padded(translator, options, is
     assert max(passes, default=0) == is_on_torch * len(QUESTIONS) * options["num_beams"]
 
 
+@pytest.mark.both_transformers
 def test_encoder_decoders_stream_side_by_side(translator):
     asked = [{}, {}, {"repetition_penalty": 1.5}, {"repetition_penalty": 1.5, "stop": ["ist"]}, {"stop": ["ist"]}]
     responses = translator.handle([asking(QUESTIONS[0], stream=True, **one) for one in asked])
@@ -397,6 +404,7 @@ BART |= {"init_std": 0.3, "decoder_start_token_id": 2, "forced_eos_token_id": No
     ],
 )
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
+@pytest.mark.both_transformers
 def test_each_family_on_ctranslate2_with_any_options(load, tmp_path, class_name, config):
     models.tiny(class_name, tmp_path, **config)
     service = load(tmp_path, HF_TASK="text2text-generation")
@@ -458,6 +466,7 @@ def test_ctranslate2s_own_thread_never_holds_the_last_reference_to_it(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])
+@pytest.mark.both_transformers
 def test_whisper_batches(load, engine):
     service = load(models.from_hub(models.SPEECH), SAGEMAKER_HF_ENGINE=engine)
     original = reference.pipeline("automatic-speech-recognition", models.from_hub(models.SPEECH))

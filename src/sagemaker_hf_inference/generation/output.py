@@ -40,7 +40,12 @@ class OutputProcessor:
 
     def start(self, prompt: list[int]) -> None:
         self._prompt_tokens = len(prompt)
-        self._detokenizer = Detokenizer(self._tokenizer, prompt if self._continues else [])
+        context, text = prompt if self._continues else [], self._request.prompt
+        # WordPiece drops a space that ends the prompt, and would write it again before the next word.
+        is_after_space = bool(context) and isinstance(text, str) and text[-1:].isspace()
+        if is_after_space and not self._tokenizer.decode(context[-_CONTEXT_TOKENS:])[-1:].isspace():
+            context = []
+        self._detokenizer = Detokenizer(self._tokenizer, context)
 
     def add(self, token: Token) -> None:
         self._unread.append(token)
