@@ -9,8 +9,8 @@ import pytest
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import Answered
+from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models
 from tests.support.services import close_to, request
 
@@ -74,7 +74,7 @@ def script(load, saved, tmp_path, monkeypatch):
             models.with_script(tmp_path, HEAD + source, None if any(tmp_path.iterdir()) else saved), **environ
         )
         service.batches = []
-        for engine in adapter.engines_within(service.pipeline):
+        for engine in engines_within(service.pipeline):
 
             def counted(rows, run_rows=engine.inner.run_rows):
                 service.batches.append(len(rows))
@@ -178,7 +178,7 @@ def predict_fn(data, model):
 
 def test_a_batch_that_fails_is_run_again_by_each_caller(script, monkeypatch):
     service = script(BARE)
-    expected, inner = answers(service), adapter.engines_within(service.pipeline)[0].inner
+    expected, inner = answers(service), engines_within(service.pipeline)[0].inner
     run_rows = inner.run_rows
     monkeypatch.setattr(inner, "run_rows", lambda rows: run_rows(rows) if len(rows) == 1 else 1 / 0)
     assert [list(one) for one in answers(service)] == close_to(expected)

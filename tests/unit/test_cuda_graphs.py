@@ -8,8 +8,8 @@ import torch
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines.backends import cuda
+from sagemaker_hf_inference.engines.substitutes import engine_of
 from sagemaker_hf_inference.handler.scheduler import Scheduler
-from sagemaker_hf_inference.patches.engines import adapter
 from tests.support import models, reference
 from tests.support.every_task import CASES, load_case
 from tests.support.services import close_to, request
@@ -122,7 +122,7 @@ def test_a_scripts_model_is_replayed_until_the_script_changes_it(load, gpu, tmp_
     service = load(models.with_script(tmp_path, SCRIPT), has_gpu=True)
     network, tokenizer = service.pipeline
     inputs, before = tokenizer(TEXTS[:2], padding=True, return_tensors="pt"), len(gpu.replays)
-    assert adapter.engine_of(network).name == "cuda-graphs"
+    assert engine_of(network).name == "cuda-graphs"
     assert service.ask(TEXTS[:2]) == close_to(network.forward.original(**inputs)[0].mean(1))
     assert len(gpu.replays) > before
     weight = network.embeddings.word_embeddings.weight

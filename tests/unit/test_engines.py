@@ -18,7 +18,8 @@ from sagemaker_hf_inference.engines.compile.graphs import writers
 from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
-from sagemaker_hf_inference.patches.engines import adapter, record
+from sagemaker_hf_inference.engines.substitutes import engine_of, take_uses
+from sagemaker_hf_inference.patches.engines.acceleration import install
 from tests.support import models
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
@@ -50,7 +51,8 @@ def tokenizer():
 def choose(tmp_path, tokenizer):
     def run(model, engine=None, **options):
         samples = Samples(text_rows(tokenizer, model.config))
-        return choose_engine(model, samples, EngineOptions(Choice(engine), 2, tmp_path, timeout=120, **options))
+        options = EngineOptions(Choice(engine), 2, tmp_path, timeout=120, **options)
+        return install(model, choose_engine(model, samples, options), options)
 
     return run
 
@@ -169,9 +171,9 @@ def test_the_models_own_calls_run_on_the_engine_padded_places_included(choose, t
     model, original = models.tiny(name), models.tiny(name)
     engine = choose(model)
     batch = {k: torch.tensor(v) for k, v in stack([as_row(tokenizer(t)) for t in TEXTS], engine.signature).items()}
-    record.take()
+    take_uses()
     outputs = model(**batch)
-    assert [use.name for use in record.take()] == ["onnx"]
+    assert [use.name for use in take_uses()] == ["onnx"]
     torch.testing.assert_close(outputs.last_hidden_state, original(**batch).last_hidden_state, atol=1e-3, rtol=0)
     torch.testing.assert_close(model(batch["input_ids"])[1], original(batch["input_ids"])[1], atol=1e-3, rtol=0)
 
@@ -180,7 +182,7 @@ def test_calls_that_the_engine_cannot_honour_run_on_the_original(choose, tokeniz
     model, batch = models.tiny("BertModel"), tokenizer(TEXTS[0], return_tensors="pt")
     choose(model)
     assert len(model(**batch, output_hidden_states=True).hidden_states) == 3
-    assert adapter.engine_of(model)
+    assert engine_of(model)
 
     seen = []
     with model.encoder.layer[0].register_forward_hook(lambda *_: seen.append(1)):
@@ -229,11 +231,11 @@ def test_the_flag_offers_the_engines_of_the_table():
     ("flags", "stored", "expected"),
     [
         ({}, None, Choice()),
-        ({"engine": "auto"}, None, Choice(is_explicit=True)),
-        ({}, ("onnx", "int8"), Choice("onnx", "int8", True)),
-        ({"engine": "auto", "precision": "int8"}, ("onnx", "int8"), Choice("onnx", "int8", True)),
-        ({"precision": "fp32"}, ("onnx", "int8"), Choice(None, "fp32", True)),
-        ({"engine": "torch"}, ("onnx", "int8"), Choice("torch", None, True)),
+        ({"engine": "auto"}, None, Choice()),
+        ({}, ("onnx", "int8"), Choice("onnx", "int8")),
+        ({"engine": "auto", "precision": "int8"}, ("onnx", "int8"), Choice("onnx", "int8")),
+        ({"precision": "fp32"}, ("onnx", "int8"), Choice(None, "fp32")),
+        ({"engine": "torch"}, ("onnx", "int8"), Choice("torch", None)),
     ],
 )
 def test_an_optimized_folder_stands_in_for_flags_left_out(flags, stored, expected):

@@ -193,3 +193,16 @@ def test_a_model_with_its_own_generation_loop_is_guarded(calling):
     assert "MAX_GENERATED_TOKENS" in too_large(service, None, max_new_tokens=21)
     assert "max_new_tokens" in service.refusal(None, max_new_tokens=-3)
     assert "would run code" in service.refusal(None, custom_generate="somewhere")
+
+
+def test_so_is_a_generate_that_comes_with_the_models_folder(calling, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    models.tiny_writer("GPT2LMHeadModel", tmp_path / "own")
+    (tmp_path / "own/custom_generate").mkdir()
+    source = "def generate(model, input_ids, max_new_tokens): return [model.config.model_type] * max_new_tokens"
+    (tmp_path / "own/custom_generate/generate.py").write_text(source)
+    made = f"made = t.AutoModelForCausalLM.from_pretrained({str(tmp_path / 'own')!r}, trust_remote_code=True)"
+    call = "made.generate(input_ids=torch.tensor([[5]]), **parameters)"
+    service = calling(made, call, SAGEMAKER_HF_MAX_GENERATED_TOKENS="20")
+    assert service.ask(None, max_new_tokens=2) == ["gpt2", "gpt2"]
+    assert "MAX_GENERATED_TOKENS" in too_large(service, None, max_new_tokens=21)

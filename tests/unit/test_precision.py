@@ -10,7 +10,7 @@ from sagemaker_hf_inference import accelerate
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.samples import image_rows
-from sagemaker_hf_inference.patches.engines import adapter
+from sagemaker_hf_inference.engines.substitutes import engine_of
 from tests.support import models
 from tests.support.services import close_to
 
@@ -124,7 +124,7 @@ def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):
 
     model = SentenceTransformer(str(models.from_hub(models.EMBEDDINGS)))
     expected = model.encode(TEXTS)
-    engine = adapter.engine_of(accelerate(model)[0].auto_model)
+    engine = engine_of(accelerate(model)[0].auto_model)
     calls, run = [], engine.inner.run_rows
     monkeypatch.setattr(engine.inner, "run_rows", lambda batch: calls.append(1) or run(batch))
     np.testing.assert_allclose(model.encode(TEXTS), expected, atol=1e-4)

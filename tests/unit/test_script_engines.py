@@ -12,8 +12,9 @@ import torch
 from sagemaker_hf_inference.engines.checking.samples import Samples, text_rows
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
+from sagemaker_hf_inference.engines.substitutes import engine_of, engines_within
 from sagemaker_hf_inference.engines.watch import Fingerprint
-from sagemaker_hf_inference.patches.engines import adapter
+from sagemaker_hf_inference.patches.engines.acceleration import install
 from tests.support import models
 from tests.support.services import close_to
 
@@ -94,7 +95,7 @@ def pair(saved, tokenizer, tmp_path_factory, monkeypatch):
         model, twin = (models.tiny(name) if name else transformers.AutoModel.from_pretrained(saved) for _ in "ab")
         prepare(model), prepare(twin)
         options = EngineOptions(Choice(), 1, tmp_path_factory.getbasetemp(), 120, from_load_fn=True)
-        engine = choose_engine(model, Samples(text_rows(tokenizer, model.config)), options)
+        engine = install(model, choose_engine(model, Samples(text_rows(tokenizer, model.config)), options), options)
         return model, twin, count_tokens(engine, monkeypatch)
 
     return make
@@ -108,8 +109,8 @@ def assert_close(actual, expected):
 def test_the_encoder_that_load_fn_returns_is_compiled(load, saved, tmp_path, monkeypatch, name):
     folder = models.with_script(tmp_path, HEAD + SCRIPTS[name], saved)
     plain, compiled = load(folder, SAGEMAKER_HF_ENGINE="torch"), load(folder)
-    assert (adapter.engines_within(plain.pipeline), compiled.description.engine) == ([], COMPILED)
-    counts = count_tokens(adapter.engines_within(compiled.pipeline)[0], monkeypatch)
+    assert (engines_within(plain.pipeline), compiled.description.engine) == ([], COMPILED)
+    counts = count_tokens(engines_within(compiled.pipeline)[0], monkeypatch)
     assert compiled.ask(TEXTS) == close_to(plain.ask(TEXTS))
     assert counts
 
@@ -240,15 +241,15 @@ def test_a_switched_adapter_is_seen_by_an_engine_that_was_asked_for_and_by_its_c
         for one in (model, twin):
             add_adapter(one)
             dense(one).active[0] = active
-        options = EngineOptions(Choice("onnx", is_explicit=True), 1, tmp_path, 120)
-        choose_engine(model, Samples(text_rows(tokenizer, model.config)), options)
+        options = EngineOptions(Choice("onnx"), 1, tmp_path, 120)
+        install(model, choose_engine(model, Samples(text_rows(tokenizer, model.config)), options), options)
         return model, twin
 
     (first, _), (second, twin) = on_engine("a"), on_engine("b")
     dense(first).active = ["a"]
-    assert adapter.engine_of(first)
+    assert engine_of(first)
     dense(first).active[0] = "b"
-    assert adapter.engine_of(second)
+    assert engine_of(second)
     for model in (first, second):
         assert_close(outputs_of(model, tokenizer), outputs_of(twin, tokenizer))
 

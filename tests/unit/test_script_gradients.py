@@ -14,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from sagemaker_hf_inference.engines.checking.samples import Samples, text_rows
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine
-from sagemaker_hf_inference.patches.engines import adapter, generate, record
+from sagemaker_hf_inference.engines.stock import is_stock
+from sagemaker_hf_inference.engines.substitutes import take_uses
+from sagemaker_hf_inference.patches.engines import generate
+from sagemaker_hf_inference.patches.engines.acceleration import install
 from sagemaker_hf_inference.patches.engines.generate import install_generators
-from sagemaker_hf_inference.patches.engines.suitability import is_stock
 from tests.support import models
 from tests.support.services import close_to, request
 
@@ -50,13 +52,14 @@ def pair(tokenizer, tmp_path_factory):
 
     def make(name="BertModel", precision=None, **config):
         model, twin = models.tiny(name, **config), models.tiny(name, **config)
-        choice = Choice("onnx", precision, is_explicit=True)
+        choice = Choice("onnx", precision)
         options = EngineOptions(choice, 1, tmp_path_factory.getbasetemp(), 120, from_load_fn=True)
         if (name, precision) in engines:
-            adapter.install(model, engines[name, precision], options)
+            install(model, engines[name, precision], options)
         else:
-            engines[name, precision] = choose_engine(model, Samples(text_rows(tokenizer, model.config)), options).inner
-        record.take()
+            engines[name, precision] = choose_engine(model, Samples(text_rows(tokenizer, model.config)), options)
+            install(model, engines[name, precision], options)
+        take_uses()
         return model, twin
 
     return make
@@ -72,7 +75,7 @@ def assert_close(actual, expected):
 
 
 def ran_on():
-    return {use.name for use in record.take()}
+    return {use.name for use in take_uses()}
 
 
 @pytest.mark.parametrize("environ", [{}, {"SAGEMAKER_HF_BATCH_HOOKS": "true"}], ids=["alone", "overlapped"])
@@ -205,7 +208,7 @@ def test_int8_gives_no_gradients_and_runs_under_no_grad_as_the_warning_says(pair
     assert (ran_on(), "under torch.no_grad()" in caplog.text) == ({"torch"}, True)
     with torch.no_grad():
         model(**batch)
-    assert [use.precision for use in record.take()] == ["int8"]
+    assert [use.precision for use in take_uses()] == ["int8"]
 
 
 class Reversed(torch.autograd.Function):
@@ -308,7 +311,7 @@ def writers(tmp_path_factory):
 
 
 def written(model, **options):
-    record.take()
+    take_uses()
     return model.generate(torch.tensor([[5, 60, 700]]), max_new_tokens=6, **options).tolist()
 
 

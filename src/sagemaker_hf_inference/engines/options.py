@@ -18,7 +18,11 @@ class Choice:
 
     engine: str | None = None  # None is `auto`
     precision: str | None = None  # None is what the weights were saved in
-    is_explicit: bool = False  # by a flag, an optimized folder or `accelerate`
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a flag or an optimized folder names an engine or a precision, which must then be used."""
+        return bool(self.engine or self.precision)
 
     @property
     def may_fall_back(self) -> bool:
@@ -40,7 +44,7 @@ class EngineOptions:
     compile_timeout: float | None = None  # as the user set it
     batch_tokens: int | None = None  # likewise
     in_script: bool = True  # a hook can reach the model, and so may change it
-    from_load_fn: bool = False
+    from_load_fn: bool = False  # or given to `accelerate`
     sharing: Sharing = Sharing.ALONE  # how the calls of a model may come to be shared between requests
     batch_size: int = 32
     kv_cache_tokens: int | None = None  # as the user set it
@@ -62,7 +66,7 @@ class EngineOptions:
     @property
     def is_implicit(self) -> bool:
         """Whether the model is the script's own and nobody asked for an engine, so that none may get in its way."""
-        return self.from_load_fn and not self.choice.is_explicit
+        return self.from_load_fn and not self.choice.is_named
 
     @property
     def compile_seconds(self) -> float:

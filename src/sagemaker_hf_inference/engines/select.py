@@ -13,9 +13,10 @@ from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.base import CompileError, Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import Compiler
+from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.stock import is_stock
-from sagemaker_hf_inference.patches.engines import adapter
+from sagemaker_hf_inference.engines.substitutes import engine_of
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +69,8 @@ def resolve(settings: Settings, stored: tuple[str, str] | None = None) -> Choice
     """Settle the flags. What a folder was optimized for, `stored`, stands in for those that were left out."""
     engine, precision = None if settings.engine == "auto" else settings.engine, settings.precision
     if stored and engine in (None, stored[0]) and precision in (None, stored[1]):
-        return Choice(*stored, is_explicit=True)
-    return Choice(engine, precision, is_explicit=bool(settings.engine or precision))
+        return Choice(*stored)
+    return Choice(engine, precision)
 
 
 def allows(choice: Choice, engine: str) -> bool:
@@ -112,7 +113,7 @@ def wants_cpu(choice: Choice) -> bool:
 
 def patches_models(options: EngineOptions) -> bool:
     """Whether the PyTorch models inside a pipeline, or a user's own object, are put on the chosen engine."""
-    is_wanted = options.choice.is_explicit or options.from_load_fn or options.batches_hooks
+    is_wanted = options.choice.is_named or options.from_load_fn or options.batches_hooks
     on_torch = (entry for entry in ENGINES if entry.kind in (Kind.ENCODER, Kind.WRITER))
     return is_wanted and any(allows(options.choice, entry.engine) for entry in on_torch)
 
@@ -129,22 +130,38 @@ def usable_precision(asked: str | None, *, on_cpu: bool) -> str | None:
     return asked
 
 
+def named_encoders(holder: Any, choice: Choice) -> list[Any]:
+    """The encoders in `holder` that must run on an engine, as one was named. The choice is then meant only for them."""
+    return list(filter(is_encoder, models_within(holder))) if choice.is_named and not is_plain_torch(choice) else []
+
+
+def cast_models(holder: Any, choice: Choice) -> None:
+    """Give a named precision to the other models in `holder`. A choice that none can take stops start-up."""
+    if not choice.is_named:
+        return
+    encoders = named_encoders(holder, choice)
+    others = [model for model in models_within(holder) if model not in encoders]
+    on_gpu = [model for model in others if model.device.type != "cpu"]
+    if not (encoders or any(map(writes_text, others))):
+        entry_for(Kind.OTHER_TORCH, choice, on_cpu=not on_gpu)
+    if choice.precision == "fp32" or (choice.precision == "int8" and not encoders):
+        for model in others:
+            model.float()
+    elif choice.precision == "half" and on_gpu:
+        logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
+        for model in on_gpu:
+            model.to(eager.half_dtype(on_cpu=False))
+
+
 def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
-    """The fastest engine that keeps an encoder's answers. A compiled or shared one also replaces its `forward`."""
+    """The fastest engine that keeps an encoder's answers."""
     stored = getattr(model, "stored_engine", None)
     if not eager.is_torch(model):
         if not stored:
             entry_for(Kind.KERAS, options.choice)  # which refuses any other engine
         return stored or eager.eager_engine(model, samples.rows)
-    if installed := adapter.engine_of(model):
-        return installed
-    adapter.uninstall(model)
     with eager.evaluating(model):
-        engine = stored or _open_encoder(model, samples, options)
-        is_models_forward = stored or isinstance(engine, eager.TorchEngine)
-        if is_models_forward and not options.batches_hooks:
-            return engine
-        return adapter.install(model, engine, options)
+        return engine_of(model) or stored or _open_encoder(model, samples, options)
 
 
 def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engine:

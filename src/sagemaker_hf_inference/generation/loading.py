@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
@@ -18,7 +18,7 @@ from sagemaker_hf_inference.engines.checking.agreement import log_passed
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
 from sagemaker_hf_inference.engines.discovery import modules_within, preprocessor_for, samples_for
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.stock import can_overlap, is_stock
 from sagemaker_hf_inference.generation.checking import TokenAgreement, check
 from sagemaker_hf_inference.generation.generate import ATTRIBUTE, Generators, generators_of
@@ -62,6 +62,8 @@ def open_generators(model: Any, holder: Any, options: EngineOptions) -> None:
     is_left_alone = options.from_load_fn and select.is_plain_torch(options.choice) and not options.batches_hooks
     if is_left_alone or generators_of(model):
         return
+    if select.named_encoders(holder, options.choice):
+        options = replace(options, choice=Choice())
     resources = resources_for(model, options)
     original = partial(original_of, model, holder, options)
     fast = _open_converted(original, model, resources, options)

@@ -1,4 +1,4 @@
-"""From the settings to the options of this process's engines, and `accelerate`, which scripts call."""
+"""From the settings to the options of this process's engines, and from those to engines in its models."""
 
 import os
 from dataclasses import replace
@@ -9,11 +9,19 @@ from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.substitutes import engines_within
+from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.models import optimized
-from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
-from sagemaker_hf_inference.patches.engines.adapter import as_if_traced
-from sagemaker_hf_inference.patches.engines.discovery import models_within
+from sagemaker_hf_inference.patches.engines.acceleration import (
+    accelerate_within,
+    as_if_traced,
+    install,
+    remove_stale_engines,
+)
+from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.batched import BatchedTask
 
 # A worker's options must reach `accelerate`, which is given nothing but a model.
 current: EngineOptions | None = None
@@ -51,8 +59,20 @@ def accelerate(model: Any) -> None:
         raise TypeError(
             f"accelerate needs a PyTorch model from transformers, and this {type(model).__name__} holds none."
         )
-    ours = options()
-    accelerate_within(model, replace(ours, choice=replace(ours.choice, is_explicit=True), in_script=True))
+    ours = replace(options(), in_script=True, from_load_fn=True)
+    remove_stale_engines(model)
+    select.cast_models(model, ours.choice)
+    accelerate_within(model, ours)
+
+
+def accelerate_task(task: Task, options: EngineOptions) -> None:
+    """Put engines into a task's models, for the calls that a hook or a pipeline makes of them."""
+    if isinstance(task, BatchedTask) and task.engine_model is not None:
+        task.engine = install(task.engine_model, task.engine, options)
+    elif task.engine_options:
+        accelerate_within(task.model, task.engine_options, but=task.engine_model)
+    substitutes = [*engines_within(task.model), *generators_within(task.model)]
+    task.engine_name = task.engine_name or "; ".join(map(str, substitutes)) or None
 
 
 def options() -> EngineOptions:

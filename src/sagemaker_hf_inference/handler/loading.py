@@ -23,6 +23,7 @@ from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, w
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import registry, transformers4, worker
+from sagemaker_hf_inference.patches.engines.acceleration import remove_stale_engines
 from sagemaker_hf_inference.patches.guards import training
 from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
 from sagemaker_hf_inference.patches.transformers4.tokenizers import NoVocabularyError
@@ -68,10 +69,14 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     if hooks.load:
         with _blaming(f"Preparing what {hooks.load.name} returned"):
             move_generation_settings(own_model)
+            remove_stale_engines(own_model)
             task = catalogue.for_own_model(own_model, settings, options, predicts=not hooks.own_prediction)
+            acceleration.accelerate_task(task, options)
     else:
         with _blaming(f"Loading the model in {model.folder}", from_script=False):
             task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
+            acceleration.accelerate_task(task, options)
+            worker.guard_default_model(task.model)
     if options.has_gpu and hooks.load:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():

@@ -23,6 +23,12 @@ def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
     registry.install(*(scope for scope, is_wanted in scopes.items() if is_wanted))
 
 
+def guard_default_model(model: object) -> None:
+    """Install what only a model that we have loaded needs, as no script stands between it and a caller."""
+    if any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__):
+        registry.install(inputs.keep_texts_as_texts)
+
+
 @registry.listed("sys:modules")
 def provide_module(name: str, module: ModuleType) -> None:
     """Lets scripts import the modules of AWS's toolkit, MMS and TorchServe, which are not installed."""

@@ -22,9 +22,6 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.discovery import encoders_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.generation.loading import generators_within
-from sagemaker_hf_inference.patches.engines.acceleration import accelerate_within
-from sagemaker_hf_inference.patches.engines.adapter import engines_within
 from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters
 
 NO_TRUNCATION = (False, "do_not_truncate")
@@ -87,15 +84,14 @@ class Task:
         self.kind = kind  # the name of the pipeline's stock class, less "Pipeline"
         self.is_ours = is_ours  # rather than from the user's load_fn
         self.engine_name: str | None = None
+        self.engine_options: EngineOptions | None = None  # for the models in `model`, if they are to get engines
+        self.engine_model: Any = None  # the one for which the task has opened an engine or generators itself
 
     def prepare(self, options: EngineOptions) -> None:
-        """Get ready to predict; `options` says on which engine."""
+        """Get ready to predict. It only calls its model, into which the handler may then put engines."""
         if select.patches_models(options):
-            accelerate_within(self.model, options)
-        self.name_engines()
-
-    def name_engines(self) -> None:
-        self.engine_name = "; ".join(map(str, [*engines_within(self.model), *generators_within(self.model)])) or None
+            select.cast_models(self.model, options.choice)
+            self.engine_options = options
 
     def tensors(self) -> dict[str, dict[str, int]]:
         """What a request with token ids gives and gets, if the task takes those."""

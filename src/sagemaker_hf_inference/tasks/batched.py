@@ -107,7 +107,7 @@ class BatchedTask(Task, ABC):
             logger.warning("The model takes other inputs than usual, so its pipeline runs it unbatched: %s", error)
             self.batches = False
             return
-        self.engine_name = str(self.engine)
+        self.engine_name, self.engine_model = str(self.engine), self.model.model
         self.measure_outputs(samples.built_in)
 
     def measure_outputs(self, samples: Sequence[Arrays]) -> None:

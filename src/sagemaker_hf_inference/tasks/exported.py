@@ -61,7 +61,7 @@ def exported_pipeline(task: str, folder: Path, settings: Settings, options: Engi
 
 def open_saved_model(folder: Path, config: Any, options: EngineOptions) -> Engine:
     """Open a SavedModel as it is, whatever the flags say: it has no other engine or precision."""
-    if options.choice.is_explicit:
+    if options.choice.is_named:
         logger.info("A SavedModel runs on tensorflow, as it was saved")
     return prebuilt.open_saved_model(folder, config)
 

@@ -65,11 +65,11 @@ class GeneratingTask(Task):
         if self.is_ours and model.device.type == "cpu" and fits_in_fp32(model):
             model.float()
         super().prepare(options)
-        if self.is_ours and not select.patches_models(options):
+        if self.is_ours or select.patches_models(options):
+            self.engine_model = model
             open_generators(model, self.model, options)
         generators = generate.generators_of(model)
         self.batches = self.generates = bool(generators and generators.stepwise) and self.is_stock
-        self.name_engines()
 
     @property
     def is_stock(self) -> bool:

@@ -11,10 +11,10 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.stock import is_stock
 from sagemaker_hf_inference.generation.checking import run_all, sequences_for
 from sagemaker_hf_inference.generation.generators.base import ConvertedGenerator, Sequence
 from sagemaker_hf_inference.generation.loading import Original, converted, converter_for, original_of, resources_for
-from sagemaker_hf_inference.patches.engines.suitability import is_stock
 from sagemaker_hf_inference.tools.trial import Trial, agreed, timed
 
 _PROMPTS_ALONE = 3

@@ -40,6 +40,20 @@ def guard_own_generate(base: type) -> None:
     wrap_overrides(base, "generate", _check_own_generate)
 
 
+@wraps("transformers.modeling_utils:PreTrainedModel.from_pretrained", guard=True, releases=">=4.52")
+def guard_custom_generate(load: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Refuses code and limits the tokens for a model whose folder brings a `custom_generate`."""
+    loaded = load(*arguments, **keywords)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if custom := getattr(vars(model).get("generate"), "func", None):  # a partial, which gives it the model by name
+
+        def call(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            return custom(*arguments, model=model, **keywords)
+
+        model.generate = functools.partial(_check_own_generate, call, model)
+    return loaded
+
+
 def _check_own_generate(generate: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if (current := caller.current) is None:
         return generate(model, *arguments, **keywords)

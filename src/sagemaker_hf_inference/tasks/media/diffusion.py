@@ -92,6 +92,9 @@ class DiffusionModel:
 class TextToImage(Task):
     csv_fields = ()
 
+    def prepare(self, options: EngineOptions) -> None:
+        """The whole pipeline was loaded at the chosen precision, so its text encoder gets no engine."""
+
     def estimate(self, call: Call, budget: Budget) -> None:
         prompts = each_input(call.inputs)
         spend_pictures(len(prompts), call.parameters, budget)

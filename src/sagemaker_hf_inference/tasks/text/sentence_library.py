@@ -4,7 +4,6 @@ The library itself runs a model that our own tasks cannot compute. The encoders 
 """
 
 import logging
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -100,7 +99,6 @@ def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) 
             f"The model was saved by sentence-transformers {saved_by}, and {library.__version__} may misread it. "
             f"Put sentence-transformers>={saved_by} in code/requirements.txt."
         )
-    _keep_texts_as_texts()
     logger.info("The model runs in sentence-transformers, one request at a time, as %s", reason)
     device = "cuda:0" if devices.uses_gpu(options) else "cpu"
     with needing_trust(layout.folder, settings):
@@ -113,13 +111,6 @@ def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) 
 
 def _major(version: str) -> int:
     return int(version.partition(".")[0])
-
-
-def _keep_texts_as_texts() -> None:
-    """The library would open a caller's text as a file or a URL if it looks like that of a picture or a sound."""
-    module = sys.modules.get("sentence_transformers.base.modality")
-    for name in [name for name in dir(module) if name.endswith("_url_or_path")]:
-        setattr(module, name, lambda *arguments: False)
 
 
 class InLibrary(SentenceModel):

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from sagemaker_hf_inference.engines.substitutes import Substitute as Substitute
