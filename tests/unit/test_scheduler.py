@@ -6,6 +6,7 @@ import pytest
 
 from sagemaker_hf_inference.core.messages import STREAM_BUFFER_BYTES, Answered, Ended, Started, Streamed, piece_size
 from sagemaker_hf_inference.handler.scheduler import Scheduler
+from tests.support import reference
 from tests.support.every_task import load_case
 from tests.support.models import with_script
 from tests.support.services import close_to, request
@@ -74,7 +75,7 @@ def script(load, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("large", [{"inputs": TEXTS}, "\n".join(json.dumps({"inputs": text}) for text in TEXTS)])
-def test_a_small_request_is_answered_in_the_turn_after_it_comes(classifier, large):
+def test_a_small_request_is_answered_in_the_turn_after_it_comes(classifier, large, tmp_path):
     worker = classifier()
     worker.submit(large=large)
     worker.step(3)
@@ -84,7 +85,9 @@ def test_a_small_request_is_answered_in_the_turn_after_it_comes(classifier, larg
     assert (list(worker.answers), len(worker.passes)) == (["small"], 4)
     worker.run()
     assert worker.answers["large"].body == worker.service.send(large).body
-    assert json.loads(worker.answers["small"].body) == close_to(worker.service.pipeline("Quick."))
+    assert json.loads(worker.answers["small"].body) == close_to(
+        reference.pipeline("text-classification", tmp_path)("Quick.")
+    )
 
 
 def test_also_when_they_came_in_one_batch_and_small_ones_still_share_a_pass(classifier):
@@ -231,4 +234,6 @@ def test_others_pass_between_the_prompts_of_a_list(load, tmp_path, monkeypatch, 
     worker.submit(small={"inputs": "Quick.", "parameters": options | {"min_new_tokens": 1, "max_new_tokens": 1}})
     worker.run()
     assert list(worker.answers) == ["small", "large"]
-    assert json.loads(worker.answers["large"].body) == worker.service.pipeline(TEXTS[:5], **options)
+    # transformers 5 has no pipeline for summaries, so there ours answers the list by itself.
+    stock = reference.pipeline(task, tmp_path) if task == "text-generation" else worker.service.pipeline
+    assert json.loads(worker.answers["large"].body) == stock(TEXTS[:5], **options)

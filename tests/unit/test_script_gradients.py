@@ -86,7 +86,7 @@ def test_a_saliency_script_gets_torchs_answer(load, tmp_path, tokenizer, environ
     service = load(models.with_script(tmp_path, SALIENCY), **environ)
     answers = [json.loads(response.body) for response in service.handle([request(body) for body in bodies])]
     assert answers == close_to([script["predict_fn"](body, (model, tokenizer)) for body in bodies], 0.01)
-    assert service.description.facts.engine == "onnx"
+    assert service.description.facts.engine.name == "onnx"
 
 
 def words(model):

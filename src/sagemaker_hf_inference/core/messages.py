@@ -132,9 +132,7 @@ class Response(msgspec.Struct):
 class ModelFacts(msgspec.Struct):
     """What the front, which imports no framework, must know of a loaded model. None is unknown."""
 
-    engine: str | None = None
-    precision: str | None = None
-    engine_note: str | None = None  # why that is not the engine that the model was given
+    engine: EngineUse = EngineUse(None, None)  # as of the load
     max_tokens: int | None = None  # that it reads at once
     labels: int | None = None
     activation: str | None = None  # sigmoid or softmax, whichever makes a classifier's logits scores from 0 to 1
@@ -164,7 +162,7 @@ class Description(msgspec.Struct):
     script: str | None
     steps: dict[str, str]  # whose function runs each step
     task: str | None
-    engine: str | None
+    engine: str | None  # in words, with all that a script has
     mode: Mode
     streams: bool = False  # whether tokens can be streamed, through any hook in their way
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each

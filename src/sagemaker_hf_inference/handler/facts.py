@@ -26,7 +26,7 @@ _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16
 
 def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict[str, Any]]) -> Description:
     """The model as the script has left it at the end of the load. `namespaces` are the script's globals."""
-    chosen, facts = mode.decide(hooks, mode.ModelTraits.of(task, namespaces)), facts_of(task)
+    chosen, facts = mode.decide(hooks, mode.ModelTraits.of(task, namespaces)), _facts_of(task)
     description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
     description.tensors = task.tensors()
     description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]
@@ -36,11 +36,9 @@ def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict
         description.takes_chat_calls = task.kind == "TextGeneration" and (hooks.chat_aware or not hooks.preprocess)
     substitutes = substitutes_within(task.model)
     if not description.engine and (substitutes := substitutes_within(namespaces)):  # given to `accelerate`
-        description.engine = "; ".join(map(str, substitutes))
-        facts.engine, facts.precision = _name_and_precision(substitutes[0])
+        description.engine, facts.engine = "; ".join(map(str, substitutes)), _use_of(substitutes[0])
     if use := _unused_default(hooks) or next(filter(None, map(_fallback_of, substitutes)), None):
-        description.engine = str(use)
-        facts.engine, facts.precision, facts.engine_note = use.name, use.precision, use.note
+        description.engine, facts.engine = str(use), use
     return description
 
 
@@ -70,13 +68,13 @@ def _fallback_of(substitute: Any) -> EngineUse | None:
     return substitute.on_original(change) if change else None
 
 
-def _name_and_precision(substitute: Any) -> tuple[str, str]:
+def _use_of(substitute: Any) -> EngineUse:
     engine = getattr(substitute, "preferred", substitute)
-    return engine.name, engine.precision
+    return EngineUse(engine.name, engine.precision)
 
 
-def facts_of(task: Task) -> ModelFacts:
-    facts = ModelFacts(*_engine_of(task), max_tokens=_max_tokens(task))
+def _facts_of(task: Task) -> ModelFacts:
+    facts = ModelFacts(_engine_of(task), max_tokens=_max_tokens(task))
     if (tokenizer := task.sole_tokenizer) is not None:
         facts.has_tokenizer, facts.has_chat_template = True, bool(getattr(tokenizer, "chat_template", None))
         facts.mask_token = str(tokenizer.mask_token) if task.name == "fill-mask" else None
@@ -84,7 +82,8 @@ def facts_of(task: Task) -> ModelFacts:
         is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         facts.labels = config.num_labels if is_classifier else None
         facts.activation = score_function(config.num_labels, config.problem_type) if is_classifier else None
-        facts.needs_prefix = any("prefix" in one for one in _settings_by_task(config) if isinstance(one, dict))
+        by_task = getattr(config, "task_specific_params", None) or {}
+        facts.needs_prefix = any("prefix" in one for one in by_task.values() if isinstance(one, dict))
     if spec := spec_named(task.name):
         facts.schema, facts.writes_text = spec.schema, spec.writes_text
     if isinstance(task, MediaTask):
@@ -94,13 +93,13 @@ def facts_of(task: Task) -> ModelFacts:
     return facts
 
 
-def _engine_of(task: Task) -> tuple[str | None, str | None]:
-    """The name and precision of what runs the model, or the first of several."""
+def _engine_of(task: Task) -> EngineUse:
+    """What runs the model, or the first of several."""
     if engines := [task.engine] if isinstance(task, BatchedTask) and task.batches else substitutes_within(task.model):
-        return _name_and_precision(engines[0])
+        return _use_of(engines[0])
     if models := models_within(task.model):
-        return "torch", _PRECISIONS.get(str(getattr(models[0], "dtype", None)))
-    return None, None
+        return EngineUse("torch", _PRECISIONS.get(str(getattr(models[0], "dtype", None))))
+    return EngineUse(None, None)
 
 
 def _max_tokens(task: Task) -> int | None:
@@ -118,7 +117,3 @@ def _config_of(task: Task) -> Any:
     holders = getattr(task.model, "model", None), *models_within(task.model)
     configs = (getattr(holder, "config", None) for holder in holders)
     return next((config for config in configs if hasattr(config, "architectures")), None)
-
-
-def _settings_by_task(config: Any) -> list[Any]:
-    return list((getattr(config, "task_specific_params", None) or {}).values())

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Kind:
-    names: tuple[str, ...]  # where a script has several, the last wins
+    names: tuple[str, ...]
     parameters: tuple[str, ...]
     required: int
 
@@ -30,7 +30,14 @@ _KINDS = {
     "transform": _Kind(("transform_fn",), ("model", "input_data", "content_type", "accept"), 4),
 }
 _NAMES = [name for kind in _KINDS.values() for name in kind.names]
-_STEPS_OF_TRANSFORM = ("preprocess", "predict", "predict_batch", "postprocess")
+# Where a script has both, the hook on the left is used.
+_REPLACES = {
+    "model_fn": ["load_fn"],
+    "input_fn": ["preprocess_fn"],
+    "output_fn": ["postprocess_fn"],
+    "transform_fn": ["preprocess_fn", "predict_batch_fn", "postprocess_fn"],
+    "predict_batch_fn": ["predict_fn"],
+}
 _NEVER_BESIDE_TRANSFORM = ("input_fn", "predict_fn", "output_fn")
 
 
@@ -90,17 +97,17 @@ def _switch_in(script: ModuleType, name: str) -> bool:
 
 
 def find_hooks(script: ModuleType) -> Hooks:
-    names = {step: name for step, kind in _KINDS.items() if (name := _name_in(script, kind))}
-    if "transform" in names:
-        if clashes := [name for name in _NEVER_BESIDE_TRANSFORM if hasattr(script, name)]:
-            raise StartupError(
-                f"{script.__file__} has transform_fn beside {' and '.join(clashes)}. "
-                "transform_fn takes the place of those steps: keep either it or them."
-            )
-        for step in _STEPS_OF_TRANSFORM:
-            _give_way(names, step, "transform_fn")
-    if "predict_batch" in names:
-        _give_way(names, "predict", "predict_batch_fn")
+    present = [name for name in _NAMES if getattr(script, name, None) is not None]
+    if "transform_fn" in present and (clashes := [name for name in _NEVER_BESIDE_TRANSFORM if hasattr(script, name)]):
+        raise StartupError(
+            f"{script.__file__} has transform_fn beside {' and '.join(clashes)}. "
+            "transform_fn takes the place of those steps: keep either it or them."
+        )
+    for winner, losers in _REPLACES.items():
+        for name in [name for name in losers if name in present and winner in present]:
+            logger.warning("The script has both %s and %s; %s is used", name, winner, winner)
+            present.remove(name)
+    names = {step: name for step, kind in _KINDS.items() for name in kind.names if name in present}
     if not names and inspect.isclass(endpoint_handler := getattr(script, "EndpointHandler", None)):
         return Hooks(
             load=Hook("EndpointHandler", endpoint_handler, 1),
@@ -109,18 +116,6 @@ def find_hooks(script: ModuleType) -> Hooks:
     _report_near_misses(script, names)
     found: dict[str, Any] = {step: _bind(name, getattr(script, name), _KINDS[step]) for step, name in names.items()}
     return Hooks(**found)
-
-
-def _name_in(script: ModuleType, kind: _Kind) -> str | None:
-    present = [name for name in kind.names if getattr(script, name, None) is not None]
-    if len(present) > 1:
-        logger.warning("The script has both %s and %s; %s is used", *present, present[-1])
-    return present[-1] if present else None
-
-
-def _give_way(names: dict[str, str], step: str, winner: str) -> None:
-    if name := names.pop(step, None):
-        logger.warning("The script has both %s and %s; %s is used", name, winner, winner)
 
 
 def _report_near_misses(script: ModuleType, found: dict[str, str]) -> None:

@@ -58,8 +58,8 @@ class HandlerService:
         # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
         self._predicts_by_record = bool(self.hooks.postprocess) and not self.mode.batches
         self._engines: list[EngineUse] = []  # of the latest request that called a model
-        has_engine = self.description.facts.engine and self.hooks.own_prediction and substitutes_within(self.task.model)
-        self._if_uncalled = [_UNCALLED] if has_engine else []
+        may_go_uncalled = self.description.facts.engine.name and self.hooks.own_prediction
+        self._if_uncalled = [_UNCALLED] if may_go_uncalled and substitutes_within(self.task.model) else []
         take_uses()  # the calls of the load
 
     def open(self, request: Request) -> RequestState:

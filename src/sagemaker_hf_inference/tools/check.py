@@ -46,7 +46,7 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
     if settings.samples:  # which is what it would advise
         mode = msgspec.structs.replace(mode, advice="")
     engine = description.engine or "the model's own forward pass"
-    if description.engine and not (description.uses_defaults("predict") or description.facts.engine_note):
+    if description.engine and not (description.uses_defaults("predict") or description.facts.engine.note):
         engine += f", if {description.steps['predict']} calls the model in the usual way"
         engine += "" if settings.samples else ". --samples shows what its calls run on"
     return {

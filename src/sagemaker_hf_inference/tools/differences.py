@@ -68,7 +68,7 @@ class Comparison:
 
     def __init__(self, alone: Answers) -> None:
         self._has_sampled = any(response.usage.generation.has_sampled for response in alone.responses)
-        precisions = {use.precision for use in alone.engines} or {alone.description.facts.precision}
+        precisions = {use.precision for use in alone.engines or [alone.description.facts.engine]}
         self.drift = max(_DRIFT.get(precision or "", _FP32_DRIFT) for precision in precisions)
         self._in_order = list(map(_parts_of, alone.responses))
         self._first = self._in_order[: alone.count]

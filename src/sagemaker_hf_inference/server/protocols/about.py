@@ -87,7 +87,7 @@ def _about_model(model: ServedModel) -> dict[str, Any]:
     version, sizing, description = model.current.version, model.current.pool.sizing, model.description
     facts = description.facts if description else ModelFacts()
     running = [worker.running for worker in model.current.pool.ready if worker.running]
-    engine = _engine_now(facts, [use for one in running for use in one.engines])
+    engine = _engine_now(facts.engine, [use for one in running for use in one.engines])
     mode = next((one.mode for one in running if one.mode), description and description.mode)
     return {
         "name": model.name,
@@ -110,7 +110,6 @@ def _about_model(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def _engine_now(facts: ModelFacts, latest: list[EngineUse]) -> EngineUse:
+def _engine_now(loaded: EngineUse, latest: list[EngineUse]) -> EngineUse:
     """What ran the workers' latest model calls, or else what was loaded. If any fell back to torch, that is told."""
-    loaded = EngineUse(facts.engine, facts.precision, facts.engine_note)
     return max(latest, key=lambda use: (bool(use.name), bool(use.note), use == loaded), default=loaded)
