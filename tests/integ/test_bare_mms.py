@@ -32,7 +32,7 @@ def test_one_bad_request_in_a_batch_of_mms(tmp_path, mms_decodes):
     mms = subprocess.Popen(
         [sys.executable, "-m", "mms.model_server", "--start", "--foreground", "--model-store", "store"],
         cwd=tmp_path,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
+        env=os.environ | dict.fromkeys(["TMPDIR", "TEMP"], str(tmp_path)),  # MMS puts its workers' sockets in TEMP
         stdout=subprocess.DEVNULL,
         start_new_session=True,
     )

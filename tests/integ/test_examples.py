@@ -11,8 +11,6 @@ from tests.support.models import EXAMPLES, QUESTIONS, SENTIMENT
 from tests.support.servers import BIN, Server
 from tests.support.services import close_to
 
-pytestmark = pytest.mark.slow
-
 
 def test_question_answering(serve):
     server = serve(QUESTIONS, "--code", EXAMPLES / "question-answering/code", "--workers", 1)
@@ -25,6 +23,7 @@ def test_postprocess_only(serve):
     assert server.invoke({"inputs": ["Superb.", "Dreadful.", ""]}).json() == ["positive", "negative", "unsure"]
 
 
+@pytest.mark.slow
 def test_fixed_shape(serve, traced):
     server, original = serve(traced[0], "--workers", 1), traced[1]
     inputs = [{"text": f"Text {n}.", "text_pair": "More. " * 40 * n} for n in range(1, 9)]
@@ -50,6 +49,7 @@ def test_the_pytest_example():
     assert "3 passed" in subprocess.check_output(command, text=True, env=os.environ | {"SAGEMAKER_HF_ENGINE": "torch"})
 
 
+@pytest.mark.slow
 def test_triton_classifier(tmp_path):
     pytest.importorskip("tritonclient")
     models.tiny("BertForSequenceClassification", tmp_path / "original", max_position_embeddings=512)

@@ -15,8 +15,6 @@ from tests.support.media import file_of, picture
 from tests.support.models import with_script
 from tests.support.servers import BIN, Server, eventually
 
-pytestmark = pytest.mark.slow
-
 SCRIPT = """
     import os, sys, time, types
     from pathlib import Path
@@ -33,9 +31,9 @@ SCRIPT = """
     def load_fn(model_dir):
         wait_while("slow")
         assert not Path("broken").exists(), "the weights are gone"
-        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
 
     def predict_batch_fn(batch, model):
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)  # only now, as start-up would try to guard it
         print("began", batch, flush=True)
         if "hold" in batch: wait_while("held")
         if "die" in batch: os._exit(3)
@@ -85,7 +83,8 @@ def test_health_follows_the_workers(serve, model):
 
 @pytest.mark.parametrize(("fault", "status"), [("die", 500), ("hang", 504), ("cuda", 500)])
 def test_only_the_request_at_fault_fails(serve, model, fault, status):
-    server = serve(model, "--workers", 1, SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS=2)
+    # The limit also holds for the request that keeps the worker busy while the others queue.
+    server = serve(model, "--workers", 1, SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS=4 if fault == "hang" else 60)
     first_worker = psutil.Process(server.invoke("a").json()[1])
     with ThreadPoolExecutor(4) as threads:
         futures = behind_a_held_worker(server, model, threads, ["b", fault, "c"])

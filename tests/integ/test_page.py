@@ -74,7 +74,8 @@ def server(folder):
         every_task.CASES[task].save(folder / name)
     names = ["echo", "chat", "looks", "names", "pictures", "ranks,task=text-ranking"]
     sources = [f"{name.split(',')[0]}={folder / name}" for name in names]
-    with Server(*sources, "--engine", "torch", GATE=folder / "gate", MMS_MAX_REQUEST_SIZE=2**20) as server:
+    flags = "--engine", "torch", "--workers", 1
+    with Server(*sources, *flags, GATE=folder / "gate", MMS_MAX_REQUEST_SIZE=2**20) as server:
         yield server
 
 

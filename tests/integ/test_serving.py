@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.models import SENTIMENT, from_hub, with_script
-from tests.support.servers import BIN, Server, eventually, run_cli
+from tests.support.servers import BIN, Server, eventually, free_port, run_cli
 from tests.support.services import close_to
 
 GOOD, BAD = "A fine evening.", "The lift was broken and the stairs were filthy."
@@ -95,7 +95,7 @@ def test_the_container_command_serves_the_mounted_model(server_kind, tmp_path):
 
 def test_mms_without_java_says_so(tmp_path):
     pytest.importorskip("mms")
-    result = run_cli("serve", tmp_path, "--server", "mms", "--port", 31999, JAVA_HOME=str(tmp_path))
+    result = run_cli("serve", tmp_path, "--server", "mms", "--port", free_port(), JAVA_HOME=str(tmp_path))
     assert result.returncode == 1
     assert "needs a Java runtime" in result.stderr
 
