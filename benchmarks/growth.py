@@ -73,7 +73,8 @@ WORK = {
     },
     "a wide CSV header": lambda text: read("text/csv", "text" + ",a" * (len(text) // 20) + "\na" * (len(text) // 20)),
     "writing CSV": lambda text: write_csv([{"text": text}], SETTINGS),
-    "Accept": lambda text: media_types.negotiate.__wrapped__(text, ("text/csv",)),
+    "Accept": lambda text: media_types.negotiate(text, ("text/csv",)),
+    "Accept, for a hook": lambda text: media_types.first_choice("a/b;" + text, media_types.JSON),
     "Content-Type": lambda text: media_types.MediaType.parse("a;" + text).parameter("charset"),
     "base64": lambda text: embedded.file_bytes(text, "image", Budget(SETTINGS)),
     "a multipart form": lambda text: torchserve.from_form(text.encode(), "a; boundary=b", SETTINGS),
@@ -88,12 +89,19 @@ WORK = {
 }
 
 
+def forget_headers():
+    """Parsed headers are cached, and a repeat would only time the cache."""
+    for cached in [*vars(media_types).values(), media_types.MediaType.parse]:
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
+
+
 def seconds(work, text):
     def run():
         with suppress(InferenceError):
             work(text)
 
-    return min(timeit.repeat(run, number=1, repeat=2))
+    return min(timeit.repeat(run, setup=forget_headers, number=1, repeat=2))
 
 
 def main():

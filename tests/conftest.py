@@ -1,5 +1,7 @@
+import atexit
 import gc
 import os
+import socket
 import tempfile
 
 import pytest
@@ -11,10 +13,15 @@ from tests.support import servers
 _NOT_INHERITED = ("SAGEMAKER_", "MMS_", "AWS_", "HF_TASK", "HF_MODEL_", "OTEL_", "LANGSMITH_", "LANGCHAIN_")
 for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
     del os.environ[name]
+# No test, nor a process that one starts, can reach AWS: every service's endpoint is a port where nothing can listen.
+_closed_port = socket.socket()
+_closed_port.bind(("127.0.0.1", 0))
+atexit.register(_closed_port.close)
 os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",  # a thread that spins while it waits takes a core from the other test processes
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_closed_port.getsockname()[1]}",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",

@@ -42,6 +42,7 @@ def built(kind):
 def command_in(kind, flags, *command):
     """What runs a command in the image, through its entry point, on this machine's loopback."""
     tag = built(kind)
+    flags = [*flags, *(f"--env={name}={value}" for name, value in os.environ.items() if name.startswith("AWS_"))]
     if has_docker():
         yield ["docker", "run", "--rm", "--network", "host", *flags, tag, *command]
         return

@@ -11,7 +11,7 @@ from moto import mock_aws
 from sagemaker_hf_inference import deploy
 from sagemaker_hf_inference.aws import account
 from tests.support import models
-from tests.support.loopback_aws import closed_port, loopback_endpoint  # noqa: F401  (fixtures)
+from tests.support.loopback_aws import moto_on_loopback  # noqa: F401  (a fixture)
 from tests.support.servers import eventually, run_cli
 
 SECRET = "not-a-real-secret"

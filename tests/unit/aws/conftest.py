@@ -13,7 +13,7 @@ from sagemaker_hf_inference.cli.main import app
 from sagemaker_hf_inference.core import logs
 from tests.support.accounts import documented_permissions, permissions_for
 from tests.support.fake_aws import Aws
-from tests.support.loopback_aws import closed_port, loopback_endpoint  # noqa: F401  (fixtures)
+from tests.support.loopback_aws import moto_on_loopback  # noqa: F401  (a fixture)
 from tests.support.models import with_script
 
 LOADER = botocore.loaders.create_loader()  # shared, as reading SageMaker's model takes most of a test's time
