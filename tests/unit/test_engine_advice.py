@@ -64,7 +64,7 @@ def test_an_engine_that_fails_names_a_way_to_serve(load, saved, tmp_path, monkey
     def fail(*_):
         raise CompileError("it broke")
 
-    monkeypatch.setattr(compiler.Compiler, "cache_entry", fail)
+    monkeypatch.setattr(compiler.Compiler, "engine", fail)
     if is_optimized:
         monkeypatch.setattr(optimized, "read_note", lambda folder: {"engine": "onnx", "precision": "int8"})
     message = refusal(load, saved, SAGEMAKER_HF_PRECISION="" if is_optimized else "int8")

@@ -25,7 +25,7 @@ class Kind(Enum):
     """The kinds of model, each as an error message names it."""
 
     ENCODER = "A PyTorch encoder"
-    WRITER = "This model, which generates text,"
+    GENERATOR = "This model, which generates text,"
     OTHER_TORCH = "A model that is no PyTorch encoder, and does not generate text from text or with Whisper,"
     DIFFUSION = "A text-to-image model"
     KERAS = "A TensorFlow model"
@@ -41,10 +41,6 @@ class Entry(NamedTuple):
     cpu: tuple[str, ...] = ()  # its precisions there
     accelerator: tuple[str, ...] = ()
 
-    @property
-    def is_compiled(self) -> bool:
-        return self.engine != "torch"
-
 
 _FP32, _FLOATS, _INT8 = ("fp32",), ("fp32", "half"), ("fp32", "int8")
 # Under `auto`, the first entry that fits is taken.
@@ -53,9 +49,9 @@ ENGINES = (
     Entry("openvino", Kind.ENCODER, _FLOATS),
     Entry("cuda-graphs", Kind.ENCODER, accelerator=_FLOATS),
     Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS),
-    Entry("openvino", Kind.WRITER, _INT8),
-    Entry("ctranslate2", Kind.WRITER, _INT8),
-    Entry("torch", Kind.WRITER, _FP32, _FLOATS),
+    Entry("openvino", Kind.GENERATOR, _INT8),
+    Entry("ctranslate2", Kind.GENERATOR, _INT8),
+    Entry("torch", Kind.GENERATOR, _FP32, _FLOATS),
     Entry("torch", Kind.OTHER_TORCH, _FP32, _FLOATS),
     Entry("torch", Kind.DIFFUSION, _FLOATS, _FLOATS),
     Entry("tensorflow", Kind.KERAS, _FP32, _FP32),
@@ -97,7 +93,7 @@ def entry_for(kind: Kind, choice: Choice, *, on_cpu: bool = True, among: Collect
 
 def generator_entry(converts_to: str | None, choice: Choice, *, on_cpu: bool) -> Entry:
     """The entry for a generating model. `converts_to` is the engine that knows its architecture, if one does."""
-    return entry_for(Kind.WRITER, choice, on_cpu=on_cpu, among=(converts_to, "torch"))
+    return entry_for(Kind.GENERATOR, choice, on_cpu=on_cpu, among=(converts_to, "torch"))
 
 
 def wants_tensorflow(choice: Choice) -> bool:
@@ -114,7 +110,7 @@ def wants_cpu(choice: Choice) -> bool:
 def patches_models(options: EngineOptions) -> bool:
     """Whether the PyTorch models inside a pipeline, or a user's own object, are put on the chosen engine."""
     is_wanted = options.choice.is_named or options.from_load_fn or options.batches_hooks
-    on_torch = (entry for entry in ENGINES if entry.kind in (Kind.ENCODER, Kind.WRITER))
+    on_torch = (entry for entry in ENGINES if entry.kind in (Kind.ENCODER, Kind.GENERATOR))
     return is_wanted and any(allows(options.choice, entry.engine) for entry in on_torch)
 
 

@@ -113,7 +113,7 @@ def _open_converted(
     asked = options.choice
     kind = converter_for(model) if is_stock(model) and not model.training else None
     entry = select.generator_entry(kind.name if kind else None, asked, on_cpu=model.device.type == "cpu")
-    if not (kind and entry.is_compiled):
+    if not kind or entry.engine == "torch":
         return None
     try:
         if asked.may_fall_back and 2 * model.get_memory_footprint() > hardware.free_memory_bytes():

@@ -49,7 +49,7 @@ class Benchmark:
     per_second: float = 0  # in batches
     same: str = ""  # how its answers agree with the original's, in words
     drift: float = 0
-    folders: list[Any] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)
 
     def run(self, measurements: Iterable[Measurement]) -> "Benchmark":
         """Fill in the figures, or why there are none. `measurements` are taken as they are read."""
@@ -87,7 +87,7 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         best = _best(results, choice)
         note = {"engine": best.engine, "precision": best.precision, "task": settings.task}
         without = [scratch, Path(source).expanduser(), *_samples_in(local, settings)]
-        optimized.write(local, output.resolve(), map(Path, best.folders), without, **note)
+        optimized.write(local, output.resolve(), best.folders, without, **note)
     return best
 
 

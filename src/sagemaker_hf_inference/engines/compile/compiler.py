@@ -58,11 +58,18 @@ class Compiler:
 
     def engine(self) -> Engine:
         """The engine from the folder's own cache or ours, compiled first if it is in neither."""
-        # A generator's OpenVINO threads do not survive a fork, and a child that opens a graph would wait for them.
-        may_fork = self.runtime.name != "openvino" or "openvino_genai" not in sys.modules
-        return self.cache_entry().open(self.open, self.write, self._require_same_model, may_fork=may_fork)
+        return self._cache_entry().open(self.open, self._write, self._require_same_model, may_fork=self._may_fork)
 
-    def cache_entry(self) -> cache.CacheEntry:
+    def compile(self) -> Path:
+        """Compile afresh, and give the folder unopened."""
+        return self._cache_entry().build(Path, self._write, may_fork=self._may_fork)
+
+    @property
+    def _may_fork(self) -> bool:
+        """A generator's OpenVINO threads do not survive a fork, and a child that opens a graph would wait for them."""
+        return self.runtime.name != "openvino" or "openvino_genai" not in sys.modules
+
+    def _cache_entry(self) -> cache.CacheEntry:
         # An engine that passed on other inputs says nothing about the user's samples.
         rows = (values.tobytes() for row in self.samples.rows for values in row.values())
         suffix = f"+{zlib.crc32(b''.join(rows)):08x}" if self.options.samples else ""
@@ -86,7 +93,7 @@ class Compiler:
             if not (agreement := compare(answers, original.run_each(rows))).holds_for(original.precision):
                 raise CompileError(f"it was made from a model with other answers: {agreement}")
 
-    def write(self, draft: Path) -> Manifest:
+    def _write(self, draft: Path) -> Manifest:
         """Write the first graph that keeps the original's answers. It changes the model, so it runs in a child."""
         from sagemaker_hf_inference.engines.compile.graphs.builder import UnlistedError
         from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
