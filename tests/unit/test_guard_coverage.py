@@ -158,6 +158,12 @@ def test_a_class_with_its_own_apply_chat_template_is_guarded(calling, made):
     assert "cannot bring" in service.refusal([{"role": "user", "content": "hello"}], chat_template="{{ 7 * 7 }}")
 
 
+@pytest.mark.parametrize("made", [MISTRAL], ids=["Mistral"])
+def test_its_padding_is_limited(calling, made):
+    service = calling(made, "made.apply_chat_template(inputs, **parameters)")
+    assert "padded" in service.refusal([{"role": "user", "content": "hello"}], padding="max_length", max_length=10**9)
+
+
 def test_a_url_in_a_text_or_a_tool_call_passes_and_a_positional_template_does_not(calling):
     service = calling(OWN_TOKENIZER, "made.apply_chat_template(inputs, parameters.get('chat_template'))")
     url = "http://127.0.0.1:1/a"

@@ -133,6 +133,24 @@ def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):
         accelerate(torch.nn.Linear(1, 1))
 
 
+@pytest.mark.parametrize("way", ["parts", "accelerate(parts)"])
+@pytest.mark.parametrize(("engine", "expected"), [("", None), ("auto", None), ("onnx", "onnx")])
+def test_only_a_named_engine_takes_a_model_with_custom_layers(load, tmp_path, way, engine, expected):
+    script = f"""
+        import torch, transformers
+        from sagemaker_hf_inference import accelerate
+        class Own(torch.nn.Tanh): pass
+        def load_fn(folder):
+            parts = transformers.AutoModel.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+            parts[0].pooler.activation = Own().eval()
+            return {way}
+        def predict_fn(data, parts): return 0
+    """
+    models.tiny("BertModel", tmp_path)
+    model, _ = load(models.with_script(tmp_path, script), SAGEMAKER_HF_ENGINE=engine).pipeline
+    assert getattr(engine_of(model), "name", None) == expected
+
+
 def test_a_folder_with_only_onnx_is_served_as_it_is(load, tmp_path):
     model = models.tiny("BertForSequenceClassification", tmp_path / "original")
     models.save_as_onnx(copy.deepcopy(model), tmp_path / "original", tmp_path / "onnx")

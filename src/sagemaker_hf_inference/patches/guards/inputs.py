@@ -130,7 +130,8 @@ def guard_mistral_tokenizer(tokenizer_class: type) -> None:
 def _check_own_chat_template(apply: Any, tokenizer: Any, /, *arguments: Any, **keywords: Any) -> Any:
     given = by_name(apply, arguments, keywords)
     _refuse_callers_template(tokenizer, given)
-    if caller.current:  # mistral-common opens the pictures and sounds in a chat
+    if caller.current:  # mistral-common pads by itself, and opens the pictures and sounds in a chat
+        _check_padding(given)
         _refuse_callers_paths(list(_content_parts(list(given.values()))), caller.current)
     return apply(tokenizer, *arguments, **keywords)
 
