@@ -59,7 +59,7 @@ def test_calls_are_found_however_the_text_arrives(written, text, names, size):
     ("prompt", "written", "expected"),
     [
         ("the tide", ["▁turns", "s"], " turnss"),
-        ("the", ["▁", "<0xC3>", "<0xA9>", "."], " é."),
+        ("the tide", ["▁", "<0xC3>", "<0xA9>", "."], " é."),
         ("the 潮潮", ["<0xE6>", "<0xB1>", "<0x90>"], "汐"),
     ],
 )

@@ -148,7 +148,7 @@ class Generation(GeneratingTask):
         """Generate for each of a list's prompts on its own, so that none waits for another's longer answer."""
         prompts, request = each_input(call.inputs), self._request(call)
         truncated = [place for place, one in enumerate(prompts) if self.is_stock and self._is_truncated(one, request)]
-        if not self.takes_requests or not all(isinstance(one, str) or is_chat(one) for one in prompts):
+        if not self._is_typed(call):
             return Prediction((yield from self._call_pipeline(call, request)), truncated)
         if call.stream:
             return Prediction(self._stream(call, structs.replace(request, prompt=call.inputs)), truncated)
@@ -159,10 +159,14 @@ class Generation(GeneratingTask):
         is_flat = self.kind != "TextGeneration" and all(len(answer) == 1 for answer in answers)  # as in the pipelines
         return Prediction([answer[0] for answer in answers] if is_flat else answers, truncated)
 
+    def _is_typed(self, call: Call) -> bool:
+        """A hook may also hand a stock pipeline what only that can read, such as a data set."""
+        return self.takes_requests and all(isinstance(one, str) or is_chat(one) for one in each_input(call.inputs))
+
     def _request(self, call: Call) -> GenerationRequest:
         """All of a call but its prompts."""
         request = structs.replace(call.generation or GenerationRequest(), stream=call.stream, pipeline_options={})
-        if self.takes_requests:
+        if self._is_typed(call):
             request = request.with_parameters(call.parameters)
         else:
             request = request.with_parameters({name: call.parameters.get(name) for name in _FOR_ANY_PIPELINE})
@@ -221,7 +225,7 @@ class Generation(GeneratingTask):
 
     def _call_pipeline(self, call: Call, request: GenerationRequest) -> Coro[Any]:
         """For a script's own class of pipeline, or TensorFlow's, which may read any parameter in its own way."""
-        options = without_empty_options(request.pipeline_options if not self.takes_requests else call.parameters)
+        options = without_empty_options(request.pipeline_options)
         options |= {"stop_strings": request.stop, "tokenizer": self.model.tokenizer} if request.stop else {}
         options |= {"num_beams": 1} if call.stream else {}
         seed, request.sampling.seed = request.sampling.seed, None
