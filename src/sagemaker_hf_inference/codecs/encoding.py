@@ -9,10 +9,8 @@ import numpy as np
 from sagemaker_hf_inference.codecs import audio, images, media_types
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, dicts_in, write_csv
 from sagemaker_hf_inference.codecs.decoding import Decoded
-from sagemaker_hf_inference.codecs.events import TokenStream, write_events
-from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.codecs.json_format import write_event, write_json
 from sagemaker_hf_inference.codecs.media_types import negotiate
-from sagemaker_hf_inference.core.coroutines import Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.settings import Settings
 
@@ -21,11 +19,9 @@ WRITABLE = (media_types.JSON, media_types.JSON_LINES, media_types.CSV)
 
 def encode(
     predictions: list[Any], accept: str, request: Decoded, settings: Settings
-) -> tuple[bytes | Iterator[bytes | Future], str]:
+) -> tuple[bytes | Iterator[bytes], str]:
     """The body and content type for a request's predictions, one for each of its records."""
     only = None if request.is_lines else predictions[0]
-    if isinstance(only, TokenStream):
-        return only.pieces(), only.media_type
     chosen = negotiate(accept, WRITABLE + _also_writable(only))
     if chosen.kind not in WRITABLE:
         return _in_own_format(only, chosen.kind), chosen.name
@@ -48,9 +44,16 @@ def _also_writable(prediction: Any) -> tuple[str, ...]:
     return () if prediction is None else (media_types.NPY,)
 
 
+def _events(values: Iterator[Any]) -> Iterator[bytes]:
+    try:
+        yield from map(write_event, values)
+    finally:
+        getattr(values, "close", lambda: None)()
+
+
 def _in_own_format(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
     if kind == media_types.EVENTS:
-        return write_events(prediction)
+        return _events(prediction)
     if image := images.as_image(prediction):
         return images.write_image(image, kind)
     if kind == media_types.TEXT:

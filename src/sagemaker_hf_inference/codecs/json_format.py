@@ -126,3 +126,8 @@ def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
     raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def write_event(value: Any) -> bytes:
+    """A server-sent event."""
+    return b"data:" + write_json(value) + b"\n\n"

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.codecs.events import TokenStream
 from sagemaker_hf_inference.core.coroutines import READY, Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import (
@@ -21,7 +20,7 @@ from sagemaker_hf_inference.core.generation import (
 )
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description, value_in
-from sagemaker_hf_inference.generation.output import TextParser
+from sagemaker_hf_inference.generation.output import TextParser, TokenStream
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.handler.request import Body, RequestState
 from sagemaker_hf_inference.patches.guards.neuron import samples_on_device

@@ -9,8 +9,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
-from sagemaker_hf_inference.codecs.events import TokenStream, write_event
-from sagemaker_hf_inference.codecs.json_format import write_json
+from sagemaker_hf_inference.codecs.json_format import write_event, write_json
 from sagemaker_hf_inference.core.coroutines import Coro, Future, run_until_complete
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import DELTAS
@@ -25,6 +24,7 @@ from sagemaker_hf_inference.core.messages import (
 )
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.substitutes import take_uses
+from sagemaker_hf_inference.generation.output import TokenStream
 from sagemaker_hf_inference.handler import generation
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.facts import substitutes_within
@@ -280,6 +280,8 @@ class HandlerService:
     def _postprocess(self, state: RequestState) -> Coro[tuple[Body, str]]:
         if not self.hooks.postprocess:
             predictions = [{"error": one.error.message} if one.error else one.value for one in state.records]
+            if not state.decoded.is_lines and isinstance(stream := predictions[0], TokenStream):
+                return stream.pieces(), stream.media_type
             with self._step("postprocess", state):
                 return encode(predictions, state.accept, state.decoded, self.settings)
 

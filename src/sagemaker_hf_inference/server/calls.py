@@ -22,8 +22,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.events import write_event
-from sagemaker_hf_inference.codecs.json_format import read_object, write_json
+from sagemaker_hf_inference.codecs.json_format import read_object, write_event, write_json
 from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import InferenceError

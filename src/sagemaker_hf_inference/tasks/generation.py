@@ -11,7 +11,6 @@ from typing import Any
 
 from msgspec import structs
 
-from sagemaker_hf_inference.codecs.events import TokenStream, details_of
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.coroutines import Coro, Result, gather, run_until_complete, to_thread
 from sagemaker_hf_inference.core.errors import InferenceError
@@ -24,7 +23,7 @@ from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation import generate, limits
 from sagemaker_hf_inference.generation.loading import open_generators
-from sagemaker_hf_inference.generation.output import OutputProcessor
+from sagemaker_hf_inference.generation.output import OutputProcessor, TokenStream, details_of
 from sagemaker_hf_inference.generation.processors import Grammars
 from sagemaker_hf_inference.generation.prompt import Prompt, follows_one_sequence, without_empty_options
 from sagemaker_hf_inference.tasks.base import (
