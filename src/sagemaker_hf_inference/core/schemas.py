@@ -1,10 +1,12 @@
 """JSON Schemas for what no struct checks: the inputs and answers whose forms a pipeline decides."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
 
 Schema = dict[str, Any]
+Form = Any  # a schema, or a type such as list[float]; bytes are a file in base64
 
 
 class TaskSchema(msgspec.Struct):
@@ -17,36 +19,37 @@ class TaskSchema(msgspec.Struct):
     file_type: str | None = None  # if the answer is a picture or a sound
 
 
-def array(item: Schema) -> Schema:
-    return {"type": "array", "items": item}
+def array(item: Form) -> Schema:
+    return {"type": "array", "items": _schema(item)}
 
 
-def either(*schemas: Schema) -> Schema:
-    return {"anyOf": list(schemas)}
+def either(*forms: Form) -> Schema:
+    return {"anyOf": list(map(_schema, forms))}
 
 
-def record(optional: dict[str, Schema] | None = None, /, **required: Schema) -> Schema:
-    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+def record(optional: dict[str, Form] | None = None, /, **required: Form) -> Schema:
+    properties = {name: _schema(form) for name, form in (required | (optional or {})).items()}
+    return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def one_or_many(item: Schema, depth: int = 1) -> Schema:
+def one_or_many(item: Form, depth: int = 1) -> Schema:
     """An item, or a list of them, or up to `depth` lists within one another."""
     return either(item, array(item if depth == 1 else one_or_many(item, depth - 1)))
 
 
 def generated(field: str) -> Schema:
-    return one_or_many(record(**{field: either(TEXT, CHAT)}), 2)
+    return one_or_many(record(**{field: either(str, CHAT)}), 2)
 
 
-TEXT: Schema = {"type": "string"}
-NUMBER: Schema = {"type": "number"}
+def _schema(form: Form) -> Schema:
+    return form if isinstance(form, dict) else _of_type(form)
+
+
+_of_type = cache(msgspec.json.schema)
 INTEGER: Schema = {"type": "integer"}
 FLAG: Schema = {"type": "boolean"}
-NULL: Schema = {"type": "null"}
-FILE: Schema = {"type": "string", "contentEncoding": "base64"}
-VECTOR = array(NUMBER)
-LABEL = record(label=TEXT, score=either(NUMBER, NULL))
-RANK = record({"text": TEXT}, index=INTEGER, score=NUMBER)
-CHAT = array(record(role=TEXT, content={}))
-TEXTS, FILES, LABELS, NUMBERS = one_or_many(TEXT), one_or_many(FILE), one_or_many(LABEL, 2), one_or_many(VECTOR, 3)
+LABEL = record(label=str, score=float | None)
+RANK = record({"text": str}, index=int, score=float)
+CHAT = array(record(role=str, content={}))
+TEXTS, FILES, LABELS, NUMBERS = one_or_many(str), one_or_many(bytes), one_or_many(LABEL, 2), one_or_many(list[float], 3)
 STORY = "The ferry left Oslo at nine, an hour late, because Ada Berg, its captain, waited for the fog to lift."

@@ -14,6 +14,7 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
+from sagemaker_hf_inference.engines.backends.media import TOKENS_IN_A_SECOND
 from sagemaker_hf_inference.engines.base import Arrays, Engine, UnusualModelError, length_of
 from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.samples import Samples
@@ -22,7 +23,8 @@ from sagemaker_hf_inference.engines.lookups import check_ids
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.select import choose_engine, is_plain_torch
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInputError
-from sagemaker_hf_inference.tasks.parameters import COMMON, fields_of
+from sagemaker_hf_inference.tasks.kinds import COMMON
+from sagemaker_hf_inference.tasks.parameters import fields_of
 from sagemaker_hf_inference.tasks.rows import Row, RowRunner
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError
 
@@ -51,14 +53,14 @@ class Item:
 
 
 @dataclass
-class Plan:
+class Items:
     """One call's items, and what turns their answers into its prediction."""
 
     items: Iterable[Item]  # made one by one, as tokenizing thousands of texts must be pausable too
     assemble: Callable[[list[Any]], Any] = list
 
     @classmethod
-    def of(cls, inputs: Any, item_for: Callable[[Any], Item]) -> "Plan":
+    def of(cls, inputs: Any, item_for: Callable[[Any], Item]) -> "Items":
         """A list of inputs gives a list of answers, and a single input its answer."""
         if isinstance(inputs, list):
             return cls(item_for(one) for one in inputs)
@@ -68,6 +70,8 @@ class Plan:
 class BatchedTask(Task, ABC):
     batches = True
     needs_engine = False  # as its pipeline alone would give another kind of answer
+    is_compiled = True
+    sample_defaults: Mapping[str, Any] = {}  # for the operator's samples
     engine: Engine
     table_sizes: Mapping[str, int] = {}  # for each input, how many values the model can look up
     oldest_transformers = (4, 28)  # before which the parts of the pipeline that it calls were different
@@ -83,18 +87,10 @@ class BatchedTask(Task, ABC):
         """Rows to check an engine on."""
 
     @abstractmethod
-    def plan(self, call: Call) -> Plan: ...
-
-    def plan_any(self, call: Call) -> Plan:
-        """Like `plan`, but also for the inputs that a family of tasks has in common."""
-        return self.plan(call)
-
-    def plan_sample(self, call: Call) -> Plan:
-        """Like `plan`, for rows that only check an engine."""
-        return self.plan(call)
+    def items_of(self, call: Call) -> Items: ...
 
     def suits_engine(self, call: Call) -> bool:
-        """Whether a call is planned. The pipeline answers any other by itself."""
+        """Whether a call is batched. The pipeline answers any other by itself."""
         return True
 
     def prepare(self, options: EngineOptions) -> None:
@@ -130,52 +126,55 @@ class BatchedTask(Task, ABC):
         built_in = self.built_in_samples()
         if not options.samples:
             return Samples(built_in)
-        # Planning asks the engine for its limits, so the model itself stands in until one is chosen.
+        # Making items asks the engine for its limits, so the model itself stands in until one is chosen.
         self.engine = self.original_engine(built_in)
         try:
             self.measure_outputs(built_in)
-            plans = (self.plan_sample(self.read(data, Budget(self.settings))) for data in options.samples)
-            return Samples(built_in, [row for plan in plans for item in plan.items for row in item.rows])
+            calls = (self.read(data, Budget(self.settings)) for data in options.samples)
+            each = (self.items_of(replace(one, parameters={**self.sample_defaults, **one.parameters})) for one in calls)
+            return Samples(built_in, [row for made in each for item in made.items for row in item.rows])
         except InferenceError as error:
             return without_own_samples(built_in, options, StartupError(f"A sample does not fit the task. {error}"))
 
     def count_passes(self, estimate: Budget) -> float:
         if not self.batches:
             return 0
-        rows, tokens = (estimate.spent.get(limit.name, 0) for limit in (Limit.INPUTS, Limit.TOKENS))
-        return count_sub_batches(rows, tokens, self.engine, self.settings.batch_tokens)
+        rows, tokens, seconds = (
+            estimate.spent.get(one.name, 0) for one in (Limit.INPUTS, Limit.TOKENS, Limit.AUDIO_SECONDS)
+        )
+        return count_sub_batches(rows, tokens + seconds * TOKENS_IN_A_SECOND, self.engine, self.settings.batch_tokens)
 
     def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:
         if not self.batches:
             return (yield from super().predict(calls))
-        runner, outcomes = RowRunner(self.engine, self.settings.batch_tokens), list[Plan | Prediction | Exception]()
+        runner, outcomes = RowRunner(self.engine, self.settings.batch_tokens), list[Items | Prediction | Exception]()
 
         def is_wanted(index: int) -> bool:
-            return calls[index].is_wanted() and (index == len(outcomes) or isinstance(outcomes[index], Plan))
+            return calls[index].is_wanted() and (index == len(outcomes) or isinstance(outcomes[index], Items))
 
         for index, call in enumerate(calls):
-            for item in self._items_of(call, outcomes.append):
+            for item in self._each_item(call, outcomes.append):
                 for position, row in enumerate(item.rows):
                     runner.add(Row(row, partial(item.add, position), partial(is_wanted, index)))
                 yield None
         yield from runner.finish()
-        return [_outcome(one) if isinstance(one, Plan) else one for one in outcomes]
+        return [_outcome(one) if isinstance(one, Items) else one for one in outcomes]
 
-    def _items_of(self, call: Call, report: Callable[[Plan | Prediction | Exception], None]) -> Iterator[Item]:
-        """A call's items, as they are made. Then it reports their plan, or how the call turned out without them."""
+    def _each_item(self, call: Call, report: Callable[[Items | Prediction | Exception], None]) -> Iterator[Item]:
+        """A call's items, as they are made. Then it reports them all, or how the call turned out without them."""
         try:
             if not self.suits_engine(call):
                 report(self.answer(call))
                 return
             items: list[Item] = []
             try:
-                plan = self.plan_any(replace(call, parameters=dict(call.parameters)))
-                for item in plan.items:
+                made = self.items_of(replace(call, parameters=dict(call.parameters)))
+                for item in made.items:
                     for row in item.rows:
                         check_ids(row, self.table_sizes)
                     items.append(item)
                     yield item
-                report(Plan(items, plan.assemble))
+                report(Items(items, made.assemble))
             except TextTooLongError as error:
                 report(InferenceError(f"Input {len(items)}: {error}") if isinstance(call.inputs, list) else error)
             except WrongInputError:
@@ -208,12 +207,12 @@ class BatchedTask(Task, ABC):
         return {name: torch.from_numpy(values[np.newaxis]) for name, values in arrays.items()}
 
 
-def _outcome(plan: Plan) -> Prediction | Exception:
-    if error := next((item.error for item in plan.items if item.error), None):
+def _outcome(made: Items) -> Prediction | Exception:
+    if error := next((item.error for item in made.items if item.error), None):
         return error
     try:
-        tokens = sum(length_of(row) for item in plan.items for row in item.rows)
-        value = plan.assemble([item.answer for item in plan.items])
-        return Prediction(value, [place for place, item in enumerate(plan.items) if item.truncated], tokens)
+        tokens = sum(length_of(row) for item in made.items for row in item.rows)
+        value = made.assemble([item.answer for item in made.items])
+        return Prediction(value, [place for place, item in enumerate(made.items) if item.truncated], tokens)
     except Exception as error:
         return error

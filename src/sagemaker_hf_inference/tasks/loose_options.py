@@ -6,7 +6,8 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.validation import warn_of_unknown
 from sagemaker_hf_inference.tasks.base import Task, each_input
-from sagemaker_hf_inference.tasks.parameters import any_case, require
+from sagemaker_hf_inference.tasks.kinds import any_case
+from sagemaker_hf_inference.tasks.parameters import require
 
 # Each option that a task may lack, with the value that asks for nothing.
 _NEUTRAL = {

@@ -19,7 +19,8 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.batched import BatchedTask
 from sagemaker_hf_inference.tasks.generate_parameters import with_template_variables
-from sagemaker_hf_inference.tasks.parameters import COMMON, SCALAR, Fields, Struct, fields_of, number, struct
+from sagemaker_hf_inference.tasks.kinds import COMMON, SCALAR, number
+from sagemaker_hf_inference.tasks.parameters import Fields, Struct, fields_of, struct
 
 _STOCK_MODULES = ("transformers.pipelines.", f"{__package__}.restored.")
 
@@ -45,14 +46,21 @@ class TaskSpec:
     task_class: type[Task] = Task  # it only calls the pipeline, so it also serves a user's subclass of that
     batched_class: type[BatchedTask] | None = None  # takes over the forward pass of a stock pipeline
     parameters: Struct = COMMON
-    pipeline: str | None = None  # the name of transformers' class, less "Pipeline"
     aliases: tuple[str, ...] = ()
     architectures: str | None = None  # a pattern for the end of their names; of several tasks the longest match wins
     load: Callable[[Source], Task] | None = None  # if that takes more than transformers' pipeline of this name
-    is_compiled: bool = False  # whether requests share compiled forward passes
-    has_kv_cache: bool = False  # the front sizes a pool by these two, before any worker can say
+    has_kv_cache: bool = False  # for which the front leaves memory when it sizes a pool
     writes_text: bool = False  # so that the routes for chats and completions may call it
     on_neuron: bool = False
+
+    @property
+    def pipeline(self) -> str:
+        """The name of transformers' class for the task, less "Pipeline"."""
+        return self.name.title().replace("-", "")
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.batched_class is not None and self.batched_class.is_compiled
 
     @cached_property
     def fields(self) -> Fields:
@@ -99,7 +107,7 @@ def parameters_of(pipeline: Any) -> Fields:
 
 @cache
 def _by_pipeline() -> dict[str, TaskSpec]:
-    return {f"{spec.pipeline}Pipeline": spec for spec in all_specs().values() if spec.pipeline}
+    return {f"{spec.pipeline}Pipeline": spec for spec in all_specs().values()}
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Stop
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import CHAT, STORY, TEXT, TEXTS, TaskSchema, either, generated, one_or_many
+from sagemaker_hf_inference.core.schemas import CHAT, STORY, TEXTS, TaskSchema, either, generated, one_or_many
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call
 from sagemaker_hf_inference.tasks.generate_parameters import (
@@ -18,22 +18,13 @@ from sagemaker_hf_inference.tasks.generate_parameters import (
     GENERATE_TEXT,
 )
 from sagemaker_hf_inference.tasks.generation import Generation
-from sagemaker_hf_inference.tasks.parameters import (
-    NAME,
-    PADDING,
-    TOKENIZE,
-    TRUNCATION,
-    each,
-    never_null,
-    struct,
-    text,
-    whole,
-)
+from sagemaker_hf_inference.tasks.kinds import NAME, PADDING, TOKENIZE, TRUNCATION, never_null, text, whole
+from sagemaker_hf_inference.tasks.parameters import each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS = one_or_many(either(TEXT, CHAT))
+_PROMPTS = one_or_many(either(str, CHAT))
 
 
 class Translation(Generation):
@@ -88,7 +79,6 @@ TEXT_GENERATION = TaskSpec(
         add_special_tokens=bool,
         tokenizer_encode_kwargs=TOKENIZE,
     ),
-    pipeline="TextGeneration",
     architectures="ForCausalLM|LMHeadModel",
     has_kv_cache=True,
     writes_text=True,
@@ -106,17 +96,12 @@ TEXT_TO_TEXT = TaskSpec(
         stop_sequence=text(128, 1),
         truncation=TRUNCATION,
     ),
-    pipeline="Text2TextGeneration",
     architectures="ForConditionalGeneration|MTModel|EncoderDecoderModel|T5WithLMHeadModel",
     has_kv_cache=True,
     writes_text=True,
 )
 SUMMARIZATION = replace(
-    TEXT_TO_TEXT,
-    name="summarization",
-    schema=TaskSchema(TEXTS, generated("summary_text"), STORY),
-    pipeline="Summarization",
-    architectures=None,
+    TEXT_TO_TEXT, name="summarization", schema=TaskSchema(TEXTS, generated("summary_text"), STORY), architectures=None
 )
 TRANSLATION = replace(
     SUMMARIZATION,
@@ -124,5 +109,4 @@ TRANSLATION = replace(
     task_class=Translation,
     schema=TaskSchema(TEXTS, generated("translation_text"), "The ferry is late."),
     parameters=struct(TEXT_TO_TEXT.parameters, src_lang=NAME, tgt_lang=NAME),
-    pipeline="Translation",
 )

@@ -11,7 +11,8 @@ from sagemaker_hf_inference.patches.engines.generate import meter
 from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import by_name, calls_namesake, edits, wrap_overrides, wraps
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE
-from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters, fields_of, number, struct, text
+from sagemaker_hf_inference.tasks.kinds import number, text
+from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters, fields_of, struct
 
 
 @wraps("transformers.generation_utils:GenerationMixin.generate", guard=True, releases="<4.25")

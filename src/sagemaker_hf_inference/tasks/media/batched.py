@@ -10,26 +10,25 @@ import numpy as np
 from PIL import Image
 
 from sagemaker_hf_inference.core.coroutines import Coro
-from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines.backends.eager import is_torch
-from sagemaker_hf_inference.engines.backends.media import LABELS, TOKENS_IN_A_SECOND, SoundEngine, ZeroShotEngine
+from sagemaker_hf_inference.engines.backends.media import LABELS, SoundEngine, ZeroShotEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, first_line
-from sagemaker_hf_inference.engines.batching import count_sub_batches
 from sagemaker_hf_inference.engines.checking.probing import is_refusal, probe_batching
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task
-from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Items
+from sagemaker_hf_inference.tasks.kinds import LABEL_FORMAT, whole
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MEDIA_LABELS, MediaTask
-from sagemaker_hf_inference.tasks.parameters import LABEL_FORMAT, struct, whole
+from sagemaker_hf_inference.tasks.parameters import struct
 
 logger = logging.getLogger(__name__)
 
 ZERO_SHOT = struct(candidate_labels=MEDIA_LABELS, hypothesis_template=LABEL_FORMAT, top_k=whole())
 CANDIDATES = {"candidate_labels": ["animal", "food", "vehicle"]}
 
-_MAX_PLANNED_SECONDS = 120  # the pipeline keeps one chunk of a longer recording in memory, where a plan keeps all
+_MAX_BATCHED_SECONDS = 120  # the pipeline keeps one chunk of a longer recording in memory, and batching all
 _SAMPLE_SECONDS = (0.5, 0.52, 0.81, 1.5)  # odd and even numbers of frames, which strided layers tell apart
 _SAMPLE_LABELS = (["a cat", "a dog"], ["a dog", "rain on the roof of a small tent at night"])
 
@@ -50,7 +49,7 @@ class _Precomputed:
 class BatchedMedia(MediaTask, BatchedTask):
     """A task whose model calls are batched across requests. Its pipeline does all the rest."""
 
-    output = "logits"
+    is_compiled, output = False, "logits"
 
     def open_engine(self) -> Engine:
         return SoundEngine(self.model.model)
@@ -86,19 +85,13 @@ class BatchedMedia(MediaTask, BatchedTask):
     def encoders(self, options: EngineOptions) -> list[tuple[Any, Samples]]:
         return []
 
-    def count_passes(self, estimate: Budget) -> float:
-        if not self.batches:
-            return 0
-        inputs, seconds = (estimate.spent.get(limit.name, 0) for limit in (Limit.INPUTS, Limit.AUDIO_SECONDS))
-        return count_sub_batches(inputs, seconds * TOKENS_IN_A_SECOND, self.engine, self.settings.batch_tokens)
-
     def suits_engine(self, call: Call) -> bool:
         sounds = [one for one in attachments_in(call.inputs) if one.kind == "audio"]
-        return sum(one.seconds(self.rate) for one in sounds) <= _MAX_PLANNED_SECONDS
+        return sum(one.seconds(self.rate) for one in sounds) <= _MAX_BATCHED_SECONDS
 
-    def plan(self, call: Call) -> Plan:
+    def items_of(self, call: Call) -> Items:
         call = self.decoded(call)
-        return Plan.of(call.inputs, lambda one: self.item_for(one, call.parameters))
+        return Items.of(call.inputs, lambda one: self.item_for(one, call.parameters))
 
     def item_for(self, value: Any, parameters: dict[str, Any]) -> Item:
         if not (isinstance(value, Image.Image) if self.medium == "image" else getattr(value, "ndim", 0) == 1):

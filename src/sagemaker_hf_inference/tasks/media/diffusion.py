@@ -9,25 +9,13 @@ from typing import Any, Literal
 
 from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import FILE, TEXTS, TaskSchema, one_or_many
+from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.backends.eager import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.parameters import (
-    SEED,
-    Fields,
-    each,
-    fields_of,
-    for_callers,
-    list_of,
-    number,
-    pair,
-    struct,
-    text,
-    where,
-    whole,
-)
+from sagemaker_hf_inference.tasks.kinds import SEED, for_callers, list_of, number, pair, text, where, whole
+from sagemaker_hf_inference.tasks.parameters import Fields, each, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.clipping import exceeds
 
@@ -134,7 +122,7 @@ def _load(source: Source) -> Task:
 
 TEXT_TO_IMAGE = TaskSpec(
     "text-to-image",
-    TaskSchema(TEXTS, one_or_many(FILE, 2), "A red kite over a harbour", file_type="image/png"),
+    TaskSchema(TEXTS, one_or_many(bytes, 2), "A red kite over a harbour", file_type="image/png"),
     parameters=_PARAMETERS,
     load=_load,
 )

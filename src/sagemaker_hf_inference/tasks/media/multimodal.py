@@ -4,50 +4,19 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sagemaker_hf_inference.core.generation import Stop
-from sagemaker_hf_inference.core.schemas import (
-    CHAT,
-    FILE,
-    FILES,
-    NULL,
-    NUMBER,
-    TEXT,
-    TaskSchema,
-    array,
-    either,
-    generated,
-    one_or_many,
-    record,
-)
+from sagemaker_hf_inference.core.schemas import CHAT, FILES, TaskSchema, array, either, generated, one_or_many, record
 from sagemaker_hf_inference.engines.checking.samples import token_limit
 from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
+from sagemaker_hf_inference.tasks import kinds
 from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, Call, Prediction, each_input, is_chat
-from sagemaker_hf_inference.tasks.generate_parameters import (
-    CHAT_TEMPLATE,
-    DECODING,
-    GENERATE,
-    GENERATE_TEXT,
-)
+from sagemaker_hf_inference.tasks.generate_parameters import CHAT_TEMPLATE, DECODING, GENERATE, GENERATE_TEXT
 from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask, is_file
 from sagemaker_hf_inference.tasks.media.vision import PROCESS_IMAGES
-from sagemaker_hf_inference.tasks.parameters import (
-    FITTING,
-    QUESTIONS,
-    TOKENIZE,
-    accepts,
-    each,
-    for_callers,
-    list_of,
-    matching,
-    number,
-    pair,
-    struct,
-    text,
-    whole,
-)
+from sagemaker_hf_inference.tasks.parameters import accepts, each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, exceeds, over
 
-_WORD_BOXES = list_of(pair(text(1000), list_of(whole(0, 1000), 4, 4)), 100_000)
+_WORD_BOXES = kinds.list_of(kinds.pair(kinds.text(1000), kinds.list_of(kinds.whole(0, 1000), 4, 4)), 100_000)
 _TESSERACT_OPTIONS = r"(\s*(--psm \d+|--oem \d|--dpi \d+|-c preserve_interword_spaces=[01]))*\s*"
 
 
@@ -110,18 +79,17 @@ def _has_text(value: Any, field: str) -> bool:
 _PROCESS = struct(
     PROCESS_IMAGES,
     **each("do_image_splitting do_pan_and_scan use_audio_in_video load_audio_from_video do_sample_frames", bool),
-    **each("min_pixels max_pixels", whole(1, 4096**2)),
-    num_frames=whole(1, 1024),
-    fps=number(0, 60),
+    **each("min_pixels max_pixels", kinds.whole(1, 4096**2)),
+    num_frames=kinds.whole(1, 1024),
+    fps=kinds.number(0, 60),
 )
-_ASKED = one_or_many(either(FILE, record({"image": FILE}, question=TEXT)))
+_ASKED = one_or_many(either(bytes, record({"image": bytes}, question=str)))
 
 IMAGE_TO_TEXT = TaskSpec(
     "image-to-text",
     TaskSchema(FILES, generated("generated_text")),
     ImageTask,
-    parameters=struct(GENERATE_TEXT, generate_kwargs=GENERATE_TEXT, prompt=text()),
-    pipeline="ImageToText",
+    parameters=struct(GENERATE_TEXT, generate_kwargs=GENERATE_TEXT, prompt=kinds.text()),
     architectures="VisionEncoderDecoderModel|(Blip2?|Pix2Struct)ForConditionalGeneration",
     writes_text=True,
 )
@@ -132,17 +100,16 @@ IMAGE_TEXT_TO_TEXT = TaskSpec(
     parameters=struct(
         DECODING,
         CHAT_TEMPLATE,
-        TOKENIZE,
+        kinds.TOKENIZE,
         _PROCESS,
-        max_new_tokens=whole(),
+        max_new_tokens=kinds.whole(),
         generate_kwargs=GENERATE,
         **each("images videos audio", Any),  # files, which the task decodes
         text=str | list,
         stop_sequence=Stop,
         add_generation_prompt=bool,
-        processor_kwargs=struct(TOKENIZE, _PROCESS),
+        processor_kwargs=struct(kinds.TOKENIZE, _PROCESS),
     ),
-    pipeline="ImageTextToText",
     writes_text=True,
 )
 ANY_TO_ANY = replace(
@@ -150,31 +117,32 @@ ANY_TO_ANY = replace(
     name="any-to-any",
     task_class=AnyToAny,
     parameters=struct(IMAGE_TEXT_TO_TEXT.parameters, generation_mode=Literal["text", "image", "audio"]),
-    pipeline="AnyToAny",
 )
 VISUAL_QUESTIONS = TaskSpec(
     "visual-question-answering",
-    TaskSchema(_ASKED, one_or_many(record({"score": NUMBER}, answer=TEXT), 2), parameters={"question": "What is it?"}),
+    TaskSchema(_ASKED, one_or_many(record({"score": float}, answer=str), 2), parameters={"question": "What is it?"}),
     VisualQuestions,
-    parameters=struct(FITTING, question=text() | list_of(text(), 100, 1), top_k=whole()),
-    pipeline="VisualQuestionAnswering",
+    parameters=struct(kinds.FITTING, question=kinds.text() | kinds.list_of(kinds.text(), 100, 1), top_k=kinds.whole()),
     aliases=("vqa",),
     architectures="(Vilt|Blip)ForQuestionAnswering",
 )
 DOCUMENT_QUESTIONS = TaskSpec(
     "document-question-answering",
-    TaskSchema(
-        _ASKED, one_or_many(record(answer=either(TEXT, NULL)), 2), parameters={"question": "What is the total?"}
-    ),
+    TaskSchema(_ASKED, one_or_many(record(answer=str | None), 2), parameters={"question": "What is the total?"}),
     DocumentQuestions,
     parameters=struct(
-        QUESTIONS,
-        question=text(),
+        kinds.QUESTIONS,
+        question=kinds.text(),
         word_boxes=_WORD_BOXES,
         # These go on Tesseract's command line, where other options read and write files.
-        lang=for_callers(matching(r"[A-Za-z_+]{1,100}", "a Tesseract language, such as eng")),
-        tesseract_config=for_callers(matching(_TESSERACT_OPTIONS, "made of Tesseract's --psm, --oem and --dpi")),
+        lang=kinds.for_callers(kinds.matching(r"[A-Za-z_+]{1,100}", "a Tesseract language, such as eng")),
+        tesseract_config=kinds.for_callers(
+            kinds.matching(_TESSERACT_OPTIONS, "made of Tesseract's --psm, --oem and --dpi")
+        ),
     ),
-    pipeline="DocumentQuestionAnswering",
 )
-DECISION = TaskSpec("decision", TaskSchema(example="Some text."), MediaTask, pipeline="Decision")
+DECISION = TaskSpec(
+    "decision",
+    TaskSchema(example="Some text."),
+    MediaTask,
+)

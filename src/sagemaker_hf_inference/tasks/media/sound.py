@@ -12,18 +12,7 @@ from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import (
-    FILE,
-    INTEGER,
-    LABELS,
-    TEXT,
-    VECTOR,
-    TaskSchema,
-    array,
-    either,
-    one_or_many,
-    record,
-)
+from sagemaker_hf_inference.core.schemas import LABELS, TaskSchema, array, either, one_or_many, record
 from sagemaker_hf_inference.engines.backends.neuron import compiled_samples
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.generation.limits import check_token_ids
@@ -31,21 +20,11 @@ from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flat
 from sagemaker_hf_inference.tasks.batched import Item
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE, is_temperature
 from sagemaker_hf_inference.tasks.generation import GeneratingTask, spend_generation
+from sagemaker_hf_inference.tasks.kinds import NAME, SCORING, list_of, number, pair, text, where, whole
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.media.batched import CANDIDATES, ZERO_SHOT, BatchedMedia, ZeroShotMedia
-from sagemaker_hf_inference.tasks.parameters import (
-    NAME,
-    SCORING,
-    each,
-    list_of,
-    number,
-    pair,
-    struct,
-    text,
-    where,
-    whole,
-)
+from sagemaker_hf_inference.tasks.parameters import each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 _CTC_WINDOW_SECONDS = 30
@@ -209,11 +188,11 @@ _BEAM_DECODER = struct(
     hotwords=list_of(NAME, 1000),
     **each("beam_prune_logp token_min_logp hotword_weight alpha beta unk_score_offset", number(-1000, 1000)),
 )
-_SOUNDS = one_or_many(either(FILE, VECTOR, record({"raw": VECTOR, "array": VECTOR}, sampling_rate=INTEGER)))
+_SOUNDS = one_or_many(either(bytes, list[float], record({"raw": list[float], "array": list[float]}, sampling_rate=int)))
 
 SPEECH_RECOGNITION = TaskSpec(
     "automatic-speech-recognition",
-    TaskSchema(_SOUNDS, one_or_many(record({"chunks": array(record(text=TEXT))}, text=TEXT))),
+    TaskSchema(_SOUNDS, one_or_many(record({"chunks": array(record(text=str))}, text=str))),
     SpeechRecognition,
     CtcRecognition,
     parameters=struct(
@@ -225,7 +204,6 @@ SPEECH_RECOGNITION = TaskSpec(
         chunk_length_s=where(number(0, 600), lambda value: not 0 < value < 1, "0, or a number from 1 to 600"),
         stride_length_s=number(0, 300) | list_of(number(0, 300), 2, 2),
     ),
-    pipeline="AutomaticSpeechRecognition",
     architectures="(Whisper|Speech2Text|Moonshine)ForConditionalGeneration|ForCTC|"
     "ForSpeechToText|SpeechEncoderDecoderModel",
     has_kv_cache=True,
@@ -237,7 +215,6 @@ CLASSIFICATION = TaskSpec(
     AudioTask,
     AudioClassification,
     parameters=SCORING,
-    pipeline="AudioClassification",
     architectures=r"(Wav2Vec2\w*|Hubert|WavLM|Data2VecAudio|SEWD?|UniSpeech\w*)ForSequenceClassification|"
     "ForAudioClassification",
     on_neuron=True,
@@ -248,6 +225,5 @@ ZERO_SHOT_CLASSIFICATION = TaskSpec(
     AudioTask,
     ZeroShotSounds,
     parameters=ZERO_SHOT,
-    pipeline="ZeroShotAudioClassification",
     architectures="ClapModel",
 )

@@ -2,22 +2,13 @@
 
 from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import CHAT, INTEGER, NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import CHAT, NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
 from sagemaker_hf_inference.generation import limits
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, count_characters, each_input, is_chat
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE
 from sagemaker_hf_inference.tasks.generation import check_chat, spend_generation
-from sagemaker_hf_inference.tasks.parameters import (
-    FRACTION,
-    NAME,
-    TOKENIZE,
-    each,
-    fields_of,
-    for_callers,
-    matching,
-    number,
-    struct,
-)
+from sagemaker_hf_inference.tasks.kinds import FRACTION, NAME, TOKENIZE, for_callers, matching, number
+from sagemaker_hf_inference.tasks.parameters import each, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 
@@ -59,7 +50,7 @@ _SPEAK = struct(
     output_audio=bool,
 )
 _VOICE = matching(r"(v2/)?[a-z]{2}_speaker_\d+|announcer", "a voice of the model's, such as v2/en_speaker_6")
-_SOUNDS = one_or_many(record(audio=NUMBERS, sampling_rate=INTEGER))
+_SOUNDS = one_or_many(record(audio=NUMBERS, sampling_rate=int))
 
 TEXT_TO_AUDIO = TaskSpec(
     "text-to-audio",
@@ -69,7 +60,6 @@ TEXT_TO_AUDIO = TaskSpec(
         **each("forward_params generate_kwargs", _SPEAK),
         **each("preprocess_params processor_kwargs", struct(TOKENIZE, voice_preset=for_callers(_VOICE))),
     ),
-    pipeline="TextToAudio",
     aliases=("text-to-speech",),
     architectures=r"Musicgen\w*ForConditionalGeneration|VitsModel|BarkModel|ForTextToSpeech",
 )

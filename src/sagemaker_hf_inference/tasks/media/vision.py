@@ -9,41 +9,17 @@ from sagemaker_hf_inference.codecs import audio
 from sagemaker_hf_inference.codecs.audio import count_frames
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import (
-    FILE,
-    FILES,
-    LABELS,
-    NUMBER,
-    NUMBERS,
-    TEXT,
-    VECTOR,
-    TaskSchema,
-    array,
-    either,
-    one_or_many,
-    record,
-)
+from sagemaker_hf_inference.core.schemas import FILES, LABELS, NUMBERS, TaskSchema, array, either, one_or_many, record
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.checking.samples import image_rows
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import Call, each_input
-from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Items
+from sagemaker_hf_inference.tasks.kinds import FRACTION, SCORING, TOKENIZE, list_of, number, text, where, whole
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MEDIA_LABELS, ImageTask, MediaTask, is_file
 from sagemaker_hf_inference.tasks.media.batched import CANDIDATES, ZERO_SHOT, ZeroShotMedia
-from sagemaker_hf_inference.tasks.parameters import (
-    FRACTION,
-    SCORING,
-    TOKENIZE,
-    accepts,
-    each,
-    list_of,
-    number,
-    struct,
-    text,
-    where,
-    whole,
-)
+from sagemaker_hf_inference.tasks.parameters import accepts, each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 
@@ -61,7 +37,7 @@ class ImageEncoder(ImageTask, BatchedTask):
             numbers = self.count_outputs(self.engine.signature.outputs[0], 1)
             budget.spend_answer(numbers=len(each_input(call.inputs)) * numbers)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of(self, call: Call) -> Items:
         call = self.decoded(call)
         before, after = self.split_parameters(call.parameters)
 
@@ -80,7 +56,7 @@ class ImageEncoder(ImageTask, BatchedTask):
                 raise InferenceError('The model takes images of one size. Leave out "image_processor_kwargs".')
             return Item([row], finish)
 
-        return Plan.of(call.inputs, item_for)
+        return Items.of(call.inputs, item_for)
 
 
 class ZeroShotImages(ImageTask, ZeroShotMedia):
@@ -159,7 +135,7 @@ _QUERIES = where(
     "a text, a list of up to 4096 labels, or such a list for each image",
 )
 _BOXES = one_or_many(
-    record(label=TEXT, score=NUMBER, box=record(**dict.fromkeys(["xmin", "ymin", "xmax", "ymax"], NUMBER))), 2
+    record(label=str, score=float, box=record(**dict.fromkeys(["xmin", "ymin", "xmax", "ymax"], float))), 2
 )
 
 CLASSIFICATION = TaskSpec(
@@ -168,9 +144,7 @@ CLASSIFICATION = TaskSpec(
     ImageTask,
     ImageEncoder,
     parameters=SCORING,
-    pipeline="ImageClassification",
     architectures="ForImageClassification(WithTeacher)?",
-    is_compiled=True,
     on_neuron=True,
 )
 FEATURE_EXTRACTION = TaskSpec(
@@ -179,8 +153,6 @@ FEATURE_EXTRACTION = TaskSpec(
     ImageTask,
     ImageEncoder,
     parameters=struct(pool=bool, return_tensors=bool, image_processor_kwargs=PROCESS_IMAGES),
-    pipeline="ImageFeatureExtraction",
-    is_compiled=True,
 )
 ZERO_SHOT_CLASSIFICATION = TaskSpec(
     "zero-shot-image-classification",
@@ -188,7 +160,6 @@ ZERO_SHOT_CLASSIFICATION = TaskSpec(
     ImageTask,
     ZeroShotImages,
     parameters=struct(ZERO_SHOT, tokenizer_kwargs=TOKENIZE),
-    pipeline="ZeroShotImageClassification",
     architectures="(CLIP|Siglip2?)Model",
 )
 DETECTION = TaskSpec(
@@ -196,32 +167,29 @@ DETECTION = TaskSpec(
     TaskSchema(FILES, _BOXES),
     FullSizeTask,
     parameters=struct(threshold=FRACTION),
-    pipeline="ObjectDetection",
     architectures="ForObjectDetection",
 )
 ZERO_SHOT_DETECTION = TaskSpec(
     "zero-shot-object-detection",
-    TaskSchema(one_or_many(either(FILE, record(image=FILE))), _BOXES, parameters=CANDIDATES),
+    TaskSchema(one_or_many(either(bytes, record(image=bytes))), _BOXES, parameters=CANDIDATES),
     ZeroShotDetection,
     parameters=struct(candidate_labels=_QUERIES, text_queries=_QUERIES, threshold=FRACTION, top_k=whole()),
-    pipeline="ZeroShotObjectDetection",
     architectures="(OwlViT|Owlv2|GroundingDino)ForObjectDetection",
 )
 SEGMENTATION = TaskSpec(
     "image-segmentation",
-    TaskSchema(FILES, one_or_many(record(label=TEXT, mask=FILE), 2)),
+    TaskSchema(FILES, one_or_many(record(label=str, mask=bytes), 2)),
     FullSizeTask,
     parameters=struct(
         subtask=Literal["semantic", "instance", "panoptic"],
         **each("threshold mask_threshold overlap_mask_area_threshold", FRACTION),
     ),
-    pipeline="ImageSegmentation",
     architectures="For(Semantic|Instance|Universal)?Segmentation",
     on_neuron=True,
 )
 MASK_GENERATION = TaskSpec(
     "mask-generation",
-    TaskSchema(FILES, one_or_many(record(masks=array({}), scores=VECTOR))),
+    TaskSchema(FILES, one_or_many(record(masks=list, scores=list[float]))),
     FullSizeTask,
     parameters=struct(
         points_per_batch=whole(1, 1024),
@@ -231,29 +199,25 @@ MASK_GENERATION = TaskSpec(
         **each("output_rle_mask output_bboxes_mask", bool),
         crops_n_layers=whole(0, 3),
     ),
-    pipeline="MaskGeneration",
     architectures="Sam(2|HQ)?Model",
 )
 DEPTH_ESTIMATION = TaskSpec(
     "depth-estimation",
-    TaskSchema(FILES, one_or_many(record(predicted_depth=NUMBERS, depth=FILE))),
+    TaskSchema(FILES, one_or_many(record(predicted_depth=NUMBERS, depth=bytes))),
     DepthEstimation,
-    pipeline="DepthEstimation",
     architectures="ForDepthEstimation",
 )
 KEYPOINT_MATCHING = TaskSpec(
     "keypoint-matching",
-    TaskSchema(one_or_many(array(FILE)), one_or_many(record(score=NUMBER), 2)),
+    TaskSchema(one_or_many(array(bytes)), one_or_many(record(score=float), 2)),
     KeypointMatching,
     parameters=struct(threshold=FRACTION),
-    pipeline="KeypointMatching",
     architectures="ForKeypointMatching",
 )
 IMAGE_TO_IMAGE = TaskSpec(
     "image-to-image",
     TaskSchema(FILES, FILES, file_type="image/png"),
     FullSizeTask,
-    pipeline="ImageToImage",
     architectures="ForImageSuperResolution",
 )
 VIDEO_CLASSIFICATION = TaskSpec(
@@ -261,6 +225,5 @@ VIDEO_CLASSIFICATION = TaskSpec(
     TaskSchema(FILES, LABELS),
     VideoTask,
     parameters=struct(SCORING, num_frames=whole(1, 1024), frame_sampling_rate=whole(1, 1000)),
-    pipeline="VideoClassification",
     architectures="ForVideoClassification",
 )

@@ -1,9 +1,8 @@
 """Batched tasks on text, and the rule for texts longer than the model reads."""
 
-from abc import ABC
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,10 +15,11 @@ from sagemaker_hf_inference.engines.lookups import position_table, table_sizes
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATION, Call, count_characters, each_input
-from sagemaker_hf_inference.tasks.batched import BatchedTask, Plan
-from sagemaker_hf_inference.tasks.parameters import SIDE, Struct, fields_of, struct
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Items
+from sagemaker_hf_inference.tasks.kinds import SIDE
+from sagemaker_hf_inference.tasks.parameters import Struct, fields_of, struct
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
-from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, plan_for_ids, tensors_of
+from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, items_of_ids, tensors_of
 from sagemaker_hf_inference.tasks.text.windows import Windows
 
 TRUNCATION_SIDE = struct(truncation_side=SIDE)
@@ -33,7 +33,9 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 class TextTask(BatchedTask, ABC):
     truncates = False  # without being asked, which a task does only where the model's own library does
     csv_fields: Sequence[tuple[str, ...]] = ()
-    own_parameters: Struct = struct()  # that `plan` knows, and the pipeline does not
+    # A part of a long text checks an engine as well as all of it.
+    sample_defaults: Mapping[str, Any] = {"truncation": True}
+    own_parameters: Struct = struct()  # that `items_of` knows, and the pipeline does not
 
     def built_in_samples(self) -> list[Arrays]:
         return text_rows(self.model.tokenizer, self.model.model.config)
@@ -48,14 +50,13 @@ class TextTask(BatchedTask, ABC):
             sizes = table_sizes(self.model.model.config)
             self.table_sizes = {name: size for name, size in sizes.items() if name in self.engine.signature.inputs}
 
-    def plan_any(self, call: Call) -> Plan:
-        if has_token_ids(call.inputs):
-            return plan_for_ids(call, self, self.limit, self.model.model.config)
-        return self.plan(call)
+    @abstractmethod
+    def items_of_texts(self, call: Call) -> Items: ...
 
-    def plan_sample(self, call: Call) -> Plan:
-        """A part of a long text checks an engine as well as all of it."""
-        return self.plan(replace(call, parameters={"truncation": True} | call.parameters))
+    def items_of(self, call: Call) -> Items:
+        if has_token_ids(call.inputs):
+            return items_of_ids(call, self, self.limit, self.model.model.config)
+        return self.items_of_texts(call)
 
     def tensors(self) -> dict[str, dict[str, int]]:
         return tensors_of(self.engine) if self.batches else {}
@@ -92,13 +93,11 @@ class TextTask(BatchedTask, ABC):
         else:
             budget.spend(Limit.TOKENS, times * sum(min(one / CHARACTERS_PER_TOKEN, self.limit) for one in characters))
 
-    def rows_for(
-        self, call: Call, texts: Sequence[Any], options: dict[str, Any], prompt: str = ""
-    ) -> tuple[list[Arrays], bool]:
+    def rows_for(self, call: Call, texts: Sequence[Any], options: dict[str, Any]) -> tuple[list[Arrays], bool]:
         """The row for a text or a pair, or with "long_text" one for each window; and whether it was truncated."""
         if wrong := [text for text in texts if not isinstance(text, str)]:
             raise self.wrong_input(wrong[0])
-        windows = [texts]
+        windows, prompt = [texts], self.prompt_for(call.parameters)
         if call.parameters.get("long_text"):
             windows = self.windows(call, options, prompt).of_row(list(map(self.cased, texts)))
             options = options | {"truncation": False}
@@ -110,6 +109,9 @@ class TextTask(BatchedTask, ABC):
     def windows(self, call: Call, options: dict[str, Any], prompt: str = "") -> Windows:
         limit = min(options.get("max_length") or self.limit, self.limit)
         return Windows(self.model.tokenizer, limit, call.budget, self.cased(prompt))
+
+    def prompt_for(self, parameters: Mapping[str, Any]) -> str:
+        return ""
 
     def cased(self, text: str) -> str:
         """A text in the case that the model was trained on."""

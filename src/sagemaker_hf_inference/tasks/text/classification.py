@@ -8,26 +8,15 @@ from typing import Any
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import LABELS, RANK, TEXT, TaskSchema, array, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import LABELS, RANK, TaskSchema, array, either, one_or_many, record
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.sentence_layout import (
-    CROSS_ENCODER,
-    SCORE_FUNCTIONS,
-    Layout,
-    is_setfit,
-)
-from sagemaker_hf_inference.tasks.base import (
-    Call,
-    Prediction,
-    Task,
-    count_characters,
-    each_input,
-    score_function,
-)
-from sagemaker_hf_inference.tasks.batched import Item, Plan
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, SCORE_FUNCTIONS, Layout, is_setfit
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, count_characters, each_input, score_function
+from sagemaker_hf_inference.tasks.batched import Item, Items
 from sagemaker_hf_inference.tasks.catalogue import load_plain
-from sagemaker_hf_inference.tasks.parameters import COMMON, HOSTED_API, NAME, SCORING, TOKENIZE, fields_of, struct
+from sagemaker_hf_inference.tasks.kinds import COMMON, HOSTED_API, NAME, SCORING, TOKENIZE
+from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.sentence_library import (
@@ -65,19 +54,16 @@ class TextClassification(TextTask):
         scores = labels if top_k is None or call.parameters.get("return_all_scores") else min(top_k, labels)
         budget.spend_answer(characters=len(each_input(call.inputs)) * scores * _SCORE_CHARACTERS)
 
-    def plan(self, call: Call) -> Plan:
-        return self.plan_texts(call)
-
-    def plan_texts(self, call: Call, prompt: str = "") -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         is_wrapped = isinstance(call.inputs, str) and "top_k" not in call.parameters
         tokenizing, scoring = self.split_parameters(dict(call.parameters))
         finish = partial(self.labelled, scoring, call.parameters.get("long_text", ""))
 
         def item_for(value: Any) -> Item:
-            rows, truncated = self.rows_for(call, self._texts(value), tokenizing, prompt)
+            rows, truncated = self.rows_for(call, self._texts(value), tokenizing)
             return Item(rows, finish, truncated)
 
-        return Plan([item_for(call.inputs)]) if is_wrapped else Plan.of(call.inputs, item_for)
+        return Items([item_for(call.inputs)]) if is_wrapped else Items.of(call.inputs, item_for)
 
     def labelled(self, scoring: dict[str, Any], how: str, outputs: list[Arrays]) -> Any:
         """The pipeline's answer for one row, or for the combined scores of a text's windows."""
@@ -121,14 +107,13 @@ class CrossEncoder(SentenceModel, TextClassification):
         else:
             self.estimate_rows(call, each_input(call.inputs), budget, shared=shared)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         inputs, parameters = call.inputs, dict(call.parameters)
-        prompt = self.prompt_for(parameters)
         if not _is_ranking(inputs):
             if self.name == "text-ranking" and isinstance(inputs, str) and not self.layout.modules:
                 raise self.wrong_input(inputs)
             _require_no_documents(parameters)
-            return self.plan_texts(call, prompt)
+            return super().items_of_texts(call)
         if not isinstance(inputs.get("texts"), list):
             raise self.wrong_input(inputs)
         _require_rankable(self.model.model.config.num_labels)
@@ -140,10 +125,10 @@ class CrossEncoder(SentenceModel, TextClassification):
             return self.labelled(best, parameters.get("long_text", ""), outputs)["score"]
 
         def item_for(text: Any) -> Item:
-            rows, truncated = self.rows_for(call, [inputs["query"], text], tokenizing, prompt)
+            rows, truncated = self.rows_for(call, [inputs["query"], text], tokenizing)
             return Item(rows, score, truncated)
 
-        return Plan(map(item_for, inputs["texts"]), lambda scores: _ranked(inputs["texts"], scores, parameters))
+        return Items(map(item_for, inputs["texts"]), lambda scores: _ranked(inputs["texts"], scores, parameters))
 
 
 class LibraryCrossEncoder(InLibrary):
@@ -239,7 +224,7 @@ def _load_cross_encoder(source: Source) -> Task:
     return load_sentence_model(source, CROSS_ENCODER, CrossEncoder, LibraryCrossEncoder, RANKING.fields)
 
 
-_PAIRS = one_or_many(either(TEXT, record({"text_pair": TEXT}, text=TEXT)))
+_PAIRS = one_or_many(either(str, record({"text_pair": str}, text=str)))
 
 CLASSIFICATION = TaskSpec(
     "text-classification",
@@ -248,23 +233,21 @@ CLASSIFICATION = TaskSpec(
     parameters=struct(
         HOSTED_API, SCORING, TOKENIZE, return_all_scores=bool, is_split_into_words=bool, return_tensors=bool | NAME
     ),
-    pipeline="TextClassification",
     aliases=("sentiment-analysis",),
     architectures="ForSequenceClassification",
     load=_load_classifier,
-    is_compiled=True,
     on_neuron=True,
 )
 RANKING = TaskSpec(
     "text-ranking",
     TaskSchema(
-        either(record(query=TEXT, texts=array(TEXT)), _PAIRS),
+        either(record(query=str, texts=list[str]), _PAIRS),
         either(array(RANK), LABELS),
         {"query": "Who makes honey?", "texts": ["The ferry is late.", "Bees make honey."]},
     ),
+    batched_class=CrossEncoder,
     parameters=CLASSIFICATION.parameters,
     aliases=("sentence-ranking",),
     load=_load_cross_encoder,
-    is_compiled=True,
     on_neuron=True,
 )

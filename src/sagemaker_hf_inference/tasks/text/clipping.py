@@ -5,8 +5,7 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.validation import require_encodable as require_encodable
-from sagemaker_hf_inference.tasks.base import NO_TRUNCATION as NO_TRUNCATION
+from sagemaker_hf_inference.core.validation import require_encodable
 
 _SPARE_TOKENS = 128  # the word at the cut may be tokenized otherwise than in the whole text
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, so that the first try mostly does

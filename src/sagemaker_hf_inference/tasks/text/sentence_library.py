@@ -25,7 +25,8 @@ from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters
 from sagemaker_hf_inference.tasks.catalogue import open_pipeline
 from sagemaker_hf_inference.tasks.exported import neuron_refusal
-from sagemaker_hf_inference.tasks.parameters import Fields, struct, text
+from sagemaker_hf_inference.tasks.kinds import text
+from sagemaker_hf_inference.tasks.parameters import Fields, struct
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code, trust_refusal
 from sagemaker_hf_inference.tasks.spec import Source
 from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over

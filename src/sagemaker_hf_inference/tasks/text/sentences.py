@@ -14,25 +14,15 @@ from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit, require_width
-from sagemaker_hf_inference.core.schemas import (
-    INTEGER,
-    NUMBERS,
-    TEXT,
-    TEXTS,
-    VECTOR,
-    TaskSchema,
-    array,
-    either,
-    one_or_many,
-    record,
-)
+from sagemaker_hf_inference.core.schemas import NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
 from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, MULTI_VECTOR
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters import COMMON, LENGTH, fields_of, struct, whole
+from sagemaker_hf_inference.tasks.batched import Item, Items
+from sagemaker_hf_inference.tasks.kinds import COMMON, LENGTH, whole
+from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, is_causal, normalized
@@ -111,18 +101,18 @@ class SentenceEmbeddings(SentenceModel, TextTask):
     def _dimensions(self, parameters: dict[str, Any]) -> int | None:
         return _dimensions_in(parameters) or self._pooling.dimensions
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         inputs = call.inputs
         if not isinstance(inputs, dict):
             items = self.items_for(inputs if isinstance(inputs, list) else [inputs], call)
-            return Plan(items, lambda vectors: {"embeddings": vectors if isinstance(inputs, list) else vectors[0]})
+            return Items(items, lambda vectors: {"embeddings": vectors if isinstance(inputs, list) else vectors[0]})
         if "source_sentence" not in inputs or not isinstance(inputs.get("sentences"), list):
             raise self.wrong_input(inputs)
 
         def compared(vectors: list[Any]) -> Any:
             return {"similarities": self._pooling.similarities(vectors[0], np.array(vectors))[1:]}
 
-        return Plan(self.items_for([inputs["source_sentence"], *inputs["sentences"]], call), compared)
+        return Items(self.items_for([inputs["source_sentence"], *inputs["sentences"]], call), compared)
 
     def items_for(self, texts: list[Any], call: Call) -> Iterator[Item]:
         pooling, parameters = self._pooling, call.parameters
@@ -140,7 +130,7 @@ class SentenceEmbeddings(SentenceModel, TextTask):
             return normalized(vector[:dimensions]) if normalize else vector[:dimensions]
 
         def item_for(text: Any) -> Item:
-            rows, truncated = self.rows_for(call, [text], tokenizing, prompt)
+            rows, truncated = self.rows_for(call, [text], tokenizing)
             return Item(rows, finish, truncated)
 
         return (item_for(text) for text in texts)
@@ -255,17 +245,17 @@ def _load(source: Source) -> Task:
     return load_sentence_model(source, EMBEDDER, SentenceEmbeddings, LibraryEmbeddings, EMBEDDINGS.fields)
 
 
-_INPUTS = either(TEXTS, record(source_sentence=TEXT, sentences=array(TEXT)))
-_SPARSE = one_or_many(record(indices=array(INTEGER), values=VECTOR))
-_ANSWER = either(record(embeddings=either(NUMBERS, _SPARSE)), record(similarities=VECTOR))
+_INPUTS = either(TEXTS, record(source_sentence=str, sentences=list[str]))
+_SPARSE = one_or_many(record(indices=list[int], values=list[float]))
+_ANSWER = either(record(embeddings=either(NUMBERS, _SPARSE)), record(similarities=list[float]))
 _COMPARISON = {"source_sentence": "Bees make honey.", "sentences": ["Honey comes from hives.", "The ferry is late."]}
 
 EMBEDDINGS = TaskSpec(
     "sentence-embeddings",
     TaskSchema(_INPUTS, _ANSWER, "Bees make honey."),
+    batched_class=SentenceEmbeddings,
     parameters=struct(PROMPTS, _SHAPING, _TOKENIZING, LONG_TEXT),
     load=_load,
-    is_compiled=True,
     on_neuron=True,
 )
 SIMILARITY = replace(EMBEDDINGS, name="sentence-similarity", schema=TaskSchema(_INPUTS, _ANSWER, _COMPARISON))

@@ -13,8 +13,9 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, SETFIT_CONFIG, SETFIT_HEAD
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.batched import Plan
-from sagemaker_hf_inference.tasks.parameters import COMMON, fields_of, struct, whole
+from sagemaker_hf_inference.tasks.batched import Items
+from sagemaker_hf_inference.tasks.kinds import COMMON, whole
+from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source
 from sagemaker_hf_inference.tasks.text.pooling import normalized
 from sagemaker_hf_inference.tasks.text.sentence_library import Scored, best_first, classified, load_sentence_model
@@ -90,9 +91,9 @@ class SetFit(SentenceEmbeddings):
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_rows(call, each_input(call.inputs), budget)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         items = self.items_for(each_input(call.inputs), call)
-        return Plan(items, lambda vectors: self._head.answer(call.inputs, vectors, call.parameters))
+        return Items(items, lambda vectors: self._head.answer(call.inputs, vectors, call.parameters))
 
 
 class LibrarySetFit(LibraryEmbeddings):

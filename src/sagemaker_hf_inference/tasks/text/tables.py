@@ -5,12 +5,14 @@ from itertools import accumulate
 from typing import Any, Literal
 
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import TEXT, TEXTS, TaskSchema, one_or_many, record
+from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many, record
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters, each_input
-from sagemaker_hf_inference.tasks.parameters import PADDING, TRUNCATION, list_of, struct, text
+from sagemaker_hf_inference.tasks.kinds import PADDING, TRUNCATION, list_of, text
+from sagemaker_hf_inference.tasks.parameters import accepts, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 _SPECIAL_TOKENS = 2  # before and after the query
+_TABLE = dict[Any, list[Any] | dict[Any, Any]] | list[dict[Any, Any]]
 
 
 class TableQuestions(Task):
@@ -42,10 +44,9 @@ class TableQuestions(Task):
 
     def _check(self, asked: Any) -> None:
         table = asked.get("table") if isinstance(asked, dict) else None
-        lines = list(table.values()) if isinstance(table, dict) else table  # its columns, or its rows
-        form = list | dict if isinstance(table, dict) else dict
-        if not (lines and isinstance(lines, list) and all(isinstance(line, form) for line in lines)):
+        if not (table and accepts(_TABLE, table)):
             raise self.wrong_input(asked)
+        lines = table.values() if isinstance(table, dict) else table  # its columns, or its rows
         if len({tuple(line) if isinstance(line, dict) else len(line) for line in lines}) > 1:
             raise self.wrong_input(table)
         for query in each_input(asked.get("query")) or [None]:
@@ -68,7 +69,7 @@ TABLE_QUESTIONS = TaskSpec(
     "table-question-answering",
     TaskSchema(
         one_or_many(record(query=TEXTS, table={"type": ["object", "array"]})),
-        one_or_many(record(answer=TEXT), 2),
+        one_or_many(record(answer=str), 2),
         {"query": "Who is the captain?", "table": {"name": ["Ada", "Bo"], "job": ["captain", "cook"]}},
     ),
     TableQuestions,
@@ -78,6 +79,5 @@ TABLE_QUESTIONS = TaskSpec(
         padding=PADDING,
         truncation=TRUNCATION | Literal["drop_rows_to_fit"],
     ),
-    pipeline="TableQuestionAnswering",
     architectures="TapasForQuestionAnswering",
 )

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.engines.checking.probing import probe
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks.base import Call, each_input
-from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Plan
+from sagemaker_hf_inference.tasks.batched import BatchedTask, Item, Items
 
 _MAX_TOKEN_ID = 2**31
 
@@ -26,7 +26,7 @@ def raw_outputs(engine: Engine) -> list[str]:
     return [name for name in engine.signature.outputs if name.endswith("logits")] or engine.signature.outputs
 
 
-def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) -> Plan:
+def items_of_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) -> Items:
     vocabulary, types = (getattr(config, name, 0) or _MAX_TOKEN_ID for name in ("vocab_size", "type_vocab_size"))
     highest = {TOKENS: vocabulary, "attention_mask": 2, "token_type_ids": types}
     outputs_wanted = raw_outputs(task.engine)
@@ -45,7 +45,7 @@ def plan_for_ids(call: Call, task: BatchedTask, limit: int, config: Any = None) 
         row = {name: np.array(values, np.int64) for name, values in given.items()}
         return Item([row], lambda outputs: {name: outputs[0][name] for name in outputs_wanted})
 
-    return Plan.of(call.inputs, item_for)
+    return Items.of(call.inputs, item_for)
 
 
 class TokenIds(BatchedTask):
@@ -64,10 +64,10 @@ class TokenIds(BatchedTask):
     def estimate(self, call: Call, budget: Budget) -> None:
         budget.spend(Limit.INPUTS, len(each_input(call.inputs)))
 
-    def plan(self, call: Call) -> Plan:
+    def items_of(self, call: Call) -> Items:
         if not has_token_ids(call.inputs):
             raise self.wrong_input(call.inputs)
-        return plan_for_ids(call, self, self.settings.max_sequence_length or WITHOUT_OWN_LIMIT)
+        return items_of_ids(call, self, self.settings.max_sequence_length or WITHOUT_OWN_LIMIT)
 
     def tensors(self) -> dict[str, dict[str, int]]:
         return tensors_of(self.engine)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,39 +10,13 @@ import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import (
-    INTEGER,
-    NULL,
-    NUMBER,
-    NUMBERS,
-    STORY,
-    TEXT,
-    TEXTS,
-    TaskSchema,
-    array,
-    either,
-    one_or_many,
-    record,
-)
+from sagemaker_hf_inference.core.schemas import NUMBERS, STORY, TEXTS, TaskSchema, array, one_or_many, record
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
+from sagemaker_hf_inference.tasks import kinds
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, count_characters, each_input
-from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters import (
-    FITTING,
-    HOSTED_API,
-    NAME,
-    QUESTIONS,
-    TOKENIZE,
-    TRUNCATION,
-    any_case,
-    each,
-    list_of,
-    require,
-    struct,
-    text,
-    whole,
-)
+from sagemaker_hf_inference.tasks.batched import Item, Items
+from sagemaker_hf_inference.tasks.parameters import each, require, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.clipping import count_tokens
@@ -55,8 +29,8 @@ _FILLED_CHARACTERS = len('{"score":0.5,"token":1,"token_str":"","sequence":""}')
 class WindowedTask(TextTask, ABC):
     """Reads all of a text, so the text's length is bounded in place of the row's."""
 
-    def estimate_whole(self, texts: Sequence[Any], budget: Budget) -> None:
-        budget.spend(Limit.INPUTS, len(texts))
+    def estimate_texts(self, call: Call, budget: Budget) -> None:
+        budget.spend(Limit.INPUTS, len(texts := each_input(call.inputs)))
         for length in map(count_characters, texts):
             Limit.TEXT_LENGTH.check(length, self.settings)
             budget.spend(Limit.TOKENS, length / CHARACTERS_PER_TOKEN)
@@ -79,14 +53,11 @@ class WindowedTask(TextTask, ABC):
 
 
 class TokenClassification(WindowedTask):
-    own_parameters = struct(truncation=TRUNCATION)  # which it never needs
+    own_parameters = struct(truncation=kinds.TRUNCATION)  # which it never needs
 
-    def estimate_texts(self, call: Call, budget: Budget) -> None:
-        self.estimate_whole(each_input(call.inputs), budget)
-
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         if (stride := call.parameters.pop("stride", None)) is not None:
-            require("stride", stride, whole(0, self.limit - 8))
+            require("stride", stride, kinds.whole(0, self.limit - 8))
         call.parameters.pop("truncation", None)
         before, after = self.split_parameters(call.parameters)
         in_words, tokenizer, windows = before.get("is_split_into_words"), self.model.tokenizer, {}
@@ -108,7 +79,7 @@ class TokenClassification(WindowedTask):
             return Item(rows, partial(self._entities, chunks, after), truncated)
 
         is_one_text_in_words = in_words and isinstance(call.inputs, list) and str in map(type, call.inputs[:1])
-        return Plan.of([call.inputs] if is_one_text_in_words else call.inputs, item_for)
+        return Items.of([call.inputs] if is_one_text_in_words else call.inputs, item_for)
 
     def _entities(self, chunks: list[dict[str, Any]], options: dict[str, Any], outputs: list[Arrays]) -> Any:
         scored = [{"offset_mapping": None, **c, **self.as_tensors(o)} for c, o in zip(chunks, outputs, strict=True)]
@@ -129,12 +100,12 @@ class QuestionAnswering(WindowedTask):
     example = '{"question": "Who?", "context": "A text with the answer in it."}'
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        self.estimate_whole(each_input(_paired(call.inputs, self.settings)), budget)
+        super().estimate_texts(replace(call, inputs=_paired(call.inputs, self.settings)), budget)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         for name, lowest in (("doc_stride", 0), ("max_seq_len", 8)):
             if call.parameters.get(name) is not None:
-                require(name, call.parameters[name], whole(lowest, self.limit))
+                require(name, call.parameters[name], kinds.whole(lowest, self.limit))
         before, after = self.split_parameters(call.parameters)
         before.pop("padding", None)
         before.setdefault("max_seq_len", min(self.limit, _QUESTION_WINDOW))
@@ -151,7 +122,7 @@ class QuestionAnswering(WindowedTask):
             return Item([self.row_of(chunk) for chunk in chunks], partial(finish, chunks))
 
         inputs = _paired(call.inputs, self.settings)
-        return Plan.of(inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs, item_for)
+        return Items.of(inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs, item_for)
 
     def _windows(self, asked: Any, options: dict[str, Any], budget: Budget) -> list[dict[str, Any]]:
         if not isinstance(asked, dict) or not {"question", "context"} <= asked.keys():
@@ -178,12 +149,12 @@ def _paired(inputs: Any, settings: Settings) -> Any:
 
 
 class FillMask(TextTask):
-    own_parameters = struct(TRUNCATION_SIDE, truncation=TRUNCATION)
+    own_parameters = struct(TRUNCATION_SIDE, truncation=kinds.TRUNCATION)
     oldest_transformers = (4, 0)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         if call.parameters.get("top_k") is not None:
-            require("top_k", call.parameters["top_k"], whole(1, self.model.model.config.vocab_size))
+            require("top_k", call.parameters["top_k"], kinds.whole(1, self.model.model.config.vocab_size))
         tokenizing = _pop_truncation(call.parameters)
         before, after = self.split_parameters(call.parameters)
         tokenizer, tokenizing = self.model.tokenizer, before.get("tokenizer_kwargs", {}) | tokenizing
@@ -202,14 +173,14 @@ class FillMask(TextTask):
             return Item([row], partial(finish, row), truncated)
 
         inputs = call.inputs
-        return Plan.of(inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs, item_for)
+        return Items.of(inputs[0] if isinstance(inputs, list) and len(inputs) == 1 else inputs, item_for)
 
 
 class FeatureExtraction(TextTask):
     own_parameters = TRUNCATION_SIDE
     oldest_transformers = (4, 0)
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         tokenizing = _pop_truncation(call.parameters)
         (before, _), name = self.split_parameters(call.parameters), self.engine.signature.outputs[0]
 
@@ -218,7 +189,7 @@ class FeatureExtraction(TextTask):
             call.budget.spend_answer(numbers=self.count_outputs(name, length_of(row)))
             return Item([row], lambda outputs: [outputs[0][name].tolist()], truncated)
 
-        return Plan.of(call.inputs, item_for)
+        return Items.of(call.inputs, item_for)
 
 
 def _pop_truncation(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -227,57 +198,52 @@ def _pop_truncation(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-_POSITION = either(INTEGER, NULL)
-_ENTITY = record({"entity": TEXT, "entity_group": TEXT}, word=TEXT, score=NUMBER, start=_POSITION, end=_POSITION)
-_FILLED = record(sequence=TEXT, score=NUMBER, token=INTEGER, token_str=TEXT)
+_ENTITY = record({"entity": str, "entity_group": str}, word=str, score=float, start=int | None, end=int | None)
+_FILLED = record(sequence=str, score=float, token=int, token_str=str)
 
 TOKEN_CLASSIFICATION = TaskSpec(
     "token-classification",
-    TaskSchema(one_or_many(TEXT, 2), array(one_or_many(_ENTITY)), STORY, {"aggregation_strategy": "simple"}),
+    TaskSchema(one_or_many(str, 2), array(one_or_many(_ENTITY)), STORY, {"aggregation_strategy": "simple"}),
     batched_class=TokenClassification,
     parameters=struct(
-        aggregation_strategy=any_case("none", "simple", "first", "average", "max"),
-        ignore_labels=list_of(NAME, 1000),
+        aggregation_strategy=kinds.any_case("none", "simple", "first", "average", "max"),
+        ignore_labels=kinds.list_of(kinds.NAME, 1000),
         **each("grouped_entities ignore_subwords is_split_into_words", bool),
-        stride=whole(0),
-        delimiter=text(10),
+        stride=kinds.whole(0),
+        delimiter=kinds.text(10),
     ),
-    pipeline="TokenClassification",
     aliases=("ner",),
     architectures="ForTokenClassification",
-    is_compiled=True,
     on_neuron=True,
 )
 QUESTION_ANSWERING = TaskSpec(
     "question-answering",
     TaskSchema(
         one_or_many(record(question=TEXTS, context=TEXTS)),
-        one_or_many(record(answer=TEXT, score=NUMBER, start=INTEGER, end=INTEGER), 2),
+        one_or_many(record(answer=str, score=float, start=int, end=int), 2),
         {"question": "Why was the ferry late?", "context": STORY},
     ),
     batched_class=QuestionAnswering,
-    parameters=QUESTIONS,
-    pipeline="QuestionAnswering",
+    parameters=kinds.QUESTIONS,
     architectures="ForQuestionAnswering(Simple)?",
-    is_compiled=True,
     on_neuron=True,
 )
 FILL_MASK = TaskSpec(
     "fill-mask",
     TaskSchema(TEXTS, one_or_many(_FILLED, 3), "Bees make [MASK]."),
     batched_class=FillMask,
-    parameters=struct(top_k=whole(), targets=NAME | list_of(NAME, 10_000), tokenizer_kwargs=TOKENIZE),
-    pipeline="FillMask",
+    parameters=struct(
+        top_k=kinds.whole(), targets=kinds.NAME | kinds.list_of(kinds.NAME, 10_000), tokenizer_kwargs=kinds.TOKENIZE
+    ),
     architectures="ForMaskedLM",
-    is_compiled=True,
     on_neuron=True,
 )
 FEATURE_EXTRACTION = TaskSpec(
     "feature-extraction",
     TaskSchema(TEXTS, NUMBERS, "Bees make honey."),
     batched_class=FeatureExtraction,
-    parameters=struct(HOSTED_API, FITTING, tokenize_kwargs=TOKENIZE, return_tensors=bool | NAME),
-    pipeline="FeatureExtraction",
-    is_compiled=True,
+    parameters=struct(
+        kinds.HOSTED_API, kinds.FITTING, tokenize_kwargs=kinds.TOKENIZE, return_tensors=bool | kinds.NAME
+    ),
     on_neuron=True,
 )

@@ -7,22 +7,12 @@ import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import TEXT, TEXTS, VECTOR, TaskSchema, array, one_or_many, record
+from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many, record
 from sagemaker_hf_inference.engines.base import Arrays
+from sagemaker_hf_inference.tasks import kinds
 from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, Call, count_characters, count_labels, each_input
-from sagemaker_hf_inference.tasks.batched import Item, Plan
-from sagemaker_hf_inference.tasks.parameters import (
-    FITTING,
-    HOSTED_API,
-    LABEL_FORMAT,
-    MAX_INT32,
-    each,
-    for_callers,
-    list_of,
-    struct,
-    text,
-    whole,
-)
+from sagemaker_hf_inference.tasks.batched import Item, Items
+from sagemaker_hf_inference.tasks.parameters import each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
 from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined
@@ -33,8 +23,8 @@ _MAX_PLACEHOLDERS = 10  # for the label, in a template
 class ZeroShotClassification(TextTask):
     example = '"some text", "parameters": {"candidate_labels": ["one", "another"]}'
     truncates, oldest_transformers = True, (4, 0)
-    # Any braces may stand in the template, since `plan` never formats it.
-    own_parameters = struct(TRUNCATION_SIDE, LONG_TEXT, hypothesis_template=text(10_000))
+    # Any braces may stand in the template, since `items_of` never formats it.
+    own_parameters = struct(TRUNCATION_SIDE, LONG_TEXT, hypothesis_template=kinds.text(10_000))
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         parameters = self.model._preprocess_params | call.parameters
@@ -45,7 +35,7 @@ class ZeroShotClassification(TextTask):
         self.estimate_rows(call, texts, budget, shared=shared, times=count)
         budget.spend_answer(numbers=len(texts) * count, characters=len(texts) * labels + count_characters(texts))
 
-    def plan(self, call: Call) -> Plan:
+    def items_of_texts(self, call: Call) -> Items:
         if call.parameters.get("candidate_labels", "") is None:
             del call.parameters["candidate_labels"]
         how, top_k = call.parameters.get("long_text"), call.parameters.get("top_k")
@@ -74,7 +64,7 @@ class ZeroShotClassification(TextTask):
             pairs = [self.tokenize(call.budget, one, pair, **tokenizing) for one in windows for pair in hypotheses]
             return Item([row for row, _ in pairs], partial(finish, text), any(truncated for _, truncated in pairs))
 
-        return Plan.of(call.inputs, item_for)
+        return Items.of(call.inputs, item_for)
 
     def _scores(self, outputs: list[Arrays], scoring: dict[str, Any]) -> Any:
         """The pipeline's score for each label of one window, in the labels' order."""
@@ -90,20 +80,19 @@ ZERO_SHOT = TaskSpec(
     "zero-shot-classification",
     TaskSchema(
         TEXTS,
-        one_or_many(record(sequence=TEXT, labels=array({"type": ["string", "integer"]}), scores=VECTOR)),
+        one_or_many(record(sequence=str, labels=list[str | int], scores=list[float])),
         "I was charged twice.",
         {"candidate_labels": ["billing", "delivery", "praise"]},
     ),
     batched_class=ZeroShotClassification,
     parameters=struct(
-        HOSTED_API,
-        FITTING,
-        candidate_labels=text(1_000_000) | list_of(text() | whole(-(2**31)), MAX_INT32, 1),
-        hypothesis_template=for_callers(LABEL_FORMAT),
+        kinds.HOSTED_API,
+        kinds.FITTING,
+        candidate_labels=kinds.text(1_000_000)
+        | kinds.list_of(kinds.text() | kinds.whole(-(2**31)), kinds.MAX_INT32, 1),
+        hypothesis_template=kinds.for_callers(kinds.LABEL_FORMAT),
         **each("multi_label multi_class", bool),
-        top_k=whole(),
+        top_k=kinds.whole(),
     ),
-    pipeline="ZeroShotClassification",
-    is_compiled=True,
     on_neuron=True,
 )
