@@ -115,6 +115,19 @@ def test_a_title_is_passed_over(readers, place, text):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        '"March\n\nid,text\n1,a\n2,b\n',
+        '"March\r\nid;text\r\n1;"a"\r\n2;"b"\r\n',
+        'Shop\n"March\n\n"id","text","note"\n"1","a","two\nlines"\n"2","b",""\n',
+        '"Reviews of\nMarch"\n\nid,text\n1,a\n2,b\n',
+    ],
+)
+def test_a_quote_that_a_title_never_closes_takes_in_no_rows(read, text):
+    assert read(text) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("id,text\n1,a\nid,text\n2,b\n", ["a", "text", "b"]),
@@ -123,6 +136,7 @@ def test_a_title_is_passed_over(readers, place, text):
         ('text\na\n""\nb\n\n', ["a", "", "b"]),
         ("id,text\n1,\n2,b\n", ["", "b"]),
         ('text\n"Great film\nbad\n"two\nlines"\n', ['"Great film', "bad", "two\nlines"]),
+        ('"Great film\nbad\n"two, or\nthree, lines"\n', ['"Great film', "bad", "two, or\nthree, lines"]),
         ('text\n "a\nb"\n', [' "a', 'b"']),
         ('id, text, lang\n1, "a\nb", en\n', ["a\nb"]),
         ("sep=:\nid:text\n1:a, b\n", ["a, b"]),
@@ -140,6 +154,9 @@ def test_rows_keep_their_places(read, text, expected):
     [
         ('id,text\n1, "Great\n2,it is 12"\n', "Line 2 of the CSV has a stray quote"),
         ('id,text\n1,a\n2,"Great\n3,b\n', "Line 3 of the CSV has a stray quote"),
+        ('"text\n(raw)";id\na;1\nb;2\n', "no known header"),
+        ('"Great,1\nbad,0\nfine,1\n', "no known header"),
+        ('"March\n\ntext\ngood\n', "not clear where"),
         ("id\tmessage\n1\thi, text, you\n2\ta, b, c\n", "no known header"),
         ("id,message\n1,a;text;b\n2,c;d;e\n", "no known header"),
     ],
@@ -206,3 +223,10 @@ def test_a_csv_answer_has_a_row_for_each_row(load, tmp_path):
     nobody, two, one = csv.DictReader(io.StringIO(answer.body.decode()))
     assert (nobody["prediction"], one["name"]) == ("[]", "Cy")
     assert json.loads(two["prediction"]) == [{"name": "Ada"}, {"name": "Bo"}]
+
+
+@pytest.mark.parametrize("named", ["utf-16", "utf-16-le", "UTF-16BE"])
+def test_a_files_byte_order_mark_is_no_part_of_its_first_text(tmp_path, named):
+    (tmp_path / "in.txt").write_text("a\nb\n", "utf-16")
+    rows = TableFile(tmp_path / "in.txt", Settings(), Reading(named)).rows()
+    assert [row.request["inputs"] for row in rows] == ["a", "b"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sagemaker_hf_inference.core.disk import walk
 from sagemaker_hf_inference.models import archive, optimized
 from sagemaker_hf_inference.models.source import LocalModel
 from tests.support import models
@@ -153,3 +154,9 @@ def test_transform_replaces_its_earlier_output_in_the_models_folder(commands):
     Path("in.csv").write_text("text\nc\n")
     commands.run("transform m in.csv --output m/out.csv")
     assert column_of("m/out.csv", "read") == ["c"]
+
+
+def test_a_link_to_itself_hides_no_file_from_the_search(tmp_path):
+    for name in "abc":
+        (tmp_path / name).symlink_to(name)
+    assert sorted(entry.name for entry in walk([tmp_path], lambda _: True)) == ["a", "b", "c"]

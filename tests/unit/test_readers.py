@@ -101,6 +101,11 @@ def test_a_forms_fields():
     assert fields == {"a": http_body.Field(b"YQ==", "text/plain"), "b": http_body.Field(b"a", "")}
 
 
+def test_the_values_of_a_name_that_ends_in_brackets_are_joined():
+    body = readers.EXAMPLES[readers.forms][-1].replace(b'name="a"', b'name="a[]"').replace(b'name="b"', b'name="a[]"')
+    assert http_body.read_multipart(body, FORM, Settings())["a[]"].content == b"YQ==,a"
+
+
 def test_a_form_that_is_cut_short_or_has_too_many_fields():
     body = readers.EXAMPLES[readers.forms][-1]
     with pytest.raises(InferenceError, match="cut short"):

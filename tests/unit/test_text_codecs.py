@@ -133,6 +133,13 @@ def test_text_in_another_charset_is_refused_until_that_is_named(encoding, wrong,
 
 
 @pytest.mark.parametrize(
+    ("encoding", "named"), [("utf-16-le", "utf-16le"), ("utf-16-le", "utf-16be"), ("utf-32-be", "utf-32be")]
+)
+def test_a_byte_order_mark_is_followed_and_dropped(encoding, named):
+    assert read("\ufeffé".encode(encoding), f"text/plain; charset={named}") == [{"inputs": "é"}]
+
+
+@pytest.mark.parametrize(
     ("accept", "expected"),
     [
         ("text/csv, application/json", "text/csv"),
@@ -140,6 +147,7 @@ def test_text_in_another_charset_is_refused_until_that_is_named(encoding, wrong,
         ("text/*, */*", "text/csv"),
         ("text/html, image/gif, *; q=.2", "application/json"),
         ('json, application/json; a="b,c"; q=0.1, text/csv; q=0.2', "text/csv"),
+        ('a/"b,c", "d,e"/f, text/csv', "text/csv"),
         ("", "application/json"),
     ],
 )

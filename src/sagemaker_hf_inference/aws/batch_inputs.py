@@ -15,7 +15,7 @@ from sagemaker_hf_inference.aws.options import JobOptions
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.columns import normal_name
 from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, find_header, wanted_columns
-from sagemaker_hf_inference.codecs.text import LINE_END, codec_for
+from sagemaker_hf_inference.codecs.text import LINE_END, UTF8, WIDE_MARKS, codec_for
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 from sagemaker_hf_inference.core.settings import Settings
 
@@ -57,7 +57,7 @@ class _Scan:
 
     def add(self, chunk: bytes, *, is_csv: bool) -> None:
         """Take the next whole lines. Of a CSV, note those at which a part must not start, or end."""
-        if not self.size and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        if not self.size and chunk.startswith(WIDE_MARKS):
             raise AwsError(f"{self.uri} is UTF-16 or UTF-32, which SageMaker cannot split. Save it as UTF-8.")
         lines = chunk.removesuffix(b"\n").split(b"\n")
         if is_csv:
@@ -178,7 +178,9 @@ def _scan(account: Account, uris: list[str], *, is_csv: bool) -> Iterator[_Scan]
 
 def _head_of(scan: _Scan, charset: str) -> str:
     try:
-        return codecs.getincrementaldecoder(codec_for(charset))().decode(scan.head)  # which may end inside a character
+        if (codec := codec_for(charset, scan.head)) != UTF8 and scan.head.startswith(codecs.BOM_UTF8):
+            raise AwsError(f"{scan.uri} is marked as UTF-8. Leave out --encoding, and any charset in --content-type.")
+        return codecs.getincrementaldecoder(codec)().decode(scan.head)  # which may end inside a character
     except LookupError:
         raise AwsError(f"The encoding {charset!r} is unknown. Give one such as cp1252.") from None
     except UnicodeError:

@@ -11,7 +11,7 @@ from itertools import islice
 from statistics import median_low
 
 from sagemaker_hf_inference.codecs.columns import normal_name
-from sagemaker_hf_inference.codecs.csv_rows import lines_of, split_rows, whole_lines, width_of
+from sagemaker_hf_inference.codecs.csv_rows import lines_of, loose_rows, split_rows, whole_lines, width_of
 from sagemaker_hf_inference.codecs.text import check_line_count
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
@@ -222,7 +222,7 @@ class _HeaderSearch:
 
     def _filled_rows(self, delimiter: str) -> Iterator[_Row]:
         follows_blank = False
-        for line, cells in split_rows(lines_of(self._text), delimiter, strict=False):
+        for line, cells in loose_rows(self._text, delimiter, _SEARCH_ROWS):
             if width := width_of(cells):
                 yield _Row(line, cells, follows_blank, width, sum(map(bool, map(str.strip, cells))))
             follows_blank = not width

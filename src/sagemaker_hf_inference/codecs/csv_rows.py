@@ -6,12 +6,15 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice, tee
 
 from sagemaker_hf_inference.core.errors import InferenceError
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 _QUOTED_CELL = re.compile(r'[ \t]*"([^"]*(?:""[^"]*)*)"\s*')
+_reader = partial(csv.reader, skipinitialspace=True)
 
 csv.field_size_limit(sys.maxsize)  # the limit on a request bounds a row
 
@@ -21,10 +24,8 @@ def lines_of(text: str) -> Iterator[str]:
     return io.StringIO(text.replace("\r\r\n", "\r\n"), newline="")
 
 
-def split_rows(
-    lines: Iterable[str], delimiter: str, max_length: int = sys.maxsize, *, strict: bool = True
-) -> Iterator[Row]:
-    """Rows of several cells. Without `strict`, a stray quote is taken as it comes, for trying a delimiter."""
+def split_rows(lines: Iterable[str], delimiter: str, max_length: int = sys.maxsize) -> Iterator[Row]:
+    """Rows of several cells. A stray quote is an error."""
     taken: list[str] = []
     line, length = 1, 0
 
@@ -36,8 +37,8 @@ def split_rows(
         return text
 
     try:
-        for cells in csv.reader(map(take, lines), delimiter=delimiter, skipinitialspace=True, strict=strict):
-            if strict and len(taken) > 1:
+        for cells in _reader(map(take, lines), delimiter=delimiter, strict=True):
+            if len(taken) > 1:
                 # We take a quote after a space to open a cell. A spreadsheet does not, and may see whole rows here.
                 shown = [len(one) for one in csv.reader(taken, delimiter=delimiter) if one]
                 if len(shown) > 1 and set(shown) == {len(cells)}:
@@ -47,6 +48,22 @@ def split_rows(
             taken.clear()
     except csv.Error as error:
         raise _stray_quote(line, str(error)) from None
+
+
+def loose_rows(text: str, delimiter: str, title_lines: int) -> Iterator[Row]:
+    """Rows for trying a delimiter, so a stray quote is no error. One in the first `title_lines` ends with its line."""
+    lines, unread = tee(lines_of(text))
+    reader, line = _reader(lines, delimiter=delimiter), 1
+    for cells in reader:
+        taken = list(islice(unread, reader.line_num + 1 - line))
+        try:
+            if len(taken) > 1 and line <= title_lines:
+                next(_reader(taken, delimiter=delimiter, strict=True))
+            yield line, cells
+        except csv.Error:
+            yield line, taken[:1]
+            yield from enumerate((next(_reader([one], delimiter=delimiter)) for one in taken[1:]), line + 1)
+        line += len(taken)
 
 
 def whole_lines(lines: Iterable[str], max_length: int = sys.maxsize) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
@@ -46,15 +47,15 @@ def read_multipart(body: bytes, content_type: MediaType, settings: Settings) -> 
             "The form cannot be read: it is cut short, or lacks its boundary or a field's name. Write it with CRLF "
             "line ends and no Content-Transfer-Encoding, as `curl -F data=@FILE` does, or send the file as the body."
         )
-    fields: dict[str, Field] = {}
+    values, content_types = defaultdict[str, list[bytes]](list), {}
     for part in parts:
         name = (part.field_name or b"").decode(errors="replace")
-        if name in fields and not name.endswith("[]"):
+        if name in values and not name.endswith("[]"):
             raise InferenceError("The form has a name twice. Send one field named data, or the file as the body.")
         content = part.value or b"" if isinstance(part, multipart.Field) else cast(BytesIO, part.file_object).getvalue()
-        earlier = fields[name].content + b"," if name in fields else b""
-        fields[name] = Field(earlier + content, part.content_type or "")
-    return fields
+        values[name].append(content)
+        content_types[name] = part.content_type or ""
+    return {name: Field(b",".join(values[name]), content_types[name]) for name in values}
 
 
 def read_url_encoded(value: bytes) -> bytes:

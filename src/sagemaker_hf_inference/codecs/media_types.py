@@ -46,6 +46,7 @@ _BY_ENDING = {
 }
 _MAX_LENGTH = 1024  # of a type with its parameters, as SageMaker allows. mimeparse takes quadratic time.
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_RANGE = re.compile(r"[^/,]+/[^/,]+")  # mimeparse raises on any other
 _LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')  # a comma may stand inside quotes
 
 
@@ -90,7 +91,7 @@ def negotiate(accept: str, offered: tuple[str, ...]) -> MediaType:
     ranges = _weighted_ranges(accept) or [(MediaType(ANY), 1)]
     named = [one for one, _ in ranges if one.kind in offered]
     preferred = [*dict.fromkeys([*(one.kind for one in named), *offered])]
-    usual_spelling = ",".join(f"{one.kind};q={weight}" for one, weight in ranges if one.kind.count("/") == 1)
+    usual_spelling = ",".join(f"{one.kind};q={weight}" for one, weight in ranges if _RANGE.fullmatch(one.kind))
     if not (best := mimeparse.best_match(preferred[::-1], usual_spelling)):
         raise InferenceError(f"This answer cannot be sent as {accept[:200]}. Accept one of: {', '.join(offered)}.", 406)
     return MediaType(next((one.name for one in named if one.kind == best), best))

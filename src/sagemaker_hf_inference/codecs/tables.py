@@ -56,7 +56,7 @@ class TableFile:
         if reading.sheet and self.format != Format.WORKBOOK:
             raise StartupError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
         try:
-            self._codec = codec_for(reading.encoding or "utf-8")
+            self._codec = codec_for(reading.encoding or "utf-8", start)
             io.TextIOWrapper(io.BytesIO(), self._codec)  # which refuses a codec that is not for text, such as hex
         except LookupError:
             raise StartupError(f"The encoding {reading.encoding!r} is unknown. Give one such as cp1252.") from None

@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from functools import lru_cache
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
 
 UTF8 = "utf-8-sig"
+WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # UTF-32 LE starts as the first
 # Python knows these as codecs, but they are no charsets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 _LINES_PER_ROW = 8
@@ -21,7 +21,7 @@ LINE_END = re.compile(r"\r\r\n|\r\n|\n|\r")
 def decode_text(body: bytes, charset: str | None = None) -> str:
     charset = (charset or "utf-8")[:50]
     try:
-        text = body.decode(codec := codec_for(charset))
+        text = body.decode(codec := codec_for(charset, body))
     except UnicodeDecodeError as error:
         byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
         raise InferenceError(f"The body is not {charset}: byte {byte:#x} on line {line}. {CHARSET_ADVICE}") from None
@@ -34,11 +34,12 @@ def decode_text(body: bytes, charset: str | None = None) -> str:
     return text
 
 
-@lru_cache
-def codec_for(charset: str) -> str:
-    """Python's codec for a charset, or a LookupError. Those for Unicode drop a byte-order mark."""
+def codec_for(charset: str, start: bytes) -> str:
+    """Python's codec for a charset, or a LookupError. Those for Unicode follow and drop a mark at the `start`."""
     if (name := codecs.lookup(charset).name) in _NOT_CHARSETS:
         raise LookupError(charset)
+    if name.endswith(("-le", "-be")) and start.startswith(WIDE_MARKS):
+        return name[:-3]
     return UTF8 if name == "utf-8" else name
 
 

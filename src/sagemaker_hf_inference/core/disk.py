@@ -26,8 +26,9 @@ def walk(folders: Iterable[Path], enters: Callable[[os.DirEntry[str]], bool]) ->
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
                     yield entry
-                    if entry.is_dir() and enters(entry):
-                        pending.append(entry.path)
+                    with suppress(OSError):  # as for a link to itself, which must not hide the entries after it
+                        if entry.is_dir() and enters(entry):
+                            pending.append(entry.path)
 
 
 def bytes_in(folder: Path) -> int:

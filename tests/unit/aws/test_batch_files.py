@@ -40,6 +40,7 @@ def test_a_quote_inside_a_cell_does_not_keep_a_file_from_being_split(aws, score)
         ("text\né\n".encode(), ["--column", "note"], "no column 'note'", None, ["--column", "text"]),
         ("text\né\n".encode("cp1252"), [], "name its encoding in --encoding", None, ["--encoding", "cp1252"]),
         ("text\né\n".encode("cp1252"), ["--encoding", "x"], "one such as cp1252", None, ["--encoding", "cp1252"]),
+        ("text\né\n".encode("utf-8-sig"), ["--encoding", "cp1252"], "Leave out --encoding", None, []),
         ("March\nid,text\n1,é\n".encode(), [], "Remove the lines above it", "id,text\n1,é\n".encode(), []),
         ("sep=;\nid;text\n1;é\n".encode(), [], "Remove the lines above it", "id;text\n1;é\n".encode(), []),
         ("text\né\n".encode(), ["--resume"], "Leave them out", None, []),
