@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import hub
+from sagemaker_hf_inference.models import archive, contents, hub
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUESTIONS = "distilbert/distilbert-base-cased-distilled-squad"
@@ -124,3 +124,8 @@ def tiny_writer(class_name, folder, **config):
     tiny(class_name, **sizes | tokens | config).save_pretrained(folder)
     save_tokenizer(folder, GENERATION, CHAT_TEMPLATE)
     return folder
+
+
+def pack(folder, output):
+    """Write a model's archive, as `deploy` does."""
+    archive.write(contents.files_to_ship(folder, None, []), output, folder.name)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.models import archive, hub
+from sagemaker_hf_inference.models import contents, hub
 from tests.support import models, reference
 from tests.support.every_task import CASES
 from tests.support.faulty_folders import edit_json
@@ -112,7 +112,7 @@ def test_the_token_and_the_adapters_revision_reach_the_bases_download(load, tmp_
 
 def test_an_archive_brings_a_local_base_along(load, tmp_path):
     expected = classifier(tmp_path)
-    archive.pack(tmp_path / "adapter", tmp_path / "model.tar.gz")
+    models.pack(tmp_path / "adapter", tmp_path / "model.tar.gz")
     shutil.rmtree(tmp_path / "pretrained")
     assert scores(load(tmp_path / "model.tar.gz", **ON_TORCH)) == close_to(expected, 1e-4)
 
@@ -120,7 +120,7 @@ def test_an_archive_brings_a_local_base_along(load, tmp_path):
 def test_a_folder_that_is_no_model_is_never_packed_as_a_base(tmp_path):
     classifier(tmp_path)
     (tmp_path / "pretrained/model.safetensors").unlink()
-    assert "base/config.json" not in archive.files_to_pack(tmp_path / "adapter", tmp_path / "model.tar.gz", None)
+    assert "base/config.json" not in contents.files_to_ship(tmp_path / "adapter", None, [])
 
 
 def test_an_adapter_for_another_base_is_refused(load, tmp_path):

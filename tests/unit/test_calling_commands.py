@@ -13,9 +13,15 @@ class Echo(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
+        self.send_response(302 if self.path == "/moved" and self.headers["Authorization"] == "Bearer key" else 200)
+        self.send_header("Location", "/elsewhere")
         self.end_headers()
         self.wfile.write(self.path.encode())
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(f"The key is {self.headers['Authorization']}".encode())
 
 
 @pytest.fixture
@@ -41,3 +47,8 @@ def test_a_target_model_is_not_dropped_in_silence(commands, url, capfd):
     assert "leave it out" in commands.refusal(f"invoke {url} Good --target-model one.tar.gz")
     commands.run(f"invoke {url} Good", no_proxy="*")
     assert capfd.readouterr().out == "/invocations"
+
+
+def test_the_key_does_not_follow_a_redirect(commands, url, capfd):
+    commands.run(f"invoke {url}/moved Good", no_proxy="*", SAGEMAKER_HF_API_KEY="key")
+    assert capfd.readouterr().out == "The key is None"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sagemaker_hf_inference.core.disk import walk
-from sagemaker_hf_inference.models import archive, optimized
+from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.source import LocalModel
 from tests.support import models
 from tests.support.commands import ECHO, Commands, column_of
@@ -86,7 +86,7 @@ def test_a_second_run_does_not_take_in_the_first(commands, monkeypatch, caplog):
         commands.run(f"package . --no-check --output {output}")
         assert Path(output).read_bytes() == first
     assert "an earlier run wrote them (0.0 MB): builds/faster/, code/v2.tgz, fast/." in caplog.text
-    archive.pack(Path.cwd(), Path("../uploaded.tar.gz"))  # as `deploy` does
+    models.pack(Path.cwd(), Path("../uploaded.tar.gz"))
     assert packed("../uploaded.tar.gz") == MODEL
     commands.run("package . --no-check --include code/v2.tgz")
     assert packed() == sorted([*MODEL, "code/v2.tgz"])
@@ -160,3 +160,11 @@ def test_a_link_to_itself_hides_no_file_from_the_search(tmp_path):
     for name in "abc":
         (tmp_path / name).symlink_to(name)
     assert sorted(entry.name for entry in walk([tmp_path], lambda _: True)) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [("--content-type text/csv --role R", "--role, --content-type"), ("--output s3://b/out", "the s3:// --output")],
+)
+def test_a_jobs_flags_are_refused_for_a_local_file(commands, flags, named):
+    assert f"Leave out {named}," in commands.refusal(f"transform m in.csv {flags}")

@@ -16,12 +16,10 @@ from sagemaker_hf_inference.aws.scripts import ScriptPlace
 from sagemaker_hf_inference.aws.version import Version
 from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import archive, contents
-from sagemaker_hf_inference.models.source import LocalModel, download_from_s3, fetch, require_hub_id, unwrap
+from sagemaker_hf_inference.models import archive, contents, source
+from sagemaker_hf_inference.models.files import read_note
 
 logger = logging.getLogger(__name__)
-
-_MARKS_OF_ONE_MODEL = ("config.json", "adapter_config.json", "model_index.json", "modules.json")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Upload:
 
     stored: str | None = None  # a folder, an archive or an s3:// URI, whose files go in
     old_script: Collection[str] = ()  # those of them that do not, and with them all of code/
-    local: LocalModel | None = None  # a model, or a folder with only code/, whose files go in too
+    local: source.LocalModel | None = None  # a model, or a folder with only code/, whose files go in too
     is_unchanged: bool = False  # `stored` is a local archive, which goes as it is
 
     def archive(self, scratch: Path, *, dry_run: bool) -> Path:
@@ -41,28 +39,26 @@ class Upload:
         title = self.stored or (self.local and self.local.folder)
         if dry_run:
             return Path(f"{title}, packed{' again' if self.stored else ''}".removeprefix("s3://"))
-        files = _files_of(self.stored, output) if self.stored else {}
+        files = _files_of(self.stored, scratch) if self.stored else {}
         if self.old_script:
             files = {name: files[name] for name in files.keys() - self.old_script if not name.startswith("code/")}
         if self.local:
-            added = archive.files_to_pack(Path(self.local.folder), output, self.local.script)
             # The model may lie in the script's folder, and goes in once.
-            files |= {name: file for name, file in added.items() if file.resolve() != path.resolve()}
+            files |= contents.files_to_ship(Path(self.local.folder), self.local.script, [path] if self.stored else [])
         archive.write(files, output, str(title))
         return output
 
 
-def _files_of(model: str, output: Path) -> dict[str, Path]:
+def _files_of(model: str, scratch: Path) -> dict[str, Path]:
     """Of an archive or a download, every file: its owner chose them, so none is left out as it would be of a folder."""
-    path, scratch = Path(model).expanduser(), output.parent
+    path = Path(model).expanduser()
     if model.startswith("s3://"):
-        path = download_from_s3(model, scratch / "download")
+        path = source.download_from_s3(model, scratch / "download")
     elif path.is_dir():
-        return archive.files_to_pack(unwrap(path, Settings()), output, None)
-    folder = unwrap(archive.unpack(path, scratch / "model") if path.is_file() else path, Settings())
-    archive.require_known_format(folder)
+        return contents.files_to_ship(source.unwrap(path, Settings()), None, [])
+    folder = source.unwrap(archive.unpack(path, scratch / "model") if path.is_file() else path, Settings())
+    read_note(note := folder / contents.ARCHIVE_NOTE)  # which refuses a later format
     files = (Path(place, name) for place, _, names in os.walk(folder, followlinks=True) for name in names)
-    note = folder / contents.ARCHIVE_NOTE
     return {str(file.relative_to(folder)): file for file in files if file.is_file() and file != note}
 
 
@@ -92,7 +88,7 @@ class Source:
     @cached_property
     def hub_id(self) -> str | None:
         is_stored = self.multi_model or self.model.startswith("s3://") or Path(self.model).expanduser().exists()
-        return None if is_stored or not self.model else require_hub_id(self.model)
+        return None if is_stored or not self.model else source.require_hub_id(self.model)
 
     @property
     def files(self) -> str | None:
@@ -113,9 +109,9 @@ class Source:
             if model.startswith("s3://") or Path(model).expanduser().is_file():
                 return Upload(model, place.paths, script, is_unchanged=not script)
             # The folders that the variables name are the container's, and cannot be searched here.
-            program = settings.program if script or place.is_usual else Settings().program
+            program = settings.program if script or place.is_usual else Settings.program
             here = replace(settings, program=program, code=self.options.code, submit_directory=None)
-            return Upload(local=fetch(model, here, self.version.scratch))
+            return Upload(local=source.fetch(model, here, self.version.scratch))
 
         if files and self.multi_model:
             if files.startswith("s3://"):
@@ -146,7 +142,7 @@ class Source:
             logger.warning("%s is deployed as it is, with any script that it has. %s", files, error)
             return False
 
-    def _script_alone(self, place: ScriptPlace) -> LocalModel | None:
+    def _script_alone(self, place: ScriptPlace) -> source.LocalModel | None:
         """A folder whose code/ is the folder of --code."""
         if not (code := self.options.code):
             return None
@@ -154,7 +150,7 @@ class Source:
             raise AwsError(f"--code is {code!r}, but must be the folder that holds {place.file_name}.")
         folder = Path(tempfile.mkdtemp(prefix="script-", dir=self.version.scratch))
         (folder / "code").symlink_to(Path(code).expanduser().absolute())
-        return fetch(str(folder), Settings(program=place.file_name, code=code), self.version.scratch)
+        return source.fetch(str(folder), Settings(program=place.file_name, code=code), self.version.scratch)
 
     def _check_many_in_s3(self, prefix: str, *, needs_new_key: bool) -> None:
         with suppress(CallError):  # only the role must be able to read it
@@ -179,7 +175,7 @@ def is_multi_model(container: Fields) -> bool:
 def models_in(folder: Path) -> dict[str, Path]:
     """The folders and archives of a multi-model endpoint, by their names in S3."""
     models = [entry for entry in _entries(folder) if not contents.is_left_out(entry)]
-    if all(model.name == "code" for model in models) or any((folder / mark).exists() for mark in _MARKS_OF_ONE_MODEL):
+    if all(model.name == "code" for model in models) or any((folder / mark).exists() for mark in source.MODEL_CONFIGS):
         raise _not_many(folder)
     named: dict[str, Path] = {}
     for model in models:

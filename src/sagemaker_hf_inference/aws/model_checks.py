@@ -124,7 +124,7 @@ def _ways_on(source: Source, place: ScriptPlace) -> str:
     is_prefix = source.multi_model and source.model.startswith("s3://")
     give = "Pack each model with `sagemaker-hf package --code DIR`" if is_prefix else "Add --code DIR"
     message = f"{give} to give it one, or add --unset code to serve without. To keep both as they are, leave MODEL out."
-    if place.file_name != Settings().program:
+    if place.file_name != Settings.program:
         message += (
             f" SAGEMAKER_PROGRAM is set, and {place.file_name} is in none of the new model's folders; "
             "if its script is inference.py, add --unset env:SAGEMAKER_PROGRAM."

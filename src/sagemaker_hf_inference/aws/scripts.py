@@ -27,7 +27,7 @@ class ScriptPlace:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         settings = Settings.read({name: variables.get(name, "") for name in (*VARIABLES, "SAGEMAKER_BASE_DIR")})
-        self.file_name = settings.program.removesuffix(".py") + ".py"
+        self.file_name = settings.script_name
         model = PurePosixPath(settings.base_dir, "model")
         names = [one for one in (settings.code, settings.submit_directory) if one and not one.startswith("s3://")]
         named = [PurePosixPath(name.removeprefix("file://")) for name in names]

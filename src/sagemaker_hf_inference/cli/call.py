@@ -5,6 +5,7 @@ import sys
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from typer import Argument, Option
 
@@ -12,8 +13,8 @@ from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.messages import refusal
-from sagemaker_hf_inference.tools import client
+from sagemaker_hf_inference.core.messages import Request, Response, refusal
+from sagemaker_hf_inference.core.settings import Settings
 
 _File = Annotated[
     Path | None,
@@ -44,11 +45,11 @@ def invoke(
         from sagemaker_hf_inference.aws.account import Account
         from sagemaker_hf_inference.aws.endpoints import invocation
 
-        client.write_out(invocation.invoke(Account(region), target, data, content_type, accept, target_model))
+        _write_out(invocation.invoke(Account(region), target, data, content_type, accept, target_model))
     elif target.startswith(("http://", "https://")):
-        client.invoke_server(target, data, headers | client.key_header(settings))
+        _invoke_server(target, data, headers, settings)
     else:
-        client.invoke_model(target, data, headers, settings)
+        _invoke_model(target, data, headers, settings)
     if sys.stdout.isatty():
         print()
 
@@ -65,6 +66,54 @@ def _read(body: str | None, file: Path | None) -> bytes:
     return sys.stdin.buffer.read()
 
 
+def _invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
+    import uvloop
+
+    from sagemaker_hf_inference.server.protocols import openai
+    from sagemaker_hf_inference.tools.local_model import local_model
+
+    async def ask() -> None:
+        async with local_model(source, settings) as model:
+            answer = await openai.invoke(model, Request("invoke", data, headers))
+            if not isinstance(answer, Response):
+                async for chunk in answer.chunks:
+                    _write_out(chunk)
+            elif answer.status >= 400:
+                raise refusal(answer.status, answer.body)
+            else:
+                _write_out(answer.body)
+
+    try:
+        uvloop.run(ask())
+    except StartupError as error:
+        if error.status != 404 or "/" in source:
+            raise
+        raise StartupError(f"{error} For a SageMaker endpoint of that name, add --endpoint.") from None
+
+
+def _invoke_server(url: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
+    """With urllib, which follows the proxy variables. Our own connection is only for where each call's cost shows."""
+    from http.client import HTTPException
+    from urllib import request
+    from urllib.error import HTTPError
+
+    try:
+        call = request.Request(_invocations_url(url), data, headers)
+        call.unredirected_hdrs |= _key_header(settings)  # a redirect may lead to another host
+        with request.urlopen(call) as reply:
+            while chunk := reply.read1():
+                _write_out(chunk)
+    except HTTPError as error:
+        raise refusal(error.code, error.read()) from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise _no_answer(url, getattr(error, "reason", error)) from None
+
+
+def _write_out(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
 def bench(
     url: Annotated[str, Argument(help="A running server, such as http://127.0.0.1:8080.", show_default=False)],
     body: Annotated[str, Argument(help="JSON, or a plain text.")] = "The parcel came a day early, well packed.",
@@ -77,10 +126,10 @@ def bench(
 
     from sagemaker_hf_inference.tools.bench import measure, measure_with_tokens
 
-    target, (bodies, content_type) = client.invocations_url(url), _bodies(body, file)
-    headers = {"Content-Type": content_type, **client.key_header(common.start())}
+    target, (bodies, content_type) = _invocations_url(url), _bodies(body, file)
+    headers = {"Content-Type": content_type, **_key_header(common.start())}
     for first in uvloop.run(measure(target, bodies[:1], headers, 1)).failures:
-        raise refusal(first.status, first.body) if first.status else client.no_answer(url, first.body.decode())
+        raise refusal(first.status, first.body) if first.status else _no_answer(url, first.body.decode())
 
     print(f"{'Clients':>7}{'Requests/s':>12}{'Median ms':>11}{'p95 ms':>9}{'p99 ms':>9}{'Failed':>8}")
     failures, token_rows = [], []
@@ -106,3 +155,22 @@ def _bodies(body: str, file: Path | None) -> tuple[list[bytes], str]:
     if not texts:
         raise StartupError(f"{file or 'The request'} is empty. Give a text or a JSON request, or one on each line.")
     return [text.encode() for text in texts], "application/json"
+
+
+def _no_answer(url: str, reason: object) -> StartupError:
+    return StartupError(f"{url} did not answer ({reason}). Start a server with `sagemaker-hf serve`.")
+
+
+def _key_header(settings: Settings) -> dict[str, str]:
+    return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+
+
+def _invocations_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0  # reading it checks it
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise StartupError(f"{url} is no valid URL. Give that of a running server, such as http://127.0.0.1:8080.")
+    return url if parts.path.strip("/") else url.rstrip("/") + "/invocations"

@@ -14,8 +14,6 @@ from sagemaker_hf_inference.core.settings import flag_name, warn_of_unknown_vari
 
 _Name = Annotated[str, Argument(help="Of an endpoint or a batch job.")]
 
-_IGNORED_LOCALLY = ("--content-type", "--instances", "--bucket", "--server", "--name", "--region")
-
 
 @common.with_flags(fields(EndpointOptions))
 def deploy(
@@ -115,12 +113,10 @@ def transform(
     from sagemaker_hf_inference.tools.scoring import score_file
 
     for_a_job = [flag_name(one) for one in fields(JobOptions) if flags.get(one.name) and one.metadata["flag"].panel]
-    if set(for_a_job).difference(_IGNORED_LOCALLY) or output.startswith("s3://"):
+    if for_a_job or output.startswith("s3://"):
         raise StartupError(
-            "A local file is scored here. Leave out SageMaker's flags, set any variables in the shell and give "
-            "a local --output. For a SageMaker job, upload the file and give its s3:// URI."
+            f"A local file is scored here. Leave out {', '.join(for_a_job) or 'the s3:// --output'}, and set any "
+            "variables in the shell. For a SageMaker job, upload the file and give its s3:// URI."
         )
-    for flag in for_a_job:
-        print(f"{flag} is only for a SageMaker job, and is ignored.", file=sys.stderr)
     reading = Reading(flags["encoding"], sheet, with_columns)
     score_file(model, Path(source), Path(output) if output else None, settings, reading, resumes=resume)

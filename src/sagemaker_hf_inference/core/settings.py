@@ -284,6 +284,10 @@ class Settings:
         return replace(self, **values)
 
     @property
+    def script_name(self) -> str:
+        return self.program.removesuffix(".py") + ".py"
+
+    @property
     def secrets(self) -> list[str]:
         return [value for setting in fields(self) if not setting.repr and (value := getattr(self, setting.name))]
 

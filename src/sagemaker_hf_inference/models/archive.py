@@ -13,8 +13,8 @@ from typing import Any
 from sagemaker_hf_inference.core.disk import atomic_file
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.progress import progress_bar
-from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, Files, files_to_ship
-from sagemaker_hf_inference.models.files import FORMAT, read_note
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, Files
+from sagemaker_hf_inference.models.files import FORMAT
 
 try:
     from lzma import LZMAError
@@ -78,19 +78,6 @@ def _checked(name: str) -> str:
 def _is_zip(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(2) == b"PK"
-
-
-def require_known_format(folder: Path) -> None:
-    """Refuse an archive of a later format. Those made by other tools have no note, and are read as they are."""
-    read_note(folder / ARCHIVE_NOTE)
-
-
-def files_to_pack(folder: Path, output: Path, script: str | None) -> Files:
-    return files_to_ship(folder, script, [output])
-
-
-def pack(folder: Path, output: Path, script: str | None = None) -> None:
-    write(files_to_pack(folder, output, script), output, folder.name)
 
 
 def write(files: Files, output: Path, title: str) -> None:

@@ -13,16 +13,15 @@ from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
-from sagemaker_hf_inference.models.contents import is_junk, is_left_out, is_packaged
-from sagemaker_hf_inference.models.files import newest_saved_model
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, is_junk, is_left_out, is_packaged
+from sagemaker_hf_inference.models.files import newest_saved_model, read_note
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SCRIPT = "inference.py"
+MODEL_CONFIGS = ("config.json", "model_index.json", "modules.json", CONFIG)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _IN_HUB_CACHE = re.compile(r"models--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]?$")
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar", ".mar", ".zip")
-_MODEL_MARKS = ("config.json", "model_index.json", "modules.json", "adapter_config.json", "code", "MAR-INF")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
         if settings.revision:
             logger.warning("The revision %r is ignored, as %s is no Hub id", settings.revision, source)
         folder = unwrap(path.resolve(), settings)
-        archive.require_known_format(folder)
+        read_note(folder / ARCHIVE_NOTE)  # which refuses a later format
         return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
     return _from_hub(require_hub_id(source), settings)
 
@@ -142,7 +141,7 @@ def unwrap(folder: Path, settings: Settings) -> Path:
         return folder
     # A lone folder with no sign of a model, such as `weights/`, is a layout that some load_fn expects.
     inner = unwrap(entries[0], settings)
-    if any((inner / name).exists() for name in (*_MODEL_MARKS, _script_name(settings))):
+    if any((inner / name).exists() for name in (*MODEL_CONFIGS, "code", "MAR-INF", settings.script_name)):
         logger.info("The model is wrapped in the folder %s; serving from there", entries[0].name)
         return inner
     return folder
@@ -150,7 +149,7 @@ def unwrap(folder: Path, settings: Settings) -> Path:
 
 def find_script(folder: Path, settings: Settings, mounted: Path | None = None) -> Path | None:
     """Find the user's script. `mounted` is SageMaker's model folder, which can hold the script for a Hub model."""
-    name = _script_name(settings)
+    name = settings.script_name
     places = [folder / "code", folder]
     if mounted and settings.model_id:
         places = [mounted / "code", mounted, *places]
@@ -164,7 +163,7 @@ def find_script(folder: Path, settings: Settings, mounted: Path | None = None) -
     for place in places:
         if (place / name).is_file():
             return (place / name).absolute()
-    if name != DEFAULT_SCRIPT or settings.code:
+    if name != Settings.program or settings.code:
         raise StartupError(
             f"The script {name} is in none of these folders: {', '.join(map(str, places))}. "
             "Put it in the first, or correct SAGEMAKER_PROGRAM."
@@ -172,10 +171,6 @@ def find_script(folder: Path, settings: Settings, mounted: Path | None = None) -
     if others := sorted(path.name for path in folder.glob("code/*.py")):
         logger.warning("code/ has %s but no %s. To use one, name it in SAGEMAKER_PROGRAM", ", ".join(others), name)
     return None
-
-
-def _script_name(settings: Settings) -> str:
-    return settings.program.removesuffix(".py") + ".py"
 
 
 def split_s3_uri(uri: str) -> tuple[str, str]:

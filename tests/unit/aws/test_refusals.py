@@ -8,8 +8,8 @@ import pytest
 
 from sagemaker_hf_inference import AwsError, deploy
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.models import archive
 from tests.support.accounts import SERVERLESS, USUAL, their_autoscaling, their_endpoint
+from tests.support.models import pack
 
 ISOLATED = USUAL | {"network_isolation": True}
 VPC = {"subnets": ["subnet-1"], "security_groups": ["sg-1"]}
@@ -90,7 +90,7 @@ def test_what_carries_over_counts_too(aws, model, endpoint, options, words):
 
 
 def test_two_models_of_one_name(aws, model, tmp_path):
-    archive.pack(Path(model), tmp_path / "model.tar.gz")
+    pack(Path(model), tmp_path / "model.tar.gz")
     with pytest.raises(AwsError, match=r"both model and model\.tar\.gz"):
         deploy(str(tmp_path), **USUAL, multi_model=True)
     assert aws.changes == []
@@ -110,7 +110,7 @@ def test_a_test_request_that_could_not_be_rolled_back(aws, request_file):
 )
 def test_requirements_under_network_isolation(aws, model, tmp_path, form, text, works):
     Path(model, "code/requirements.txt").write_text(text)
-    archive.pack(Path(model), packed := tmp_path / "model.tar.gz")
+    pack(Path(model), packed := tmp_path / "model.tar.gz")
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="mine")
     s3.put_object(Bucket="mine", Key="model.tar.gz", Body=packed.read_bytes())

@@ -81,7 +81,7 @@ def _requested_settings(given: Mapping[str, Any], shared: Settings, store: Store
         raise InferenceError('"program" must be the name of a file. Give its folder as "code".')
     if settings.code and settings.code != shared.code:
         code = store.locate(settings.code, "code")
-        for file in (settings.program.removesuffix(".py") + ".py", "requirements.txt"):
+        for file in (settings.script_name, "requirements.txt"):
             store.require_inside(code / file, f'{file[:100]} in "code"')
         _require_own_code(code, settings)
         settings = replace(settings, code=str(code))
