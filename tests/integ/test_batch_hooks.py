@@ -51,7 +51,7 @@ def predict_fn(data, model, context):
     answers = {number: reply.json() for number, reply in enumerate(replies) if bodies[number]}
     assert [one[:2] for one in answers.values()] == close_to([[original(TEXTS[n]), str(n)] for n in answers])
     assert max(one[2] for one in answers.values()) > 1
-    assert "model calls are batched" in server.log
+    assert "Mode: overlapped, as --batch-hooks" in server.log
 
 
 def test_start_up_says_once_that_a_script_is_not_batched(serve, saved, tmp_path):

@@ -218,7 +218,9 @@ def test_info_follows_a_model_that_is_switched_off_its_engine_and_back(saved, tm
         client.invoke({"inputs": "1"})
         assert info() == ("onnx", "int8", False, True)
         client.invoke_together([{"inputs": "1"}, {"inputs": "3"}])
-        assert not info()[3]
+        about = client.request("GET", "/info").json()
+        assert (about["batched"], about["mode"]) == (False, "alone")
+        assert "changed its model" in about["mode_reason"]
 
 
 def test_info_knows_of_a_model_that_was_changed_while_it_loaded(saved, tmp_path):
