@@ -428,7 +428,7 @@ def test_a_new_chat_ends_the_reply_in_progress(chat, gate):
 
 def test_a_refused_message_returns_to_its_field(chat, server):
     chat.send(text="Hello", parameters='{"max_tokens": 0}')
-    assert chat.one(".error").text.startswith("400: max_tokens must be")
+    assert chat.one(".error").text.startswith('400: The field "max_tokens" must be')
     assert (chat.value("text"), chat.texts(".turn")) == ("Hello", [])
     chat.send(parameters=json.dumps(GREEDY | {"stream": False}))
     assert chat.texts(".turn") == ["Hello", reply_to(server, [user("Hello")])["content"]]

@@ -1,5 +1,6 @@
 """A protocol is one module: what it declares is served, limited, keyed and documented, with no other edit."""
 
+import math
 import sys
 
 import openapi_spec_validator
@@ -99,20 +100,23 @@ def test_it_is_documented(client):
     assert (operation["summary"], list(map(fields, parts))) == ("Shout words", [["words"], ["shouts"], ["oops"]])
 
 
-def test_bodies_as_people_write_them_are_read(tmp_path):
+@pytest.mark.parametrize("padding", [0, 2**17], ids=["in the front", "in a helper process"])
+def test_bodies_as_people_write_them_are_read(tmp_path, padding):
+    text = "a" + " " * padding
     script = (
         "def load_fn(model_dir): pass\ndef predict_fn(data, model): return {'text': str(data), 'embeddings': [[1]]}"
     )
     part = '--b\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'.format
-    form = part("file", "sound") + part("temperature", ".5") + part("language", "") + "--b--\r\n"
-    tensor = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": ["a"], "parameters": None}
+    form = part("file", text) + part("temperature", ".5") + part("language", "") + "--b--\r\n"
+    tensor = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": [text], "parameters": None}
     with Client(with_script(tmp_path, script)) as client:
         headers = {"content-type": "multipart/form-data; boundary=b"}
         assert "{'temperature': 0.5}" in client.request("POST", "/v1/audio/transcriptions", form, headers=headers).text
         for path, body, words in [
-            ("/v1/embeddings", {"input": "a", "encoding_format": "", "dimensions": None}, '"embedding":[1.0]'),
-            ("/v2/models/model/infer", {"inputs": [tensor], "parameters": [], "outputs": None}, "'inputs': 'a'"),
-            ("/v1/models/model:predict", b'{"instances": ["a"], "inputs": null, "parameters": {"x": NaN}}', "'x': nan"),
+            ("/v1/embeddings", {"input": text, "encoding_format": "", "dimensions": None}, '"embedding":[1.0]'),
+            ("/v2/models/model/infer", {"inputs": [tensor], "parameters": [], "outputs": None}, f"'inputs': '{text}'"),
+            ("/embed", {"inputs": text, "parameters": {"truncate": None}}, "[[1.0]]"),
+            ("/v1/models/model:predict", {"instances": [text], "inputs": None, "parameters": {"x": math.nan}}, "nan"),
         ]:
             reply = client.request("POST", path, body)
             assert (reply.status_code, words in reply.text) == (200, True), reply

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import queue
 import threading
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
@@ -162,12 +163,14 @@ def _encoded(body: Any) -> tuple[bytes, str]:
 
 def _loop_in_thread(resources: ExitStack) -> asyncio.AbstractEventLoop:
     """An event loop for the front, apart from the hooks, which may run one of their own."""
-    loop = asyncio.new_event_loop()
+    started: queue.SimpleQueue[asyncio.AbstractEventLoop] = queue.SimpleQueue()
+    is_closed = asyncio.Event()
 
-    def run() -> None:
-        with closing(loop):
-            loop.run_forever()
+    async def main() -> None:  # anyio ends the helper processes with the main task, or else with the first request
+        started.put(asyncio.get_running_loop())
+        await is_closed.wait()
 
-    threading.Thread(target=run, daemon=True).start()
-    resources.callback(loop.call_soon_threadsafe, loop.stop)
+    threading.Thread(target=asyncio.run, args=[main()], daemon=True).start()
+    loop = started.get()
+    resources.callback(loop.call_soon_threadsafe, is_closed.set)
     return loop
