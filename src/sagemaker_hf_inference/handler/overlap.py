@@ -97,9 +97,8 @@ class HookBatcher:
                     return
                 if ready := list(calls := _next_batch(waiting)):
                     for engine in dict.fromkeys(call.engine for call in calls.values()):
-                        yield from self._run_calls(
-                            engine, {one: call for one, call in calls.items() if call.engine is engine}
-                        )
+                        its_calls = {one: call for one, call in calls.items() if call.engine is engine}
+                        yield from self._run_calls(engine, its_calls)
                 else:  # all wait for a generator
                     futures = {one: future for one, future in waiting.items() if isinstance(future, Future)}
                     if not (ready := [one for one in futures if one.state.is_dropped or futures[one].done()]):
@@ -135,6 +134,7 @@ class HookBatcher:
         finally:
             self._busy -= 1
             self._idle.append(execution.fiber)
+            del self._current  # which would keep a large body alive
 
     def _resume(self, execution: _Execution, waiting: _Waiting) -> Overlapping:
         """Let the hooks go on until they wait, and add them to `waiting`, or until they have a result."""
