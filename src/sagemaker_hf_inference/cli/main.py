@@ -13,8 +13,8 @@ from sagemaker_hf_inference.cli.call import bench, invoke
 from sagemaker_hf_inference.cli.prepare import check, optimize, package
 from sagemaker_hf_inference.cli.sagemaker import delete, deploy, logs, status, transform
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, own_version
 from sagemaker_hf_inference.core.settings import FIELDS
-from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 
 _MODELS_HELP = f"{common.MODEL_HELP} For several, write each as NAME=MODEL, or as NAME=MODEL,task=TASK,precision=int8."
 

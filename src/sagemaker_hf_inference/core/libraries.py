@@ -1,11 +1,20 @@
-"""The one place that sets what other libraries read from the environment, before they are imported."""
+"""What is installed, and the one place that sets what other libraries read from the environment as they load."""
 
 import os
 import sys
 from collections.abc import Sequence
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from sagemaker_hf_inference.core.settings import is_writable
+
+DISTRIBUTION = "sagemaker-hf-inference"
+
+
+@cache
+def own_version() -> str:
+    return metadata.version(DISTRIBUTION)
 
 
 def switch_off_telemetry() -> None:

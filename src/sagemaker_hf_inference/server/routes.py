@@ -11,10 +11,10 @@ import msgspec
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, own_version
 from sagemaker_hf_inference.core.messages import Description, error_response
 from sagemaker_hf_inference.core.schemas import Schema
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server import protocols
 from sagemaker_hf_inference.server.calls import Call
 

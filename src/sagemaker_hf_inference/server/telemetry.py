@@ -13,9 +13,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from sagemaker_hf_inference.core.errors import MissingExtraError
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, own_version
 from sagemaker_hf_inference.core.messages import Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.workers.worker import Timing
 
 logger = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from msgspec.structs import replace
 
 from sagemaker_hf_inference.core import libraries, logs
 from sagemaker_hf_inference.core.errors import StartupError, is_out_of_memory
+from sagemaker_hf_inference.core.libraries import own_version
 from sagemaker_hf_inference.core.messages import Answered, Event, Request, Response
-from sagemaker_hf_inference.core.version import own_version
 from sagemaker_hf_inference.models import optimized, requirements
 from sagemaker_hf_inference.workers import link
 

@@ -5,9 +5,9 @@ from importlib import resources
 from pathlib import PurePath
 from typing import Any
 
+from sagemaker_hf_inference.core.libraries import own_version
 from sagemaker_hf_inference.core.messages import EngineUse, ModelFacts, Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.core.version import own_version
 from sagemaker_hf_inference.server.calls import Call, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError

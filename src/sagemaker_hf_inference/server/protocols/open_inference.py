@@ -12,11 +12,11 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.codecs.text import decode_text
 from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, own_version
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import unknown_name
-from sagemaker_hf_inference.core.version import DISTRIBUTION, own_version
 from sagemaker_hf_inference.server.calls import (
     Body,
     Call,
