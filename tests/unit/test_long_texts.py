@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tasks.text.windows import Windows
+from sagemaker_hf_inference.tasks.text.long_texts import Windows
 from sagemaker_hf_inference.testing import Client
 from tests.support import models, reference
 from tests.support.every_task import CASES, IMAGE, TEMPLATE, load_case

@@ -108,6 +108,9 @@ def test_the_users_samples_decide(load, tmp_path, caplog):
     (tmp_path / "mine.csv").write_text("id,text\n1,One\n2,Two words\n3,And three words\n")
     load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.csv"))
     assert "3 of 3 labels the same" in caplog.text
+    (tmp_path / "ids.jsonl").write_text('{"inputs": {"input_ids": [101, 2000, 102]}}\n{"inputs": "One"}\n')
+    load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "ids.jsonl"))
+    assert "2 of 2 labels the same" in caplog.text
     (tmp_path / "mine.jsonl").write_text('{"inputs": 1}\n{"inputs": 2}\n')
     with pytest.raises(StartupError, match="sample does not fit"):
         load(tmp_path, SAGEMAKER_HF_SAMPLES=str(tmp_path / "mine.jsonl"))

@@ -246,12 +246,5 @@ def kind_of(value: Any) -> str:
         return f"an object with the keys {keys}" if keys else "an empty object"
     if isinstance(value, list):
         return "a list" if value else "an empty list"
-    names = {
-        bytes: "a file",
-        str: "a text",
-        bool: "true or false",
-        int: "a number",
-        float: "a number",
-        type(None): "null",
-    }
-    return names.get(type(value), f"a value of type {type(value).__name__}")
+    names = {bytes: "a file", str: "a text", bool: "true or false", int: "a number", float: "a number"}
+    return "null" if value is None else names.get(type(value), f"a value of type {type(value).__name__}")

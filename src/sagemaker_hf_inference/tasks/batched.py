@@ -26,7 +26,7 @@ from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, WrongInput
 from sagemaker_hf_inference.tasks.kinds import COMMON
 from sagemaker_hf_inference.tasks.parameters import fields_of
 from sagemaker_hf_inference.tasks.rows import Row, RowRunner
-from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError
+from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError
 
 logger = logging.getLogger(__name__)
 
@@ -139,9 +139,8 @@ class BatchedTask(Task, ABC):
     def count_passes(self, estimate: Budget) -> float:
         if not self.batches:
             return 0
-        rows, tokens, seconds = (
-            estimate.spent.get(one.name, 0) for one in (Limit.INPUTS, Limit.TOKENS, Limit.AUDIO_SECONDS)
-        )
+        limits = Limit.INPUTS, Limit.TOKENS, Limit.AUDIO_SECONDS
+        rows, tokens, seconds = (estimate.spent.get(limit.name, 0) for limit in limits)
         return count_sub_batches(rows, tokens + seconds * TOKENS_IN_A_SECOND, self.engine, self.settings.batch_tokens)
 
     def predict(self, calls: Sequence[Call]) -> Coro[list[Prediction | BaseException]]:

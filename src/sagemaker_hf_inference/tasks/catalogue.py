@@ -84,14 +84,9 @@ def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOpt
 
 
 def open_pipeline(source: Source, task: str) -> Any:
-    folder, settings, options, loaded = (
-        Layout(source.folder).encoder_folder,
-        source.settings,
-        source.options,
-        source.unmerged,
-    )
+    folder, settings, options = Layout(source.folder).encoder_folder, source.settings, source.options
     device = 0 if devices.uses_gpu(options) else -1
-    if loaded is not None:
+    if (loaded := source.unmerged) is not None:
         is_placed = getattr(loaded, "hf_device_map", None) or getattr(loaded, "is_quantized", False)
         parts = preprocessors_for(task, folder, settings)
         return load_pipeline(task, folder, settings, model=loaded, device=None if is_placed else device, **parts)
@@ -132,11 +127,9 @@ def infer_task(folder: Path, *, by_architecture_alone: bool = False, architectur
 
 
 def _task_of(architecture: str) -> str | None:
-    specs = [spec for spec in all_specs().values() if spec.architectures]
-    found = [
-        (match.start(), spec.name) for spec in specs if (match := re.search(f"({spec.architectures})$", architecture))
-    ]
-    return min(found)[1] if found else None
+    patterns = {name: f"({spec.architectures})$" for name, spec in all_specs().items() if spec.architectures}
+    starts = {name: match.start() for name, one in patterns.items() if (match := re.search(one, architecture))}
+    return min(starts, key=starts.__getitem__, default=None)
 
 
 def _require_model(folder: Path) -> None:

@@ -37,7 +37,7 @@ from sagemaker_hf_inference.tasks.base import (
     flattened,
     is_chat,
 )
-from sagemaker_hf_inference.tasks.text.clipping import clip, count_tokens, exceeds
+from sagemaker_hf_inference.tasks.text.long_texts import clip, count_tokens, exceeds
 
 _MIN_FREE_PER_WEIGHT = 8  # bytes, for its copy in fp32 and the engine's
 _MOST_TOKENS_PER_CHARACTER = 4  # one for each of its bytes

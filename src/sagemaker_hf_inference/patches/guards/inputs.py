@@ -14,7 +14,7 @@ from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, count_labels
 from sagemaker_hf_inference.tasks.media import diffusion
 from sagemaker_hf_inference.tasks.parameters import check_parameters
 from sagemaker_hf_inference.tasks.spec import is_stock, parameters_of, spec_of
-from sagemaker_hf_inference.tasks.text.clipping import clip
+from sagemaker_hf_inference.tasks.text.long_texts import clip
 
 _TOKENIZER = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
 _MISTRAL_TOKENIZER = "transformers.tokenization_mistral_common:MistralCommonTokenizer"  # in 5 it is a subclass

@@ -17,7 +17,7 @@ from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.kinds import SEED, for_callers, list_of, number, pair, text, where, whole
 from sagemaker_hf_inference.tasks.parameters import Fields, each, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
-from sagemaker_hf_inference.tasks.text.clipping import exceeds
+from sagemaker_hf_inference.tasks.text.long_texts import exceeds
 
 _DEFAULT_SIDE = 512  # of an image whose size is left to the model
 _SIDES = pair(whole(0, 2**14), whole(0, 2**14))

@@ -14,9 +14,10 @@ from sagemaker_hf_inference.tasks.media.base import ImageTask, MediaTask, is_fil
 from sagemaker_hf_inference.tasks.media.vision import PROCESS_IMAGES
 from sagemaker_hf_inference.tasks.parameters import accepts, each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
-from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, exceeds, over
+from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, exceeds, over
 
 _WORD_BOXES = kinds.list_of(kinds.pair(kinds.text(1000), kinds.list_of(kinds.whole(0, 1000), 4, 4)), 100_000)
+_MAX_IMAGES = 1000  # in one input
 _TESSERACT_OPTIONS = r"(\s*(--psm \d+|--oem \d|--dpi \d+|-c preserve_interword_spaces=[01]))*\s*"
 
 
@@ -64,7 +65,9 @@ class ImageChat(ImageTask):
     stand_ins = ("text",)
 
     def is_input(self, value: Any) -> bool:
-        return is_chat(value) or (_has_text(value, "text") and all(map(is_file, each_input(value.get("images")))))
+        if not _has_text(value, "text"):
+            return is_chat(value)
+        return len(files := each_input(value.get("images"))) <= _MAX_IMAGES and all(map(is_file, files))
 
 
 class AnyToAny(MediaTask):

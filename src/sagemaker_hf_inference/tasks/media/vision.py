@@ -70,7 +70,8 @@ class FullSizeTask(ImageTask):
 class DepthEstimation(FullSizeTask):
     def estimate(self, call: Call, budget: Budget) -> None:
         super().estimate(call, budget)
-        budget.spend_answer(numbers=sum(math.prod(one.size(budget)) for one in attachments_in(call.inputs)))
+        sizes = (one.size(budget) for one in attachments_in(call.inputs) if one.kind != "audio")
+        budget.spend_answer(numbers=sum(map(math.prod, sizes)))
 
 
 class KeypointMatching(FullSizeTask):

@@ -18,9 +18,8 @@ from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATIO
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Items
 from sagemaker_hf_inference.tasks.kinds import SIDE
 from sagemaker_hf_inference.tasks.parameters import Struct, fields_of, struct
-from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
+from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, Windows, clip, count_tokens, over
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, items_of_ids, tensors_of
-from sagemaker_hf_inference.tasks.text.windows import Windows
 
 TRUNCATION_SIDE = struct(truncation_side=SIDE)
 

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.tasks.kinds import COMMON, HOSTED_API, NAME, SCORING
 from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
+from sagemaker_hf_inference.tasks.text.long_texts import LONG_TEXT, combined
 from sagemaker_hf_inference.tasks.text.sentence_library import (
     BATCH_ROWS,
     PROMPTS,
@@ -30,7 +31,6 @@ from sagemaker_hf_inference.tasks.text.sentence_library import (
     load_sentence_model,
 )
 from sagemaker_hf_inference.tasks.text.setfit import load_setfit
-from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined
 
 _SCORE_CHARACTERS = len('{"label":"","score":0.5}')
 _RANKING = struct(PROMPTS, return_documents=bool)
@@ -100,12 +100,10 @@ class CrossEncoder(SentenceModel, TextClassification):
         super().prepare(options)
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        shared = len(self.prompt_for(call.parameters))
-        if _is_ranking(call.inputs):
-            shared += count_characters(call.inputs["query"])
-            self.estimate_rows(call, each_input(call.inputs.get("texts")), budget, shared=shared)
-        else:
-            self.estimate_rows(call, each_input(call.inputs), budget, shared=shared)
+        rows, shared = call.inputs, len(self.prompt_for(call.parameters))
+        if _is_ranking(rows):
+            rows, shared = rows.get("texts"), shared + count_characters(rows["query"])
+        self.estimate_rows(call, each_input(rows), budget, shared=shared)
 
     def items_of_texts(self, call: Call) -> Items:
         inputs, parameters = call.inputs, dict(call.parameters)
@@ -118,7 +116,6 @@ class CrossEncoder(SentenceModel, TextClassification):
             raise self.wrong_input(inputs)
         _require_rankable(self.model.model.config.num_labels)
         tokenizing, scoring = self.split_parameters(call.parameters)
-
         best = {"function_to_apply": scoring["function_to_apply"]}
 
         def score(outputs: list[Arrays]) -> float:
@@ -160,9 +157,8 @@ class LibraryCrossEncoder(InLibrary):
         _require_no_documents(call.parameters)
         known = self.layout.model_config.get("id2label") or {}
         names = [known[str(index)] if len(known) == labels else f"LABEL_{index}" for index in range(labels)]
-        return replace(
-            prediction, value=classified(inputs, [best_first(names, row) for row in scores], call.parameters)
-        )
+        rows = [best_first(names, row) for row in scores]
+        return replace(prediction, value=classified(inputs, rows, call.parameters))
 
     def _pairs(self, inputs: Any) -> list[Any]:
         if _is_ranking(inputs) and isinstance(inputs.get("texts"), list):

@@ -16,7 +16,6 @@ from PIL import Image
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -29,8 +28,7 @@ from sagemaker_hf_inference.tasks.kinds import text
 from sagemaker_hf_inference.tasks.parameters import Fields, struct
 from sagemaker_hf_inference.tasks.pipelines import needing_trust, require_own_code, trust_refusal
 from sagemaker_hf_inference.tasks.spec import Source
-from sagemaker_hf_inference.tasks.text.clipping import TextTooLongError, clip, count_tokens, over
-from sagemaker_hf_inference.tasks.text.windows import Windows
+from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, Windows, clip, count_tokens, over
 
 logger = logging.getLogger(__name__)
 
@@ -67,14 +65,7 @@ def load_sentence_model(
     """Load a folder as the library's class `kind`, into `ours` if that computes all that the folder says."""
     layout = Layout(source.folder, kind)
     if obstacle := layout.obstacle():
-        if source.is_on_neuron:
-            raise neuron_refusal(f"This sentence-transformers model, as {obstacle},")
-        # The library puts an adapter on its base by itself.
-        model = load_in_library(
-            Layout(source.adapter_folder) if source.adapter_folder else layout, source.settings, source.options
-        )
-        for encoder in models_within(model):
-            require_own_code(encoder, layout.encoder_folder, source.settings)
+        model = _load_in_library(source, layout, obstacle)
     else:
         model = open_pipeline(source, _PIPELINES[layout.kind])
         if layout.encoder.get("max_seq_length"):  # which may be more than the tokenizer was saved with
@@ -84,8 +75,11 @@ def load_sentence_model(
     return task
 
 
-def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) -> Any:
-    reason = layout.obstacle()
+def _load_in_library(source: Source, base: Layout, reason: str) -> Any:
+    if source.is_on_neuron:
+        raise neuron_refusal(f"This sentence-transformers model, as {reason},")
+    # The library puts an adapter on its base by itself.
+    layout, settings = Layout(source.adapter_folder) if source.adapter_folder else base, source.settings
     if layout.kind not in KINDS:
         raise StartupError(f"The model in {layout.folder} is a {layout.kind}. Load it in a load_fn.")
     if not find_spec("sentence_transformers"):
@@ -101,12 +95,14 @@ def load_in_library(layout: Layout, settings: Settings, options: EngineOptions) 
             f"Put sentence-transformers>={saved_by} in code/requirements.txt."
         )
     logger.info("The model runs in sentence-transformers, one request at a time, as %s", reason)
-    device = "cuda:0" if devices.uses_gpu(options) else "cpu"
+    device = "cuda:0" if devices.uses_gpu(source.options) else "cpu"
     with needing_trust(layout.folder, settings):
         model = getattr(library, layout.kind)(
             str(layout.folder), device=device, trust_remote_code=settings.trust_remote_code, token=settings.hub_token
         )
     weights.require_trained(model, settings)
+    for encoder in models_within(model):
+        require_own_code(encoder, base.encoder_folder, settings)
     return model.eval()
 
 

@@ -25,6 +25,7 @@ from sagemaker_hf_inference.tasks.kinds import COMMON, LENGTH, whole
 from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
+from sagemaker_hf_inference.tasks.text.long_texts import LONG_TEXT, combined_vector
 from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, is_causal, normalized
 from sagemaker_hf_inference.tasks.text.sentence_library import (
     BATCH_ROWS,
@@ -35,7 +36,6 @@ from sagemaker_hf_inference.tasks.text.sentence_library import (
     is_comparison,
     load_sentence_model,
 )
-from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined_vector
 
 logger = logging.getLogger(__name__)
 
@@ -72,14 +72,11 @@ class SentenceEmbeddings(SentenceModel, TextTask):
         self.estimate_rows(call, texts, budget, shared=len(self.prompt_for(call.parameters)))
         require_width(_dimensions_in(call.parameters), self._full_width)
         if not compares:
-            budget.spend_answer(
-                numbers=len(texts) * min(self._full_width, self._dimensions(call.parameters) or self._full_width)
-            )
+            budget.spend_answer(numbers=len(texts) * self.width(call.parameters))
 
-    @property
-    def width(self) -> int:
-        """Of an embedding, unless a request shortens it."""
-        return min(self._full_width, self._pooling.dimensions or self._full_width)
+    def width(self, parameters: dict[str, Any]) -> int:
+        """Of an embedding, which the folder or a request may shorten."""
+        return min(self._full_width, _dimensions_in(parameters) or self._pooling.dimensions or self._full_width)
 
     @cached_property
     def _full_width(self) -> int:
@@ -98,9 +95,6 @@ class SentenceEmbeddings(SentenceModel, TextTask):
     def _output(self) -> str:
         return self.engine.signature.outputs[0]
 
-    def _dimensions(self, parameters: dict[str, Any]) -> int | None:
-        return _dimensions_in(parameters) or self._pooling.dimensions
-
     def items_of_texts(self, call: Call) -> Items:
         inputs = call.inputs
         if not isinstance(inputs, dict):
@@ -116,7 +110,7 @@ class SentenceEmbeddings(SentenceModel, TextTask):
 
     def items_for(self, texts: list[Any], call: Call) -> Iterator[Item]:
         pooling, parameters = self._pooling, call.parameters
-        prompt, dimensions = self.prompt_for(parameters), self._dimensions(parameters)
+        prompt, dimensions = self.prompt_for(parameters), self.width(parameters)
         normalize, is_raw = _is_normalized(parameters), parameters.get("normalize") is False
         tokenizing = {name: parameters[name] for name in fields_of(_TOKENIZING) if name in parameters}
         skipped = 0

@@ -17,10 +17,10 @@ from sagemaker_hf_inference.tasks.batched import Items
 from sagemaker_hf_inference.tasks.kinds import COMMON, whole
 from sagemaker_hf_inference.tasks.parameters import fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source
+from sagemaker_hf_inference.tasks.text.long_texts import LONG_TEXT
 from sagemaker_hf_inference.tasks.text.pooling import normalized
 from sagemaker_hf_inference.tasks.text.sentence_library import Scored, best_first, classified, load_sentence_model
 from sagemaker_hf_inference.tasks.text.sentences import LibraryEmbeddings, SentenceEmbeddings
-from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT
 
 _PARAMETERS = fields_of(struct(COMMON, LONG_TEXT, top_k=whole(), truncation=bool))
 _EXAMPLE = '"some text"}, or a list of texts: {"inputs": ["one", "another"]'
@@ -86,7 +86,7 @@ class SetFit(SentenceEmbeddings):
 
     def prepare(self, options: EngineOptions) -> None:
         super().prepare(options)
-        self._head = Head(self.layout.folder, np.ones(self.width, np.float32))
+        self._head = Head(self.layout.folder, np.ones(self.width({}), np.float32))
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
         self.estimate_rows(call, each_input(call.inputs), budget)

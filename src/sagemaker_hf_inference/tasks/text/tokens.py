@@ -19,7 +19,7 @@ from sagemaker_hf_inference.tasks.batched import Item, Items
 from sagemaker_hf_inference.tasks.parameters import each, require, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
-from sagemaker_hf_inference.tasks.text.clipping import count_tokens
+from sagemaker_hf_inference.tasks.text.long_texts import count_tokens
 
 _QUESTION_WINDOW = 384  # the pipeline's default
 _DEFAULT_READINGS = 4  # of each token, by windows that overlap

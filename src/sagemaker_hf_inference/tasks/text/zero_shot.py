@@ -15,7 +15,7 @@ from sagemaker_hf_inference.tasks.batched import Item, Items
 from sagemaker_hf_inference.tasks.parameters import each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
-from sagemaker_hf_inference.tasks.text.windows import LONG_TEXT, combined
+from sagemaker_hf_inference.tasks.text.long_texts import LONG_TEXT, combined
 
 _MAX_PLACEHOLDERS = 10  # for the label, in a template
 

@@ -1,4 +1,7 @@
-"""`long_text`: split a text into windows that the model can read, and combine what it makes of them."""
+"""Texts longer than the model reads: clip them, or for `long_text` split them into windows and combine the results.
+
+A text is clipped before it is tokenized, as that takes 200 bytes of memory for each character.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +12,59 @@ import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.tasks.parameters import struct
-from sagemaker_hf_inference.tasks.text.clipping import count_tokens
 
 LONG_TEXT = struct(long_text=Literal["mean", "max"])
 
+_SPARE_TOKENS = 128  # the word at the cut may be tokenized otherwise than in the whole text
+_CHARACTERS_PER_TOKEN = 8  # twice the usual, so that the first try mostly does
+_GROWTH = 4
 _OVERLAP = 0.25  # of a window, at least, so that a sentence on one's edge is whole in the next
-_SPARE_TOKENS = 2  # a window that begins inside a word may take more tokens than it did in the whole text
+_WINDOW_SLACK = 2  # a window that begins inside a word may take more tokens than it did in the whole text
 _MIN_ROOM = 8
+
+
+class TextTooLongError(InferenceError):
+    """A text does not fit the model, and nobody has asked to truncate it."""
+
+    def __init__(self, size: str, limit: int, *, has_windows: bool) -> None:
+        windows = 'set "long_text": "mean" (or "max") to read all of it in windows, ' * has_windows
+        super().__init__(
+            f"A text has {size}, and the model reads {limit}. "
+            f'Shorten it, {windows}or set "truncation": true to drop the rest.'
+        )
+
+
+def over(characters: int, limit: int) -> str:
+    """The size of a text whose tokens were not all counted."""
+    return f"{characters} characters, which make over {limit} tokens"
+
+
+def clip(text: str, tokens: int, tokenizer: Any, settings: Settings) -> str:
+    """`text`, or a part of it with more than `tokens` tokens, which truncation turns into the same row."""
+    wanted = tokens + _SPARE_TOKENS
+    size = min(wanted * _CHARACTERS_PER_TOKEN, settings.max_text_length)
+    while len(text) > min(size * _GROWTH, settings.max_text_length):
+        part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+        if count_tokens(part, tokenizer) > wanted:
+            return part
+        if size == settings.max_text_length:
+            raise Limit.TEXT_LENGTH.refusal(settings)
+        size = min(size * _GROWTH, settings.max_text_length)
+    return text
+
+
+def exceeds(text: str, tokens: int, tokenizer: Any, settings: Settings) -> bool:
+    """Whether a text has more than so many tokens, with those that the tokenizer adds."""
+    count = count_tokens(clip(text, tokens, tokenizer, settings), tokenizer)
+    return count + tokenizer.num_special_tokens_to_add() > tokens
+
+
+def count_tokens(text: str, tokenizer: Any) -> int:
+    require_encodable(text)
+    return len(tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"])
 
 
 @dataclass(frozen=True)
@@ -61,7 +108,7 @@ class Windows:
         encoded = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=has_offsets)
         if len(ids := encoded["input_ids"]) <= room:
             return [text]
-        size = room - _SPARE_TOKENS
+        size = room - _WINDOW_SLACK
         count = 1 + math.ceil((len(ids) - size) / (size * (1 - _OVERLAP)))
         starts = np.linspace(0, len(ids) - size, count).round().astype(int)
         if not has_offsets:
