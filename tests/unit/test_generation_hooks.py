@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from sagemaker_hf_inference.core.generation import ToolCall, ToolChoice
 from sagemaker_hf_inference.core.messages import Ended
 from sagemaker_hf_inference.generation.generate import generators_of
 from sagemaker_hf_inference.handler.scheduler import Scheduler
@@ -19,6 +20,7 @@ from tests.support.generation import (
     counting_passes,
     events_of,
     held_sequences,
+    joined,
     run_until,
     tokens_in,
     typed,
@@ -186,6 +188,19 @@ def test_postprocess_fn_filters_a_stream(load, llama, expect, tmp_path, overlaps
     assert held_sequences(service.pipeline.model) == 0
     last = events_of(service.handle([typed("One", wants_deltas=False)])[0].body)[-1]  # as /generate_stream asks
     assert (last["generated_text"], last["index"]) == (text + "!", 8)
+
+
+def test_a_call_is_found_though_a_hook_has_asked_for_the_whole_answer(load, llama, tmp_path):
+    script = """
+    import json, re
+    def preprocess_fn(body):
+        call = re.escape('<tool_call>{"name": "log", "arguments": {}}</tool_call>')
+        parameters = {"grammar": {"type": "regex", "value": call}, "max_new_tokens": 80}
+        return {"inputs": json.loads(body)["inputs"], "parameters": parameters}
+    """
+    service = load(models.with_script(tmp_path, script, llama))
+    answer = joined(*service.handle([typed([{"role": "user", "content": "Go."}], tool_choice=ToolChoice(["log"]))]))
+    assert (answer.text, answer.tool_calls) == ("", [ToolCall("log", "{}")])
 
 
 def test_hooks_that_could_tell_see_one_request_at_a_time(load, llama, tmp_path):

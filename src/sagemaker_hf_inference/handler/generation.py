@@ -36,7 +36,7 @@ def accept(state: RequestState, description: Description, hooks: Hooks, task: Ta
     state.generation = unpack(state.request.body)
     _require_support(state.generation, description, hooks, task)
     if not description.takes_requests:
-        state.request.body = _plain_body(state.generation, description)
+        state.request.body, state.request.is_generation = _plain_body(state.generation, description), False
 
 
 def _require_support(request: GenerationRequest, description: Description, hooks: Hooks, task: Task) -> None:

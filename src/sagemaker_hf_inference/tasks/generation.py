@@ -170,8 +170,9 @@ class Generation(GeneratingTask):
         else:
             request = request.with_parameters({name: call.parameters.get(name) for name in _FOR_ANY_PIPELINE})
             request.pipeline_options = {k: v for k, v in call.parameters.items() if k not in _FOR_ANY_PIPELINE}
-        request.wants_deltas &= call.stream
-        if call.stream and not request.wants_deltas:  # each event has its token
+        if not call.stream:  # which a hook may have chosen for a protocol; the handler then parses the whole answer
+            request.wants_deltas, request.include_stop, request.tool_choice = False, True, None
+        elif not request.wants_deltas:  # each event has its token
             request.logprobs = request.logprobs or 0
         return request
 
