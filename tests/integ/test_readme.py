@@ -56,6 +56,10 @@ def test_links(page):
     [
         ("cli.main", {*FRAMEWORKS, "numpy", "boto3", "starlette"}),
         ("server.lifecycle", FRAMEWORKS),
+        # A worker has yet to set its threads, and to put the packages of requirements.txt first.
+        ("workers.process", {*FRAMEWORKS, "numpy", "PIL", "filelock"}),
+        ("workers.mms.handler", {*FRAMEWORKS, "numpy", "PIL", "filelock"}),
+        ("server.protocols.tei", {*FRAMEWORKS, "numpy"}),  # a helper process imports it while a large body waits
         ("aws.batch_job, sagemaker_hf_inference.aws.endpoints.rollout", FRAMEWORKS),
     ],
 )

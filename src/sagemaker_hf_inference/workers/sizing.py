@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.hardware import Gpu
+from sagemaker_hf_inference.core.schemas import TaskSchema
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import gpu_bytes, is_saved_in_half, read_json, weight_bytes
 from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.tasks.catalogue import infer_task
-from sagemaker_hf_inference.tasks.spec import canonical, spec_named
+
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.tasks.spec import TaskSpec
 
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
 _THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
@@ -65,9 +68,9 @@ class Sizing:
 
 
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
-    if machine.neuron_cores:
-        return _by_neuron_cores(model, settings, machine)
     task = _task_of(model, settings)
+    if machine.neuron_cores:
+        return _by_neuron_cores(model, task, settings, machine)
     by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
     by_memory = int(0.8 * machine.memory) // (_worker_bytes(model) + _generator_bytes(model, task))
     if Adapter.of(Path(model.folder)) and not model.script:  # the size of its base shows only in a worker
@@ -79,36 +82,40 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), placement)
 
 
-def _task_of(model: LocalModel, settings: Settings) -> str | None:
+def _task_of(model: LocalModel, settings: Settings) -> "TaskSpec | None":
+    # Not at the top: the tasks import NumPy, which must wait until a worker has its threads and its own packages.
+    from sagemaker_hf_inference.tasks.catalogue import infer_task
+    from sagemaker_hf_inference.tasks.spec import TaskSpec, spec_named
+
     try:
-        task = with_stored_task(settings, folder := Path(model.folder)).task
-        return canonical(task) if task else infer_task(folder)
+        name = with_stored_task(settings, folder := Path(model.folder)).task or infer_task(folder)
     except StartupError:  # a SavedModel, a script's own files, or what the worker will refuse with the same message
         return None
+    return spec_named(name) or TaskSpec(name, TaskSchema())
 
 
-def _threads_that_pay(model: LocalModel, task: str | None) -> int:
+def _threads_that_pay(model: LocalModel, task: "TaskSpec | None") -> int:
     """Several where nearly all the work is in large forward passes. A script, or any other task, needs processes."""
     if model.script:
         return 1
-    if task == "text-generation":
+    if task and task.name == "text-generation":
         return _THREADS_FOR_DECODERS
-    return _THREADS_THAT_PAY if task is None or ((spec := spec_named(task)) and spec.is_compiled) else 1
+    return _THREADS_THAT_PAY if task is None or task.is_compiled else 1
 
 
-def _generator_bytes(model: LocalModel, task: str | None) -> int:
+def _generator_bytes(model: LocalModel, task: "TaskSpec | None") -> int:
     """What a worker takes beyond the usual if it generates: a cache, and weights that were saved in half, in fp32."""
-    if not ((spec := spec_named(task)) and spec.has_kv_cache):
+    if not (task and task.has_kv_cache):
         return 0
     return _KV_CACHE_BYTES + 2 * is_saved_in_half(Path(model.folder)) * weight_bytes(Path(model.folder))
 
 
-def _by_neuron_cores(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
+def _by_neuron_cores(model: LocalModel, task: "TaskSpec | None", settings: Settings, machine: Machine) -> Sizing:
     """Size by NeuronCores, each of which belongs to one process."""
     folder, cores = Path(model.folder), len(settings.neuron_cores or ()) or machine.neuron_cores
     compiled = read_json(folder / "neuron_config.json") or (read_json(folder / "config.json") or {}).get("neuron", {})
     each = settings.neuron_cores_each or compiled.get("tp_degree") or compiled.get("tensor_parallel_size")
-    is_decoder = not each and _task_of(model, settings) == "text-generation"  # which is compiled for all that it gets
+    is_decoder = task and task.name == "text-generation"  # which is compiled for all that it gets
     each = each or (max(1, cores // (settings.workers or 1)) if is_decoder else 1)
     workers = max(1, cores // each) if settings.workers is None else settings.workers
     if workers * each > cores:
