@@ -128,3 +128,23 @@ def test_the_routes_that_load_models_are_documented(api, field):
     openapi_spec_validator.validate(document := openapi_document(routes_of(api, settings), {}, settings))
     reference = document["paths"]["/models"]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
     assert field in document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
+
+
+ENDLESS_REFUSAL = """
+closed = []
+
+def postprocess_fn(prediction, accept, context):
+    context.set_response_status(400)
+    try:
+        while True:
+            yield b"x" * 2**16
+    finally:
+        closed.append(True)
+"""
+
+
+def test_a_stream_that_boto3_gets_as_an_error_frees_its_worker(tmp_path):
+    with Client(with_script(tmp_path, SCRIPT + ENDLESS_REFUSAL)) as client:
+        answer = client.request("POST", "/endpoints/any/invocations-response-stream", {"inputs": "a"})
+        assert (answer.status_code, answer.json()["OriginalStatusCode"]) == (424, 400)
+        assert client.script.closed == [True]

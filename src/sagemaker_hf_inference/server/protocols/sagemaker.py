@@ -110,8 +110,11 @@ async def invoke_endpoint(call: Call) -> Reply:
 async def invoke_endpoint_with_stream(call: Call) -> Reply:
     answer: Reply = await invoke_endpoint.handler(call)
     head = answer.head if isinstance(answer, StreamedBody) else answer
+    if head.status >= 400 and isinstance(answer, StreamedBody):
+        await answer.close()  # or it would keep its worker until the timeout
+        return _model_error(head)
     if head.status >= 400:
-        return answer if isinstance(answer, Response) else _model_error(head)
+        return answer
     headers = head.headers | {"x-amzn-sagemaker-content-type": head.headers["content-type"]}
     headers["content-type"] = _EVENT_STREAM
     if isinstance(answer, Response):
