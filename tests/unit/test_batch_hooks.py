@@ -311,3 +311,16 @@ def load_fn(folder):
 def predict_fn(data, model): return score(MODEL, data["inputs"])
 """
     assert assert_as_alone(script, source).description.mode.overlaps
+
+
+@pytest.mark.parametrize(("switch", "variable"), [("", "true"), ("BATCH_HOOKS = True", "")])
+def test_a_model_that_is_accelerated_at_import_is_batched_on_torch_too(script, saved, switch, variable):
+    source = f"""
+from sagemaker_hf_inference import accelerate
+MODEL = accelerate(load_fn({str(saved)!r}))
+{switch}
+def load_fn(folder): pass
+def predict_fn(data, model): return score(MODEL, data["inputs"])
+"""
+    service = assert_as_alone(script, source, SAGEMAKER_HF_ENGINE="torch", SAGEMAKER_HF_BATCH_HOOKS=variable)
+    assert service.description.mode.overlaps

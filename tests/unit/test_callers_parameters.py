@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import pytest
 
 from sagemaker_hf_inference.tasks.spec import spec_named
-from tests.support import models
+from tests.support import every_task, models
 from tests.support.every_task import CASES, IMAGE, SHORT, load_case
 from tests.support.media import picture
 
@@ -211,3 +211,13 @@ def test_tesseract_options_are_checked_to_their_end():
     assert check.accepts("--psm 6 --oem 1")
     assert not spec_named("document-question-answering").fields["lang"].accepts("eng\n")
     assert not check.accepts("--psm 6" + " " * 300 + "-c debug_file=written")
+
+
+@pytest.mark.slow
+def test_parameters_that_a_script_hands_to_a_diffusion_model_are_checked(load, tmp_path):
+    every_task.diffusion(tmp_path)
+    source = "def predict_fn(data, model): return model(data['inputs'], **data['parameters']).size"
+    service = load(models.with_script(tmp_path, source))
+    assert service.ask("a kite", num_inference_steps=1, width=16, height=8) == [16, 8]
+    assert "callback" in service.refusal("a kite", callback="print")
+    assert service.send({"inputs": "a kite", "parameters": {"width": 8192, "height": 8192}}).status == 413

@@ -154,6 +154,13 @@ def test_what_cannot_be_bridged_names_the_line_that_brings_four_back(run, tmp_pa
 
 
 @on_five
+def test_what_a_restored_pipeline_refuses_is_the_callers_fault(run, tmp_path):
+    models.tiny("BertForQuestionAnswering", tmp_path / "model")
+    answer = run(tmp_path / "model", "model(question='Who?', context='')", "t.pipeline('question-answering', FOLDER)")
+    assert (answer["code"], "neither of them empty" in answer["message"]) == (400, True)
+
+
+@on_five
 def test_a_restored_task_without_a_model_asks_for_one(run, tmp_path):
     with pytest.raises(StartupError, match=r"no default model for this task.*model="):
         run(tmp_path, "1", "t.pipeline('summarization')")

@@ -11,7 +11,7 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.checking.samples import image_rows
 from sagemaker_hf_inference.engines.substitutes import engine_of
-from tests.support import models
+from tests.support import every_task, models
 from tests.support.services import close_to
 
 pytestmark = pytest.mark.slow
@@ -120,6 +120,12 @@ def test_the_users_samples_decide(load, tmp_path, caplog):
 def test_samples_that_are_no_images_are_refused_with_the_fix(sample):
     with pytest.raises(StartupError, match="Give a folder"):
         image_rows(None, [sample])
+
+
+def test_a_named_precision_leaves_a_diffusion_models_text_encoder_on_torch(load, tmp_path):
+    every_task.diffusion(tmp_path)
+    service = load(tmp_path, SAGEMAKER_HF_PRECISION="fp32")
+    assert engine_of(service.pipeline.pipeline.text_encoder) is None
 
 
 def test_accelerate_takes_a_sentence_transformer(load, monkeypatch):

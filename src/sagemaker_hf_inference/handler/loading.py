@@ -11,7 +11,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
-from sagemaker_hf_inference.core.messages import Description
+from sagemaker_hf_inference.core.messages import Description, Sharing
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -27,7 +27,7 @@ from sagemaker_hf_inference.patches.engines.acceleration import remove_stale_eng
 from sagemaker_hf_inference.patches.guards import training
 from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
 from sagemaker_hf_inference.patches.transformers4.tokenizers import NoVocabularyError
-from sagemaker_hf_inference.tasks import catalogue, weights
+from sagemaker_hf_inference.tasks import caller, catalogue, weights
 from sagemaker_hf_inference.tasks.base import Task
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
@@ -43,8 +43,8 @@ class Loaded:
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
-    acceleration.current = options
     worker.install(model, settings, has_gpu=options.has_gpu)
+    acceleration.current = replace(options, sharing=Sharing.OVERLAPPED) if _may_ask_overlap(settings) else options
     script.enter(model)
     hooks, incomplete = Hooks(), weights.Incomplete()
     if model.script:
@@ -83,6 +83,13 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
     registry.require_guards()
     return Loaded(hooks, task, describe(model.script, hooks, task, namespaces), namespaces)
+
+
+def _may_ask_overlap(settings: Settings) -> bool:
+    """A script may call `accelerate` while it is imported, before its BATCH_HOOKS can be read."""
+    if settings.batch_hooks is None:
+        return bool(caller.operator and caller.operator.names("BATCH_HOOKS"))
+    return settings.batch_hooks
 
 
 def _with_usable_gpu(options: EngineOptions, settings: Settings, context: Context) -> EngineOptions:

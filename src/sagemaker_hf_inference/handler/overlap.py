@@ -32,7 +32,7 @@ from sagemaker_hf_inference.engines.substitutes import WatchedEngine, this_threa
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.mode import AFTER_MODEL_CHANGE
 from sagemaker_hf_inference.handler.request import RequestState, Stream
-from sagemaker_hf_inference.patches.guards import caller
+from sagemaker_hf_inference.tasks import caller
 
 logger = logging.getLogger(__name__)
 

@@ -25,7 +25,8 @@ from sagemaker_hf_inference.core.messages import Description, Request, Response,
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context, RequestProcessor
 from sagemaker_hf_inference.patches import transformers4
-from sagemaker_hf_inference.patches.guards import caller, layers
+from sagemaker_hf_inference.patches.guards import layers
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import UserModelError
 
 logger = logging.getLogger(__name__)

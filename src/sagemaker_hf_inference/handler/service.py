@@ -34,7 +34,7 @@ from sagemaker_hf_inference.handler.outside_parameters import with_outside_param
 from sagemaker_hf_inference.handler.overlap import HookBatcher, Work
 from sagemaker_hf_inference.handler.request import Body, Pieces, Record, RequestState, Step, Stream
 from sagemaker_hf_inference.handler.tokenizing import tokenize
-from sagemaker_hf_inference.patches.guards import caller
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction
 from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
 

@@ -13,8 +13,8 @@ import numpy as np
 from sagemaker_hf_inference.codecs import audio
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import edits, listed, wraps
+from sagemaker_hf_inference.tasks import caller
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,16 @@ import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.patches import media, registry, sampling  # noqa: F401
+from sagemaker_hf_inference.patches import media, registry
 from sagemaker_hf_inference.patches.engines import generate as generators  # noqa: F401
-from sagemaker_hf_inference.patches.guards import caller, device, generate, inputs, layers, neuron  # noqa: F401
+from sagemaker_hf_inference.patches.guards import device, generate, inputs, layers, neuron  # noqa: F401
 from sagemaker_hf_inference.patches.registry import Scope
 from sagemaker_hf_inference.patches.transformers4 import loaders, older_releases, pipelines, results, tokenizers  # noqa: F401
+from sagemaker_hf_inference.tasks import caller
 
 
 def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
@@ -38,3 +40,11 @@ def provide_module(name: str, module: ModuleType) -> None:
         if parent not in sys.modules:
             provide_module(parent, importlib.util.module_from_spec(ModuleSpec(parent, None, is_package=True)))
         setattr(sys.modules[parent], child, module)
+
+
+@registry.wraps("torch:multinomial", scope=Scope.ON_DEMAND)
+def note_sampling(original: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Tells `check` when a script's own loop draws tokens at random."""
+    if caller.current:
+        caller.current.usage.has_sampled = True
+    return original(*arguments, **keywords)

@@ -13,7 +13,7 @@ from typing import Any
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.patches.guards import caller
+from sagemaker_hf_inference.tasks import caller
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 

@@ -13,7 +13,7 @@ from typing import Any
 from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.handler import script
 from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.patches import registry, sampling
+from sagemaker_hf_inference.patches import registry, worker
 from sagemaker_hf_inference.patches.guards.training import in_training
 from sagemaker_hf_inference.tools.differences import Answers
 from sagemaker_hf_inference.workers.process import answer_whole
@@ -28,7 +28,7 @@ def answer_all(service: HandlerService, bodies: list[tuple[bytes, str]], is_time
     """An overlapped run is always timed."""
     requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
     batcher, watch = service.batcher, _StateWatch(service.task.model, service.namespaces)
-    registry.install(sampling.note_sampling)
+    registry.install(worker.note_sampling)
     if batcher:
         batcher.around_wait = watch.around_wait
     responses = answer_whole(service, requests)

@@ -8,8 +8,8 @@ from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.generation.generate import is_direct, listener, setting
 from sagemaker_hf_inference.generation.limits import CheckedCall, shape_of, text_input, without_callers_cache
 from sagemaker_hf_inference.patches.engines.generate import meter
-from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import by_name, calls_namesake, edits, wrap_overrides, wraps
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE
 from sagemaker_hf_inference.tasks.kinds import number, text
 from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters, fields_of, struct

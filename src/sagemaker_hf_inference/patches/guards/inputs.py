@@ -8,10 +8,9 @@ from sagemaker_hf_inference.codecs import embedded
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import Scope, by_name, calls_namesake, edits, wrap, wrap_overrides, wraps
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, count_labels
-from sagemaker_hf_inference.tasks.media import diffusion
 from sagemaker_hf_inference.tasks.parameters import check_parameters
 from sagemaker_hf_inference.tasks.spec import is_stock, parameters_of, spec_of
 from sagemaker_hf_inference.tasks.text.long_texts import clip
@@ -206,12 +205,3 @@ def _check_padding(options: dict[str, Any]) -> None:
     lengths = [options.get("pad_to_multiple_of"), options.get("padding") == "max_length" and options.get("max_length")]
     if any(isinstance(length, int) and length > _MAX_PADDED_LENGTH for length in lengths):
         raise InferenceError(f'Texts are padded to {_MAX_PADDED_LENGTH} tokens at most. Lower "max_length".')
-
-
-@wraps(f"{diffusion.__name__}:DiffusionModel.__call__", guard=True)
-def draw(original: Any, model: Any, prompt: Any, seed: int | None = None, **parameters: Any) -> Any:
-    """Checks the parameters that a predict_fn hands on to a diffusion model, and bounds its pictures."""
-    if current := caller.current:
-        check_parameters({"seed": seed, **parameters}, model.known_parameters, current.names, all_values=False)
-        diffusion.spend_pictures(len(prompt) if isinstance(prompt, list) else 1, parameters, current.budget)
-    return original(model, prompt, seed, **parameters)

@@ -9,9 +9,9 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.patches.guards import caller, training
+from sagemaker_hf_inference.patches.guards import training
 from sagemaker_hf_inference.patches.registry import Scope, edits, wraps
-from sagemaker_hf_inference.tasks import weights
+from sagemaker_hf_inference.tasks import caller, weights
 
 # These copy all of a model's outputs, whether or not they are read.
 _ENGINES = tuple(f"{__name__.partition('.')[0]}.{part}." for part in ("engines", "patches.engines", "generation"))

@@ -16,8 +16,8 @@ from weakref import WeakSet
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.engines.discovery import find_within
-from sagemaker_hf_inference.patches.guards import caller
 from sagemaker_hf_inference.patches.registry import Scope, wraps
+from sagemaker_hf_inference.tasks import caller
 
 # These call `train` only to pass a call on, or to put back the mode that they found.
 _LIBRARIES = ("torch", "transformers", "peft", "sentence_transformers", __name__.partition(".")[0])

@@ -13,9 +13,10 @@ from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.backends.eager import half_dtype
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
 from sagemaker_hf_inference.tasks.kinds import SEED, for_callers, list_of, number, pair, text, where, whole
-from sagemaker_hf_inference.tasks.parameters import Fields, each, fields_of, struct
+from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters, each, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.long_texts import exceeds
 
@@ -71,6 +72,9 @@ class DiffusionModel:
     def __call__(self, prompt: Any, seed: int | None = None, **parameters: Any) -> Any:
         import torch
 
+        if current := caller.current:  # a predict_fn may have handed on a request's parameters
+            check_parameters({"seed": seed, **parameters}, self.known_parameters, current.names, all_values=False)
+            _spend_pictures(len(prompt) if isinstance(prompt, list) else 1, parameters, current.budget)
         if seed is not None:
             parameters["generator"] = torch.Generator().manual_seed(seed)
         images = self.pipeline(prompt, **parameters).images
@@ -85,7 +89,7 @@ class TextToImage(Task):
 
     def estimate(self, call: Call, budget: Budget) -> None:
         prompts = each_input(call.inputs)
-        spend_pictures(len(prompts), call.parameters, budget)
+        _spend_pictures(len(prompts), call.parameters, budget)
         for prompt in prompts:
             Limit.TEXT_LENGTH.check(len(self.text(prompt)), self.settings)
 
@@ -106,7 +110,7 @@ class TextToImage(Task):
         return exceeds(prompt, limit, tokenizer, self.settings)
 
 
-def spend_pictures(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
+def _spend_pictures(prompts: int, parameters: dict[str, Any], budget: Budget) -> None:
     each = parameters.get("num_images_per_prompt") or 1
     pixels = (parameters.get("width") or _DEFAULT_SIDE) * (parameters.get("height") or _DEFAULT_SIDE)
     Limit.BEAMS.check(each, budget.settings)
