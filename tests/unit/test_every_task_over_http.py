@@ -5,6 +5,7 @@ import inspect
 import wave
 from io import BytesIO
 
+import httpx
 import huggingface_hub as hub
 import jsonschema
 import numpy as np
@@ -202,8 +203,10 @@ def test_hugging_faces_client_gets_the_documented_type(served):
     assert (check is None) == (task in WITHOUT_A_METHOD)
 
     def ask(inputs, **parameters):
-        response = client.invoke({"inputs": inputs, "parameters": parameters})
-        assert response.status_code == 200, response
+        """Through the socket too, so that one thread computes both answers. Another may round them differently."""
+        body = {"inputs": inputs, "parameters": parameters}
+        response = httpx.post(f"{url}/invocations", json=body, timeout=120, trust_env=False)
+        assert response.status_code == 200, response.text
         return response.json()
 
     with on_a_socket(client) as url:
