@@ -1,6 +1,7 @@
 """Scripts for transformers 4 run unchanged. These tests run on 4.57 too, which shows that they expect what it gives."""
 
 import json
+import sys
 import textwrap
 
 import pytest
@@ -151,6 +152,13 @@ def test_what_cannot_be_bridged_names_the_line_that_brings_four_back(run, tmp_pa
     with pytest.raises(StartupError, match=r"transformers==4\.57\.\* in code/requirements\.txt"):
         run(tmp_path, "1", "t.TFAutoModel")
     assert "4.57" not in run(tmp_path, "data.absent")["message"]
+
+
+@pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="about a release that a script pins")
+def test_a_kernels_package_that_cannot_be_imported_counts_as_missing(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.utils.import_utils, "_kernels_available", True)
+    monkeypatch.setitem(sys.modules, "kernels", None)
+    assert run(tmp_path, "[t.utils.import_utils.is_kernels_available()]") == [False]
 
 
 @on_five

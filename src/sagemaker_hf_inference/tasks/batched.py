@@ -79,7 +79,7 @@ class BatchedTask(Task, ABC):
     @classmethod
     def can_batch(cls, pipeline: Any) -> bool:
         """optimum-neuron's pipelines hold a model that is no transformers model, and can only be called."""
-        is_foreign = type(pipeline.model).__module__.startswith("optimum.")
+        is_foreign = any(kind.__module__.startswith("optimum.") for kind in type(pipeline.model).__mro__)
         return not is_foreign and not is_transformers_before(*cls.oldest_transformers)
 
     @abstractmethod

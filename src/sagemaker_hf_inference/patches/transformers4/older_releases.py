@@ -1,5 +1,6 @@
 """What the releases of transformers 4 lack, which a script may pin, and which TensorFlow needs."""
 
+import importlib
 from typing import Any
 
 from sagemaker_hf_inference.patches.registry import edits, wraps
@@ -47,6 +48,15 @@ def supply_generation_config(model_class: type) -> None:
 def supply_chat_template(tokenizer_class: Any) -> None:
     """Gives tokenizers `chat_template`, which the server reads."""
     tokenizer_class.chat_template = None
+
+
+@wraps("transformers.utils.import_utils:is_kernels_available", releases=">=4.52,<5")
+def ignore_newer_kernels(is_available: Any) -> bool:
+    """Hides the `kernels` package of transformers 5, which fails to import beside version 4's huggingface_hub."""
+    try:
+        return bool(is_available() and importlib.import_module("kernels"))
+    except ImportError:
+        return False
 
 
 @edits("transformers.pipelines", releases="<5")
