@@ -221,7 +221,8 @@ def test_the_openapi_document_is_true(served):
     call_as_described(client, "/invocations", {"inputs": case.inputs, "parameters": case.parameters})
     if task != "text-ranking" and not task.startswith("sentence-sim"):  # which have their lists inside
         call_as_described(client, "/invocations", {"inputs": [case.inputs] * 2, "parameters": case.parameters})
-    operation = client.request("GET", "/openapi.json").json()["paths"]["/invocations"]["post"]
+    document = client.request("GET", "/openapi.json").json()
+    operation = document["paths"]["/invocations"]["post"]
     described = operation["requestBody"]["content"]["application/json"]
     if example := described.get("example"):
         call_as_described(
@@ -230,4 +231,4 @@ def test_the_openapi_document_is_true(served):
     answer = operation["responses"]["200"]["content"]["application/json"]["schema"]
     for schema, wrong in [(described["schema"], {"inputs": 7}), (answer, {"unheard_of": 1})]:
         with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(wrong, schema)
+            jsonschema.validate(wrong, schema | {"components": document["components"]})

@@ -61,12 +61,19 @@ def _check_own_generate(generate: Any, model: Any, /, *arguments: Any, **keyword
     with current.ending_stream(keywords.get("streamer")):
         given = by_name(generate, arguments, keywords)
         current.refuse_code(given)
-        if not calls_namesake(generate):  # else the call that does the work is checked
+        if not _calls_base(generate, model):  # else the call that does the work is checked
             # It may have options of any kind.
             keywords = check_parameters(keywords, fields_of(GENERATE), current.names, all_values=False, all_names=False)
             keywords = without_callers_cache(keywords, current.names)
             _spend_on_own_loop(model, given | keywords, current)
         return generate(model, *arguments, **keywords)
+
+
+def _calls_base(generate: Any, model: Any) -> bool:
+    """Whether an own `generate` calls another, by itself or through one of the model's methods, as Whisper's does."""
+    helpers = (getattr(type(model), name, None) for name in inspect.unwrap(generate).__code__.co_names)
+    names = (inspect.unwrap(helper).__code__.co_names for helper in helpers if inspect.isfunction(helper))
+    return calls_namesake(generate) or any("generate" in one for one in names)
 
 
 def _spend_on_own_loop(model: Any, given: dict[str, Any], current: caller.Caller) -> None:
