@@ -14,7 +14,6 @@ DELTAS = "application/x-deltas"  # the media type of deltas, one on each line
 
 _MAX_INT = 2**31 - 1
 _MAX_GRAMMAR_CHARACTERS = 100_000
-_MIN_TEMPERATURE = 1e-6  # a lower one makes the scores infinite
 
 Count = Annotated[int, Meta(ge=1, le=_MAX_INT)]
 TokenId = Annotated[int, Meta(ge=0, le=_MAX_INT)]
@@ -78,12 +77,6 @@ class SamplingParams(GenerateOptions, kw_only=True):
     frequency_penalty: Penalty | None = None
     grammar: Grammar | None = None
 
-    def __post_init__(self) -> None:
-        if 0 < (self.temperature or 0) < _MIN_TEMPERATURE:
-            raise InferenceError(f'"temperature" must be 0, or at least {_MIN_TEMPERATURE}.')
-        if (self.seed or 0) >= 2**64:
-            raise InferenceError('"seed" must be below 2**64.')
-
     def as_dict(self) -> dict[str, Any]:
         """The fields that are set, as JSON's plain values."""
         return json.loads(json.dumps(msgspec.to_builtins(self)))
@@ -117,9 +110,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None  # for the chat template
     truncate: int | None = None  # how many tokens to keep, from the end of a text
     logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
-    pipeline_options: dict[
-        str, Any
-    ] = {}  # the other parameters of the pipeline and of `generate`, which the task checks
+    pipeline_options: dict[str, Any] = {}  # "parameters" as /invocations takes them, which the task checks
     stream: bool = False
 
     wants_deltas: bool = False  # rather than the pipeline's answer, or TGI's events
@@ -132,18 +123,18 @@ class GenerationRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
         given = {name: value for name, value in parameters.items() if value is not None}
         sampling = _taken(given, SamplingParams)
         own = _taken(given, _Parameters)
-        stop = [text for one in (own.stop, own.stop_sequences, own.stop_strings) for text in as_list(one)]
+        stops = self.stop or own.stop, own.stop_sequences, own.stop_strings
         logprobs = own.top_n_tokens if own.details or own.top_n_tokens else None
         # A null for one of `generate`'s options is passed on, as it switches the pipeline's default off.
         nulls = {name: None for name in GenerateOptions.__struct_fields__ if parameters.get(name, 0) is None}
         return structs.replace(
             self,
             sampling=structs.replace(sampling, **set_fields(self.sampling)),
-            stop=self.stop or stop,
+            stop=[text for one in stops for text in as_list(one)],
             tools=self.tools or own.tools,
             truncate=self.truncate or own.truncate,
             logprobs=logprobs if self.logprobs is None else self.logprobs,
-            pipeline_options=nulls | given | self.pipeline_options,
+            pipeline_options=nulls | given,
         )
 
     def parameters(self) -> dict[str, Any]:
@@ -193,21 +184,12 @@ class Delta(msgspec.Struct, omit_defaults=True):
 
 
 def pack(request: Any) -> bytes:
-    """A request, or a part of one, as it travels to a worker."""
+    """A request, or a prompt, as it travels to a worker. Only Python's own JSON holds every number that was read."""
     try:
-        return msgspec.msgpack.encode(request)
-    except UnicodeEncodeError as error:
-        require_encodable(error.object)
-        raise
-    except (OverflowError, RecursionError):
-        raise InferenceError("The call has a number beyond 64 bits, or is nested too deeply. Simplify it.") from None
-
-
-def unpack(body: bytes) -> GenerationRequest:
-    try:
-        return msgspec.msgpack.decode(body, type=GenerationRequest)
-    except (msgspec.DecodeError, RecursionError):
-        raise InferenceError("The call is nested too deeply, or a parameter is out of range. Simplify it.") from None
+        require_encodable(text := json.dumps(request, ensure_ascii=False, default=msgspec.to_builtins))
+    except RecursionError:
+        raise InferenceError("The call is nested too deeply. Simplify it.") from None
+    return text.encode()
 
 
 def write_delta(delta: Delta) -> bytes:
@@ -226,7 +208,14 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def as_plain(value: Any) -> Any:
+    """A script may give a tensor, a tuple or a range where a list or a number is usual."""
+    if isinstance(value, list | tuple | range | set):
+        return list(map(as_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _taken(parameters: dict[str, Any], kind: type[_Struct]) -> _Struct:
     """Remove the parameters that a struct has fields for, and check them."""
-    mine = {name: parameters.pop(name) for name in kind.__struct_fields__ if name in parameters}
+    mine = {name: as_plain(parameters.pop(name)) for name in kind.__struct_fields__ if name in parameters}
     return convert(mine, kind, noun="parameter")

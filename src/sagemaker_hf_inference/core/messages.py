@@ -206,6 +206,7 @@ class Ended(msgspec.Struct, tag=True):
     number: int
     error: str | None = None
     usage: Usage | None = None  # of all of a stream
+    status: int = 500  # of the error, for a protocol that joins the stream and so has sent no status yet
 
 
 Event = Answered | Started | Streamed | Ended

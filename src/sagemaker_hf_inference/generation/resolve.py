@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sagemaker_hf_inference.core.generation import GenerateOptions
+from sagemaker_hf_inference.core.generation import GenerateOptions, as_plain
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Sequence
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
@@ -59,7 +59,8 @@ def resolve(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
         return None
     config, input_ids = prepared["generation_config"], prepared["input_ids"]
     beams, answers = config.num_beams or 1, config.num_return_sequences or 1
-    if config.get_generation_mode().value not in _SEARCHES or (answers > 1 and (beams > 1 or _has_encoder(model))):
+    shares_work = answers > 1 and (beams > 1 or model.config.is_encoder_decoder)
+    if config.get_generation_mode().value not in _SEARCHES or shares_work:
         return None
     from_caller = set(map(id, given.get("stopping_criteria", ())))
     built_in = {type(one).__name__: one for one in prepared["stopping_criteria"] if id(one) not in from_caller}
@@ -98,7 +99,7 @@ def resolve(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]) 
 
 def _options_in(config: Any, width: int, *, has_eos: bool) -> dict[str, Any]:
     """The options of a prepared config that have an effect, after a prompt of `width` tokens."""
-    values = {name: _plain(getattr(config, name, None)) for name in (*_FIELDS, *_OTHER_PROCESSORS)}
+    values = {name: as_plain(getattr(config, name, None)) for name in (*_FIELDS, *_OTHER_PROCESSORS)}
     least = max(values["min_new_tokens"] or 0, (config.min_length or 0) - width)
     values["min_new_tokens"] = least if least and has_eos else None
     if width > 1:
@@ -108,8 +109,8 @@ def _options_in(config: Any, width: int, *, has_eos: bool) -> dict[str, Any]:
     unused = (() if config.do_sample else _ONLY_FOR_SAMPLING) + (() if (config.num_beams or 1) > 1 else _ONLY_FOR_BEAMS)
     off = _defaults() | {"top_k": 0, "renormalize_logits": False}
     found = {name: one for name, one in values.items() if name not in unused and one not in (None, [], off.get(name))}
-    has_others = any(name in found for name in _OTHER_PROCESSORS)
-    return {name: found[name] for name in _FIELDS if name in found} | {"has_other_processors": has_others or None}
+    fields = {name: found.pop(name) for name in _FIELDS if name in found}
+    return fields | {"has_other_processors": bool(found) or None}
 
 
 def _options_of(processor: Any, width: int) -> dict[str, Any]:
@@ -126,17 +127,6 @@ def _options_of(processor: Any, width: int) -> dict[str, Any]:
         case "WhisperTimeStampLogitsProcessor":
             return {"return_timestamps": True, "max_initial_timestamp_index": processor.max_initial_timestamp_index}
     return {"has_other_processors": True}
-
-
-def _plain(value: Any) -> Any:
-    """A script may give a tensor, a tuple or a range where a list is usual."""
-    if isinstance(value, list | tuple | range | set):
-        return list(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _has_encoder(model: Any) -> bool:
-    return model.config.is_encoder_decoder
 
 
 def _given(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -183,29 +173,29 @@ def _prepared(model: Any, generate: Callable[..., Any], keywords: dict[str, Any]
         return prepared | {"input_ids": input_ids}
 
     ours: dict[str, Any] = {"custom_generate": instead_of_loop, "streamer": None}
-    if _has_encoder(model):  # which must not run
+    if model.config.is_encoder_decoder:  # which must not run
         ours["encoder_outputs"] = BaseModelOutput(torch.empty(len(inputs), 1, 1, device=inputs.device))
     return generate(**keywords | ours)
 
 
 def _sequences(model: Any, params: ResolvedParams, input_ids: Any, inputs: Any, mask: Any) -> list[Sequence] | None:
     """A sequence for each row, without its padding, unless that is anywhere but at the row's outer end."""
-    rows = input_ids.tolist()
+    rows, has_encoder = input_ids.tolist(), model.config.is_encoder_decoder
     if inputs.is_floating_point():
         if inputs.ndim != 3:
             return None
         features = inputs.detach().float().cpu().numpy()
         return [Sequence(params, row, one) for row, one in zip(rows, features, strict=True)]
-    texts = inputs.tolist() if _has_encoder(model) else rows
-    if mask is None and _has_encoder(model) and any(model.generation_config.pad_token_id in text for text in texts):
+    texts = inputs.tolist() if has_encoder else rows
+    if mask is None and has_encoder and any(model.generation_config.pad_token_id in text for text in texts):
         return None  # releases differ on whether that is padding
     masks = [[1] * len(text) for text in texts] if mask is None else mask[:: params.num_beams].tolist()
     seqs: list[Sequence] = []
     for row, text, flags in zip(rows, texts, masks, strict=True):
         count = int(sum(flags))
-        if not count or len(flags) != len(text) or flags != sorted(flags, reverse=_has_encoder(model)):
+        if not count or len(flags) != len(text) or flags != sorted(flags, reverse=has_encoder):
             return None
-        if _has_encoder(model):
+        if has_encoder:
             seqs.append(Sequence(params, row, inputs[len(seqs), :count].long().cpu().numpy()))
         else:
             seqs.append(Sequence(params, row[-count:], padding=row[:-count]))

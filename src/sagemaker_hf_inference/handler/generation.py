@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from sagemaker_hf_inference.codecs.json_format import read_json
 from sagemaker_hf_inference.core.coroutines import READY, Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import (
@@ -15,11 +16,11 @@ from sagemaker_hf_inference.core.generation import (
     FinishReason,
     GenerationRequest,
     Token,
-    unpack,
     write_delta,
 )
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description, value_in
+from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.output import TextParser, TokenStream
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.handler.request import Body, RequestState
@@ -32,8 +33,8 @@ _TASKS_WITH_PICTURES = ("image-text-to-text", "any-to-any")
 
 
 def accept(state: RequestState, description: Description, hooks: Hooks, task: Task) -> None:
-    """Unpack a request. If it cannot reach the task as it is, its body becomes the one that hooks are written for."""
-    state.generation = unpack(state.request.body)
+    """Read a request. If it cannot reach the task as it is, its body becomes the one that hooks are written for."""
+    state.generation = convert(read_json(state.request.body.decode(), state.settings), GenerationRequest)
     _require_support(state.generation, description, hooks, task)
     if not description.takes_requests:
         state.request.body, state.request.is_generation = _plain_body(state.generation, description), False
@@ -41,8 +42,7 @@ def accept(state: RequestState, description: Description, hooks: Hooks, task: Ta
 
 def _require_support(request: GenerationRequest, description: Description, hooks: Hooks, task: Task) -> None:
     """Refuse what only our own prediction would honour, by the names that OpenAI has for it."""
-    spec = spec_named(task.name)
-    if spec and not spec.writes_text and not (hooks.preprocess or hooks.own_prediction):
+    if (spec := spec_named(task.name)) and not spec.writes_text and not (hooks.preprocess or hooks.own_prediction):
         raise InferenceError(
             f"This route needs a model that writes text, and the task is {task.name}. Use /invocations."
         )
@@ -168,7 +168,7 @@ def as_one_delta(
             yield chunk if isinstance(chunk, Future) else READY
     finally:
         getattr(body, "close", lambda: None)()
-    is_cut = usage.new_tokens == state.generation.sampling.max_new_tokens
+    is_cut = usage.new_tokens == state.generation.parameters().get("max_new_tokens")
     finish = Finish("length" if is_cut else "eos_token", usage.prompt_tokens, usage.new_tokens)
     yield write_delta(TextParser(state.generation).parse(Delta(_text_in(value_in(bytes(whole))), finish=finish)))
 

@@ -62,7 +62,7 @@ class StreamJob:
     def last_event(self, error: InferenceError | None = None) -> Event:
         head = self.stream.head
         if self.collected is None:
-            return Ended(self.number, error.message if error else None, head.usage)
+            return Ended(self.number, error.message if error else None, head.usage, error.status if error else 500)
         head.body = bytes(self.collected)
         return Answered(self.number, error_response(error, head.usage) if error else head)
 

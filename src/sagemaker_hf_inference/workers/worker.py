@@ -43,7 +43,7 @@ class LiveStream:
         self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._unread = self._uncredited = 0
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._error: str | None = None
+        self._error: InferenceError | None = None
         self._is_open = True
 
     def put(self, piece: bytes) -> None:
@@ -52,10 +52,10 @@ class LiveStream:
             self._unread += piece_size(piece)
             self._update()
 
-    def end(self, error: str | None = None) -> None:
+    def end(self, error: str | None = None, status: int = 500) -> None:
         """No more will come. The reader still gets what has, and then the error."""
         if self._is_open:
-            self._is_open, self._error = False, error
+            self._is_open, self._error = False, InferenceError(error, status) if error else None
             self._pieces.put_nowait(None)
             self._update()
 
@@ -75,7 +75,7 @@ class LiveStream:
             self._update()
             yield piece
         if self._error:
-            raise InferenceError(self._error, 500)
+            raise self._error
 
     def _update(self) -> None:
         """Give credit well before the worker runs out, but not for each piece, and time a buffer that is full."""
@@ -235,10 +235,10 @@ class Worker:
             case Answered(number, response):
                 self._finish(number, response.usage)
                 entry.settle(response)
-            case Ended(number, error, usage):
+            case Ended(number, error, usage, status):
                 self._finish(number, usage)
                 if entry.stream:
-                    entry.stream.end(error)
+                    entry.stream.end(error, status)
 
     def _finish(self, number: int, usage: Usage | None) -> None:
         entry = self.held.pop(number)

@@ -29,9 +29,6 @@ class ResolvedParams(SamplingParams, kw_only=True):
     max_initial_timestamp_index: int | None = None
     has_other_processors: bool | None = None  # logits processors that no field stands for
 
-    def __post_init__(self) -> None:
-        """Refuse nothing, as `generate` has accepted the values."""
-
     @property
     def has_state(self) -> bool:
         """Whether its logits processors may keep something of one sequence, and so can be neither shared nor reused."""

@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -41,11 +41,22 @@ from sagemaker_hf_inference.core.messages import Description, Request, Response,
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.tools import Tools
-from sagemaker_hf_inference.server.calls import Body, Call, Reply, StreamedBody, as_reply, offload, require_answer
-from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel, Version
+from sagemaker_hf_inference.server.calls import (
+    Body,
+    Call,
+    Reply,
+    StreamedBody,
+    as_reply,
+    offload,
+    require_answer,
+    without_nulls,
+)
+from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
+from sagemaker_hf_inference.server.protocols.tgi import generates
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_MIN_TEMPERATURE = 1e-6  # a lower one makes the scores infinite
 _FOR_BILLING = ("user", "safety_identifier", "metadata", "store", "service_tier")
 _FOR_SPEED = ("prediction", "prompt_cache_key", "prompt_cache_retention")
 # Options that are not supported, with the values that ask for what happens anyway.
@@ -106,8 +117,8 @@ class FunctionCall(Struct):
 
 class ToolCall(Struct, kw_only=True):
     index: int | UnsetType | None = UNSET  # in a stream
-    id: str | UnsetType | None = UNSET
-    type: str | UnsetType | None = UNSET
+    id: str | None = None
+    type: str | None = None
     function: FunctionCall
 
     def for_template(self) -> dict[str, Any]:
@@ -115,7 +126,8 @@ class ToolCall(Struct, kw_only=True):
         arguments: Any = self.function.arguments or {}
         with suppress(ValueError, TypeError, RecursionError):
             arguments = json.loads(arguments)
-        return msgspec.to_builtins(replace(self, function=FunctionCall(self.function.name, arguments)))
+        function = {"name": self.function.name, "arguments": arguments}
+        return without_nulls(id=self.id, type=self.type, function=function)
 
 
 class ChatMessage(Struct):
@@ -136,7 +148,7 @@ class ChatMessage(Struct):
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.role == "tool":
-            message |= {name: text for name in ("tool_call_id", "name") if (text := getattr(self, name)) is not None}
+            message |= without_nulls(tool_call_id=self.tool_call_id, name=self.name)
         return message
 
 
@@ -199,6 +211,8 @@ class _Options(Body, kw_only=True):
         given = {name: value for name, value in set_fields(self).items() if name in SamplingParams.__struct_fields__}
         if self.temperature == 0 or self.top_p == 0:
             given = {"do_sample": False} | given | {"temperature": None, "top_p": None}
+        elif (self.temperature or 1) < _MIN_TEMPERATURE:
+            raise InferenceError(f'"temperature" must be 0, or at least {_MIN_TEMPERATURE}.')
         elif self.temperature or self.top_p:
             given = {"do_sample": True} | given
         given |= {
@@ -209,13 +223,12 @@ class _Options(Body, kw_only=True):
             "sequence_bias": [([int(token)], bias) for token, bias in self.logit_bias.items()] or None,
             "grammar": self.response_format and self.response_format.grammar(),
         }
-        for_tokenizer = {"truncation": self.truncation, "max_length": self.max_length}
         return GenerationRequest(
             sampling=convert(given, SamplingParams),
             stop=as_list(self.stop),
             truncate=self.truncate,
             logprobs=logprobs,
-            pipeline_options={name: value for name, value in for_tokenizer.items() if value is not None},
+            pipeline_options=without_nulls(truncation=self.truncation, max_length=self.max_length),
             stream=True,  # a whole answer is the stream, joined
             wants_deltas=True,
             include_stop=False,
@@ -290,13 +303,16 @@ class _Asked:
         is_chat, with_usage = isinstance(body, ChatBody), bool(body.stream_options.include_usage)
         return _Asked(body.model, list(map(pack, prompts)), body.n, request, is_chat, body.stream, with_usage)
 
+    def packed(self, index: int, tools: Tools | None) -> bytes:
+        """The request for one choice."""
+        request = tools.added_to(self.request) if tools else self.request
+        seed = None if request.sampling.seed is None else (request.sampling.seed + index) % 2**64
+        rest = pack(replace(request, sampling=replace(request.sampling, seed=seed)))
+        return b'{"prompt": ' + self.prompts[index // self.each] + b", " + rest.removeprefix(b"{")
+
 
 def _chats(model: Description) -> bool:
     return (model.task == "text-generation" and model.facts.has_chat_template) or model.task == "image-text-to-text"
-
-
-def _completes(model: Description) -> bool:
-    return model.task in ("text-generation", "text2text-generation")
 
 
 _route = partial(
@@ -310,7 +326,7 @@ async def chat(call: Call) -> Reply:
     return await call.while_connected(_answer(call.find_model(asked.model), call.json_request(), asked))
 
 
-@_route("/v1/completions", "Complete a text, as OpenAI does", CompletionBody, Completion, suits=_completes)
+@_route("/v1/completions", "Complete a text, as OpenAI does", CompletionBody, Completion, suits=generates)
 async def complete(call: Call) -> Reply:
     asked = await call.read(_read_completion)
     return await call.while_connected(_answer(call.find_model(asked.model), call.json_request(), asked))
@@ -359,11 +375,14 @@ def _read_if_chat(body: bytes, settings: Settings) -> _Asked | None:
         raise InferenceError('"parameters" must be an object such as {"max_new_tokens": 10}.')
     fields = {name: parameters.pop(name, None) for name in ("stop", "seed")} | fields
     asked = _read_chat(convert(ChatBody.respell(fields), ChatBody), settings)
-    asked.request = replace(asked.request.with_parameters(parameters), logprobs=asked.request.logprobs)
+    if grammar := parameters.pop("grammar", None):  # which the tools are joined with
+        asked.request.sampling.grammar = asked.request.sampling.grammar or convert(grammar, Grammar)
+    asked.request.pipeline_options = parameters | asked.request.pipeline_options
     return asked
 
 
-_Deltas = AsyncGenerator[tuple[int, Delta], None]  # each with the index of its choice
+_Deltas = AsyncGenerator[Delta, None]
+_Indexed = AsyncGenerator[tuple[int, Delta], None]  # each with the index of its choice
 
 
 async def _answer(model: ServedModel, empty: Request, asked: _Asked) -> Reply:
@@ -376,17 +395,18 @@ async def _answer(model: ServedModel, empty: Request, asked: _Asked) -> Reply:
     return StreamedBody(head, writer.events(first, deltas), deltas.aclose)
 
 
-async def _all_choices(model: ServedModel, empty: Request, asked: _Asked) -> _Deltas:
+async def _all_choices(model: ServedModel, empty: Request, asked: _Asked) -> _Indexed:
     """The deltas of all choices, from one version, as they come."""
     with model.pinned() as deployment:
         count = len(asked.prompts) * asked.each
-        choices = _Choices(model, deployment, replace(empty, parts=count, is_generation=True), asked)
+        empty = replace(empty, parts=count, is_generation=True)
+        ask = partial(_ask, model, deployment.version, empty, Budget(deployment.settings))
         arrived: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(1)
 
         async def work_on(remaining: Iterator[int]) -> None:
             try:
                 for index in remaining:
-                    async with aclosing(choices.deltas(index)) as deltas:
+                    async with aclosing(_one_choice(ask, asked, index)) as deltas:
                         async for delta in deltas:
                             await arrived.put((index, delta))
             except Exception as error:
@@ -406,45 +426,36 @@ async def _all_choices(model: ServedModel, empty: Request, asked: _Asked) -> _De
                 worker.cancel()
 
 
-class _Choices:
-    """Asks the model for each choice of a call in a request of its own. They share one budget."""
-
-    def __init__(self, model: ServedModel, deployment: Deployment, empty: Request, asked: _Asked) -> None:
-        self._model, self._version, self._empty, self._asked = model, deployment.version, empty, asked
-        self._budget = Budget(deployment.settings)
-
-    async def deltas(self, index: int) -> AsyncGenerator[Delta, None]:
-        tools = self._asked.tools
-        async with aclosing(self._generate(index, tools)) as deltas:
-            async for delta in deltas:
-                is_free = delta.finish and not self._asked.request.sampling.grammar
-                if tools and is_free and (strict := tools.to_repeat(delta.tool_calls)):
-                    again = Delta.joined([one async for one in self._generate(index, strict)])
-                    assert delta.finish and again.finish
-                    again.finish.new_tokens += delta.finish.new_tokens
-                    delta.tool_calls, delta.finish = again.tool_calls, again.finish
+async def _one_choice(ask: Callable[[bytes], _Deltas], asked: _Asked, index: int) -> _Deltas:
+    async with aclosing(ask(asked.packed(index, tools := asked.tools))) as deltas:
+        async for delta in deltas:
+            is_free = delta.finish and not asked.request.sampling.grammar
+            if tools and is_free and (strict := tools.to_repeat(delta.tool_calls)):
+                again = Delta.joined([one async for one in ask(asked.packed(index, strict))])
+                assert delta.finish and again.finish
+                again.finish.new_tokens += delta.finish.new_tokens
+                delta.tool_calls, delta.finish = again.tool_calls, again.finish
+            if delta.text or delta.finish or asked.request.logprobs is not None:  # a hook may hold text back
                 yield delta
 
-    async def _generate(self, index: int, tools: Tools | None) -> AsyncGenerator[Delta, None]:
-        request = tools.added_to(self._asked.request) if tools else self._asked.request
-        seed = None if request.sampling.seed is None else (request.sampling.seed + index) % 2**64
-        prompt: Any = msgspec.Raw(self._asked.prompts[index // self._asked.each])
-        body = pack(replace(request, prompt=prompt, sampling=replace(request.sampling, seed=seed)))
-        answer = await self._model.answer(replace(self._empty, body=body), self._version)
-        if isinstance(answer, Response):
-            require_answer(answer)
-            self._budget.add(answer.usage.spent)
-            yield Delta.joined(read_deltas(answer.body))
-            return
-        with closing(answer):
-            require_answer(answer.head)
-            self._budget.add(answer.head.usage.spent)
-            async for piece in answer:
-                for delta in read_deltas(piece):
-                    yield delta
-                    if delta.finish:
-                        return
-        raise InferenceError("The stream ended before its last token.", 500)
+
+async def _ask(model: ServedModel, version: Version, empty: Request, budget: Budget, body: bytes) -> _Deltas:
+    """Each choice of a call is a request of its own. They share one budget."""
+    answer = await model.answer(replace(empty, body=body), version)
+    if isinstance(answer, Response):
+        require_answer(answer)
+        budget.add(answer.usage.spent)
+        yield Delta.joined(read_deltas(answer.body))
+        return
+    with closing(answer):
+        require_answer(answer.head)
+        budget.add(answer.head.usage.spent)
+        async for piece in answer:
+            for delta in read_deltas(piece):
+                yield delta
+                if delta.finish:
+                    return
+    raise InferenceError("The stream ended before its last token.", 500)
 
 
 class _Writer:
@@ -455,7 +466,7 @@ class _Writer:
         self._completion = partial(Completion, f"{prefix}-{request_id}", kind, int(time.time()), model)
         self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
 
-    async def whole(self, deltas: _Deltas) -> bytes:
+    async def whole(self, deltas: _Indexed) -> bytes:
         parts: dict[int, list[Delta]] = defaultdict(list)
         async with aclosing(deltas):
             async for index, delta in deltas:
@@ -463,7 +474,7 @@ class _Writer:
         choices = [self._choice(index, Delta.joined(parts[index])) for index in sorted(parts)]
         return msgspec.json.encode(self._completion(choices, self._usage))
 
-    async def events(self, first: tuple[int, Delta], rest: _Deltas) -> AsyncIterator[bytes]:
+    async def events(self, first: tuple[int, Delta], rest: _Indexed) -> AsyncIterator[bytes]:
         try:
             yield _event(self._completion([self._choice(*first)]))
             async for latest in rest:

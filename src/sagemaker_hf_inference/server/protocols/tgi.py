@@ -17,11 +17,10 @@ from sagemaker_hf_inference.server.routes import ErrorBody, Route
 from sagemaker_hf_inference.workers.worker import LiveStream
 
 _NEUTRAL_SAMPLING = {"temperature": (0, 1), "top_k": (0,), "top_p": (1,), "typical_p": (1,)}
-_TASKS = ("text-generation", "text2text-generation")
 
 
 def generates(description: Description) -> bool:
-    return description.task in _TASKS
+    return description.task in ("text-generation", "text2text-generation")
 
 
 class TgiError(ErrorBody):
@@ -92,10 +91,8 @@ def translated(fields: dict[str, Any], stream: bool, description: Description, s
     if given.get("do_sample"):  # where a pipeline has 0.7 and 50
         defaults |= {"temperature": 1.0, "top_k": 0}
     parameters = {name: value for name, value in defaults.items() if name not in (settings.parameters or {})} | given
-    request = GenerationRequest(prompt=fields["inputs"], stream=stream)
-    if description.takes_requests:
-        return pack(request.with_parameters(parameters))
-    return pack(replace(request, pipeline_options=parameters))  # a hook gets them under the caller's own names
+    # They stay as they came, for a hook to read, or for the task to lay over the server's defaults.
+    return pack(GenerationRequest(prompt=fields["inputs"], stream=stream, pipeline_options=parameters))
 
 
 async def generate_whole(call: Call, request: bytes) -> list[Response]:
