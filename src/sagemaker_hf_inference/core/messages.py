@@ -143,7 +143,6 @@ class ModelFacts(msgspec.Struct):
     medium: str | None = None  # image, audio or video, if that is what "inputs" is
     parameters: dict[str, Any] | None = None  # the JSON Schema of each that the task checks
     schema: TaskSchema = msgspec.field(default_factory=lambda: TaskSchema(example="Some text."))
-    writes_text: bool | None = None
 
 
 class PatchStatus(msgspec.Struct):

@@ -85,7 +85,7 @@ def _facts_of(task: Task) -> ModelFacts:
         by_task = getattr(config, "task_specific_params", None) or {}
         facts.needs_prefix = any("prefix" in one for one in by_task.values() if isinstance(one, dict))
     if spec := spec_named(task.name):
-        facts.schema, facts.writes_text = spec.schema, spec.writes_text
+        facts.schema = spec.schema
     if isinstance(task, MediaTask):
         facts.medium = task.medium
     if (known := task.known_parameters) is not None:

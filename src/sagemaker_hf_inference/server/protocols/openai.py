@@ -47,6 +47,7 @@ from sagemaker_hf_inference.server.calls import (
     Reply,
     StreamedBody,
     as_reply,
+    listed,
     offload,
     require_answer,
     without_nulls,
@@ -69,6 +70,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 _OFF_AT_MINUS_ONE = ("top_k", "min_p", "repetition_penalty", "truncate", "max_length")  # as vLLM's clients write it
+_FORMATS = '{"type": "json_object"}, or {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'
 _Biases = Annotated[
     dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")], Annotated[float, Meta(ge=-100, le=100)]],
     Meta(max_length=1000, description="an object that gives up to 1000 token ids a number from -100 to 100"),
@@ -162,7 +164,7 @@ class ResponseFormat(Struct):
         if self.type == "json_object" and schema is None:
             schema = {"type": "object"}
         if self.type != "text" and not isinstance(schema, dict):
-            raise InferenceError('"response_format" needs "json_schema": {"name": ..., "schema": {...}}.')
+            raise InferenceError(f'"response_format" must be {_FORMATS}.')
         return None if self.type == "text" or schema is None else Grammar("json", schema)
 
 
@@ -186,7 +188,8 @@ class _Options(Body, kw_only=True):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: _Biases = {}  # noqa: RUF012
-    response_format: ResponseFormat | None = None
+    response_format: Annotated[ResponseFormat, Meta(description=_FORMATS)] | None = None
+    top_logprobs: Alternatives = 0
     # These are not OpenAI's, and its client sends them as `extra_body`.
     max_new_tokens: Count | None = None
     do_sample: bool | None = None
@@ -239,10 +242,9 @@ class _Options(Body, kw_only=True):
 class ChatBody(_Options, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     tools: Annotated[list[dict[str, Any]], Meta(max_length=128)] = []  # noqa: RUF012
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
 
 
 class CompletionBody(_Options, kw_only=True):
@@ -358,9 +360,10 @@ def _read_chat(body: ChatBody, settings: Settings) -> _Asked:
 
 
 def _read_completion(body: CompletionBody, settings: Settings) -> _Asked:
-    Limit.INPUTS.check(len(prompts := as_list(body.prompt)), settings)
+    if body.top_logprobs:
+        raise InferenceError('Leave out "top_logprobs". For a completion, "logprobs" is that number.')
     logprobs = None if body.logprobs is False else int(body.logprobs)
-    return _Asked.of(body, prompts, body.request(logprobs, _COMPLETION_TOKENS), settings)
+    return _Asked.of(body, listed(body.prompt, settings), body.request(logprobs, _COMPLETION_TOKENS), settings)
 
 
 def _read_if_chat(body: bytes, settings: Settings) -> _Asked | None:
