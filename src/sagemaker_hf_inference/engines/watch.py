@@ -1,4 +1,4 @@
-"""Tell whether a PyTorch model still computes what it did: the same layers, code, options and weights, and no hooks.
+"""Tell whether a PyTorch model still computes what it did: the same layers, code and weights, and no hook or mode.
 
 torch counts writes, but not those through `.data` or NumPy. So each storage is marked copy-on-write. With no second
 owner that copies nothing, but torch clears the mark at any writable access, through any alias. Only then is the tensor
@@ -6,11 +6,13 @@ read again. One that cannot be marked is read every time, which is slow and stil
 """
 
 import ctypes
+import functools
 import inspect
 import operator
 import os
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -22,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sagemaker_hf_inference.engines.stock import OUR_PACKAGE, functions_of, has_foreign_hook, hook_tables, package_of
 
+IN_A_MODE = "the call is under autocast, tracing or another mode of torch's"
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 # Checksumming more than this many bytes, before this many calls in a row, costs more than an engine gains.
 _MAX_READ_BYTES, _MAX_READS = 4_000_000, 10
@@ -172,3 +175,40 @@ def _is_borrowed(tensor: Any) -> bool:
                 _last_file = addresses
                 break
     return False
+
+
+def in_plain_mode() -> bool:
+    """Whether torch has no mode on but `no_grad`, `inference_mode` and a default device. None would reach an engine.
+
+    Autocast, tracing, `torch.func` and dispatch modes all work by changing the thread's dispatch keys. So those are
+    compared with a new thread's, and a mode of a later release is seen too.
+    """
+    try:
+        function_modes = torch.overrides._get_current_function_mode_stack()
+        return (
+            _dispatch_keys() in _plain_dispatch_keys()
+            and all(type(mode).__module__ == "torch.utils._device" for mode in function_modes)
+            and torch.autograd.forward_ad._current_level < 0
+            and not (torch.is_grad_enabled() and _has_saved_tensor_hooks())
+        )
+    except AttributeError:  # in a release that keeps these elsewhere
+        return False
+
+
+def _dispatch_keys() -> tuple[int, int]:
+    return torch._C._dispatch_tls_local_include_set().raw_repr(), torch._C._dispatch_tls_local_exclude_set().raw_repr()
+
+
+@functools.cache
+def _plain_dispatch_keys() -> list[tuple[int, int]]:
+    with ThreadPoolExecutor(1) as thread:
+        return [thread.submit(read).result() for read in (_dispatch_keys, torch.inference_mode()(_dispatch_keys))]
+
+
+def _has_saved_tensor_hooks() -> bool:
+    """As under gradient checkpointing. torch tells it only by refusing to disable them."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

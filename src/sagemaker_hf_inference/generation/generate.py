@@ -98,15 +98,15 @@ class Generators(Substitute):
         """Whether a script has left the model, and torch, so that a generator computes what `generate` would."""
         import torch
 
-        from sagemaker_hf_inference.engines import modes
+        from sagemaker_hf_inference.engines import watch
 
         if not self.is_current():
             report_change()
             return False
         # torch's own seed has more than 32 bits. A script that sets one expects the very text that `generate` makes.
         is_seeded = torch.initial_seed() < 2**32 or torch.initial_seed() != self.seed_at_load
-        if not modes.is_plain():
-            self.note_original(modes.REASON)
+        if not watch.in_plain_mode():
+            self.note_original(watch.IN_A_MODE)
         elif has_own_method(self.model):  # as peft's prompt tuning has during a call
             self.note_original("a method of the model has been replaced")
         elif is_seeded and not call.request and option_of(self.model, call.kwargs, "do_sample"):

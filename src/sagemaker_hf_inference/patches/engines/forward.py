@@ -3,7 +3,7 @@
 A call runs on the engine only if all of this holds, and else on the original:
 
 - The model is as it was when the engine was made, and has no hooks (`engines/watch.py`).
-- torch is in no mode but `no_grad` or `inference_mode` (`modes.py`).
+- torch is in no mode but `no_grad` or `inference_mode` (also `watch.py`).
 - The arguments are the usual inputs, as plain tensors, and the engine has every output that they ask for (`calls.py`).
 - Gradients are off; or the engine has the model's own precision, and its outputs can be given their place in
   autograd's graph (`gradients.py`).
@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils import ModelOutput
 
-from sagemaker_hf_inference.engines import modes
+from sagemaker_hf_inference.engines import watch
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine, evaluating
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, first_line
 from sagemaker_hf_inference.engines.substitutes import WatchedEngine, report_change, this_thread
@@ -83,8 +83,8 @@ class EngineForward:
             self.engine.watch.accept_own_changes()
 
     def _on_engine(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if not modes.is_plain():
-            raise _UnsuitableError(modes.REASON)
+        if not watch.in_plain_mode():
+            raise _UnsuitableError(watch.IN_A_MODE)
         output_class = self._output_class if self.engine.signature.is_complete else None
         if output_class is None or not (call := self._reader.read(arguments, keywords)):
             raise _UnsuitableError("the call has more than the usual inputs and outputs")

@@ -48,7 +48,7 @@ def detect_language(original: Any, model: Any, /, *arguments: Any, **keywords: A
     """Has Whisper's generator detect the language, so that it has the window encoded for the transcription too."""
     import torch
 
-    from sagemaker_hf_inference.engines import modes
+    from sagemaker_hf_inference.engines import watch
 
     given = {name: value for name, value in by_name(original, arguments, keywords).items() if value is not None}
     generators = generators_of(model)
@@ -60,7 +60,7 @@ def detect_language(original: Any, model: Any, /, *arguments: Any, **keywords: A
     if generators and isinstance(generator := generators.preferred, WhisperGenerator) and is_plain:
         frames = given.get("num_segment_frames", 2 * model.config.max_source_positions)
         seqs = list(map(language_sequence, given["input_features"][:, :, :frames].detach().float().numpy()))
-        if modes.is_plain() and generators.is_current() and all(map(generator.accepts, seqs)):
+        if watch.in_plain_mode() and generators.is_current() and all(map(generator.accepts, seqs)):
             with suppress(Exception), running(generator, seqs, GenerationUsage()):  # the original may still succeed
                 run_until_complete(until_done(generator, seqs))
             # The generator chooses among all languages, and a script may have left only some in the config.
