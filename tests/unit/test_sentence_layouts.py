@@ -189,6 +189,21 @@ def test_a_cross_encoder_with_labels(served, tmp_path):
     assert "cannot rank" in service.refusal({"query": QUERY, "texts": TEXTS})
 
 
+@pytest.mark.parametrize(("activation", "has_fast_path"), [(torch.nn.Identity(), True), (torch.nn.Tanh(), False)])
+@pytest.mark.parametrize(
+    ("problem_type", "function"), [("multi_label_classification", torch.nn.Sigmoid()), (None, torch.nn.Softmax(dim=-1))]
+)
+def test_scores_that_are_not_raw_follow_the_kind_of_labels(
+    served, tmp_path, activation, has_fast_path, problem_type, function
+):
+    models.tiny("BertForSequenceClassification", tmp_path / "scorer", num_labels=3, problem_type=problem_type)
+    service, stock = served(CrossEncoder(str(tmp_path / "scorer"), activation_fn=activation), **ON_TORCH)
+    answer = service.ask({"text": QUERY, "text_pair": TEXTS[0]}, top_k=None, raw_scores=False)
+    logits = stock.predict([(QUERY, TEXTS[0])], activation_fn=torch.nn.Identity())[0]
+    expected = {f"LABEL_{n}": score for n, score in enumerate(function(torch.tensor(logits)).tolist())}
+    assert ({one["label"]: one["score"] for one in answer}, is_ours(service)) == (close_to(expected), has_fast_path)
+
+
 @pytest.mark.parametrize("kind", ["pooled", "language model"])
 def test_cross_encoders_with_other_heads(served, encoder, tmp_path, kind):
     if kind == "pooled":

@@ -16,6 +16,7 @@ from sagemaker_hf_inference.core.validation import expected, has_surrogate, unkn
 Struct = type[msgspec.Struct]
 
 CALLERS_ONLY, NEVER_NULL = "callers only", "never null"
+_CONTAINERS, _SCALARS = dict | list, str | int | float | None  # made once, as every parameter meets them
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,13 @@ class Field:
     members: Mapping[str, "Field"] | None  # if it is a struct itself
 
     def accepts(self, value: Any) -> bool:
+        """Whether a caller may give this value. 0 and 1 pass for a flag."""
+        return self.has_type(value) or self.has_type(_as_flag(value))
+
+    def has_type(self, value: Any) -> bool:
         if self.members is not None:
             return isinstance(value, dict)
-        return accepts(self.owner, {self.name: value}) and _meets(self.marks, value)
+        return _fits({self.name: value}, self.owner) and _meets(self.marks, value)
 
     def schema(self) -> dict[str, Any]:
         """Its JSON Schema, with words for what that cannot say."""
@@ -83,8 +88,8 @@ def check_parameters(
             continue
         elif field.members is not None and isinstance(value, dict):
             value = check_parameters(value, field.members, is_callers, all_values=all_values)
-        elif value is not None and _is_plain(value) and not field.accepts(value):
-            if field.accepts(_as_flag(value)):
+        elif value is not None and _is_plain(value) and not field.has_type(value):
+            if field.has_type(_as_flag(value)):
                 value = bool(value)
             elif (all_values and CALLERS_ONLY not in field.marks) or is_callers(name):
                 raise _refusal(name, field.kind)
@@ -93,17 +98,21 @@ def check_parameters(
 
 
 def accepts(kind: Any, value: Any) -> bool:
-    try:
-        msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeEncodeError):
-        return False
-    return _meets(getattr(kind, "__metadata__", ()), value)
+    return _fits(value, kind) and _meets(getattr(kind, "__metadata__", ()), value)
 
 
 def require(name: str, value: Any, kind: Any) -> None:
     """Check one parameter, as where its bounds depend on the model."""
     if not (accepts(kind, value) or accepts(kind, _as_flag(value))):
         raise _refusal(name, kind)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    try:
+        msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeEncodeError):
+        return False
+    return True
 
 
 def _inlined(schema: Any, structs: dict[str, Any]) -> Any:
@@ -128,9 +137,9 @@ def _is_encodable(value: Any) -> bool:
 
 def _is_plain(value: Any) -> bool:
     """Whether JSON could have held `value`. Anything else was made by a script."""
-    if isinstance(value, dict | list):
+    if isinstance(value, _CONTAINERS):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float | None)
+    return isinstance(value, _SCALARS)
 
 
 def _refusal(name: str, kind: Any) -> InferenceError:
