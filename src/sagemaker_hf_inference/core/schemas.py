@@ -46,8 +46,6 @@ def _schema(form: Form) -> Schema:
 
 
 _of_type = cache(msgspec.json.schema)
-INTEGER: Schema = {"type": "integer"}
-FLAG: Schema = {"type": "boolean"}
 LABEL = record(label=str, score=float | None)
 RANK = record({"text": str}, index=int, score=float)
 CHAT = array(record(role=str, content={}))

@@ -8,7 +8,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.messages import Description, Response, error_response
-from sagemaker_hf_inference.core.schemas import FLAG, INTEGER, Schema, array, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import Schema, array, either, one_or_many, record
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
@@ -40,8 +40,8 @@ def _bodies(model: Description, parameters: Schema, chats: list[Schema]) -> dict
     task, facts = model.facts.schema, model.facts
     body: dict[str, Any] = {"schema": {}}
     if model.uses_defaults("preprocess", "predict"):
-        ids = [one_or_many(record(input_ids=array(INTEGER)))] if model.tensors else []
-        options = {"parameters": parameters} | ({"stream": FLAG} if model.streams else {})
+        ids = [one_or_many(record(input_ids=array(int)))] if model.tensors else []
+        options = {"parameters": parameters} | ({"stream": bool} if model.streams else {})
         own = record(options, inputs=either(task.inputs, *ids))
         body["schema"] = either(own, *chats) if chats else own
     if (example := task.example) is not None:

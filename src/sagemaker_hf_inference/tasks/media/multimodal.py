@@ -144,8 +144,4 @@ DOCUMENT_QUESTIONS = TaskSpec(
         ),
     ),
 )
-DECISION = TaskSpec(
-    "decision",
-    TaskSchema(example="Some text."),
-    MediaTask,
-)
+DECISION = TaskSpec("decision", TaskSchema(example="Some text."), MediaTask)
