@@ -1,5 +1,7 @@
 import copy
 import os
+import subprocess
+import sys
 import time
 from functools import partial
 from typing import get_args
@@ -240,3 +242,22 @@ def test_the_flag_offers_the_engines_of_the_table():
 )
 def test_an_optimized_folder_stands_in_for_flags_left_out(flags, stored, expected):
     assert select.resolve(Settings(**flags), stored) == expected
+
+
+def test_a_signal_is_still_handled_after_openvino_sessions_have_been_freed(tmp_path):
+    import onnx
+
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    onnx.save(
+        onnx.parser.parse_model(header + "same (float[n] x) => (float[n] y) { y = Relu(x) }"), tmp_path / "g.onnx"
+    )
+    program = """
+import signal
+from sagemaker_hf_inference.engines.backends.onnx import OpenVinoSession
+first, second = (OpenVinoSession("g.onnx", "fp32", 1) for _ in range(2))
+del first, second
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "handled\n"), ended.stderr

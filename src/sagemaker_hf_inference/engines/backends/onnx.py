@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar
@@ -78,7 +79,12 @@ class OpenVinoSession(Session):
             "ENABLE_HYPER_THREADING": True,  # an instance's vCPUs are hyper-threads
             "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
         }
-        compiled = openvino.Core().compile_model(graph, "CPU", options)
+        core = openvino.Core()
+        # The CPU plugin replaces the signal stack of the thread that loads it. Two plugins that end in the order in
+        # which they began leave that thread one that has been freed, and Ctrl-C would then crash the process.
+        with ThreadPoolExecutor(1) as loader:
+            loader.submit(core.get_versions, "CPU").result()
+        compiled = core.compile_model(graph, "CPU", options)
         self._request = compiled.create_infer_request()
         self.precision = precision
         self.inputs = {value.any_name: value.element_type.to_dtype().name for value in compiled.inputs}
