@@ -254,6 +254,14 @@ class CompletionBody(_Options, kw_only=True):
     ]
     logprobs: Alternatives | bool = False
 
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A client that shares its options with chats may send an empty list of tools, which changes no answer."""
+        if fields.get("tools"):
+            raise InferenceError('"tools" go with messages. Send them to /v1/chat/completions.')
+        without_effect = ("tools", "parallel_tool_calls")
+        return super().respell({name: value for name, value in fields.items() if name not in without_effect})
+
 
 class AnswerMessage(Struct, omit_defaults=True):
     content: str | None
