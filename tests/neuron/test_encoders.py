@@ -84,7 +84,7 @@ def test_a_sentence_transformers_export_keeps_its_pooling(load, on_cpu, tmp_path
     service = load(
         export(tmp_path / "original", tmp_path / "out", "feature-extraction", "sentence_transformers", **shapes)
     )
-    assert (service.task.width, service.ask(TEXTS[:3])) == (8, {"embeddings": close_to(original.encode(TEXTS[:3]))})
+    assert (service.task.width({}), service.ask(TEXTS[:3])) == (8, {"embeddings": close_to(original.encode(TEXTS[:3]))})
     assert load(tmp_path / "original", **SHAPE).ask(TEXTS[:3]) == close_to(service.ask(TEXTS[:3]))
     for name in ("model.safetensors", "config.json"):
         (tmp_path / "original" / name).unlink()

@@ -79,7 +79,9 @@ def test_advice_on_a_file(commands, content, flags, advice, followed, environ):
 
 
 @pytest.mark.parametrize(
-    ("content", "advice"), [(gzip.compress(b"text\na\n"), "Unpack it first."), (b"\xef\xbb\xbftext\n\xe9\n", "UTF-8.")]
+    ("content", "advice"),
+    [(gzip.compress(b"text\na\n"), "Unpack it first."), (b"\xef\xbb\xbftext\n\xe9\n", "UTF-8.")],
+    ids=["gzip", "not UTF-8"],  # gzip's header has the time, and all test processes must agree on the ids
 )
 def test_an_encoding_is_not_advised_where_it_cannot_help(commands, content, advice):
     Path("in.csv").write_bytes(content)
