@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -50,16 +50,18 @@ class Comparison:
         self,
         title: str,
         servers: list[Running],
-        requests: list[Any],
+        batches: Iterator[list[Any]],
         clients: int,
         read: Callable[[bytes], Any] = json.loads,
     ) -> float:
         """Print both servers' figures, and give the median of the rounds' ratios of requests per second."""
-        few = requests[: max(1, len(requests) // 16)]
         busy, alone = ({server.contender.name: [] for server in servers} for _ in range(2))
+        warm_up = next(batches)[:clients]
         for server in servers:
-            send(server, requests[:clients], clients)
+            send(server, warm_up, clients)
         for number in range(self.rounds):
+            requests = next(batches)
+            few = next(batches)[: max(1, len(requests) // 16)]
             for server in reversed(servers) if number % 2 else servers:
                 busy[server.contender.name].append(send(server, requests, clients))
                 alone[server.contender.name].append(send(server, few, 1).milliseconds())
@@ -78,7 +80,7 @@ class Comparison:
     def race_on_texts(self, title: str, entrants: list[Contender], count: int, clients: int = CLIENTS) -> float:
         requests = [{"inputs": text} for text in self.texts[:count]]
         with all_started(entrants, requests[0]) as servers:
-            return self.race(title, servers, requests, clients)
+            return self.race(title, servers, repeat(requests), clients)
 
 
 def classifier(comparison: Comparison) -> Iterator[float]:
@@ -100,14 +102,19 @@ def translation(comparison: Comparison) -> Iterator[float]:
 def chat(comparison: Comparison) -> Iterator[float]:
     entrants = [replace(one, path="/v1/chat/completions") for one in comparison.both(CHAT, "--precision", "fp32")]
     options = {"model": "model", "temperature": 0, "max_tokens": _NEW_TOKENS}
-    whole = [
+    chats = (
         {"messages": [{"role": "user", "content": f"Write a long reply to this review: {text}"}], **options}
-        for text in comparison.texts[:_GENERATING_CLIENTS]
-    ]
-    streamed = [request | {"stream": True} for request in whole]
-    with all_started(entrants, whole[0]) as servers:
-        yield comparison.race("Chat, whole", servers, whole, _GENERATING_CLIENTS, _whole_text)
-        yield comparison.race("Chat, streamed", servers, streamed, _GENERATING_CLIENTS, _streamed_text)
+        for text in cycle(comparison.texts)
+    )
+
+    def batches(**fields: Any) -> Iterator[list[Any]]:
+        """New prompts each time, as a commit that has prefix caching on would not read a repeated one."""
+        while True:
+            yield [one | fields for one in islice(chats, _GENERATING_CLIENTS)]
+
+    with all_started(entrants, next(chats)) as servers:
+        yield comparison.race("Chat, whole", servers, batches(), _GENERATING_CLIENTS, _whole_text)
+        yield comparison.race("Chat, streamed", servers, batches(stream=True), _GENERATING_CLIENTS, _streamed_text)
 
 
 def _whole_text(body: bytes) -> str:
