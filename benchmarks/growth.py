@@ -1,6 +1,7 @@
 """Time each reader and writer on awkward text at one and ten times a size. It fails where time grows much faster."""
 
 import gzip
+import io
 import json
 import logging
 import sys
@@ -29,18 +30,13 @@ FILLERS += ["a,b\n", "{}\n", 'a="', "\r\n--b", "\r\n--b\r\na: b\r\n\r\n", "-"]
 FRAMES = [("", ""), ('"', "x"), ("-", "x"), ("text,a\n", '"'), ("--b\r\n\r\n", "")]
 
 
-class Sink:
-    def write(self, text):
-        pass
-
-
 def read(content_type, text):
     for reader in decode(body := text.encode(), content_type_of(content_type, body), SETTINGS).readers:
         reader()
 
 
 def print_in_pieces(text):
-    stream = logs.for_printing(Sink(), SETTINGS)
+    stream = logs.for_printing(io.StringIO(), SETTINGS)
     for start in range(0, len(text), 4):
         stream.write(text[start : start + 4])
 
