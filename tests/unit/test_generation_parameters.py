@@ -71,7 +71,7 @@ def test_a_stream_may_repeat_its_prompt(writer):
         ({"details": True, "num_beams": 2}, "num_beams"),
         ({"grammar": {"type": "lark", "value": "start: /a/"}}, "grammar"),
         ({"grammar": {"type": "regex", "value": "(a"}}, "cannot be enforced"),
-        ({"grammar": {"type": "json", "value": "{"}}, "cannot be enforced"),
+        ({"grammar": {"type": "json", "value": "{"}}, "must be a JSON schema"),
         ({"grammar": {"type": "json", "value": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"grammar": {"type": "json", "value": {"$ref": "file:///no/such/schema.json"}}}, "cannot be enforced"),
         ({"grammar": {"type": "regex", "value": "a"}, "min_new_tokens": 5}, "min_new_tokens"),

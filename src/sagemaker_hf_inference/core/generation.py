@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ DELTAS = "application/x-deltas"  # the media type of deltas, one on each line
 
 _MAX_INT = 2**31 - 1
 _MAX_GRAMMAR_CHARACTERS = 100_000
+_GRAMMAR_VALUES = {"json": (dict, "a JSON schema"), "regex": (str, "a text"), "choice": (list, "a list of texts")}
 
 Count = Annotated[int, Meta(ge=1, le=_MAX_INT)]
 TokenId = Annotated[int, Meta(ge=0, le=_MAX_INT)]
@@ -31,17 +33,38 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
 class Grammar(msgspec.Struct):
-    type: Literal["json", "json_schema", "regex"]
-    value: str | dict[str, Any]
+    """What an answer must match. TGI has three names for a JSON schema, and they all become "json"."""
+
+    type: Literal["json", "json_schema", "json_object", "regex", "choice"]
+    value: str | dict[str, Any] | list[str] | None = None
 
     def __post_init__(self) -> None:
+        if self.type.startswith("json"):
+            self.type, self.value = "json", self._schema()
         source = json.dumps(self.value, ensure_ascii=False, default=str)
-        if len(source) > _MAX_GRAMMAR_CHARACTERS or (self.type == "regex" and not isinstance(self.value, str)):
-            raise InferenceError(
-                f'A "grammar" or a JSON schema may have up to {_MAX_GRAMMAR_CHARACTERS} characters, '
-                "and a regex must be a text."
-            )
+        if len(source) > _MAX_GRAMMAR_CHARACTERS:
+            raise InferenceError(f'A "grammar" or a JSON schema may have up to {_MAX_GRAMMAR_CHARACTERS} characters.')
+        kind, wanted = _GRAMMAR_VALUES[self.type]
+        if not isinstance(self.value, kind) or self.value == []:
+            raise InferenceError(f'The value of a "{self.type}" grammar must be {wanted}.')
         require_encodable(source)
+
+    def _schema(self) -> Any:
+        schema: Any = self.value
+        if isinstance(schema, str):
+            with suppress(ValueError, RecursionError):
+                schema = json.loads(schema)
+        if self.type == "json_schema" and isinstance(schema, dict):
+            return schema.get("schema", schema)
+        return {"type": "object"} if self.type == "json_object" and schema is None else schema
+
+
+class Thinking(msgspec.Struct, frozen=True):
+    """The marks around a model's reasoning, as its tokens spell them. A grammar binds only what follows."""
+
+    start: str
+    end: str
+    is_open: bool  # the prompt has written `start`. Otherwise the answer may begin with it
 
 
 class GenerateOptions(msgspec.Struct, kw_only=True, omit_defaults=True):

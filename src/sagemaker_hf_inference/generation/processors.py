@@ -54,11 +54,10 @@ class Grammars:
         try:
             if grammar.type == "regex":
                 source = LLMatcher.grammar_from_regex(value)
+            elif grammar.type == "choice":
+                source = LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, value)))
             else:
-                schema = json.loads(value) if isinstance(value, str) else value
-                is_wrapped = grammar.type == "json_schema" and isinstance(schema, dict) and "schema" in schema
-                schema = schema["schema"] if is_wrapped else schema
-                source = LLMatcher.grammar_from_json_schema(schema, None, _JSON_STYLE)
+                source = LLMatcher.grammar_from_json_schema(value, None, _JSON_STYLE)
         except (ValueError, TypeError, RecursionError) as error:
             raise _refusal(str(error)) from None
         if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
