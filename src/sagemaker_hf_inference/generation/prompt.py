@@ -9,9 +9,10 @@ from typing import Any
 from sagemaker_hf_inference.core.generation import GenerateOptions, GenerationRequest, Message, as_list
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
+from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.generation.limits import shape_of
 from sagemaker_hf_inference.generation.output import StopCriterion
-from sagemaker_hf_inference.generation.processors import Grammars, Penalties
+from sagemaker_hf_inference.generation.processors import Penalties
 
 # TGI's, whose one allowed value changes nothing, and the pipeline's own for lists.
 _WITHOUT_EFFECT = ("watermark", "best_of", "adapter_id", "decoder_input_details", "batch_size", "num_workers")

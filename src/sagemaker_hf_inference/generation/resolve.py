@@ -12,7 +12,8 @@ from sagemaker_hf_inference.core.generation import GenerateOptions, as_plain
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Sequence
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
-from sagemaker_hf_inference.generation.processors import Constraint, Penalties, is_self_contained
+from sagemaker_hf_inference.generation.grammar import Constraint
+from sagemaker_hf_inference.generation.processors import Penalties, is_self_contained
 
 _INPUTS = ("inputs", "input_ids", "input_features")
 _ARGUMENTS = {*_INPUTS, "attention_mask", "decoder_input_ids", "generation_config", "logits_processor"}

@@ -22,9 +22,9 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation import generate, limits
+from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.generation.loading import open_generators
 from sagemaker_hf_inference.generation.output import OutputProcessor, TokenStream, details_of
-from sagemaker_hf_inference.generation.processors import Grammars
 from sagemaker_hf_inference.generation.prompt import Prompt, follows_one_sequence, without_empty_options
 from sagemaker_hf_inference.tasks.base import (
     CHARACTERS_PER_TOKEN,
