@@ -1,16 +1,22 @@
-"""Holds an answer to a grammar: a JSON schema, a regex or a choice of texts."""
+"""Holds an answer to a JSON schema, a regex or a choice of texts. llguidance says which tokens may follow."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import Grammar
+from sagemaker_hf_inference.core.generation import Grammar, Thinking
+from sagemaker_hf_inference.generation.preamble import Preamble
+
+Mask = NDArray[np.bool_]  # for each token of the vocabulary
 
 # With free white space, a small model writes it until the length is used up.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}
+_PREAMBLE_MASKS = 64  # more than one model's marks need
 
 
 class Grammars:
@@ -23,11 +29,21 @@ class Grammars:
             raise InferenceError("A grammar needs llguidance, which comes with the extra `torch`.", 501) from None
         try:
             size = max(config.vocab_size, len(tokenizer))
-            self._vocabulary = hf.from_tokenizer(tokenizer, size, list(eos_ids) or None)
+            # It takes an end token for no text, so it is not told of a model's own that is a word.
+            own = [token for token in eos_ids if token in tokenizer.all_special_ids]
+            self._vocabulary = hf.from_tokenizer(tokenizer, size, own or None)
         except (ValueError, TypeError):
             raise InferenceError("This model's tokenizer cannot be held to a grammar or a JSON schema.") from None
+        self._eos_ids = list(eos_ids) or self._vocabulary.eos_tokens
+        self.pieces: list[bytes] = [self._vocabulary.decode_bytes([token]) for token in range(size)]
+        self.is_text = ~np.fromiter(map(self._vocabulary.is_special_token, range(size)), bool)
+        self.is_text[[*tokenizer.all_special_ids, *self._vocabulary.eos_tokens]] = False
+        self.fitting = functools.lru_cache(_PREAMBLE_MASKS)(self._fitting)
 
-    def constraint(self, grammar: Grammar) -> "Constraint":
+    def constraint(
+        self, grammar: Grammar, thinking: Thinking | None = None, *, eos_ids: Sequence[int] = ()
+    ) -> "Constraint":
+        """`eos_ids` are the call's end tokens. Without any, the model's own follow a text that is complete."""
         from llguidance import LLMatcher
 
         value: Any = grammar.value
@@ -42,29 +58,74 @@ class Grammars:
             raise _refusal(str(error)) from None
         if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
             raise _refusal(matcher.get_error())
-        return Constraint(grammar, matcher)
+        ends = [token for token in eos_ids if 0 <= token < len(self.pieces)] or self._eos_ids
+        return Constraint(grammar, self, matcher, Preamble.of(thinking) if thinking else None, ends)
+
+    def _fitting(self, preamble: Preamble) -> Mask:
+        return np.fromiter((bool(piece and preamble.after(piece)) for piece in self.pieces), bool)
 
 
 class Constraint:
-    """Masks the tokens that would break a grammar, for one sequence."""
+    """Says which tokens keep one sequence to a grammar. It is also a logits processor."""
 
-    def __init__(self, grammar: Grammar, matcher: Any) -> None:
-        self.grammar, self._matcher = grammar, matcher
-        self._has_begun = False
+    def __init__(
+        self, grammar: Grammar, grammars: Grammars, matcher: Any, preamble: Preamble | None, eos_ids: list[int]
+    ) -> None:
+        self.grammar, self._grammars, self._eos_ids = grammar, grammars, eos_ids
+        # An answer's first tokens may suit both the grammar and the opening mark, and then both follow them.
+        self._unread, self._preamble = matcher, preamble
+        self._matcher: Any = None if preamble and preamble.part == "reasoning" else matcher.deep_copy()
+        self._allowed = np.zeros_like(grammars.is_text)  # by the matcher alone, at the last step
+        self._has_begun = self._has_ended = False
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         import torch
 
-        if self._has_begun:
-            self._matcher.consume_token(int(input_ids[0, -1]))
-        self._has_begun = True
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        if self._matcher.is_error():  # whose text would quote the answer so far
-            raise _refusal("it grew too costly while the answer was written")
-        scores = scores.masked_fill(torch.from_numpy(bits[: scores.shape[1]] == 0).to(scores.device), -torch.inf)
+        forbidden = ~self.next_mask(int(input_ids[0, -1]))[: scores.shape[1]]
+        scores = scores.masked_fill(torch.from_numpy(forbidden).to(scores.device), -torch.inf)
         if scores.max() == -torch.inf:
-            raise _refusal('other parameters, such as "min_new_tokens", forbid every token that it allows')
+            raise dead_end()
         return scores
+
+    def next_mask(self, last_token: int) -> Mask:
+        """The tokens that may follow. Call it once for each step, the first time with the prompt's last token."""
+        if self._has_begun and not self._has_ended:
+            self._consume(last_token)
+        self._has_begun = True
+        is_open = self._matcher is not None and not self._has_ended
+        self._allowed = self._by_grammar() if is_open else np.zeros_like(self._grammars.is_text)
+        mask = self._allowed | self._grammars.fitting(self._preamble) if self._preamble else self._allowed
+        mask[self._eos_ids] = self._has_ended or (is_open and self._matcher.is_accepting())
+        return mask
+
+    def _consume(self, token: int) -> None:
+        if token in self._eos_ids:  # and the call goes on, as it has no end tokens
+            self._has_ended, self._preamble = True, None
+            return
+        preamble = self._preamble = self._preamble and self._preamble.after(self._grammars.pieces[token])
+        if preamble and preamble.part == "gap":
+            self._matcher = self._unread
+        elif preamble and (preamble.part == "reasoning" or not self._allowed[token]):
+            self._matcher = None
+        else:
+            self._matcher.consume_token(token)
+
+    def _by_grammar(self) -> Mask:
+        matcher, is_text = self._matcher, self._grammars.is_text
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():  # whose text would quote the answer so far
+            raise _refusal("it grew too costly while the answer was written")
+        mask: Mask = np.unpackbits(bits, count=len(is_text), bitorder="little").view(bool) & is_text
+        mask[self._eos_ids] = False
+        # For a text that must follow, it offers only the tokenizer's own token, even one that spells no text.
+        if not mask.any() and (text := matcher.compute_ff_bytes()):
+            mask = np.fromiter((bool(piece) and text.startswith(piece) for piece in self._grammars.pieces), bool)
+            mask &= is_text
+        return mask
+
+
+def dead_end() -> InferenceError:
+    return _refusal('other parameters, such as "min_new_tokens", forbid every token that it allows')
 
 
 def _refusal(reason: str) -> InferenceError:
