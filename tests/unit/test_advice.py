@@ -132,7 +132,7 @@ ZERO_SHOT = {"inputs": "a", "candidate_labels": ["b"]}
 ADVICE = {
     "text-generation": [
         ("/v1/chat/completions", CHAT | {"top_logprobs": 2}, 'needs "logprobs": true', {"logprobs": True}),
-        ("/v1/chat/completions", CHAT | {"min_tokens": 1}, "Leave it out", {"min_tokens": None}),
+        ("/v1/chat/completions", CHAT | {"best_of": 2}, "Leave it out", {"best_of": None}),
         ("/v1/chat/completions", CHAT | {"top_pp": 1}, "Correct it to 'top_p'", {"top_pp": None, "top_p": 1}),
         ("/v1/chat/completions", CHAT | TOOL | {"tool_choice": "any"}, "must be none, auto", {"tool_choice": "none"}),
         ("/v1/completions", PROMPT | {"top_logprobs": 2}, '"logprobs" is that', {"top_logprobs": None, "logprobs": 2}),

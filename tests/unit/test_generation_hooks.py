@@ -200,7 +200,7 @@ def test_a_call_is_found_though_a_hook_has_asked_for_the_whole_answer(load, llam
     """
     service = load(models.with_script(tmp_path, script, llama))
     answer = joined(*service.handle([typed([{"role": "user", "content": "Go."}], tool_choice=ToolChoice(["log"]))]))
-    assert (answer.text, answer.tool_calls) == ("", [ToolCall("log", "{}")])
+    assert (answer.text, answer.tool_calls) == ("", [ToolCall(0, "log", "{}")])
 
 
 def test_hooks_that_could_tell_see_one_request_at_a_time(load, llama, tmp_path):

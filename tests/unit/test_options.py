@@ -215,7 +215,11 @@ def test_routes_for_generation_follow_or_refuse_each_field(tmp_path):
             ("/v1/completions", {"prompt": "a"}),
         ]:
             assert client.request("POST", path, call | harmless).status_code == 200
-            for name, value in {"min_tokens": 5, "guided_choice": ["a"], "skip_special_tokens": False}.items():
+            for name, value in {
+                "use_beam_search": True,
+                "allowed_token_ids": [5],
+                "skip_special_tokens": False,
+            }.items():
                 assert name in refused(client, path, call | {name: value})
 
 

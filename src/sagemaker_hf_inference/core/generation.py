@@ -26,6 +26,15 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _StopText = Annotated[str, Meta(min_length=1, max_length=64)]
 Stop = _StopText | Annotated[list[_StopText], Meta(max_length=16)]
+_Word = Annotated[str, Meta(min_length=1, max_length=100)]
+BadWords = Annotated[list[_Word], Meta(max_length=500)]
+LongText = Annotated[str, Meta(max_length=100_000)]
+_Plain = bool | Annotated[int, Meta(ge=-(10**6), le=10**6)] | float | LongText | None
+_Variable = Annotated[
+    _Plain | Annotated[list[_Plain], Meta(max_length=100)],
+    Meta(description="a text, a number up to a million, true, false, or a list of up to 100 of those"),
+]
+TemplateVariables = Annotated[dict[str, _Variable], Meta(max_length=100)]
 Message = dict[str, Any]  # as chat templates take it
 FinishReason = Literal["eos_token", "stop_sequence", "length"]
 
@@ -112,34 +121,63 @@ class ToolChoice(msgspec.Struct):
     allows_several: bool = True
 
 
-class _Parameters(msgspec.Struct):
+class ServerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The options that OpenAI's routes and /invocations take by the same name, and that no pipeline knows."""
+
+    ignore_eos: bool | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=100)] | None = None
+    bad_words: BadWords | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    tool_prompt: LongText | None = None
+
+    def own_options(self) -> dict[str, Any]:
+        """Those that ask for something."""
+        return {name: value for name in ServerOptions.__struct_fields__ if (value := getattr(self, name))}
+
+
+class _Parameters(ServerOptions):
     """The parameters of /invocations and TGI that have a field in the request, beside the sampling."""
 
-    stop: Stop = []
-    stop_sequences: Stop = []
-    stop_strings: Stop = []
+    stop: Stop | None = None
+    stop_sequences: Stop | None = None
+    stop_strings: Stop | None = None
     tools: list[dict[str, Any]] | None = None
     truncate: Count | None = None
     details: bool = False
     top_n_tokens: Alternatives = 0
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
+class GenerationRequest(ServerOptions, kw_only=True, omit_defaults=True):
     """One prompt, and how to answer it."""
 
     prompt: str | list[Message] = ""
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
-    stop: list[str] = []
+    defaults: GenerateOptions | None = None  # the protocol's, for what neither the request nor the model sets
+    stop: list[str] = msgspec.field(default_factory=list)
+    stop_after: int = 0  # how many tokens come before any stop text counts
     tools: list[dict[str, Any]] | None = None  # for the chat template
     truncate: int | None = None  # how many tokens to keep, from the end of a text
     logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
-    pipeline_options: dict[str, Any] = {}  # "parameters" as /invocations takes them, which the task checks
+    pipeline_options: dict[str, Any] = msgspec.field(default_factory=dict)  # as on /invocations. The task checks them
     stream: bool = False
 
     wants_deltas: bool = False  # rather than the pipeline's answer, or TGI's events
+    is_turn: bool = False  # of a chat as OpenAI has it: any history is taken, and the answer has reasoning and calls
     include_stop: bool = True  # whether the text keeps the stop text that ended it
     tool_choice: ToolChoice | None = None
     fills_context: bool = False  # an answer with no length may, as OpenAI's clients expect
+
+    @property
+    def is_chat(self) -> bool:
+        return self.is_turn or isinstance(self.prompt, list)
+
+    @property
+    def begun_answer(self) -> str | None:
+        """The text of the last message, if the model is to go on with it."""
+        if isinstance(self.prompt, str) or not self.prompt:
+            return None
+        last, goes_on = self.prompt[-1], self.pipeline_options.get("continue_final_message")
+        return str(last["content"] or "") if goes_on or (goes_on is None and last["role"] == "assistant") else None
 
     def with_parameters(self, parameters: Mapping[str, Any]) -> "GenerationRequest":
         """The request with the "parameters" of /invocations in the fields that it has left unset."""
@@ -158,12 +196,14 @@ class GenerationRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
             truncate=self.truncate or own.truncate,
             logprobs=logprobs if self.logprobs is None else self.logprobs,
             pipeline_options=nulls | given,
+            **own.own_options() | self.own_options(),
         )
 
     def parameters(self) -> dict[str, Any]:
         """The request's "parameters", as a hook gets them."""
         own = {"stop": self.stop, "tools": self.tools, "truncate": self.truncate, "top_n_tokens": self.logprobs}
-        return self.pipeline_options | self.sampling.as_dict() | {name: value for name, value in own.items() if value}
+        own = {name: value for name, value in own.items() if value} | self.own_options()
+        return self.pipeline_options | self.sampling.as_dict() | own
 
 
 class Token(msgspec.Struct):
@@ -177,14 +217,18 @@ class Token(msgspec.Struct):
 
 
 class ToolCall(msgspec.Struct):
-    name: str
-    arguments: str  # as JSON
+    """A call, or in a stream a piece of one: first its name, then its arguments bit by bit."""
+
+    index: int
+    name: str = ""
+    arguments: str = ""  # as JSON
 
 
-class Finish(msgspec.Struct):
+class Finish(msgspec.Struct, omit_defaults=True):
     reason: FinishReason
     prompt_tokens: int
     new_tokens: int
+    reasoning_tokens: int = 0  # among the new ones
 
 
 class Delta(msgspec.Struct, omit_defaults=True):
@@ -194,16 +238,23 @@ class Delta(msgspec.Struct, omit_defaults=True):
     tokens: list[Token] = []  # if log probabilities are wanted
     tool_calls: list[ToolCall] = []
     finish: Finish | None = None  # the last delta has it
+    reasoning: str = ""
 
     @staticmethod
     def joined(deltas: "Iterable[Delta]") -> "Delta":
-        parts = list(deltas)
+        parts, calls = list(deltas), dict[int, ToolCall]()
+        for piece in (call for one in parts for call in one.tool_calls):
+            calls.setdefault(piece.index, ToolCall(piece.index, piece.name)).arguments += piece.arguments
         return Delta(
             "".join(one.text for one in parts),
             [token for one in parts for token in one.tokens],
-            [call for one in parts for call in one.tool_calls],
+            list(calls.values()),
             parts[-1].finish,
+            "".join(one.reasoning for one in parts),
         )
+
+    def is_empty(self) -> bool:
+        return not (self.text or self.reasoning or self.tool_calls or self.tokens or self.finish)
 
 
 def pack(request: Any) -> bytes:

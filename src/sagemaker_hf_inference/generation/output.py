@@ -1,8 +1,6 @@
 """From token ids to deltas: the one way that text takes, for streams and whole answers alike."""
 
-import json
-import re
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -17,39 +15,44 @@ from sagemaker_hf_inference.core.generation import (
     FinishReason,
     GenerationRequest,
     Token,
-    ToolCall,
-    ToolChoice,
     write_delta,
 )
+from sagemaker_hf_inference.generation.chat_format import ChatFormat
+from sagemaker_hf_inference.generation.parsing import TextParser, find_stop, uses_response_template
 
-TOOL_CALL_TAG = "<tool_call>"
-
-_BETWEEN_CALLS = re.compile(r"(?:\s|;|</?tool_call>)*")
 _CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
 _MAX_CHARACTER_BYTES = 4
 _BROKEN_CHARACTER = "\ufffd"
 
 
 class OutputProcessor:
-    """Makes the deltas of one sequence: it detokenizes, finds the stop texts, and splits off tool calls."""
+    """Makes the deltas of one sequence: it detokenizes, and hands the text to a `TextParser`."""
 
-    def __init__(self, request: GenerationRequest, pipeline: Any, eos_ids: list[int]) -> None:
-        self._request, self._tokenizer, self._eos_ids = request, pipeline.tokenizer, eos_ids
+    def __init__(self, request: GenerationRequest, pipeline: Any, eos_ids: list[int], chat: ChatFormat) -> None:
+        self._request, self._tokenizer, self._eos_ids, self._chat = request, pipeline.tokenizer, eos_ids, chat
         self._continues = not pipeline.model.config.is_encoder_decoder  # from the prompt's last token
-        self._special = set(self._tokenizer.all_special_ids)
+        self._special = chat.special_tokens
         self._detokenizer = Detokenizer(self._tokenizer, [])
-        self._parser = TextParser(request)
+        self._parser = TextParser(request, chat)
+        self._opening = ""  # for a hook, and the parser after it, which do not see the prompt
         self._unread: list[Token] = []
         self._prompt_tokens = self._new_tokens = 0
 
     def start(self, prompt: list[int]) -> None:
-        self._prompt_tokens = len(prompt)
-        context, text = prompt if self._continues else [], self._request.prompt
+        request, chat, self._prompt_tokens = self._request, self._chat, len(prompt)
+        context, text = prompt if self._continues else [], request.prompt
         # WordPiece drops a space that ends the prompt, and would write it again before the next word.
         is_after_space = bool(context) and isinstance(text, str) and text[-1:].isspace()
         if is_after_space and not self._tokenizer.decode(context[-_CONTEXT_TOKENS:])[-1:].isspace():
             context = []
-        self._detokenizer = Detokenizer(self._tokenizer, context)
+        if request.is_turn:
+            thinking = chat.thinking_after(prompt, request.begun_answer)
+            whole_prompt = self._tokenizer.decode(prompt) if uses_response_template(request, chat) else ""
+            self._parser = TextParser(request, chat, thinking, whole_prompt)
+            self._opening = thinking.start if thinking and thinking.is_open and not request.wants_deltas else ""
+            if request.begun_answer is None and not request.sampling.grammar:
+                context = []  # a new turn is a text of its own, without the space that SentencePiece puts first
+        self._detokenizer = Detokenizer(self._tokenizer, context, hidden_ids(request, chat))
 
     def add(self, token: Token) -> None:
         self._unread.append(token)
@@ -77,23 +80,43 @@ class OutputProcessor:
             )
         # Decoding many tokens at once is quicker, where nobody needs the text of each.
         is_listed = self._request.logprobs is not None
-        for some in [[token] for token in tokens] if is_listed else filter(None, [tokens]):
+        is_counted = is_listed or self._request.wants_deltas
+        for some in [[token] for token in tokens] if is_counted else filter(None, [tokens]):
             last, is_last = some[-1], has_ended and some[-1] is tokens[-1]
             for one in last.top:
                 one.text, one.special = self._detokenizer.peek([one.id]), one.id in self._special
-            last.text = self._detokenizer.add([token.id for token in some], is_last=is_last)
-            last.special = last.id in self._special
+            is_unwritten = is_last and self._is_unwritten(last.id)
+            ids = [token.id for token in (some[:-1] if is_unwritten else some)]
+            last.text, self._opening = self._opening + self._detokenizer.add(ids, is_last=is_last), ""
+            last.special = is_unwritten or last.id in self._special
             self._new_tokens += len(some)
             finish = Finish(self._reason(last), self._prompt_tokens, self._new_tokens) if is_last else None
-            delta = self._parser.parse(Delta(last.text, some if is_listed else [], finish=finish))
-            if delta.text or delta.tokens or delta.finish:
+            delta = self._parser.parse(Delta(last.text, some if is_listed else [], finish=finish), len(some))
+            if not delta.is_empty():
                 yield delta
+
+    def _is_unwritten(self, last: int) -> bool:
+        """Whether the last token only ends the text, though it is no special token."""
+        request = self._request
+        if last not in self._eos_ids or last in self._special:
+            return False
+        if last in (request.stop_token_ids or ()):
+            return not (request.wants_deltas and request.include_stop)
+        return not request.include_stop or (request.is_chat and last in self._chat.turn_end_ids)
 
     def _reason(self, last: Token) -> FinishReason:
         if last.id in self._eos_ids:
             return "eos_token"
         is_stop = find_stop(self._tokenizer.decode([last.id]), self._request.stop) is not None  # a special token too
         return "stop_sequence" if is_stop else "length"
+
+
+def hidden_ids(request: GenerationRequest, chat: ChatFormat) -> Collection[int] | None:
+    """The tokens to leave out of the text, unless those are all the special ones."""
+    if uses_response_template(request, chat):
+        return ()
+    hidden = chat.hidden_ids(with_calls=bool(request.tools)) if request.is_turn else chat.special_tokens
+    return hidden if len(hidden) < len(chat.special_tokens) else None
 
 
 class TokenStream(Iterator[dict[str, Any]]):
@@ -161,8 +184,8 @@ class Detokenizer:
     tokenizers' DecodeStream would leave out the tokenizers that are written in Python, such as Marian's.
     """
 
-    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, prompt: list[int], hidden: Collection[int] | None = None) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
         self._pending: list[int] = []
         # A context that began inside a character would break the bytes that follow it too.
         contexts = [prompt[-_CONTEXT_TOKENS - more :] for more in range(_MAX_CHARACTER_BYTES)]
@@ -180,18 +203,10 @@ class Detokenizer:
         return self._decode(self._context + self._pending + ids)[len(self._decode(self._context)) :]
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def find_stop(text: str, stops: Sequence[str]) -> int | None:
-    """Where the first stop text begins."""
-    return min((text.index(stop) for stop in stops if stop in text), default=None)
-
-
-def _start_of_unfinished(text: str, marks: Sequence[str]) -> int:
-    """From where on the text might be the beginning of a mark."""
-    places = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
-    return next((at for at in places if any(mark.startswith(text[at:]) for mark in marks)), len(text))
+        shown = [one for one in ids if one not in self._hidden] if self._hidden else ids
+        return self._tokenizer.decode(
+            shown, skip_special_tokens=self._hidden is None, clean_up_tokenization_spaces=False
+        )
 
 
 class StopCriterion:
@@ -200,102 +215,19 @@ class StopCriterion:
     transformers' own criterion also matches in the prompt, and first builds a table over the whole vocabulary.
     """
 
-    def __init__(self, stops: list[str], tokenizer: Any, prompt_tokens: int) -> None:
-        self._stops, self._tokenizer, self._prompt_tokens = stops, tokenizer, prompt_tokens
+    def __init__(self, stops: list[str], chat: ChatFormat, start: int, hidden: Collection[int] | None = None) -> None:
+        """`start` is the place of the first token that counts."""
+        self._stops, self._tokenizer, self._start, self._hidden = stops, chat.tokenizer, start, hidden
         self._reach = max(len(stop.encode()) for stop in stops) + _MAX_CHARACTER_BYTES  # a token has a byte at least
-        self._special = set(tokenizer.all_special_ids)
+        self._special = chat.special_tokens
 
     def __call__(self, input_ids: Any, scores: Any, **keywords: Any) -> Any:
-        count = min(input_ids.shape[1] - self._prompt_tokens, self._reach)
+        if (count := min(input_ids.shape[1] - self._start, self._reach)) <= 0:
+            return input_ids.new_zeros(len(input_ids)).bool()
         rows = input_ids[:, -count - _CONTEXT_TOKENS - _MAX_CHARACTER_BYTES :].tolist()
         return input_ids.new_tensor([self._has_stop(row[:-count], row[-count:]) for row in rows]).bool()
 
     def _has_stop(self, before: list[int], new: list[int]) -> bool:
-        text = Detokenizer(self._tokenizer, before).peek(new)
+        text = Detokenizer(self._tokenizer, before, self._hidden).peek(new)
         text += self._tokenizer.decode(new[-1:]) if new[-1] in self._special else ""
         return find_stop(text, self._stops) is not None
-
-
-class TextParser:
-    """Cuts an answer at its first stop text and splits off its tool calls, however the text arrives.
-
-    It is a step of its own since what a hook makes of an answer goes through it too.
-    """
-
-    def __init__(self, request: GenerationRequest) -> None:
-        self._stops, self._include_stop = request.stop, request.include_stop
-        self._calls = _ToolCallParser(request.tool_choice) if request.tool_choice else None
-        self._held = ""  # what might be the start of a stop text
-        self._has_stopped = False
-
-    def parse(self, delta: Delta) -> Delta:
-        if self._stops:
-            before_stop = self._before_stop(delta.text, is_last=delta.finish is not None)
-            delta.text = delta.text if self._include_stop else before_stop
-        if delta.finish and self._has_stopped and delta.finish.reason == "length":
-            delta.finish.reason = "stop_sequence"
-        if self._calls:
-            delta.text = self._calls.release(delta.text)
-        if self._calls and delta.finish:
-            rest, delta.tool_calls = self._calls.finish()
-            delta.text += rest
-        return delta
-
-    def _before_stop(self, new: str, *, is_last: bool) -> str:
-        if self._has_stopped:
-            return ""
-        text = self._held + new
-        end = find_stop(text, self._stops)
-        self._has_stopped = end is not None
-        if end is None:
-            end = len(text) if is_last else _start_of_unfinished(text, self._stops)
-        self._held = text[end:]
-        return text[:end]
-
-
-class _ToolCallParser:
-    """Holds back text from where a call may begin: at a <tool_call> tag, or at the start of an answer in JSON."""
-
-    def __init__(self, choice: ToolChoice) -> None:
-        self._choice, self._held = choice, ""
-        self._has_begun = self._is_in_call = False
-
-    def release(self, text: str) -> str:
-        held = self._held = self._held + text
-        if not self._has_begun and held.strip():
-            self._has_begun, self._is_in_call = True, held.lstrip().startswith(("{", "["))
-        if self._is_in_call or not self._has_begun:
-            return ""
-        self._is_in_call = TOOL_CALL_TAG in held
-        end = held.index(TOOL_CALL_TAG) if self._is_in_call else _start_of_unfinished(held, [TOOL_CALL_TAG])
-        self._held = held[end:]
-        return held[:end]
-
-    def finish(self) -> tuple[str, list[ToolCall]]:
-        """The calls, or else the text that was held back for nothing."""
-        calls = _calls_in(self._held, self._choice.names) if self._is_in_call else []
-        return ("", calls if self._choice.allows_several else calls[:1]) if calls else (self._held, [])
-
-
-def _calls_in(text: str, names: Collection[str]) -> list[ToolCall]:
-    """The calls that a text consists of. If anything else is among them, there are none."""
-    values, at = list[Any](), 0
-    try:
-        while (gap := _BETWEEN_CALLS.match(text, at)) and gap.end() < len(text):
-            value, at = json.JSONDecoder().raw_decode(text, gap.end())
-            values += value if isinstance(value, list) else [value]
-    except (ValueError, RecursionError):
-        return []
-    calls = []
-    for value in values:
-        match value:
-            # The second is Llama's.
-            case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)} if (
-                name in names
-            ):
-                calls.append(
-                    ToolCall(name, json.dumps(given, ensure_ascii=False).encode(errors="backslashreplace").decode())
-                )
-            case _:
-                return []
-    return calls

@@ -4,40 +4,35 @@ import copy
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.core.generation import GenerateOptions, GenerationRequest, Message, as_list
+from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.generation import GenerateOptions, GenerationRequest, Message, as_list, set_fields
 from sagemaker_hf_inference.core.libraries import is_transformers_before
+from sagemaker_hf_inference.generation.chat_format import ChatFormat
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.generation.grammar import Grammars
-from sagemaker_hf_inference.generation.limits import shape_of
-from sagemaker_hf_inference.generation.output import StopCriterion
+from sagemaker_hf_inference.generation.history import forms_of
+from sagemaker_hf_inference.generation.limits import check_token_ids, shape_of
+from sagemaker_hf_inference.generation.output import StopCriterion, hidden_ids
+from sagemaker_hf_inference.generation.parsing import turn_end_texts
 from sagemaker_hf_inference.generation.processors import Penalties
 
 # TGI's, whose one allowed value changes nothing, and the pipeline's own for lists.
 _WITHOUT_EFFECT = ("watermark", "best_of", "adapter_id", "decoder_input_details", "batch_size", "num_workers")
 _SPECULATIVE = ("prompt_lookup_num_tokens", "use_mtp")  # they change no answer, and take several tokens in one step
 _MAX_CHARACTERS_PER_TOKEN = 100
-_INSTRUCTIONS = (
-    "You can use these tools:\n{tools}\n"
-    "To use one, answer with only this: "
-    '<tool_call>{{"name": the name of the tool, "arguments": an object with its arguments}}</tool_call>'
-)
 
 
 class Prompt:
     """One request for a stock pipeline. The pipeline does all but generate, so its defaults and parameters hold."""
 
-    def __init__(self, pipeline: Any, request: GenerationRequest, grammars: Callable[[], Grammars]) -> None:
-        self._pipeline, self._request, self._tokenizer = pipeline, request, pipeline.tokenizer
-        prompt, options = request.prompt, _pipeline_options(request)
-        if isinstance(prompt, list) and "tools" not in str(self._tokenizer.chat_template):
-            prompt = _with_tools_as_text(prompt, options.pop("tools", None))
-        elif isinstance(prompt, str) and request.truncate:
-            prompt = _last_tokens(prompt, request.truncate, self._tokenizer)
-        before, forward, after = pipeline._sanitize_parameters(**options)
-        self._forward_options, self._decoding = pipeline._forward_params | forward, pipeline._postprocess_params | after
-        self._inputs = dict(pipeline.preprocess(self._wrapped(prompt), **pipeline._preprocess_params | before))
+    def __init__(
+        self, pipeline: Any, request: GenerationRequest, chat: ChatFormat, grammars: Callable[[], Grammars]
+    ) -> None:
+        self._pipeline, self._request, self._tokenizer, self._chat = pipeline, request, pipeline.tokenizer, chat
+        self._inputs = self._preprocessed(_pipeline_options(request, pipeline, chat))
         if "prompt_text" in self._inputs:  # an answer repeats what the caller gave, and not what the model read
             self._inputs["prompt_text"] = self._wrapped(request.prompt)
         self.kwargs: dict[str, Any] = {}
@@ -46,8 +41,42 @@ class Prompt:
         except _Captured:
             is_continued = not pipeline.model.config.is_encoder_decoder
             self._start = shape_of(self.kwargs.get("input_ids"))[1] if is_continued else 1  # of the new tokens
-            self.eos_ids = as_list(option_of(pipeline.model, self.kwargs, "eos_token_id"))
+            self.eos_ids = self._set_end_tokens()
             self._add_processors(grammars)
+
+    def _preprocessed(self, options: dict[str, Any]) -> dict[str, Any]:
+        request = self._request
+        if isinstance(text := request.prompt, str):
+            return self._preprocess(
+                _last_tokens(text, request.truncate, self._tokenizer) if request.truncate else text, options
+            )
+        from jinja2 import TemplateError
+
+        refusals = []
+        for messages, tools in forms_of(
+            text, request.tools, request.tool_prompt, self._chat, may_reorder=request.is_turn
+        ):
+            try:
+                return self._preprocess(messages, _with_tools(options, tools))
+            except (TemplateError, TypeError) as error:  # the second, as when it adds a text to an object
+                refusals.append(error)
+        raise refusals[0]
+
+    def _preprocess(self, prompt: str | list[Message], options: dict[str, Any]) -> dict[str, Any]:
+        pipeline = self._pipeline
+        before, forward, after = pipeline._sanitize_parameters(**options)
+        self._forward_options, self._decoding = pipeline._forward_params | forward, pipeline._postprocess_params | after
+        return dict(pipeline.preprocess(self._wrapped(prompt), **pipeline._preprocess_params | before))
+
+    def _set_end_tokens(self) -> list[int]:
+        """The model's own, and the template's end of a turn unless the caller has named others."""
+        request, model = self._request, self._pipeline.model
+        usual = as_list(option_of(model, self.kwargs, "eos_token_id"))
+        turn_ends = self._chat.turn_end_ids if request.is_chat and request.sampling.eos_token_id is None else []
+        ids = list(dict.fromkeys([*([] if request.ignore_eos else usual + turn_ends), *(request.stop_token_ids or ())]))
+        if ids != usual:
+            self.kwargs["eos_token_id"] = ids or None
+        return ids
 
     def answer(self, output: Any, text: Callable[[], str]) -> list[dict[str, Any]]:
         """What the pipeline would return for the output of `generate`. `text` gives the new text of its one row."""
@@ -73,6 +102,8 @@ class Prompt:
     def _decodes_otherwise(self, output: Any) -> bool:
         """Whether the answer is wanted in a form that no stream has: cleaned up, parsed, or as its tokens."""
         tokenizer, options = self._tokenizer, self._decoding
+        if self._request.is_turn:  # whose text is parsed afterwards
+            return False
         has_prompt = "prompt_text" in self._inputs
         if not has_prompt and int(output[0, 0]) not in tokenizer.all_special_ids:  # a start token that is a word
             return True
@@ -97,15 +128,19 @@ class Prompt:
     def _add_processors(self, grammars: Callable[[], Grammars]) -> None:
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
-        sampling, kwargs, added = self._request.sampling, self.kwargs, list[Any]()
+        request, chat, kwargs, added = self._request, self._chat, self.kwargs, list[Any]()
+        sampling = request.sampling
         if sampling.presence_penalty or sampling.frequency_penalty:
             added.append(Penalties(sampling.presence_penalty or 0, sampling.frequency_penalty or 0))
         if sampling.grammar:
-            added.append(grammars().constraint(sampling.grammar))
+            thinking = None
+            if request.is_turn:
+                thinking = chat.thinking_after(kwargs["input_ids"][0].tolist(), request.begun_answer)
+            added.append(grammars().constraint(sampling.grammar, thinking, eos_ids=self.eos_ids))
         if added:
             kwargs["logits_processor"] = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), *added])
-        if self._request.stop:
-            criterion = StopCriterion(self._request.stop, self._tokenizer, self._start)
+        if stops := [*request.stop, *turn_end_texts(request, chat)]:
+            criterion = StopCriterion(stops, chat, self._start + request.stop_after, hidden_ids(request, chat))
             kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), criterion])
 
 
@@ -131,12 +166,62 @@ def without_empty_options(options: dict[str, Any]) -> dict[str, Any]:
     return kept | ({"min_length": 0} if kept.get("min_length", 0) is None else {})
 
 
-def _pipeline_options(request: GenerationRequest) -> dict[str, Any]:
+def protocol_defaults(request: GenerationRequest, pipeline: Any) -> dict[str, Any]:
+    """Those of a protocol's defaults for which neither the request, the script nor the model has a value."""
+    if not request.defaults:
+        return {}
+    own = _own_options(pipeline) | set_fields(request.sampling)
+    defaults = {name: value for name, value in set_fields(request.defaults).items() if own.get(name) is None}
+    return defaults if (own | defaults).get("do_sample") and request.sampling.temperature != 0 else {}
+
+
+def _own_options(pipeline: Any) -> dict[str, Any]:
+    """What the model's generation_config.json and the script have set, without the defaults of transformers."""
+    options = pipeline.model.generation_config.to_diff_dict()
+    if is_transformers_before(5):  # which mixes them, and cannot tell "top_k": 50 from no value
+        saved = Path(pipeline.model.name_or_path, "generation_config.json")
+        options = (json.loads(saved.read_bytes()) if saved.is_file() else {}) | options
+        usual = vars(getattr(pipeline, "_default_generation_config", None) or type(pipeline.model.generation_config)())
+        mixed = vars(getattr(pipeline, "generation_config", pipeline.model.generation_config))
+        options |= {name: value for name, value in mixed.items() if value != usual.get(name)}
+    nested = pipeline._forward_params.get("generate_kwargs") or {}
+    return options | getattr(pipeline, "_generate_kwargs", {}) | pipeline._forward_params | nested
+
+
+def _with_tools(options: dict[str, Any], tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+    if tools and is_transformers_before(5):  # whose pipeline would hand them to `generate`
+        return options | {"tokenizer_encode_kwargs": (options.get("tokenizer_encode_kwargs") or {}) | {"tools": tools}}
+    return options | ({"tools": tools} if tools else {})
+
+
+def _ids_of(words: list[str], tokenizer: Any) -> list[list[int]]:
+    """Most tokenizers have other tokens for a word at the start of a text than after a space."""
+    spellings = [spelling for word in words for spelling in (word.lstrip(" ") or word, f" {word.lstrip(' ')}")]
+    encoded = tokenizer(spellings, add_special_tokens=False)["input_ids"]
+    if not all(encoded) or tokenizer.unk_token_id in {one for ids in encoded for one in ids} - {tokenizer.eos_token_id}:
+        raise InferenceError('One of the "bad_words" is nothing that this model can write. Leave it out.')
+    return list(map(list, dict.fromkeys(map(tuple, encoded))))
+
+
+def _pipeline_options(request: GenerationRequest, pipeline: Any, chat: ChatFormat) -> dict[str, Any]:
     options = {name: value for name, value in request.pipeline_options.items() if name not in _WITHOUT_EFFECT}
+    options = protocol_defaults(request, pipeline) | options
     sampling = request.sampling.as_dict()
     options |= {name: sampling[name] for name in GenerateOptions.__struct_fields__ if name in sampling}
-    if request.tools:
-        options["tools"] = request.tools
+    if request.bad_words:
+        earlier = options.get("bad_words_ids") or pipeline.model.generation_config.bad_words_ids or []
+        options["bad_words_ids"] = earlier + _ids_of(request.bad_words, pipeline.tokenizer)
+    check_token_ids(request.own_options(), pipeline.model.config, ["stop_token_ids"])
+    if isinstance(request.prompt, str) and (request.chat_template_kwargs or request.tool_prompt):
+        raise InferenceError('"chat_template_kwargs" and "tool_prompt" go with messages. Leave them out.')
+    if variables := chat.variables(request.chat_template_kwargs or {}):
+        options["tokenizer_encode_kwargs"] = (options.get("tokenizer_encode_kwargs") or {}) | variables
+    if request.tool_prompt and not request.tools:
+        raise InferenceError('"tool_prompt" introduces the "tools". Send some, or leave it out.')
+    if request.sampling.grammar and (request.ignore_eos or request.stop_token_ids):
+        raise InferenceError(
+            'A schema or a grammar says where its text ends. Leave out "ignore_eos" and "stop_token_ids".'
+        )
     if request.sampling.temperature == 0:
         options |= {"do_sample": False, "temperature": 1.0}
     if request.sampling.grammar:
@@ -156,33 +241,3 @@ def _last_tokens(text: str, count: int, tokenizer: Any) -> str:
     if tokenizer.is_fast:
         return text[encoded["offset_mapping"][-count - 1][1] :] or text[-1:]
     return tokenizer.decode(encoded["input_ids"][-count:])
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """For a template that knows no tools, and would drop them: calls and results as text, and the tools first."""
-    if not tools and not any(message.get("tool_calls") for message in messages):
-        return messages
-    first, *others = map(_as_text, messages)
-    return [_with_instructions(first, tools) if tools else first, *others]
-
-
-def _with_instructions(message: Message, tools: list[dict[str, Any]]) -> Message:
-    """The message with the tools described after a system's own words, or before anyone else's."""
-    listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    instructions = _INSTRUCTIONS.format(tools=listed)
-    content: Any = message["content"] or ""
-    is_system = message["role"] == "system"
-    added: Any = f"\n\n{instructions}" if is_system else f"{instructions}\n\n"
-    if isinstance(content, list):
-        added = [{"type": "text", "text": added}]
-    return message | {"content": content + added if is_system else added + content}
-
-
-def _as_text(message: Message) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-    if not isinstance(calls := message.get("tool_calls"), list):
-        return message
-    functions = (call.get("function", call) if isinstance(call, dict) else call for call in calls)
-    written = "".join(f"<tool_call>{json.dumps(one, ensure_ascii=False)}</tool_call>" for one in functions)
-    return {"role": message["role"], "content": f"{message['content'] or ''}{written}"}

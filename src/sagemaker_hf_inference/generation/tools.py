@@ -33,17 +33,27 @@ class Tools:
                 return tools
             case {"function": {"name": str(name)}} if name in functions:
                 return tools._forcing(name)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}} if some:
+                names = [tool["function"]["name"] if _is_function(tool) else "" for tool in some]
+                if set(names) <= functions.keys():
+                    return Tools(listed, {name: functions[name] for name in names}, mode == "required", allows_several)
         raise InferenceError('"tool_choice" must be none, auto or required, or name one of the functions in "tools".')
 
     def added_to(self, request: GenerationRequest) -> GenerationRequest:
         """The request with these tools. A grammar of its own then holds for an answer that is no call."""
         grammar = request.sampling.grammar
+        if grammar and grammar.type != "json" and not self.is_required:
+            raise InferenceError('A regex or a choice leaves no way to call "tools". Leave out one of the two.')
         if self.is_required or grammar:
             grammar = Grammar("json", self._schema([grammar.value] if grammar and not self.is_required else []))
         choice = ToolChoice(list(self.allowed), self.allows_several)
         return replace(
             request, tools=self.listed, tool_choice=choice, sampling=replace(request.sampling, grammar=grammar)
         )
+
+    @property
+    def may_repeat(self) -> bool:
+        return not self.is_required and any(function.get("strict") for function in self.allowed.values())
 
     def to_repeat(self, calls: list[ToolCall]) -> "Tools | None":
         """What forces the same calls again, if the model wrote them under no schema and one of them is strict."""

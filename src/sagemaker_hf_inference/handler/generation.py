@@ -15,13 +15,17 @@ from sagemaker_hf_inference.core.generation import (
     Finish,
     FinishReason,
     GenerationRequest,
+    Thinking,
     Token,
     write_delta,
 )
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description, value_in
 from sagemaker_hf_inference.core.validation import convert
-from sagemaker_hf_inference.generation.output import TextParser, TokenStream
+from sagemaker_hf_inference.generation.chat_format import ChatFormat
+from sagemaker_hf_inference.generation.output import TokenStream
+from sagemaker_hf_inference.generation.parsing import TextParser
+from sagemaker_hf_inference.generation.prompt import protocol_defaults
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.handler.request import Body, RequestState
 from sagemaker_hf_inference.patches.guards.neuron import samples_on_device
@@ -37,7 +41,9 @@ def accept(state: RequestState, description: Description, hooks: Hooks, task: Ta
     state.generation = convert(read_json(state.request.body.decode(), state.settings), GenerationRequest)
     _require_support(state.generation, description, hooks, task)
     if not description.takes_requests:
-        state.request.body, state.request.is_generation = _plain_body(state.generation, description), False
+        is_ours = task.name in _TASKS_WITH_PICTURES and task.known_parameters is not None and not hooks.own_prediction
+        defaults = protocol_defaults(state.generation, task.model) if is_ours else {}
+        state.request.body, state.request.is_generation = _plain_body(state.generation, description, defaults), False
 
 
 def _require_support(request: GenerationRequest, description: Description, hooks: Hooks, task: Task) -> None:
@@ -54,6 +60,8 @@ def _require_support(request: GenerationRequest, description: Description, hooks
         raise InferenceError("This model reads only text. Leave out the pictures, or serve one for image-text-to-text.")
     if task.name in _TASKS_WITH_PICTURES and sampling.seed is not None and sampling.do_sample is not False:
         raise InferenceError('A model that reads pictures takes no "seed". Leave it out, or set "temperature" to 0.')
+    if request.stop and request.stop_after and not description.takes_requests:
+        raise InferenceError('With this model\'s hooks, "stop" cannot wait for "min_tokens". Leave out one of them.')
     asked = {
         "tools": request.tool_choice,
         "response_format": sampling.grammar,
@@ -61,6 +69,7 @@ def _require_support(request: GenerationRequest, description: Description, hooks
         "frequency_penalty": sampling.frequency_penalty,
         "logit_bias": sampling.sequence_bias,
         "logprobs": request.logprobs is not None,
+        **request.own_options(),
     }
     if not (name := next((name for name, value in asked.items() if value), None)):
         return
@@ -74,12 +83,14 @@ def _require_support(request: GenerationRequest, description: Description, hooks
         )
 
 
-def _plain_body(request: GenerationRequest, description: Description) -> bytes:
+def _plain_body(request: GenerationRequest, description: Description, defaults: dict[str, Any]) -> bytes:
     parameters, stream = request.parameters(), request.stream
     if request.wants_deltas:
         stream = description.streams  # other hooks expect a whole prediction
         if description.task in _TASKS_WITH_PICTURES:  # whose stop texts are cut off only afterwards
-            parameters = {"generate_kwargs": {k: v for k, v in parameters.items() if k not in ("stop", "seed")}}
+            outer = {k: parameters.pop(k) for k in ["continue_final_message"] if k in parameters}
+            inner = {k: v for k, v in parameters.items() if k not in ("stop", "seed")}
+            parameters = outer | {"generate_kwargs": defaults | inner}
         elif description.task == "text-generation" and not stream:
             parameters["return_full_text"] = False
     optional = {"parameters": parameters, "stream": stream}
@@ -88,15 +99,22 @@ def _plain_body(request: GenerationRequest, description: Description) -> bytes:
 
 def without_parameters(request: GenerationRequest, hooks: Hooks) -> GenerationRequest:
     """What a task still needs of a request whose prompt and parameters it gets through the hooks."""
+    inner = GenerationRequest(defaults=request.defaults, is_turn=request.is_turn, fills_context=request.fills_context)
     if hooks.postprocess:  # which gets the usual events, and whose own are then parsed
-        return GenerationRequest(fills_context=request.fills_context)
-    return GenerationRequest(
+        return inner
+    return replace(
+        inner,
         logprobs=request.logprobs,
         wants_deltas=request.wants_deltas,
         include_stop=request.include_stop,
         tool_choice=request.tool_choice,
-        fills_context=request.fills_context,
     )
+
+
+def _parser_for(request: GenerationRequest, task: Task) -> TextParser:
+    """For a text that has been through hooks. If its prompt opened the reasoning, the text begins with that mark."""
+    chat = task.chat_format if isinstance(task, Generation) and task.is_stock else ChatFormat()
+    return TextParser(request, chat, chat.thinking_marks and Thinking(*chat.thinking_marks, is_open=False))
 
 
 class _EventToken(msgspec.Struct):
@@ -116,16 +134,18 @@ class _Event(msgspec.Struct):
     details: _Details | None = None
 
 
-def filtered(body: Body, source: TokenStream, state: RequestState) -> TokenStream:
+def filtered(body: Body, source: TokenStream, state: RequestState, task: Task) -> TokenStream:
     """The stream that a postprocess_fn has made of `source`. Nothing that the hook took out gets by."""
     assert state.generation
     parts = iter([body.decode(errors="replace")]) if isinstance(body, bytes) else body
-    return TokenStream(_deltas_in(parts, source, state), as_deltas=state.generation.wants_deltas)
+    parser = _parser_for(state.generation, task)
+    return TokenStream(_deltas_in(parts, source, state, parser), as_deltas=state.generation.wants_deltas)
 
 
-def _deltas_in(parts: Iterator[Any], source: TokenStream, state: RequestState) -> Generator[Delta | Future, None, None]:
-    assert state.generation
-    parser, last = TextParser(state.generation), None
+def _deltas_in(
+    parts: Iterator[Any], source: TokenStream, state: RequestState, parser: TextParser
+) -> Generator[Delta | Future, None, None]:
+    last = None
     try:
         for event in map(_read_event, parts):
             if last:  # the hook had held text back
@@ -156,7 +176,7 @@ def _delta_of(event: _Event) -> Delta:
 
 
 def as_one_delta(
-    body: Body, encode: Callable[[Any], bytes], state: RequestState
+    body: Body, encode: Callable[[Any], bytes], state: RequestState, task: Task
 ) -> Generator[bytes | Future, None, None]:
     """The text in an answer that a hook or another kind of pipeline has written, once all of that is there."""
     assert state.generation
@@ -170,7 +190,7 @@ def as_one_delta(
         getattr(body, "close", lambda: None)()
     is_cut = usage.new_tokens == state.generation.parameters().get("max_new_tokens")
     finish = Finish("length" if is_cut else "eos_token", usage.prompt_tokens, usage.new_tokens)
-    yield write_delta(TextParser(state.generation).parse(Delta(_text_in(value_in(bytes(whole))), finish=finish)))
+    yield write_delta(_parser_for(state.generation, task).parse(Delta(_text_in(value_in(bytes(whole))), finish=finish)))
 
 
 def _text_in(prediction: Any) -> str:

@@ -263,7 +263,7 @@ class HandlerService:
                 body, content_type = yield from self._postprocess(state)
             is_answer = state.processor.get_response_status_code() < 400
             if state.generation and state.generation.wants_deltas and content_type != DELTAS and is_answer:
-                body, content_type = generation.as_one_delta(body, _chunk_bytes, state), DELTAS
+                body, content_type = generation.as_one_delta(body, _chunk_bytes, state, self.task), DELTAS
             if not isinstance(body, bytes):
                 return (yield from self._start_stream(body, content_type, state))
             Limit.ANSWER_BYTES.check(len(body), self.settings)
@@ -312,7 +312,7 @@ class HandlerService:
             with self._step("postprocess", state):
                 body, content_type = _read_reply(hook(record.value, state.accept, context=self.context), state.accept)
                 if state.generation and isinstance(record.value, TokenStream):
-                    stream = generation.filtered(body, record.value, state)
+                    stream = generation.filtered(body, record.value, state, self.task)
                     body, content_type = stream.pieces(), stream.media_type
                 if state.decoded.is_lines:
                     body = _as_line(body, self.settings)

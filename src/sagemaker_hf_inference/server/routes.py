@@ -32,6 +32,10 @@ class Api(enum.Flag):
     METRICS = enum.auto()
 
 
+class NoRouteError(InferenceError):
+    """No route has a call's path and method, which a client must be able to tell from a missing model."""
+
+
 class ErrorBody(msgspec.Struct):
     """The shape of a protocol's errors."""
 

@@ -4,7 +4,14 @@ import functools
 import re
 from typing import Any, Literal
 
-from sagemaker_hf_inference.core.generation import Alternatives, GenerateOptions, SamplingParams, Stop, TokenId
+from sagemaker_hf_inference.core.generation import (
+    Alternatives,
+    GenerateOptions,
+    SamplingParams,
+    ServerOptions,
+    Stop,
+    TokenId,
+)
 from sagemaker_hf_inference.tasks import kinds
 from sagemaker_hf_inference.tasks.parameters import Fields, Struct, each, fields_of, struct
 
@@ -55,6 +62,7 @@ CHAT_TEMPLATE = struct(**each("tools documents", kinds.list_of(dict, 1000)), con
 # Our own text tasks follow these too, most of which are Text Generation Inference's.
 BEYOND_GENERATE = struct(
     SamplingParams,
+    ServerOptions,
     **each("stop stop_sequences", Stop),
     **each("watermark decoder_input_details", _false("it is not supported")),
     seed=kinds.SEED,

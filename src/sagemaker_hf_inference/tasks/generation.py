@@ -14,7 +14,7 @@ from msgspec import structs
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.coroutines import Coro, Result, gather, run_until_complete, to_thread
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import GenerationRequest, as_list, set_fields
+from sagemaker_hf_inference.core.generation import GenerationRequest, ServerOptions, as_list, set_fields
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.validation import require_encodable
@@ -22,6 +22,7 @@ from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation import generate, limits
+from sagemaker_hf_inference.generation.chat_format import ChatFormat
 from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.generation.loading import open_generators
 from sagemaker_hf_inference.generation.output import OutputProcessor, TokenStream, details_of
@@ -44,7 +45,7 @@ _MOST_TOKENS_PER_CHARACTER = 4  # one for each of its bytes
 _FOR_ANY_PIPELINE = ("stop", "stop_strings", "seed")
 _ONLY_ON_TORCH = (
     *("details", "top_n_tokens", "grammar", "truncate", "stop_sequences", "presence_penalty", "frequency_penalty"),
-    *("watermark", "decoder_input_details", "best_of"),
+    *("watermark", "decoder_input_details", "best_of", *ServerOptions.__struct_fields__),
 )
 _LOAD_CODE = ("custom_generate", "trust_remote_code")
 
@@ -204,8 +205,8 @@ class Generation(GeneratingTask):
         if request.fills_context:
             most = min(self.context.tokens, int(call.budget.share_of(Limit.GENERATED_TOKENS)))
             request.sampling = structs.replace(request.sampling, max_new_tokens=most)
-        prompt = Prompt(self.model, request, lambda: self._grammars)
-        return prompt, OutputProcessor(request, self.model, prompt.eos_ids)
+        prompt = Prompt(self.model, request, self.chat_format, lambda: self._grammars)
+        return prompt, OutputProcessor(request, self.model, prompt.eos_ids, self.chat_format)
 
     def _generate(
         self, call: Call, prompt: Prompt, request: GenerationRequest, processor: OutputProcessor | None
@@ -236,12 +237,17 @@ class Generation(GeneratingTask):
 
         if not call.stream:
             return (yield from _as_a_script(run, request, None))
-        processor = OutputProcessor(request, self.model, as_list(options.get("eos_token_id")) or self._eos_ids)
+        eos_ids = as_list(options.get("eos_token_id")) or self._eos_ids
+        processor = OutputProcessor(request, self.model, eos_ids, self.chat_format)
         return _as_stream(processor, _as_a_script(run, request, processor), request, call.inputs)
 
     @property
     def _eos_ids(self) -> list[int]:
         return as_list(self.model.model.generation_config.eos_token_id)
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.model.tokenizer)
 
     @cached_property
     def _grammars(self) -> Grammars:

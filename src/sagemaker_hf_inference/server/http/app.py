@@ -31,7 +31,15 @@ from sagemaker_hf_inference.server.calls import Call, StreamedBody, as_reply, js
 from sagemaker_hf_inference.server.http.access import Access
 from sagemaker_hf_inference.server.http.uploads import Uploads
 from sagemaker_hf_inference.server.models.registry import Registry
-from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Api, ErrorBody, Route, SageMakerError, routes_of
+from sagemaker_hf_inference.server.routes import (
+    MODEL_PREFIX,
+    Api,
+    ErrorBody,
+    NoRouteError,
+    Route,
+    SageMakerError,
+    routes_of,
+)
 from sagemaker_hf_inference.server.telemetry import SpanExporter, Trace, current_trace
 
 logger = logging.getLogger(__name__)
@@ -154,7 +162,7 @@ class _App:
         headers, path = dict(getattr(error, "headers", None) or {}), http.scope["path"]
         if isinstance(error, HTTPException):
             advice = f"It takes {headers['Allow']}." if "Allow" in headers else self._where_to_send(path)
-            error = InferenceError(f"There is no {http.method} {path[:100]}. {advice}", error.status_code)
+            error = NoRouteError(f"There is no {http.method} {path[:100]}. {advice}", error.status_code)
         elif isinstance(error, StartupError):
             logger.error("%s", error)
             error = InferenceError(self._registry.settings.without_secrets(str(error)), error.status)
