@@ -7,6 +7,7 @@ there: so that segment is let finish.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import count
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from sagemaker_hf_inference.core.generation import Token, set_fields
+from sagemaker_hf_inference.core.generation import set_fields
 from sagemaker_hf_inference.generation.generators.base import (
     ConvertedGenerator,
     Resources,
@@ -23,6 +24,7 @@ from sagemaker_hf_inference.generation.generators.base import (
     seed_of,
     waits_for_prefix,
 )
+from sagemaker_hf_inference.generation.generators.openvino_masks import StepMasks
 
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a text's length
@@ -48,6 +50,12 @@ class _Segment:
     may_pause: bool = False  # else room is kept for all its new tokens
     new_so_far: int = 0
 
+    def read(self) -> Iterator[tuple[int, float]]:
+        """Its tokens since the last call, with their log probabilities."""
+        while self.handle.can_read():
+            for output in self.handle.read().values():
+                yield from zip(output.generated_ids, output.generated_log_probs, strict=True)
+
     @property
     def blocks_to_come(self) -> int:
         """The cache blocks to keep free for its new tokens, and for its prompt until that has been read."""
@@ -62,7 +70,7 @@ class _Segment:
 
 class OpenVinoGenerator(ConvertedGenerator):
     name = "openvino"
-    honours = frozenset({*_SAME_IN_BOTH, "min_new_tokens", "logprobs"})
+    honours = frozenset({*_SAME_IN_BOTH, "min_new_tokens", "logprobs", "grammar"})
 
     def __init__(self, folder: Path, model: Any, precision: str, resources: Resources) -> None:
         super().__init__(folder, model, precision, resources)
@@ -74,6 +82,7 @@ class OpenVinoGenerator(ConvertedGenerator):
         self._numbers = count()
         self._segments: dict[Sequence, _Segment] = {}
         self._read: dict[Sequence, int] = {}  # how many tokens of each prompt have been given to it
+        self._masks = StepMasks()
         self._pipeline = self._open()
 
     @staticmethod
@@ -105,6 +114,8 @@ class OpenVinoGenerator(ConvertedGenerator):
     def _open(self) -> Any:
         import openvino_genai
 
+        from sagemaker_hf_inference.generation.generators.openvino_bias import EXTENSION, with_bias
+
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.num_kv_blocks = self._blocks
         scheduler.max_num_batched_tokens = _STEP_TOKENS
@@ -116,8 +127,10 @@ class OpenVinoGenerator(ConvertedGenerator):
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP if self.precision == "int8" else 0,
+            "extensions": [EXTENSION],
         }
-        return openvino_genai.ContinuousBatchingPipeline(str(self._folder), scheduler, "CPU", properties)
+        with with_bias(self._folder, self._masks) as folder:
+            return openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
 
     def _step(self) -> None:
         import openvino_genai
@@ -126,20 +139,22 @@ class OpenVinoGenerator(ConvertedGenerator):
         self._admit()
         if not self._prefix_cache:
             self._pause_latest()
+        segments = list(self._segments.items())
+        self._masks.begin([seq if segment.length >= len(seq.prompt) else None for seq, segment in segments])
         self._pipeline.step()
-        for seq, segment in list(self._segments.items()):
-            while segment.handle.can_read():
-                for output in segment.handle.read().values():
-                    for token, logprob in zip(output.generated_ids, output.generated_log_probs, strict=True):
-                        segment.new_so_far += 1
-                        if segment.length >= len(seq.prompt):
-                            seq.append(Token(token, None if seq.logprobs is None else logprob))
+        picked = [list(segment.read()) for _, segment in segments]
+        self._masks.check(list(map(len, picked)))
+        for (seq, segment), tokens in zip(segments, picked, strict=True):
+            segment.new_so_far += len(tokens)
+            for token, logprob in tokens if segment.length >= len(seq.prompt) else ():
+                self._masks.append(seq, token, logprob)
             if (status := segment.handle.get_status()) != openvino_genai.GenerationStatus.RUNNING:
                 del self._segments[seq]
                 if status != openvino_genai.GenerationStatus.FINISHED or not segment.new_so_far:
                     seq.fail(RuntimeError(f"OpenVINO GenAI gave up a sequence as {status.name}"))
             elif seq.is_done:
                 self._release(seq)
+        self._masks.begin([])
 
     def _admit(self) -> None:
         """Start the next segments, oldest first, for as long as the cache has room for them."""
