@@ -10,11 +10,13 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
+from typing import Any, Protocol
 
 from benchmarks import contenders
+from benchmarks.bare_engine import BareEngine
 from benchmarks.compare import fetched, incumbents, with_script
 from benchmarks.contenders import Contender, Running, ours
 from benchmarks.race import ROUNDS, print_table, send
@@ -25,6 +27,14 @@ PARTS = ("decoder", "script", "translation", "speech")
 NEW_TOKENS, PROMPT_WORDS = 48, 45
 GREEDY = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
 SERVERS = ("native", "mms")
+_PHRASE = {"type": "string", "minLength": 3, "maxLength": 40}
+_FIELDS = {
+    "title": _PHRASE,
+    "topic": {"enum": ["history", "science", "sport", "other"]},
+    "year": {"type": "integer", "minimum": 0, "maximum": 2100},
+    "keywords": {"type": "array", "items": _PHRASE, "minItems": 12},  # too many to end within NEW_TOKENS
+}
+SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 
 Likeness = Callable[[list[str], list[str]], str]
 
@@ -48,44 +58,75 @@ def _edits(one: list[str], other: list[str]) -> int:
     return row[-1]
 
 
+class Entrant(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def answer(self, requests: Sequence[Any], clients: int) -> tuple[float, list[str]]:
+        """Requests a second, and the texts."""
+
+
+@dataclass
+class Served:
+    """A running server, and parameters to add to each request."""
+
+    name: str
+    server: Running
+    parameters: dict[str, Any] | None = None
+
+    def answer(self, requests: Sequence[Any], clients: int) -> tuple[float, list[str]]:
+        if self.parameters:
+            requests = [one | {"parameters": one["parameters"] | self.parameters} for one in requests]
+        measurement = send(self.server, requests, clients)
+        answers = (self.server.contender.from_body(json.loads(reply.body)) for reply in measurement.replies)
+        firsts = (answer[0] if isinstance(answer, list) else answer for answer in answers)
+        return measurement.per_second, [next(iter(first.values())) for first in firsts]
+
+
 class Field:
-    """Running servers, and requests of which none is sent twice to one, so that no cache of prefixes has seen it."""
+    """Running servers, and new requests for each round."""
 
     def __init__(self, stack: ExitStack, toolkits: list[Contender], others: list[Contender], requests: list[Any]):
         self._requests: Iterator[Any] = iter(requests)
         (first,) = self._take(1)
-        self.toolkits = [stack.enter_context(contenders.started(one, first)) for one in toolkits]
-        self.others = [stack.enter_context(contenders.started(one, first)) for one in others]
+        self.toolkits, self.others = (
+            [Served(one.name, stack.enter_context(contenders.started(one, first))) for one in some]
+            for some in (toolkits, others)
+        )
 
-    def race(self, title: str, clients: int, each: int, likeness: Likeness, tokens: int = 0) -> None:
+    def race(
+        self,
+        title: str,
+        clients: int,
+        each: int,
+        likeness: Likeness,
+        tokens: int = 0,
+        more: Sequence[Entrant] = (),
+        rounds: int = ROUNDS,
+    ) -> None:
         """The toolkit's rate does not depend on how many wait, so it gets the first `clients` of each round."""
         warm_up, few = self._take(clients), max(clients, 2)
-        trial = {id(one): send(one, warm_up[:4], clients).per_second for one in self.toolkits}
-        servers = [max(self.toolkits, key=lambda one: trial[id(one)]), *self.others]
-        for server in self.others:
-            send(server, warm_up, clients)
-        rates, texts = ({server.url: [] for server in servers} for _ in range(2))
-        for _ in range(ROUNDS):
+        toolkit = max(self.toolkits, key=lambda one: one.answer(warm_up[:4], clients)[0])
+        entrants: list[Entrant] = [toolkit, *self.others, *more]
+        for one in entrants[1:]:
+            one.answer(warm_up, clients)
+        rates, texts = ({one.name: [] for one in entrants} for _ in range(2))
+        for _ in range(rounds):
             requests = self._take(each)
-            for server in servers:
-                measurement = send(server, requests[:few] if server is servers[0] else requests, clients)
-                rates[server.url].append(measurement.per_second * (tokens or 1))
-                texts[server.url] += [_text_in(server, reply.body) for reply in measurement.replies[:few]]
-        base, rows = servers[0].url, []
-        for server in servers:
-            rate, spread = median(own := rates[server.url]), (max(own) - min(own)) / mean(own)
-            figures = f"{rate:.2f}", f"{rate / median(rates[base]):.2f}x", f"{spread:.0%}"
-            rows.append([server.contender.name, *figures, likeness(texts[server.url], texts[base])])
+            for one in entrants:
+                rate, written = one.answer(requests[:few] if one is toolkit else requests, clients)
+                rates[one.name].append(rate * (tokens or 1))
+                texts[one.name] += written[:few]
+        rows = []
+        for name, own in rates.items():
+            rate, spread = median(own), (max(own) - min(own)) / mean(own)
+            figures = f"{rate:.2f}", f"{rate / median(rates[toolkit.name]):.2f}x", f"{spread:.0%}"
+            rows.append([name, *figures, likeness(texts[name], texts[toolkit.name])])
         header = ["Server", "Tokens/s" if tokens else "Requests/s", "Ratio", "Spread", "The same"]
         print_table(f"{title}: {clients} clients", header, rows)
 
     def _take(self, count: int) -> list[Any]:
         return [next(self._requests) for _ in range(count)]
-
-
-def _text_in(server: Running, body: bytes) -> str:
-    answer = server.contender.from_body(json.loads(body))
-    return next(iter((answer[0] if isinstance(answer, list) else answer).values()))
 
 
 def in_fp32(model_id: str, scratch: Path) -> Path:
@@ -128,7 +169,9 @@ def decoder(prompts: list[str], llama_server: Path | None, scratch: Path) -> Non
     requests = [{"inputs": prompt, "parameters": GREEDY | {"return_full_text": False}} for prompt in prompts]
     with ExitStack() as stack:
         field = Field(stack, incumbents(model), entrants, requests)
-        field.race(CHAT, 16, 32, same_texts)
+        grammar = {"grammar": {"type": "json", "value": SCHEMA}}
+        more = [Served("native, with a schema", field.others[0].server, grammar), BareEngine(model, scratch)]
+        field.race(CHAT, 16, 32, same_texts, NEW_TOKENS, more, rounds=5)
         field.race(CHAT, 1, 2, same_texts, NEW_TOKENS)
 
 
