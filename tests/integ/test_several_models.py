@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import boto3
+import cohere
 import huggingface_hub
 import openai
 import openapi_spec_validator
@@ -123,7 +124,7 @@ def test_the_server_says_what_it_serves(server, server_kind):
     document = server.client.get("/openapi.json").json()
     openapi_spec_validator.validate(document)
     assert {path for path in document["paths"] if path.startswith("/models/rerank/")} == {
-        f"/models/rerank/{route}" for route in ("invocations", "rerank", "predict", "tokenize")
+        f"/models/rerank/{route}" for route in ("invocations", "rerank", "v1/rerank", "v2/rerank", "predict", "tokenize")
     }
 
 
@@ -147,3 +148,24 @@ def test_one_model_that_cannot_load_stops_all(tmp_path):
     good = models.with_script(tmp_path / "good", "def load_fn(model_dir): return str")
     with pytest.raises(AssertionError, match="Error: bad: There is no folder"), Server(f"good={good}", "bad=./absent"):
         pass
+
+
+def test_coheres_clients_and_the_same_bodies_on_invocations(server):
+    ranks = server.client.post("/rerank", json=RANKING | {"model": "rerank"}).json()
+    expected = close_to([{"index": one["index"], "relevance_score": one["score"]} for one in ranks], 1e-6)
+    call = {"query": RANKING["query"], "documents": RANKING["texts"]}
+    for kind in (cohere.Client, cohere.ClientV2):
+        client = kind("any", base_url=server.url, httpx_client=server.client)
+        assert [one.dict(exclude_none=True) for one in client.rerank(model="rerank", **call).results] == expected
+        with pytest.raises(cohere.NotFoundError, match="Loaded: "):
+            client.rerank(model="rerank-v3.5", **call)
+        with pytest.raises(cohere.BadRequestError, match="needs a cross-encoder"):
+            client.rerank(model="embed", **call)
+
+    def invocation(model, body):
+        return server.invoke(body, headers={"x-amzn-sagemaker-target-model": model}).json()
+
+    assert invocation("rerank", call | {"return_documents": False})["results"] == expected
+    assert invocation("rerank", RANKING) == close_to(ranks, 1e-6)
+    tokens = server.client.post("/embed_all", json={"inputs": "Bees."}).json()
+    assert invocation("embed", {"inputs": ["Bees."], "output_value": "token_embeddings"}) == {"embeddings": tokens}

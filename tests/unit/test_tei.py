@@ -150,3 +150,38 @@ def test_a_model_that_generates_lists_one_texts_tokens_as_tgi_does(tmp_path):
         picture = {"type": "image_url", "image_url": {"url": "data:,"}}
         refusal = client.request("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": [picture]}]})
         assert (refusal.status_code, "only text" in refusal.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "paths"),
+    [
+        ("BertModel", "sentence-embeddings", ["/embed", "/embed_all", "/v1/embeddings", "/similarity"]),
+        ("BertModel", "feature-extraction", ["/embed_all"]),
+        ("BertForMaskedLM", "sparse-embeddings", ["/embed_sparse"]),
+        ("BertForSequenceClassification", "text-classification", ["/predict"]),
+        ("BertForSequenceClassification", "text-ranking", ["/rerank"]),
+    ],
+)
+def test_options_are_followed_inside_parameters(tmp_path, kind, task, paths):
+    models.tiny(kind, tmp_path, num_labels=1)
+
+    def call(path, text):
+        if task == "text-ranking":
+            return {"query": "a", "texts": [text]}
+        compared = {"source_sentence": "a", "sentences": [text]}
+        return {"input": text} if path.startswith("/v1") else {"inputs": compared if path == "/similarity" else text}
+
+    with Client(tmp_path, task=task, engine="torch") as client:
+        for path in (*paths, "/invocations", "/"):
+
+            def send(text, path=path, **parameters):
+                return client.request("POST", path, call(path, text) | {"parameters": parameters})
+
+            bees, ferries = "bee " * 200, "ferry " * 200
+            assert send(bees + ferries, truncate=True).json() == send(bees, truncate=True).json()
+            left = send(bees + ferries, truncate=True, truncation_direction="Left")
+            assert (left.status_code, left.json()) == (200, send(ferries, truncate=True).json())
+            assert send(bees, truncate=False).status_code == send("a", prompt_name="poem").status_code == 400
+            for name in ("normalize", "raw_scores"):  # each changes the answer, or is refused
+                on, off = (send("a", **{name: value}) for value in (True, False))
+                assert on.status_code == 400 or on.json() != off.json() or path == "/similarity", (path, name)

@@ -136,6 +136,7 @@ class ModelFacts(msgspec.Struct):
     max_tokens: int | None = None  # that it reads at once
     labels: int | None = None
     activation: str | None = None  # sigmoid or softmax, whichever makes a classifier's logits scores from 0 to 1
+    vectors: Literal["dense", "sparse", "multi-vector"] | None = None  # the kind of an embedding model
     has_tokenizer: bool = False
     has_chat_template: bool = False
     mask_token: str | None = None

@@ -13,6 +13,7 @@ from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler import mode
 from sagemaker_hf_inference.handler.hooks import Hooks
+from sagemaker_hf_inference.models.sentence_layout import MULTI_VECTOR, SPARSE
 from sagemaker_hf_inference.patches.registry import PATCHES
 from sagemaker_hf_inference.tasks.base import Task, score_function
 from sagemaker_hf_inference.tasks.batched import BatchedTask
@@ -20,6 +21,8 @@ from sagemaker_hf_inference.tasks.generation import Generation
 from sagemaker_hf_inference.tasks.media.base import MediaTask
 from sagemaker_hf_inference.tasks.spec import spec_named
 from sagemaker_hf_inference.tasks.text.base import TextTask
+from sagemaker_hf_inference.tasks.text.embedder import Embedder
+from sagemaker_hf_inference.tasks.text.sentences import LibraryEmbeddings
 
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16": "half"}
 
@@ -86,6 +89,9 @@ def _facts_of(task: Task) -> ModelFacts:
         facts.needs_prefix = any("prefix" in one for one in by_task.values() if isinstance(one, dict))
     if spec := spec_named(task.name):
         facts.schema = spec.schema
+    if isinstance(task, Embedder | LibraryEmbeddings) and task.name != "text-classification":  # which SetFit's is
+        kind = task.layout.kind
+        facts.vectors = "sparse" if kind == SPARSE else "multi-vector" if kind == MULTI_VECTOR else "dense"
     if isinstance(task, MediaTask):
         facts.medium = task.medium
     if (known := task.known_parameters) is not None:

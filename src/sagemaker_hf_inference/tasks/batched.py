@@ -48,6 +48,10 @@ class Item:
         if len(self._outputs) == len(self.rows):
             try:
                 self.answer = self.finish([self._outputs.pop(index) for index in range(len(self.rows))])
+            except (
+                InferenceError
+            ) as refusal:  # such as a limit, for item after item; a traceback would keep the outputs
+                self.error = refusal.with_traceback(None)
             except Exception as error:  # it fails this item's request alone, and the handler gives it a status
                 self.error = error
 

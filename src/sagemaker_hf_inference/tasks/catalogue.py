@@ -107,7 +107,12 @@ def infer_task(folder: Path, *, by_architecture_alone: bool = False, architectur
     architecture = (config.get("architectures") or [""])[architecture_index]
     if is_setfit(folder) and not by_architecture_alone:
         return "text-classification"
-    if Layout(folder).kind == CROSS_ENCODER and not by_architecture_alone:
+    layout = Layout(folder)
+    if layout.is_stanford and not by_architecture_alone:
+        return "sentence-embeddings"
+    # Nothing else in its files tells such a reranker from a model that writes.
+    is_causal_ranker = architecture.endswith("ForCausalLM") and _model_card_task(folder) == "text-ranking"
+    if (layout.kind == CROSS_ENCODER or is_causal_ranker) and not by_architecture_alone:
         has_labels = architecture.endswith("ForSequenceClassification") and len(config.get("id2label", [0, 1])) > 1
         return "text-classification" if has_labels else "text-ranking"
     task = _task_of(architecture)

@@ -19,7 +19,8 @@ from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
-from sagemaker_hf_inference.server.protocols import openai, tgi
+from sagemaker_hf_inference.server.protocols import rerank, tgi
+from sagemaker_hf_inference.server.protocols.tei import EMBEDDING_TASKS
 from sagemaker_hf_inference.server.routes import Route
 
 Fields = dict[str, Any]
@@ -27,7 +28,6 @@ Fields = dict[str, Any]
 _CLIENT_RELEASE = re.compile(r"hf_hub/(\d{1,4})\.(\d{1,4})\.(\d{1,4})")
 _FIRST_TO_READ_SCORED_LABELS = (1, 1, 5)
 _FOR_THE_SPEECH_PIPELINE = ("forward_params", "generate_kwargs", "preprocess_params", "processor_kwargs", "batch_size")
-_EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity")
 
 
 class TaskBody(msgspec.Struct):
@@ -51,7 +51,7 @@ class Form:
         """Whether the client wants another answer than the pipeline's. For zero-shot, older releases do not."""
         if self.task == "zero-shot-classification" and (release := _CLIENT_RELEASE.search(user_agent)):
             return tuple(map(int, release.groups())) >= _FIRST_TO_READ_SCORED_LABELS
-        return self.task in ("text-classification", "zero-shot-classification", *_EMBEDDING_TASKS)
+        return self.task in ("text-classification", "zero-shot-classification", *EMBEDDING_TASKS)
 
 
 @Route("POST", "/", "Predict, as Inference Endpoints do", TaskBody, Any, tgi.TgiError, per_model=True)
@@ -69,7 +69,7 @@ async def infer(call: Call) -> Any:
         return await tgi.stream_tokens(call, request.body)
     if form.is_for_tgi:
         return await reply_from(await tgi.generate_whole(call, request.body), _write, form)
-    answer = await call.while_connected(openai.invoke(call.model, request, call.deployment.version))
+    answer = await call.while_connected(rerank.invoke(call.model, request, call.deployment.version))
     if isinstance(answer, Response):
         require_answer(answer)
         is_json = answer.status == 200 and answer.headers["content-type"] == media_types.JSON
@@ -146,7 +146,7 @@ def _write(answers: list[Any], form: Form) -> Any:
         return (
             list(map(_scored_labels, answer)) if form.is_list and isinstance(answer, list) else _scored_labels(answer)
         )
-    if form.task in _EMBEDDING_TASKS:  # the bare numbers
+    if form.task in EMBEDDING_TASKS:  # the bare numbers
         is_ours = isinstance(answer, dict) and answer.keys() in ({"embeddings"}, {"similarities"})
         return next(iter(answer.values())) if is_ours else answer
     items = answer if isinstance(answer, list) else [answer]

@@ -13,7 +13,14 @@ from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Call, invocation, listed, reply_from
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
-from sagemaker_hf_inference.server.protocols.tei import WRONG_MODEL, EmbeddingOptions, TeiError, embeds, write_vectors
+from sagemaker_hf_inference.server.protocols.tei import (
+    WRONG_MODEL,
+    EmbeddingOptions,
+    TeiError,
+    embeds_densely,
+    require_vectors,
+    write_vectors,
+)
 from sagemaker_hf_inference.server.routes import Route
 
 _Text = Annotated[str, msgspec.Meta(description="a text (token ids would be of another tokenizer)")]
@@ -52,11 +59,12 @@ class Embeddings(msgspec.Struct, tag="list", tag_field="object"):
 
 @Route(
     "POST", "/v1/embeddings", "Embed texts, as OpenAI does", EmbeddingsBody, Embeddings, EmbeddingsError,
-    per_model=True, suits=embeds,
+    per_model=True, suits=embeds_densely,
 )  # fmt: skip
 async def embeddings(call: Call) -> Response:
     name, body, write = await call.read(EmbeddingsBody.translate)
     call.choose(name)
+    require_vectors(call.description, embeds_densely)
     responses = await call.invoke_all([body])
     return await reply_from(responses, write, call.model.name, responses[0].usage.tokens)
 

@@ -12,7 +12,7 @@ from sagemaker_hf_inference.core.schemas import Schema, array, either, one_or_ma
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.protocols import about, openai
+from sagemaker_hf_inference.server.protocols import about, openai, rerank
 from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route
 
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
@@ -25,8 +25,10 @@ def _describe_invocations(model: Description, schemas: Mapping[Any, Schema]) -> 
     hooks = ", ".join(dict.fromkeys(hook for hook in model.steps.values() if hook != "default"))
     parameters = {"type": "object", "properties": model.facts.parameters or {}}
     takes_chats = model.takes_chat_calls and model.facts.has_chat_template
-    bodies = _bodies(model, parameters, [schemas[openai.ChatBody]] if takes_chats else [])
-    answers = _answers(model, [schemas[openai.Completion]] if takes_chats else [])
+    others: list[tuple[Any, Any]] = [(openai.ChatBody, openai.Completion)] if takes_chats else []
+    others += [(rerank.RerankBody, rerank.Reranking)] if rerank.takes_calls(model) else []
+    bodies = _bodies(model, parameters, [schemas[body] for body, _ in others])
+    answers = _answers(model, [schemas[answer] for _, answer in others])
     in_query = {"name": "parameters", "in": "query", "description": "If the body is a file", "schema": parameters}
     return {
         "summary": (model.task or "The script's own task") + (f", with {hooks}" if hooks else ""),
@@ -36,14 +38,14 @@ def _describe_invocations(model: Description, schemas: Mapping[Any, Schema]) -> 
     }
 
 
-def _bodies(model: Description, parameters: Schema, chats: list[Schema]) -> dict[str, Any]:
+def _bodies(model: Description, parameters: Schema, others: list[Schema]) -> dict[str, Any]:
     task, facts = model.facts.schema, model.facts
     body: dict[str, Any] = {"schema": {}}
     if model.uses_defaults("preprocess", "predict"):
         ids = [one_or_many(record(input_ids=array(int)))] if model.tensors else []
         options = {"parameters": parameters} | ({"stream": bool} if model.streams else {})
         own = record(options, inputs=either(task.inputs, *ids))
-        body["schema"] = either(own, *chats) if chats else own
+        body["schema"] = either(own, *others) if others else own
     if (example := task.example) is not None:
         example = example.replace("[MASK]", facts.mask_token or "[MASK]") if model.task == "fill-mask" else example
         body["example"] = {"inputs": example} | ({"parameters": task.parameters} if task.parameters else {})
@@ -53,11 +55,11 @@ def _bodies(model: Description, parameters: Schema, chats: list[Schema]) -> dict
     return {media_types.JSON: body, **files}
 
 
-def _answers(model: Description, chats: list[Schema]) -> dict[str, Any]:
+def _answers(model: Description, others: list[Schema]) -> dict[str, Any]:
     streams: dict[str, Any] = {media_types.EVENTS: {}} if model.streams else {}
     if not model.uses_defaults("postprocess"):
         return {media_types.ANY: {}, **streams}
-    forms = [model.facts.schema.answer if model.uses_defaults("predict") else {}, *chats]
+    forms = [model.facts.schema.answer if model.uses_defaults("predict") else {}, *others]
     if outputs := model.tensors.get("outputs"):
         forms.append(one_or_many(record(**{name: array({}) for name in outputs})))
     file_type = model.facts.schema.file_type if model.uses_defaults("predict") else None
@@ -74,7 +76,7 @@ async def _pass_on(call: Call, model: ServedModel, *, with_query: bool = True) -
     request = call.request(await call.body())
     request.query = request.query if with_query else ""
     call.release_body()
-    return await call.while_connected(openai.invoke(model, request))
+    return await call.while_connected(rerank.invoke(model, request))
 
 
 invoke = Route("POST", f"{MODEL_PREFIX}/invoke", None)(invocations.handler)

@@ -1,4 +1,4 @@
-"""Text Embeddings Inference: embeddings, similarity, reranking, classification and tokens."""
+"""Text Embeddings Inference: dense, sparse and token vectors, similarity, reranking, classification and tokens."""
 
 import json
 import math
@@ -13,15 +13,25 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit, require_width
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.calls import Body, Call, invocation, listed, reply_from, without_nulls
+from sagemaker_hf_inference.server.calls import (
+    Body,
+    Call,
+    invocation,
+    listed,
+    offload,
+    read_body,
+    reply_from,
+    without_nulls,
+)
 from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 WRONG_MODEL = 424
+EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity", "sparse-embeddings")
 
 _Vector = Annotated[list[float], msgspec.Meta(min_length=1)]
 _Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
-_Positive = Annotated[int, msgspec.Meta(ge=1)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Translation = tuple[bytes, Callable[[list[Any]], Any]]  # the body for the model, and what writes the reply
 
 
@@ -44,7 +54,7 @@ class _TeiBody(Body, kw_only=True):
     def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Options may stand in "parameters" too."""
         while isinstance(fields.get("parameters"), dict):
-            fields |= fields.pop("parameters")
+            fields |= without_nulls(**fields.pop("parameters"))
         return fields
 
 
@@ -57,12 +67,15 @@ class _Truncation(_TeiBody, kw_only=True):
         side = "left" if self.truncation_direction in ("Left", "left") else None
         return without_nulls(truncation=self.truncate, truncation_side=side, long_text=self.long_text)
 
-    def scoring_parameters(self, settings: Settings, model: Description) -> dict[str, Any]:
-        """A classifier truncates by default on these routes, unless the settings say otherwise."""
+    def truncating_parameters(self, settings: Settings) -> dict[str, Any]:
+        """These routes truncate by default, unless the settings say otherwise. Not every task does."""
         parameters = self.parameters()
         is_open = {"truncation", "long_text"}.isdisjoint([*parameters, *(settings.parameters or ())])
+        return parameters | ({"truncation": True} if is_open else {})
+
+    def scoring_parameters(self, settings: Settings, model: Description) -> dict[str, Any]:
         is_ours = _scores(model) and model.uses_defaults("predict")
-        return parameters | ({"truncation": True} if is_open and is_ours else {})
+        return self.truncating_parameters(settings) if is_ours else self.parameters()
 
 
 class _Prompting(_Truncation, kw_only=True):
@@ -75,7 +88,7 @@ class _Prompting(_Truncation, kw_only=True):
 
 class EmbeddingOptions(_Prompting, kw_only=True):
     normalize: bool = True
-    dimensions: _Positive | None = None
+    dimensions: Positive | None = None
 
     def shape_parameters(self) -> dict[str, Any]:
         """What only the model can do: leave its own normalization out, or be wider than it was saved."""
@@ -92,6 +105,28 @@ class Embed(EmbeddingOptions, kw_only=True):
         return invocation(texts, self.parameters() | shape), write
 
 
+class EmbedSparse(_Prompting, kw_only=True):
+    inputs: str | _Texts
+
+    def translate(self, settings: Settings, model: Description) -> _Translation:
+        texts = listed(self.inputs, settings)
+        return invocation(texts, self.parameters()), partial(_write_sparse, len(texts))
+
+
+class EmbedAll(_Prompting, kw_only=True):
+    inputs: str | _Texts
+
+    def translate(self, settings: Settings, model: Description) -> _Translation:
+        texts, parameters = listed(self.inputs, settings), self.parameters()
+        if self.long_text:
+            raise InferenceError('"long_text" is for one vector for each text. Leave it out, and split long texts.')
+        if model.facts.vectors == "dense":
+            parameters["output_value"] = "token_embeddings"
+        if is_plain := model.task == "feature-extraction" and model.uses_defaults("predict"):
+            parameters = self.truncating_parameters(settings)
+        return invocation(texts, parameters), partial(_write_token_vectors, len(texts), is_plain)
+
+
 class Comparison(Body):
     source_sentence: str
     sentences: _Texts
@@ -105,25 +140,38 @@ class Similarity(_Prompting, kw_only=True):
         return body, partial(_write_similarities, len(self.inputs.sentences))
 
 
-class Rerank(_Prompting, kw_only=True):
+class RankingOptions(_Prompting, kw_only=True):
     query: str
-    texts: _Texts
     raw_scores: bool = False
-    return_text: bool = False
-    top_n: _Positive | None = None
+    top_n: Positive | None = None
+    instruction: str | None = None
+    max_tokens_per_doc: Positive | None = None
+    max_chunks_per_doc: Positive | None = None
 
-    def translate(self, settings: Settings, model: Description) -> _Translation:
-        texts = listed(self.texts, settings)
-        inputs: Any = {"query": self.query, "texts": texts}
-        if model.task == "text-classification":  # which is what a cross-encoder's architecture implies
+    def invocation(self, texts: list[str], settings: Settings, model: Description) -> bytes:
+        inputs: Any = {"query": self.query, "texts": listed(texts, settings)}
+        # A cross-encoder's architecture implies that task, whose hooks expect pairs. A template needs the ranking.
+        if model.task == "text-classification" and "instruction" not in (model.facts.parameters or ()):
             Limit.BODY_BYTES.check(len(texts) * len(self.query), settings)
             inputs = [{"text": self.query, "text_pair": text} for text in texts]
-        parameters = self.scoring_parameters(settings, model)
-        parameters["function_to_apply"] = "none" if self.raw_scores else "sigmoid"
+        parameters = self.scoring_parameters(settings, model) | without_nulls(
+            instruction=self.instruction,
+            max_tokens_per_doc=self.max_tokens_per_doc,
+            max_chunks_per_doc=self.max_chunks_per_doc,
+            function_to_apply="none" if self.raw_scores else "sigmoid",
+        )
         if "top_k" in (settings.parameters or {}):
             parameters["top_k"] = None
-        write = partial(_write_ranks, len(texts), self.top_n, json.dumps(texts) if self.return_text else None)
-        return invocation(inputs, parameters), write
+        return invocation(inputs, parameters)
+
+
+class Rerank(RankingOptions, kw_only=True):
+    texts: _Texts
+    return_text: bool = False
+
+    def translate(self, settings: Settings, model: Description) -> _Translation:
+        write = partial(write_ranks, len(self.texts), self.top_n, json.dumps(self.texts) if self.return_text else None)
+        return self.invocation(self.texts, settings, model), write
 
 
 class Predict(_Truncation, kw_only=True):
@@ -151,6 +199,22 @@ class Tokenize(_TeiBody, kw_only=True):
         """The body for the tokenizer, and whether it has a text alone."""
         fields = {"add_special_tokens": self.add_special_tokens, "prompt_name": self.prompt_name}
         return json.dumps({"inputs": listed(self.inputs, settings), **fields}).encode(), isinstance(self.inputs, str)
+
+
+class SparseValue(msgspec.Struct):
+    index: int
+    value: float
+
+
+class _SparseVector(msgspec.Struct):
+    """One of the model's sparse answers."""
+
+    indices: list[int]
+    values: list[float]
+
+
+class _Named(msgspec.Struct):
+    model: Any = None
 
 
 class Rank(msgspec.Struct, omit_defaults=True):
@@ -181,14 +245,37 @@ class TextToken(msgspec.Struct):
 
 
 def embeds(model: Description) -> bool:
-    return model.task in ("sentence-embeddings", "sentence-similarity")
+    return model.task in EMBEDDING_TASKS
+
+
+def _kind_of(model: Description) -> str | None:
+    """Of a model's vectors, unless a hook may answer with others."""
+    return model.facts.vectors if model.uses_defaults("predict", "postprocess") else None
+
+
+def embeds_densely(model: Description) -> bool:
+    return embeds(model) and _kind_of(model) in (None, "dense")
+
+
+def _embeds_sparsely(model: Description) -> bool:
+    return embeds(model) and _kind_of(model) in (None, "sparse")
+
+
+def _embeds_tokens(model: Description) -> bool:
+    return model.task == "feature-extraction" or (embeds(model) and _kind_of(model) != "sparse")
+
+
+def require_vectors(model: Description, suits: Callable[[Description], bool]) -> None:
+    """Refuse an embedding model whose vectors are of another kind than the route's."""
+    if (kind := _kind_of(model)) and not suits(model):
+        raise InferenceError(f"This is a {kind} model, and this route gives other vectors. Use {_ROUTE_FOR[kind]}.")
 
 
 def _scores(model: Description) -> bool:
     return model.task in ("text-classification", "text-ranking")
 
 
-def _ranks(model: Description) -> bool:
+def ranks(model: Description) -> bool:
     return model.task == "text-ranking" or (_scores(model) and model.facts.labels == 1)
 
 
@@ -198,33 +285,45 @@ def _tokenizes(model: Description) -> bool:
 
 _route = partial(Route, "POST", errors=TeiError, per_model=True)
 _AN_EMBEDDER = "an embedding model, such as one served with --task sentence-embeddings"
+A_RANKER = "a cross-encoder with one score, or a causal reranker served with --task text-ranking"
+_ROUTE_FOR = {"dense": "/embed", "sparse": "/embed_sparse", "multi-vector": "/embed_all"}
 
 
-@_route("/embed", "Embed texts", Embed, list[list[float]], suits=embeds)
+@_route("/embed", "Embed texts", Embed, list[list[float]], suits=embeds_densely)
 async def embed(call: Call) -> Response:
-    return await _relay(call, Embed.translate, embeds, _AN_EMBEDDER)
+    return await _relay(call, Embed, embeds_densely, _AN_EMBEDDER)
+
+
+@_route("/embed_sparse", "Embed texts as sparse vectors", EmbedSparse, list[list[SparseValue]], suits=_embeds_sparsely)
+async def embed_sparse(call: Call) -> Response:
+    return await _relay(call, EmbedSparse, _embeds_sparsely, "a SPLADE model, served with --task sparse-embeddings")
+
+
+@_route("/embed_all", "Embed each token of texts", EmbedAll, list[list[list[float]]], suits=_embeds_tokens)
+async def embed_all(call: Call) -> Response:
+    return await _relay(call, EmbedAll, _embeds_tokens, _AN_EMBEDDER)
 
 
 @_route("/similarity", "Compare sentences with one", Similarity, list[float], suits=embeds)
 async def similarity(call: Call) -> Response:
-    return await _relay(call, Similarity.translate, embeds, _AN_EMBEDDER)
+    return await _relay(call, Similarity, embeds, _AN_EMBEDDER)
 
 
-@_route("/rerank", "Rank texts for a query", Rerank, list[Rank], suits=_ranks)
+@_route("/rerank", "Rank texts for a query", Rerank, list[Rank], suits=ranks)
 async def rerank(call: Call) -> Response:
-    return await _relay(call, Rerank.translate, _ranks, "a cross-encoder with one score")
+    return await _relay(call, Rerank, ranks, A_RANKER)
 
 
 @_route("/predict", "Score texts or pairs with every label", Predict, list[Label | list[Label]], suits=_scores)
 async def predict(call: Call) -> Response:
-    return await _relay(call, Predict.translate, _scores, "a text classifier")
+    return await _relay(call, Predict, _scores, "a text classifier")
 
 
 @_route("/tokenize", "List the tokens of texts", Tokenize, list[TextToken | list[TextToken]], suits=_tokenizes)
 async def tokenize(call: Call) -> Response:
     call.choose(suits=_tokenizes)
     if not _tokenizes(call.description):
-        raise _wrong_model(call, "a model with one tokenizer")
+        raise wrong_model(call, "a model with one tokenizer")
     body, is_single = await call.read(Tokenize.translate)
     (response,) = await call.invoke_all([body], msgspec.structs.replace(call.json_request(), only_tokenizes=True))
     if is_single and tgi.generates(call.description):  # TGI has this route too, and leaves out the outer list
@@ -232,23 +331,60 @@ async def tokenize(call: Call) -> Response:
     return response
 
 
-async def _relay(
-    call: Call, translate: Callable[..., _Translation], suits: Callable[[Description], bool], needs: str
-) -> Response:
-    call.choose(suits=suits)
+async def _relay(call: Call, kind: type[Any], suits: Callable[[Description], bool], needs: str) -> Response:
+    name = await model_named(call, body := await call.body())
+    call.choose(name if name in call.registry.models else None, suits)
+    if kind in (Embed, EmbedSparse, EmbedAll):
+        require_vectors(call.description, suits)
     if call.description.task and not suits(call.description):  # what a script's own model does shows only in its answer
-        raise _wrong_model(call, needs)
-    body, write = await call.read(translate, call.description)
-    return await reply_from(await call.invoke_all([body]), write)
+        raise wrong_model(call, needs)
+    translated, write = await offload(len(body), _translate, body, kind, call.settings, call.description)
+    return within_limit(await reply_from(await call.invoke_all([translated]), write), call.settings)
+
+
+def _translate(body: bytes, kind: type[Any], settings: Settings, model: Description) -> _Translation:
+    return read_body(body, kind, settings).translate(settings, model)
+
+
+async def model_named(call: Call, body: bytes) -> str | None:
+    """A body's "model", if there is a choice. It is read apart, as the rest of the body depends on the model."""
+    return None if call.registry.main_name else await offload(len(body), _model_in, body, call.settings)
+
+
+def _model_in(body: bytes, settings: Settings) -> str | None:
+    return str(name) if (name := read_body(body, _Named, settings).model) else None
+
+
+def within_limit(reply: Response, settings: Settings) -> Response:
+    """A protocol's form can be larger than the model's own answer, which the worker has checked."""
+    Limit.ANSWER_BYTES.check(len(reply.body), settings)
+    return reply
 
 
 def write_vectors(count: int, dimensions: int | None, normalize: bool, answers: list[Any]) -> list[list[float]]:
     """The dense vector for each text. They are cut and normalized here, so that a script's are too."""
-    answer = answers[0].get("embeddings") if isinstance(answers[0], dict) else answers[0]
-    vectors = _rows(answer, _Vector, count, "one dense vector for each text")
+    vectors = _rows(_embeddings_in(answers), _Vector, count, "one dense vector for each text")
     require_width(dimensions, len(vectors[0]))
     vectors = [vector[:dimensions] for vector in vectors]
     return list(map(_normalized, vectors)) if normalize else vectors
+
+
+def _write_sparse(count: int, answers: list[Any]) -> list[list[SparseValue]]:
+    rows = _rows(_embeddings_in(answers), _SparseVector | list[SparseValue], count, "a sparse vector for each text")
+    if any(isinstance(one, _SparseVector) and len(one.indices) != len(one.values) for one in rows):
+        raise _wrong_answer('as many "values" as "indices"')
+    return [one if isinstance(one, list) else list(map(SparseValue, one.indices, one.values)) for one in rows]
+
+
+def _write_token_vectors(count: int, is_plain: bool, answers: list[Any]) -> list[list[list[float]]]:
+    """feature-extraction, which `is_plain`, gives each text a batch of its own."""
+    kind = tuple[list[_Vector]] if is_plain else list[_Vector]
+    rows = _rows(_embeddings_in(answers), kind, count, "a vector for each token")
+    return [row[0] for row in rows] if is_plain else rows
+
+
+def _embeddings_in(answers: list[Any]) -> Any:
+    return answers[0].get("embeddings") if isinstance(answers[0], dict) else answers[0]
 
 
 def _normalized(vector: list[float]) -> list[float]:
@@ -261,7 +397,7 @@ def _write_similarities(count: int, answers: list[Any]) -> list[float]:
     return _rows(answer, float, count, "a similarity for each sentence")
 
 
-def _write_ranks(count: int, top_n: int | None, texts_as_json: str | None, answers: list[Any]) -> list[Rank]:
+def write_ranks(count: int, top_n: int | None, texts_as_json: str | None, answers: list[Any]) -> list[Rank]:
     rows = _rows(answers[0], _Scored | tuple[_Scored], count, "a score for each text")
     scored = [row[0] if isinstance(row, tuple) else row for row in rows]
     # A classifier answers in the texts' order. From any other model, the order says nothing.
@@ -269,8 +405,8 @@ def _write_ranks(count: int, top_n: int | None, texts_as_json: str | None, answe
     if set(indices) != set(range(count)):
         raise _wrong_answer('each text\'s "index" beside its score')
     texts = json.loads(texts_as_json) if texts_as_json else [None] * count
-    ranks = [Rank(index, one.score, texts[index]) for index, one in zip(indices, scored, strict=True)]
-    return sorted(ranks, key=lambda rank: -rank.score)[:top_n]
+    found = [Rank(index, one.score, texts[index]) for index, one in zip(indices, scored, strict=True)]
+    return sorted(found, key=lambda rank: (-rank.score, rank.index))[:top_n]
 
 
 def _write_labels(count: int, is_single: bool, answers: list[Any]) -> Any:
@@ -287,7 +423,7 @@ def _rows(answer: Any, kind: Any, count: int, wanted: str) -> list[Any]:
     raise _wrong_answer(wanted)
 
 
-def _wrong_model(call: Call, needs: str) -> InferenceError:
+def wrong_model(call: Call, needs: str) -> InferenceError:
     task = call.description.task or "its script's own"
     return InferenceError(f"This route needs {needs}. The task of {call.model.name} is {task}.", WRONG_MODEL)
 

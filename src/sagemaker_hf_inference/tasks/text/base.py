@@ -1,8 +1,7 @@
 """Batched tasks on text, and the rule for texts longer than the model reads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +17,7 @@ from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATIO
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Items
 from sagemaker_hf_inference.tasks.kinds import SIDE
 from sagemaker_hf_inference.tasks.parameters import Struct, fields_of, struct
-from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, Windows, clip, count_tokens, over
+from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, Windows, clip, count_tokens, over, truncating
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, items_of_ids, tensors_of
 
 TRUNCATION_SIDE = struct(truncation_side=SIDE)
@@ -100,10 +99,12 @@ class TextTask(BatchedTask, ABC):
         if call.parameters.get("long_text"):
             windows = self.windows(call, options, prompt).of_row(list(map(self.cased, texts)))
             options = options | {"truncation": False}
-        rows = [
-            self.tokenize(call.budget, *map(self.cased, [prompt + first, *rest]), **options) for first, *rest in windows
-        ]
-        return [row for row, _ in rows], any(is_truncated for _, is_truncated in rows)
+        kept = windows[: call.parameters.get("max_chunks_per_doc")]
+        rows = [self.row_for(call, prompt, window, options) for window in kept]
+        return [row for row, _ in rows], len(kept) < len(windows) or any(is_truncated for _, is_truncated in rows)
+
+    def row_for(self, call: Call, prompt: str, texts: Sequence[str], options: dict[str, Any]) -> tuple[Arrays, bool]:
+        return self.tokenize(call.budget, *map(self.cased, [prompt + texts[0], *texts[1:]]), **options)
 
     def windows(self, call: Call, options: dict[str, Any], prompt: str = "") -> Windows:
         limit = min(options.get("max_length") or self.limit, self.limit)
@@ -125,7 +126,7 @@ class TextTask(BatchedTask, ABC):
         if strategy is None:  # to name a side, or a length that the model can read, is to ask for it too
             strategy = self.truncates or bool(side) or asked == limit
         if side:
-            with _truncating(self.model.tokenizer, side):
+            with truncating(self.model.tokenizer, side):
                 return self.tokenize(budget, text, pair, truncation=strategy, max_length=limit, **options)
         given = [text] if pair is None else [text, pair]
         texts = self._clipped(given)
@@ -135,7 +136,7 @@ class TextTask(BatchedTask, ABC):
         encoding, is_truncated = self._encode(texts, limit, strategy, options)
         if not encoding[TOKENS]:
             raise InferenceError("A text is empty, and this model needs at least one token.")
-        budget.spend(Limit.TOKENS, max(len(encoding[TOKENS]), sum(map(len, texts)) // _MAX_CHARACTERS_PER_TOKEN))
+        spend_tokens(budget, len(encoding[TOKENS]), texts)
         return as_row(encoding), is_truncated
 
     def _clipped(self, given: list[Any]) -> list[str]:
@@ -178,11 +179,5 @@ class TextTask(BatchedTask, ABC):
         return TextTooLongError(size, limit, has_windows="long_text" in (self.known_parameters or ()))
 
 
-@contextmanager
-def _truncating(tokenizer: Any, side: str) -> Iterator[None]:
-    """Truncate on this side. A tokenizer has it as an attribute, and takes no such argument."""
-    usual, tokenizer.truncation_side = tokenizer.truncation_side, side
-    try:
-        yield
-    finally:
-        tokenizer.truncation_side = usual
+def spend_tokens(budget: Budget, tokens: int, texts: Sequence[str]) -> None:
+    budget.spend(Limit.TOKENS, max(tokens, sum(map(len, texts)) // _MAX_CHARACTERS_PER_TOKEN))

@@ -4,7 +4,8 @@ A text is clipped before it is tokenized, as that takes 200 bytes of memory for 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,6 +66,29 @@ def exceeds(text: str, tokens: int, tokenizer: Any, settings: Settings) -> bool:
 def count_tokens(text: str, tokenizer: Any) -> int:
     require_encodable(text)
     return len(tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"])
+
+
+def first_tokens(text: str, count: int, tokenizer: Any, settings: Settings) -> str:
+    """The start of a text that has so many tokens, without those that the tokenizer adds."""
+    with truncating(tokenizer, "right"):
+        require_encodable(part := clip(text, count, tokenizer, settings))
+    encoded = tokenizer(part, add_special_tokens=False, verbose=False, return_offsets_mapping=tokenizer.is_fast)
+    if len(encoded["input_ids"]) <= count:
+        return text
+    if not tokenizer.is_fast:
+        return tokenizer.decode(encoded["input_ids"][:count])
+    (_, end), (start, _) = encoded["offset_mapping"][count - 1 : count + 1]
+    return text[: min(end, start)]  # the two overlap where each has a part of one character
+
+
+@contextmanager
+def truncating(tokenizer: Any, side: str) -> Iterator[None]:
+    """Truncate on this side. A tokenizer has it as an attribute, and takes no such argument."""
+    usual, tokenizer.truncation_side = tokenizer.truncation_side, side
+    try:
+        yield
+    finally:
+        tokenizer.truncation_side = usual
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From a text's token vectors to its embedding, as the files that sentence-transformers saves describe it."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,6 @@ class PoolingConfig:
 
     def __init__(self, layout: Layout, mode: str) -> None:
         """`layout` must have no obstacle. `mode` is the pooling for a folder that names none."""
-        self.similarity: str = layout.settings.get("similarity_fn_name") or "cosine"
         self.dimensions: int | None = layout.settings.get("truncate_dim")
         self.pools_prompt = True
         self._modes = [mode]
@@ -50,24 +48,33 @@ class PoolingConfig:
             modes = config.get("pooling_mode") or old or "mean"
             self._modes = [modes] if isinstance(modes, str) else modes
             self.pools_prompt = config.get("include_prompt", True)
-        elif module.kind == "Normalize":
-            self._steps.append(normalized)
-        elif module.kind == "Dense":
-            self._steps += [partial(_linear, _weights(module.folder)), _ACTIVATIONS[module.activation]]
+        self._steps += steps_of(module)
 
     def embed(self, tokens: Vectors, skipped: int = 0, *, is_raw: bool = False) -> Vectors:
-        """`is_raw` leaves out a Normalize module at the end."""
         skipped = min(skipped, len(tokens) - 1)
         positions = np.arange(skipped + 1, len(tokens) + 1, dtype=np.float32)
         vector = np.concatenate([_MODES[mode][1](tokens[skipped:], positions) for mode in self._modes])
-        for step in self._steps[:-1] if is_raw and self._steps[-1:] == [normalized] else self._steps:
-            vector = step(vector)
-        return vector
+        return after_steps(vector, self._steps, is_raw=is_raw)
 
-    def similarities(self, source: Vectors, others: Vectors) -> Vectors:
-        if self.similarity in ("euclidean", "manhattan"):
-            return -np.linalg.norm(others - source, ord=2 if self.similarity == "euclidean" else 1, axis=-1)
-        return normalized(others) @ normalized(source) if self.similarity == "cosine" else others @ source
+
+def steps_of(module: Module) -> list[Step]:
+    """What a module does to a vector, or to each of several."""
+    if module.kind == "Dense":
+        return [projection_in(module.folder), _ACTIVATIONS[module.activation]]
+    return [normalized] if module.kind == "Normalize" else []
+
+
+def after_steps(vectors: Vectors, steps: list[Step], *, is_raw: bool) -> Vectors:
+    """`is_raw` leaves out a normalization at the end."""
+    for step in steps[:-1] if is_raw and steps[-1:] == [normalized] else steps:
+        vectors = step(vectors)
+    return vectors
+
+
+def similarity(measure: str, source: Vectors, others: Vectors) -> Vectors:
+    if measure in ("euclidean", "manhattan"):
+        return -np.linalg.norm(others - source, ord=2 if measure == "euclidean" else 1, axis=-1)
+    return normalized(others) @ normalized(source) if measure == "cosine" else others @ source
 
 
 def is_causal(engine: Engine, row: Arrays) -> bool:
@@ -86,14 +93,20 @@ def normalized(vectors: Vectors) -> Vectors:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-def _linear(weights: dict[str, Vectors], vector: Vectors) -> Vectors:
-    return weights["linear.weight"] @ vector + weights.get("linear.bias", 0)
-
-
-def _weights(place: Path) -> dict[str, Vectors]:
+def projection_in(folder: Path) -> Step:
+    """The layer named "linear" among a folder's weights."""
     import torch
-    from safetensors.torch import load_file
+    from safetensors import safe_open
 
-    safe = place / "model.safetensors"
-    tensors = load_file(safe) if safe.exists() else torch.load(place / "pytorch_model.bin", "cpu", weights_only=True)
-    return {name: tensor.float().numpy() for name, tensor in tensors.items()}
+    tensors: dict[str, Any] = {}
+    for file in sorted(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
+        if file.suffix == ".bin":
+            tensors |= torch.load(file, "cpu", weights_only=True)
+            continue
+        with safe_open(file, "pt") as stored:
+            tensors |= {name: stored.get_tensor(name) for name in {"linear.weight", "linear.bias"} & {*stored.keys()}}
+    if "linear.weight" not in tensors:
+        raise StartupError(f"{folder} lacks linear.weight, which projects the vectors. Copy all the model's files.")
+    weight = tensors["linear.weight"].float().numpy().T
+    bias = tensors["linear.bias"].float().numpy() if "linear.bias" in tensors else 0
+    return lambda vectors: vectors @ weight + bias

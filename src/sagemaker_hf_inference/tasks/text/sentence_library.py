@@ -4,6 +4,7 @@ The library itself runs a model that our own tasks cannot compute. The encoders 
 """
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.engines import devices
 from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, EMBEDDER, KINDS, Layout
+from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, KINDS, MULTI_VECTOR, SPARSE, Layout
 from sagemaker_hf_inference.tasks import weights
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Prediction, Task, count_characters
 from sagemaker_hf_inference.tasks.catalogue import open_pipeline
@@ -34,7 +35,8 @@ logger = logging.getLogger(__name__)
 
 BATCH_ROWS = 16  # between two pauses
 PROMPTS = struct(prompt=text(), prompt_name=text())
-_PIPELINES = {EMBEDDER: "feature-extraction", CROSS_ENCODER: "text-classification"}  # that our own tasks build on
+# Those that our own tasks build on, if not feature-extraction.
+_PIPELINES = {SPARSE: "fill-mask", CROSS_ENCODER: "text-classification"}
 
 Scored = list[dict[str, Any]]  # one text's labels with their scores
 
@@ -67,12 +69,20 @@ def load_sentence_model(
     if obstacle := layout.obstacle():
         model = _load_in_library(source, layout, obstacle)
     else:
-        model = open_pipeline(source, _PIPELINES[layout.kind])
-        if layout.encoder.get("max_seq_length"):  # which may be more than the tokenizer was saved with
-            model.tokenizer.model_max_length = layout.encoder["max_seq_length"]
+        model = open_as_saved(source, layout, _PIPELINES.get(layout.kind, "feature-extraction"))
     task = (library if obstacle else ours)(source.task, model, source.settings, parameters)
     task.layout = layout
     return task
+
+
+def open_as_saved(source: Source, layout: Layout, task: str) -> Any:
+    """The pipeline for a folder's Transformer module."""
+    if source.is_on_neuron and layout.kind in (SPARSE, MULTI_VECTOR):
+        raise neuron_refusal(f"A {layout.kind}")
+    pipeline = open_pipeline(source, task)
+    if layout.encoder.get("max_seq_length"):  # which may be more than the tokenizer was saved with
+        pipeline.tokenizer.model_max_length = layout.encoder["max_seq_length"]
+    return pipeline
 
 
 def _load_in_library(source: Source, base: Layout, reason: str) -> Any:
@@ -135,7 +145,10 @@ class InLibrary(SentenceModel):
             reader = Windows(tokenizer, limit, call.budget, self._prompt(call))
             if call.parameters.get("long_text") and self._has_windows:
                 windows = [reader.of_row(row) if isinstance(row, list) else [row] for row in rows]
+            whole, windows = windows, [own[: call.parameters.get("max_chunks_per_doc")] for own in windows]
             prediction = self._measure(windows, reader, call)
+            cut = (place for place, own in enumerate(windows) if len(own) < len(whole[place]))
+            prediction.truncated = sorted({*prediction.truncated, *cut})
         flat, results = list(chain.from_iterable(windows)), list[Any]()
         for start in range(0, len(flat), BATCH_ROWS):
             if start:
@@ -159,6 +172,15 @@ class InLibrary(SentenceModel):
         written = self.model.preprocess([texts if len(texts) == 2 else texts[0]])["input_ids"]
         return max(written.shape[-1] - len(self.model.tokenizer(*texts)["input_ids"]), 0)
 
+    def _require_data(self, texts: list[str]) -> None:
+        """Refuse a text that could end its turn in a cross-encoder's template, and so write its own score."""
+        if self.layout.kind == CROSS_ENCODER and self._template_tokens and any(map(self._special.search, texts)):
+            raise InferenceError("A text holds one of the model's special tokens, such as a turn's end. Remove it.")
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return special_tokens_of(self.model.tokenizer)
+
     def _prompt(self, call: Call) -> str:
         """The longest prompt that the library may put first, as it can choose one by the input's role."""
         if call.parameters.get("prompt") is not None:
@@ -171,6 +193,7 @@ class InLibrary(SentenceModel):
         """An answer still without its value, that counts the tokens and names the rows which the library truncates."""
         tokenizer, limit, tokens, truncated = reader.tokenizer, reader.limit, 0, []
         for place, texts in [(place, one) for place, own in enumerate(windows) for one in own if isinstance(one, list)]:
+            self._require_data([reader.prompt, *texts])
             parts = [clip(text, limit, tokenizer, self.settings) for text in (reader.prompt + texts[0], *texts[1:])]
             count = sum(count_tokens(part, tokenizer) for part in parts)
             count += tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
@@ -181,6 +204,13 @@ class InLibrary(SentenceModel):
             truncated += [place] * (count > limit)
         call.budget.spend(Limit.TOKENS, tokens)
         return Prediction(None, truncated, tokens)
+
+
+def special_tokens_of(tokenizer: Any) -> re.Pattern[str]:
+    """Finds the texts that a tokenizer reads as its special tokens. `split` keeps them."""
+    added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    longest_first = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def is_comparison(inputs: Any) -> bool:

@@ -5,52 +5,58 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.core.coroutines import Coro
-from sagemaker_hf_inference.core.errors import InferenceError
+from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit, require_width
 from sagemaker_hf_inference.core.schemas import NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
 from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.engines.options import EngineOptions
-from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, MULTI_VECTOR
+from sagemaker_hf_inference.models.sentence_layout import EMBEDDER, MULTI_VECTOR, SPARSE, Layout
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
-from sagemaker_hf_inference.tasks.batched import Item, Items
-from sagemaker_hf_inference.tasks.kinds import COMMON, LENGTH, whole
-from sagemaker_hf_inference.tasks.parameters import fields_of, struct
+from sagemaker_hf_inference.tasks.batched import Item
+from sagemaker_hf_inference.tasks.kinds import COMMON, whole
+from sagemaker_hf_inference.tasks.parameters import Struct, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
-from sagemaker_hf_inference.tasks.text.base import TRUNCATION_SIDE, TextTask
+from sagemaker_hf_inference.tasks.text.embedder import (
+    DOCUMENT,
+    QUERY,
+    ROLES,
+    TOKENIZING,
+    Embedder,
+    spend_numbers,
+    tokenizing_in,
+    wants_tokens,
+)
 from sagemaker_hf_inference.tasks.text.long_texts import LONG_TEXT, combined_vector
-from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, is_causal, normalized
+from sagemaker_hf_inference.tasks.text.multi_vector import MultiVectorEmbeddings, role_in
+from sagemaker_hf_inference.tasks.text.pooling import PoolingConfig, is_causal, normalized, similarity
 from sagemaker_hf_inference.tasks.text.sentence_library import (
     BATCH_ROWS,
     PROMPTS,
     InLibrary,
-    SentenceModel,
     image_in,
     is_comparison,
     load_sentence_model,
 )
+from sagemaker_hf_inference.tasks.text.sparse import SparseEmbeddings
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 6
-_ROLES = ("query", "document")
 _MAX_STRETCH = 200  # of an image's longer side over its shorter, which a processor may scale up
 _SHAPING = struct(normalize=bool, normalize_embeddings=bool, dimensions=whole(), truncate_dim=whole())
-_TOKENIZING = struct(LENGTH, TRUNCATION_SIDE)
+_OUTPUT = struct(output_value=Literal["sentence_embedding", "token_embeddings"])
+_ONLY_TOKENS = struct(output_value=Literal["token_embeddings"])
 
 
-class SentenceEmbeddings(SentenceModel, TextTask):
-    needs_engine = truncates = True
-    input_fields: Sequence[str] = ("source_sentence", "sentences")
-    example = '"some text"}, a list of texts, or {"inputs": {"source_sentence": "one", "sentences": ["another"]}'
-
+class SentenceEmbeddings(Embedder):
     def prepare(self, options: EngineOptions) -> None:
         self._pooling = PoolingConfig(self.layout, "mean" if self.layout.modules else self._own_pooling())
         super().prepare(options)
@@ -67,12 +73,11 @@ class SentenceEmbeddings(SentenceModel, TextTask):
         return "mean"
 
     def estimate_texts(self, call: Call, budget: Budget) -> None:
-        compares = isinstance(call.inputs, dict)
-        texts = each_input(call.inputs.get("sentences") if compares else call.inputs)
-        self.estimate_rows(call, texts, budget, shared=len(self.prompt_for(call.parameters)))
+        as_tokens = wants_tokens(call)
+        super().estimate_texts(call, budget)
         require_width(_dimensions_in(call.parameters), self._full_width)
-        if not compares:
-            budget.spend_answer(numbers=len(texts) * self.width(call.parameters))
+        if not (as_tokens or isinstance(call.inputs, dict)):
+            budget.spend_answer(numbers=len(each_input(call.inputs)) * self.width(call.parameters))
 
     def width(self, parameters: dict[str, Any]) -> int:
         """Of an embedding, which the folder or a request may shorten."""
@@ -81,7 +86,7 @@ class SentenceEmbeddings(SentenceModel, TextTask):
     @cached_property
     def _full_width(self) -> int:
         ones = {name: np.ones(int(self.count_outputs(name, 1)), np.float32) for name in self.engine.signature.outputs}
-        return len(self._embed(ones | {self._output: ones[self._output][None]}))
+        return len(self._embed(ones | {self.output: ones[self.output][None]}))
 
     def _embed(self, outputs: Arrays, skipped: int = 0, *, is_raw: bool = False) -> Any:
         """`skipped` tokens are a prompt's, which a graph's own pooling cannot leave out."""
@@ -89,30 +94,25 @@ class SentenceEmbeddings(SentenceModel, TextTask):
             if is_raw and np.isclose(np.linalg.norm(outputs[POOLED]), 1, atol=0.01):
                 raise _always_normalized()
             return outputs[POOLED]
-        return self._pooling.embed(outputs[self._output], skipped, is_raw=is_raw)
+        return self._pooling.embed(outputs[self.output], skipped, is_raw=is_raw)
 
-    @property
-    def _output(self) -> str:
-        return self.engine.signature.outputs[0]
+    def similarities(self, source: Any, others: list[Any]) -> Any:
+        measure = self.layout.settings.get("similarity_fn_name") or "cosine"
+        return similarity(measure, source, np.array([source, *others]))[1:]
 
-    def items_of_texts(self, call: Call) -> Items:
-        inputs = call.inputs
-        if not isinstance(inputs, dict):
-            items = self.items_for(inputs if isinstance(inputs, list) else [inputs], call)
-            return Items(items, lambda vectors: {"embeddings": vectors if isinstance(inputs, list) else vectors[0]})
-        if "source_sentence" not in inputs or not isinstance(inputs.get("sentences"), list):
-            raise self.wrong_input(inputs)
+    def _tokens_item(self, text: Any, call: Call) -> Item:
+        if self.output not in self.engine.signature.per_token:
+            raise _no_tokens()
+        rows, truncated = self.rows_for(call, [text], tokenizing_in(call.parameters))
+        spend_numbers(call, self.count_outputs(self.output, length_of(rows[0])))
+        return Item(rows, lambda outputs: outputs[0][self.output], truncated)
 
-        def compared(vectors: list[Any]) -> Any:
-            return {"similarities": self._pooling.similarities(vectors[0], np.array(vectors))[1:]}
-
-        return Items(self.items_for([inputs["source_sentence"], *inputs["sentences"]], call), compared)
-
-    def items_for(self, texts: list[Any], call: Call) -> Iterator[Item]:
+    def items_for(self, texts: list[Any], call: Call, role: str | None = None) -> Iterator[Item]:
+        if wants_tokens(call):
+            return (self._tokens_item(text, call) for text in texts)
         pooling, parameters = self._pooling, call.parameters
         prompt, dimensions = self.prompt_for(parameters), self.width(parameters)
         normalize, is_raw = _is_normalized(parameters), parameters.get("normalize") is False
-        tokenizing = {name: parameters[name] for name in fields_of(_TOKENIZING) if name in parameters}
         skipped = 0
         if prompt and not pooling.pools_prompt:
             ids = self.tokenize(call.budget, prompt)[0][TOKENS]
@@ -124,7 +124,7 @@ class SentenceEmbeddings(SentenceModel, TextTask):
             return normalized(vector[:dimensions]) if normalize else vector[:dimensions]
 
         def item_for(text: Any) -> Item:
-            rows, truncated = self.rows_for(call, [text], tokenizing)
+            rows, truncated = self.rows_for(call, [text], tokenizing_in(parameters))
             return Item(rows, finish, truncated)
 
         return (item_for(text) for text in texts)
@@ -137,9 +137,8 @@ class LibraryEmbeddings(InLibrary):
 
     def prepare(self, options: EngineOptions) -> None:
         super().prepare(options)
-        shaping = [_SHAPING] if self.layout.kind == EMBEDDER else []
-        windows = [LONG_TEXT] if self.layout.kind != MULTI_VECTOR else []  # whose windows differ in shape
-        self.known_parameters = fields_of(struct(COMMON, PROMPTS, *shaping, *windows, truncation=bool))
+        own = {EMBEDDER: [_SHAPING, _OUTPUT, LONG_TEXT], SPARSE: [LONG_TEXT], MULTI_VECTOR: [_ONLY_TOKENS]}
+        self.known_parameters = fields_of(struct(COMMON, PROMPTS, *own[self.layout.kind], truncation=bool))
         # Those that read a query otherwise than a document, beyond its prompt.
         self._is_asymmetric = self.layout.kind != EMBEDDER or any(one.kind == "Router" for one in self.layout.modules)
 
@@ -164,19 +163,23 @@ class LibraryEmbeddings(InLibrary):
 
     def embed(self, given: list[Any], call: Call, role: str | None = None) -> Coro[Prediction]:
         """A prediction whose value is the library's tensor for each input."""
-        parameters = call.parameters
+        parameters, as_tokens = call.parameters, self.layout.kind == EMBEDDER and wants_tokens(call)
         asked = parameters.get("prompt_name")
-        role = asked if asked in _ROLES else role if self._is_asymmetric else None
+        if self.layout.kind == MULTI_VECTOR:
+            role = QUERY if role_in(parameters, self.layout, role) == QUERY else DOCUMENT
+        role = asked if asked in ROLES else role if self._is_asymmetric else None
         encode = getattr(self.model, f"encode_{role}", self.model.encode)
         width = _dimensions_in(parameters)
         if parameters.get("normalize") is False and self.layout.modules[-1].kind == "Normalize":
             raise _always_normalized()
         options: dict[str, Any] = {"show_progress_bar": False, "batch_size": BATCH_ROWS}
         if parameters.get("prompt") is not None or (
-            asked and not (asked in _ROLES and hasattr(self.model, "encode_query"))
+            asked and not (asked in ROLES and hasattr(self.model, "encode_query"))
         ):
             options["prompt"] = self.text(self.prompt_for(parameters))
-        if self.layout.kind == EMBEDDER:
+        if as_tokens:
+            options["output_value"] = "token_embeddings"
+        elif self.layout.kind == EMBEDDER:
             options["normalize_embeddings"] = _is_normalized(parameters)
             options |= {"truncate_dim": width} if width else {}
 
@@ -186,7 +189,10 @@ class LibraryEmbeddings(InLibrary):
             rows = [self._row(one, call.budget) for one in part]
             # One by one where texts and images mix, which not every model takes in a batch.
             batches = [rows] if len(set(map(type, rows))) == 1 else [[row] for row in rows]
-            vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
+            try:
+                vectors = [torch.as_tensor(one).cpu().float() for batch in batches for one in encode(batch, **options)]
+            except KeyError as error:  # the library's modules have left none
+                raise _no_tokens() if as_tokens else error from None
             require_width(width, vectors[0].shape[-1])
             call.budget.spend_answer(numbers=sum(one._nnz() if one.is_sparse else one.numel() for one in vectors))
             return vectors
@@ -217,6 +223,10 @@ def _always_normalized() -> InferenceError:
     return InferenceError('This model gives only vectors of unit length. Leave out "normalize".')
 
 
+def _no_tokens() -> InferenceError:
+    return InferenceError("This model has no vector for each token. Ask for one for each text, as /embed does.")
+
+
 def _is_normalized(parameters: dict[str, Any]) -> bool:
     return bool(parameters.get("normalize") or parameters.get("normalize_embeddings"))
 
@@ -236,7 +246,14 @@ def _as_data(vector: Any) -> Any:
 
 
 def _load(source: Source) -> Task:
-    return load_sentence_model(source, EMBEDDER, SentenceEmbeddings, LibraryEmbeddings, EMBEDDINGS.fields)
+    layout = Layout(source.folder, SPARSE if source.task == SPARSE_EMBEDDINGS.name else EMBEDDER)
+    if layout.kind == SPARSE and not (layout.modules or layout.architecture.endswith("ForMaskedLM")):
+        raise StartupError(
+            f"Sparse vectors need a SPLADE model, which is a masked language model, or a SparseEncoder's folder. "
+            f"This is a {layout.architecture}. Correct the task."
+        )
+    ours, parameters = _BY_KIND.get(layout.kind, (SentenceEmbeddings, EMBEDDINGS.parameters))
+    return load_sentence_model(source, layout.kind, ours, LibraryEmbeddings, fields_of(struct(COMMON, parameters)))
 
 
 _INPUTS = either(TEXTS, record(source_sentence=str, sentences=list[str]))
@@ -248,8 +265,19 @@ EMBEDDINGS = TaskSpec(
     "sentence-embeddings",
     TaskSchema(_INPUTS, _ANSWER, "Bees make honey."),
     batched_class=SentenceEmbeddings,
-    parameters=struct(PROMPTS, _SHAPING, _TOKENIZING, LONG_TEXT),
+    parameters=struct(PROMPTS, _SHAPING, _OUTPUT, TOKENIZING, LONG_TEXT),
     load=_load,
     on_neuron=True,
 )
 SIMILARITY = replace(EMBEDDINGS, name="sentence-similarity", schema=TaskSchema(_INPUTS, _ANSWER, _COMPARISON))
+SPARSE_EMBEDDINGS = TaskSpec(
+    "sparse-embeddings",
+    EMBEDDINGS.schema,
+    batched_class=SparseEmbeddings,
+    parameters=struct(PROMPTS, TOKENIZING, LONG_TEXT),
+    load=_load,
+)
+_BY_KIND: dict[str, tuple[type[Embedder], Struct]] = {
+    SPARSE: (SparseEmbeddings, SPARSE_EMBEDDINGS.parameters),
+    MULTI_VECTOR: (MultiVectorEmbeddings, struct(PROMPTS, TOKENIZING, _ONLY_TOKENS, normalize=bool)),
+}
