@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Grammar, Thinking
 from sagemaker_hf_inference.generation.preamble import Preamble
+from sagemaker_hf_inference.generation.schemas.rewrite import enforceable
 
 Mask = NDArray[np.bool_]  # for each token of the vocabulary
 
 # With free white space, a small model writes it until the length is used up.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PREAMBLE_MASKS = 64  # more than one model's marks need
 
 
@@ -53,9 +54,13 @@ class Grammars:
             elif grammar.type == "choice":
                 source = LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, value)))
             else:
-                source = LLMatcher.grammar_from_json_schema(value, None, _JSON_STYLE)
-        except (ValueError, TypeError, RecursionError) as error:
+                source = LLMatcher.grammar_from_json_schema(enforceable(value), None, _JSON_STYLE)
+        except ValueError as error:
             raise _refusal(str(error)) from None
+        except RecursionError:
+            raise _refusal("it is nested too deeply, or is defined by itself") from None
+        except (TypeError, AttributeError):
+            raise _refusal("a keyword has a value of the wrong type") from None
         if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
             raise _refusal(matcher.get_error())
         ends = [token for token in eos_ids if 0 <= token < len(self.pieces)] or self._eos_ids
@@ -129,5 +134,8 @@ def dead_end() -> InferenceError:
 
 
 def _refusal(reason: str) -> InferenceError:
-    reason = reason.strip().partition("\n")[0][:200].rstrip(".")
-    return InferenceError(f"The JSON schema or grammar cannot be enforced: {reason}. Change or simplify it.")
+    first, *others = reason.strip().splitlines() or [""]
+    cause = next((line.removeprefix("error:") for line in others if line.startswith("error:")), "")  # of a regex
+    reason = (first + cause)[:200].rstrip(".")
+    advice = "" if ". " in reason else " Change or simplify it."
+    return InferenceError(f"The JSON schema or grammar cannot be enforced: {reason}.{advice}")

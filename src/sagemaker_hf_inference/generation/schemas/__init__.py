@@ -1,0 +1,1 @@
+"""JSON schemas as libraries write them, rewritten into what llguidance can enforce."""
