@@ -95,3 +95,10 @@ def test_the_calls_end_tokens_come_only_after_a_whole_text(grammars, tokenizer):
     assert not takes(one, one, END, ends=[turn])
     assert not takes(one, turn, ends=[turn])
     assert not takes(one, dot, ends=[dot])  # which would end the answer too soon
+
+
+def test_a_choice_of_many_or_odd_texts(grammars, tokenizer):
+    odd = ["", 'a "b"\n', "\\ é 🙂", "/a|b/"]
+    for text in odd:
+        constraint = grammars.constraint(Grammar("choice", [*odd, *(f"w{number}" for number in range(9000))]))
+        assert allows(constraint, [*tokenizer.encode(text), END])

@@ -15,8 +15,9 @@ from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Re
 from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
 from sagemaker_hf_inference.generation.generators.openvino_masks import StepMasks
 from sagemaker_hf_inference.generation.grammar import Grammars
+from sagemaker_hf_inference.handler.scheduler import Scheduler
 from tests.support import models
-from tests.support.generation import GREEDY, bodies, counting_passes
+from tests.support.generation import GREEDY, answered, bodies, counting_passes
 from tests.support.services import close_to, load_service, request
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
@@ -135,6 +136,17 @@ def test_a_grammar_that_fails_costs_no_neighbour_its_answer(service):
     failed, *others = service.handle([asking(GRAMMARS[1], min_new_tokens=7), *good])
     assert (failed.status, b"forbid every token" in failed.body) == (400, True)
     assert bodies(others) == bodies(service.handle(good))
+
+
+def test_a_grammar_that_would_compile_for_minutes_holds_up_nobody(service):
+    endless = Grammar("json", {"type": "string", "allOf": [{"pattern": f"a.{{{gap}}}b"} for gap in range(300)]})
+    scheduler, events = Scheduler(service), []
+    scheduler.submit({0: asking(endless), 1: asking(GRAMMARS[1], max_new_tokens=1), 2: asking(max_new_tokens=1)})
+    while len(scheduler):
+        events += scheduler.step()
+    assert [event.response.status for event in events] == [200, 200, 400]
+    assert (answered(events)[-1], b"too much time" in events[-1].response.body) == (0, True)
+    assert bodies(service.handle([asking(GRAMMARS[1])]))
 
 
 def test_a_mask_that_misses_its_sequence_gives_no_answer(model, grammars, converted, monkeypatch):

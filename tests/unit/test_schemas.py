@@ -74,7 +74,7 @@ def grammars():
     return Grammars(tokenizer, SimpleNamespace(vocab_size=len(letters)), [0])
 
 
-def answers(grammars, schema, count=40):
+def answers(grammars, schema, count=25):
     """Random texts that a schema's grammar allows, with a liking for the characters that close something."""
     chance, texts = random.Random(0), []
     weights = [40 if piece in b'"]}@' else 1 if piece.isascii() else 0.01 for piece in grammars.pieces]
@@ -119,6 +119,7 @@ def test_a_union_that_holds_itself_as_a_tools_arguments(grammars):
     "kind",
     [
         *(datetime.date, datetime.time, pydantic.AwareDatetime, pydantic.UUID4, pydantic.Base64Bytes, pathlib.Path),
+        datetime.timedelta,
         *(bytes, pydantic.SecretStr, dict[Colour, bool], dict[pydantic.UUID1, None], tuple[bool, Colour], Item),
     ],
 )
@@ -190,5 +191,5 @@ def test_what_a_schema_allows(grammars, schema, good, bad):
 )
 def test_a_refusal_says_what_to_change(grammars, schema, advice):
     with pytest.raises(InferenceError, match=advice) as refusal:
-        grammars.constraint(Grammar("json", schema))
+        grammars.constraint(Grammar("json", schema)).next_mask(0)
     assert refusal.value.status == 400

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.engines.stock import has_own_method
 from sagemaker_hf_inference.engines.substitutes import Substitute, note_use, report_change
 from sagemaker_hf_inference.generation.generators.base import Generator, Resources, Sequence
 from sagemaker_hf_inference.generation.generators.stepwise import Randomness, StepwiseGenerator, WholeCall, option_of
+from sagemaker_hf_inference.generation.grammar import Constraint
 from sagemaker_hf_inference.generation.output import OutputProcessor
 from sagemaker_hf_inference.generation.resolve import ResolvedCall, is_pausable, resolve
 
@@ -80,6 +81,9 @@ class Generators(Substitute):
         """What `generate` would return. Closing the coroutine frees the call's place."""
         if call.output and is_transformers_before(4, 28):
             raise InferenceError("transformers before 4.28 can neither stream tokens nor list them. Pin a later one.")
+        for processor in call.kwargs.get("logits_processor") or ():
+            if isinstance(processor, Constraint):
+                yield from processor.until_compiled()
         ids = call.kwargs.get("input_ids", call.kwargs.get("inputs"))
         if call.output and ids is not None:
             call.output.start(ids[0].tolist())

@@ -3,13 +3,16 @@
 import functools
 import json
 from collections.abc import Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.core.coroutines import Coro, Future
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Grammar, Thinking
+from sagemaker_hf_inference.generation import compiling
 from sagemaker_hf_inference.generation.preamble import Preamble
 from sagemaker_hf_inference.generation.schemas.rewrite import enforceable
 
@@ -18,6 +21,8 @@ Mask = NDArray[np.bool_]  # for each token of the vocabulary
 # With free white space, a small model writes it until the length is used up.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PREAMBLE_MASKS = 64  # more than one model's marks need
+_PATIENCE_SECONDS = 0.25  # for a grammar to compile, so that a refusal comes before a stream begins. Then others go on
+_POLL_SECONDS = 0.002
 
 
 class Grammars:
@@ -40,6 +45,7 @@ class Grammars:
         self.is_text = ~np.fromiter(map(self._vocabulary.is_special_token, range(size)), bool)
         self.is_text[[*tokenizer.all_special_ids, *self._vocabulary.eos_tokens]] = False
         self.fitting = functools.lru_cache(_PREAMBLE_MASKS)(self._fitting)
+        compiling.prepare()
 
     def constraint(
         self, grammar: Grammar, thinking: Thinking | None = None, *, eos_ids: Sequence[int] = ()
@@ -52,7 +58,7 @@ class Grammars:
             if grammar.type == "regex":
                 source = LLMatcher.grammar_from_regex(value)
             elif grammar.type == "choice":
-                source = LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, value)))
+                source = LLMatcher.grammar_from_lark("start: TEXT\nTEXT: " + " | ".join(map(json.dumps, value)))
             else:
                 source = LLMatcher.grammar_from_json_schema(enforceable(value), None, _JSON_STYLE)
         except ValueError as error:
@@ -61,25 +67,31 @@ class Grammars:
             raise _refusal("it is nested too deeply, or is defined by itself") from None
         except (TypeError, AttributeError):
             raise _refusal("a keyword has a value of the wrong type") from None
-        if (matcher := LLMatcher(self._vocabulary, source, log_level=0)).is_error():
-            raise _refusal(matcher.get_error())
+        matcher = compiling.compiled(self._vocabulary, source)
+        if futures.wait([matcher], _PATIENCE_SECONDS).done:
+            _result_of(matcher)
         ends = [token for token in eos_ids if 0 <= token < len(self.pieces)] or self._eos_ids
         return Constraint(grammar, self, matcher, Preamble.of(thinking) if thinking else None, ends)
 
     def _fitting(self, preamble: Preamble) -> Mask:
-        return np.fromiter((bool(piece and preamble.after(piece)) for piece in self.pieces), bool)
+        return np.fromiter(map(preamble.admits, self.pieces), bool)
 
 
 class Constraint:
     """Says which tokens keep one sequence to a grammar. It is also a logits processor."""
 
     def __init__(
-        self, grammar: Grammar, grammars: Grammars, matcher: Any, preamble: Preamble | None, eos_ids: list[int]
+        self,
+        grammar: Grammar,
+        grammars: Grammars,
+        compiled: futures.Future[Any],
+        preamble: Preamble | None,
+        eos_ids: list[int],
     ) -> None:
-        self.grammar, self._grammars, self._eos_ids = grammar, grammars, eos_ids
+        self.grammar, self._grammars, self._compiled, self._eos_ids = grammar, grammars, compiled, eos_ids
         # An answer's first tokens may suit both the grammar and the opening mark, and then both follow them.
-        self._unread, self._preamble = matcher, preamble
-        self._matcher: Any = None if preamble and preamble.part == "reasoning" else matcher.deep_copy()
+        self._preamble = preamble
+        self._matcher: Any = None
         self._allowed = np.zeros_like(grammars.is_text)  # by the matcher alone, at the last step
         self._has_begun = self._has_ended = False
 
@@ -92,10 +104,25 @@ class Constraint:
             raise dead_end()
         return scores
 
+    def until_compiled(self) -> Coro[None]:
+        """Wait here while other requests run, as the first step would otherwise block."""
+
+        def wait() -> None:
+            futures.wait([self._compiled], _POLL_SECONDS)
+
+        try:
+            while not self._compiled.done():
+                yield Future(self._compiled.done, (wait,))
+        finally:
+            self._compiled.cancel()
+        _result_of(self._compiled)
+
     def next_mask(self, last_token: int) -> Mask:
         """The tokens that may follow. Call it once for each step, the first time with the prompt's last token."""
         if self._has_begun and not self._has_ended:
             self._consume(last_token)
+        elif not (self._has_begun or (self._preamble and self._preamble.part == "reasoning")):
+            self._matcher = _result_of(self._compiled).deep_copy()
         self._has_begun = True
         is_open = self._matcher is not None and not self._has_ended
         self._allowed = self._by_grammar() if is_open else np.zeros_like(self._grammars.is_text)
@@ -109,7 +136,7 @@ class Constraint:
             return
         preamble = self._preamble = self._preamble and self._preamble.after(self._grammars.pieces[token])
         if preamble and preamble.part == "gap":
-            self._matcher = self._unread
+            self._matcher = _result_of(self._compiled)
         elif preamble and (preamble.part == "reasoning" or not self._allowed[token]):
             self._matcher = None
         else:
@@ -127,6 +154,13 @@ class Constraint:
             mask = np.fromiter((bool(piece) and text.startswith(piece) for piece in self._grammars.pieces), bool)
             mask &= is_text
         return mask
+
+
+def _result_of(compiled: futures.Future[Any]) -> Any:
+    try:
+        return compiled.result()
+    except ValueError as error:
+        raise _refusal(str(error)) from None
 
 
 def dead_end() -> InferenceError:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from sagemaker_hf_inference.core.generation import Thinking
 
-_MAX_GAP = 2  # characters of white space
+_WHITE_SPACE, _MAX_GAP = b" \n", 2
 
 
 class Preamble(NamedTuple):
@@ -22,6 +22,12 @@ class Preamble(NamedTuple):
     def of(thinking: Thinking) -> "Preamble":
         return Preamble(thinking.start.encode(), thinking.end.encode(), "reasoning" if thinking.is_open else "opening")
 
+    def admits(self, piece: bytes) -> bool:
+        """Whether a token has a place in it. This is asked of a whole vocabulary, so one byte decides where it can."""
+        if self.part == "reasoning":
+            return bool(piece and (self.end[-1] not in piece or self.after(piece)))
+        return bool(piece and (piece[0] in self.start or piece[0] in _WHITE_SPACE) and self.after(piece))
+
     def after(self, piece: bytes) -> "Preamble | None":
         """Where it stands after a token, or None if that token has no place in it."""
         start, end, text = self.start, self.end, self.text + piece
@@ -31,7 +37,7 @@ class Preamble(NamedTuple):
                 return Preamble(start, end, "reasoning").after(mark[len(start) :])
             return self._replace(text=text) if start.startswith(mark) else None
         if self.part == "gap":
-            return self._replace(text=text) if len(text) <= _MAX_GAP and not text.strip(b" \n") else None
+            return self._replace(text=text) if len(text) <= _MAX_GAP and not text.strip(_WHITE_SPACE) else None
         if end in text:
             return Preamble(start, end, "gap").after(text.partition(end)[2])
         while (place := text.find(end[:1])) >= 0:

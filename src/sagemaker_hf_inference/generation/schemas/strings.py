@@ -33,6 +33,7 @@ _PATTERNS = {
 _NARROWER = {"idn-email": "email", "idn-hostname": "hostname"}
 _NARROWER |= dict.fromkeys(("url", "iri", "uri-reference", "iri-reference"), "uri")
 _KNOWN = ("duration", "email", "hostname", "ipv4", "ipv6", "uri")  # to llguidance
+_SHORT_NUMBERS = "^([0-9]{0,6}[A-Z])*$"  # a longer duration overflows
 _ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path")
 # The negative look-aheads in pydantic's decimals and zod's addresses, as patterns that need none.
 _NEGATIVE = {"(?!^[-+.]*$)": "[^-+.]", r"(?!\.)": "^([^.]|$)", r"(?!.*\.\.)": r"^\.?([^.]+\.)*[^.]*$"}
@@ -49,6 +50,7 @@ def rewrite_string(schema: Schema) -> None:
             patterns.append(f"^{_PATTERNS[name]}$")
         elif name in _KNOWN or name in _NARROWER:
             schema["format"] = _NARROWER.get(name, name)
+            patterns += [_SHORT_NUMBERS] if name == "duration" else []
         elif name not in _ANY_TEXT and not (patterns or "allOf" in schema):  # by which zod spells out its own formats
             raise ValueError(f'the format "{name[:40]}" is not known. Give a "pattern" for it, or leave it out')
     if patterns:
