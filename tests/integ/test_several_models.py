@@ -124,7 +124,8 @@ def test_the_server_says_what_it_serves(server, server_kind):
     document = server.client.get("/openapi.json").json()
     openapi_spec_validator.validate(document)
     assert {path for path in document["paths"] if path.startswith("/models/rerank/")} == {
-        f"/models/rerank/{route}" for route in ("invocations", "rerank", "v1/rerank", "v2/rerank", "predict", "tokenize")
+        f"/models/rerank/{route}"
+        for route in ("invocations", "rerank", "v1/rerank", "v2/rerank", "predict", "tokenize")
     }
 
 

@@ -74,6 +74,10 @@ def test_sparse_vectors_are_compared_and_never_pass_for_others(splade):
     for path, field in [("/embed", "inputs"), ("/embed_all", "inputs"), ("/v1/embeddings", "input")]:
         assert "Use /embed_sparse" in refusal(client, path, {field: "a"})
     assert "normalize" in refusal(client, "/invocations", {"inputs": "a", "normalize": True})
+    left = {"inputs": QUERY + TEXTS[2], "parameters": {"truncate": True, "truncation_direction": "Left"}}
+    assert call_as_described(client, "/embed_sparse", left) == call_as_described(
+        client, "/embed_sparse", left | {"inputs": TEXTS[2]}
+    )
     assert "reads 130" in refusal(client, "/embed_sparse", {"inputs": TEXTS, "parameters": {"truncate": False}})
 
 
@@ -83,6 +87,11 @@ def test_splades_other_settings(masked, load, tmp_path):
     service, expected = load(tmp_path, **ON_TORCH), reference.Kept(library.SparseEncoder, str(tmp_path)).encode(TEXTS)
     assert service.task.batches
     assert np.allclose(as_dense(service.ask(TEXTS)["embeddings"]), expected.to_dense(), atol=1e-4)
+
+
+def test_a_scripts_prediction_is_given_the_librarys_own_model(masked, load, tmp_path):
+    folder = models.with_script(tmp_path, "def predict_fn(data, model): return type(model).__name__", masked)
+    assert load(folder, HF_TASK="sparse-embeddings", **ON_TORCH).ask("a") == "SparseEncoder"
 
 
 def test_a_plain_masked_language_model_is_splade_by_its_task(masked, splade, load, tmp_path):
@@ -163,7 +172,7 @@ def test_late_interaction(load, tmp_path, layout):
     service = load(LAYOUTS[layout](tmp_path), **({} if layout == "Stanford's" else ON_TORCH))
     stock = reference.Kept(library.MultiVectorEncoder, str(tmp_path))
     assert service.task.batches == (layout != "only the library runs it")
-    assert service.description.engine.startswith("onnx") if layout == "Stanford's" else True
+    assert service.description.engine.startswith("onnx") == (layout == "Stanford's")
     queries, documents = stock.encode_query([QUERY, TEXTS[2]]), stock.encode_document(TEXTS)
     assert service.ask([QUERY, TEXTS[2]], prompt_name="query")["embeddings"] == close_to(queries, 1e-4)
     assert service.ask(TEXTS)["embeddings"] == close_to(documents, 1e-4)

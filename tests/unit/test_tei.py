@@ -157,7 +157,6 @@ def test_a_model_that_generates_lists_one_texts_tokens_as_tgi_does(tmp_path):
     [
         ("BertModel", "sentence-embeddings", ["/embed", "/embed_all", "/v1/embeddings", "/similarity"]),
         ("BertModel", "feature-extraction", ["/embed_all"]),
-        ("BertForMaskedLM", "sparse-embeddings", ["/embed_sparse"]),
         ("BertForSequenceClassification", "text-classification", ["/predict"]),
         ("BertForSequenceClassification", "text-ranking", ["/rerank"]),
     ],
@@ -184,4 +183,4 @@ def test_options_are_followed_inside_parameters(tmp_path, kind, task, paths):
             assert send(bees, truncate=False).status_code == send("a", prompt_name="poem").status_code == 400
             for name in ("normalize", "raw_scores"):  # each changes the answer, or is refused
                 on, off = (send("a", **{name: value}) for value in (True, False))
-                assert on.status_code == 400 or on.json() != off.json() or path == "/similarity", (path, name)
+                assert on.status_code == 400 or on.json() != off.json(), (path, name)

@@ -130,7 +130,9 @@ class Layout:
     @property
     def is_stanford(self) -> bool:
         """Whether the original ColBERT code saved the folder, with the projection among the encoder's weights."""
-        return not self.modules and (self.architecture == "HF_ColBERT" or (self.folder / COLBERT_METADATA).is_file())
+        return not self.modules and (
+            self.architecture.endswith("ColBERT") or (self.folder / COLBERT_METADATA).is_file()
+        )
 
     @property
     def uses_template(self) -> bool:

@@ -24,7 +24,7 @@ from sagemaker_hf_inference.tasks.text.classification import CrossEncoder, TextC
 from sagemaker_hf_inference.tasks.text.long_texts import Windows, clip, count_tokens, first_tokens, over, truncating
 from sagemaker_hf_inference.tasks.text.pair_template import PairTemplate
 from sagemaker_hf_inference.tasks.text.ranking import is_ranking
-from sagemaker_hf_inference.tasks.text.sentence_library import PROMPTS, SentenceModel, open_as_saved
+from sagemaker_hf_inference.tasks.text.sentence_library import PROMPTS, SentenceModel, needs_library, open_as_saved
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def load_with_template(source: Source, kind: type[TemplateClassifier], parameter
     may_have_template = layout.uses_template if layout.modules else is_writer or is_qwen3
     if not ((is_writer or is_classifier) and may_have_template) or layout.obstacle(with_template=True):
         return None
-    if source.is_on_neuron or source.unmerged is not None:
+    if source.is_on_neuron or needs_library(source):
         return None
     tokenizer = load_part("AutoTokenizer", layout.encoder_folder, source.settings)
     template = _own_template(tokenizer, layout)
@@ -163,6 +163,8 @@ def _as_classifier(source: Source, layout: Layout) -> Any:
         return None
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return None
+    if source.options.choice.precision in ("fp32", "int8"):  # before the difference of two rows is rounded
+        model.float()
     head, probe = model.get_output_embeddings(), torch.tensor([[yes]], device=model.device)
     with torch.no_grad():  # some models scale or cap their logits after the head
         hidden = model.base_model(probe)[0]

@@ -66,13 +66,21 @@ def load_sentence_model(
 ) -> Task:
     """Load a folder as the library's class `kind`, into `ours` if that computes all that the folder says."""
     layout = Layout(source.folder, kind)
-    if obstacle := layout.obstacle():
+    obstacle = layout.obstacle() or (needs_library(source) if layout.kind in (SPARSE, MULTI_VECTOR) else None)
+    if obstacle:
         model = _load_in_library(source, layout, obstacle)
     else:
         model = open_as_saved(source, layout, _PIPELINES.get(layout.kind, "feature-extraction"))
     task = (library if obstacle else ours)(source.task, model, source.settings, parameters)
     task.layout = layout
     return task
+
+
+def needs_library(source: Source) -> str | None:
+    """Why a model must be the library's own object, where a pipeline alone would not give its answers."""
+    if source.unmerged is not None:
+        return "its adapter cannot be merged"
+    return "the script's prediction is given it" if source.options.in_script else None
 
 
 def open_as_saved(source: Source, layout: Layout, task: str) -> Any:
@@ -193,7 +201,7 @@ class InLibrary(SentenceModel):
         """An answer still without its value, that counts the tokens and names the rows which the library truncates."""
         tokenizer, limit, tokens, truncated = reader.tokenizer, reader.limit, 0, []
         for place, texts in [(place, one) for place, own in enumerate(windows) for one in own if isinstance(one, list)]:
-            self._require_data([reader.prompt, *texts])
+            self._require_data([call.parameters.get("prompt") or "", *texts])
             parts = [clip(text, limit, tokenizer, self.settings) for text in (reader.prompt + texts[0], *texts[1:])]
             count = sum(count_tokens(part, tokenizer) for part in parts)
             count += tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
