@@ -172,7 +172,7 @@ def test_late_interaction(load, tmp_path, layout):
     service = load(LAYOUTS[layout](tmp_path), **({} if layout == "Stanford's" else ON_TORCH))
     stock = reference.Kept(library.MultiVectorEncoder, str(tmp_path))
     assert service.task.batches == (layout != "only the library runs it")
-    assert service.description.engine.startswith("onnx") == (layout == "Stanford's")
+    assert str(service.description.engine).startswith("onnx") == (layout == "Stanford's")
     queries, documents = stock.encode_query([QUERY, TEXTS[2]]), stock.encode_document(TEXTS)
     assert service.ask([QUERY, TEXTS[2]], prompt_name="query")["embeddings"] == close_to(queries, 1e-4)
     assert service.ask(TEXTS)["embeddings"] == close_to(documents, 1e-4)

@@ -14,13 +14,12 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Call, invocation, listed, reply_from
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
 from sagemaker_hf_inference.server.protocols.tei import (
-    WRONG_MODEL,
     EmbeddingOptions,
     TeiError,
     embeds_densely,
     require_vectors,
-    write_vectors,
 )
+from sagemaker_hf_inference.server.protocols.tei_answers import WRONG_MODEL, write_vectors
 from sagemaker_hf_inference.server.routes import Route
 
 _Text = Annotated[str, msgspec.Meta(description="a text (token ids would be of another tokenizer)")]

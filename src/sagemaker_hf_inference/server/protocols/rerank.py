@@ -19,6 +19,7 @@ from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.calls import Body, Call, Reply, offload, read_body, reply_from, require_answer
 from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
 from sagemaker_hf_inference.server.protocols import openai, tei
+from sagemaker_hf_inference.server.protocols.tei_answers import write_ranks
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
 _V2_TOKENS_PER_DOC = 4096  # Cohere's default
@@ -167,7 +168,7 @@ async def _answer(model: ServedModel, request: Request, form: _Form, pin: Versio
 
 
 def _write(answers: list[Any], form: _Form, request_id: str, model: str, tokens: int) -> Reranking:
-    ranks = tei.write_ranks(form.count, form.top_n, None, answers)
+    ranks = write_ranks(form.count, form.top_n, None, answers)
     results = [RerankResult(rank.index, rank.score) for rank in ranks]
     documents = json.loads(form.documents_as_json or "[]")
     for result in results if documents else ():

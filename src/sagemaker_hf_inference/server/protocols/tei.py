@@ -1,16 +1,14 @@
 """Text Embeddings Inference: dense, sparse and token vectors, similarity, reranking, classification and tokens."""
 
 import json
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.limits import Limit, require_width
+from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import (
@@ -24,12 +22,22 @@ from sagemaker_hf_inference.server.calls import (
     without_nulls,
 )
 from sagemaker_hf_inference.server.protocols import tgi
+from sagemaker_hf_inference.server.protocols.tei_answers import (
+    WRONG_MODEL,
+    Label,
+    Rank,
+    SparseValue,
+    write_labels,
+    write_ranks,
+    write_similarities,
+    write_sparse,
+    write_token_vectors,
+    write_vectors,
+)
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
-WRONG_MODEL = 424
 EMBEDDING_TASKS = ("sentence-embeddings", "sentence-similarity", "sparse-embeddings")
 
-_Vector = Annotated[list[float], msgspec.Meta(min_length=1)]
 _Texts = Annotated[list[str], msgspec.Meta(min_length=1)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 _Translation = tuple[bytes, Callable[[list[Any]], Any]]  # the body for the model, and what writes the reply
@@ -110,7 +118,7 @@ class EmbedSparse(_Prompting, kw_only=True):
 
     def translate(self, settings: Settings, model: Description) -> _Translation:
         texts = listed(self.inputs, settings)
-        return invocation(texts, self.parameters()), partial(_write_sparse, len(texts))
+        return invocation(texts, self.parameters()), partial(write_sparse, len(texts))
 
 
 class EmbedAll(_Prompting, kw_only=True):
@@ -124,7 +132,7 @@ class EmbedAll(_Prompting, kw_only=True):
             parameters["output_value"] = "token_embeddings"
         if is_plain := model.task == "feature-extraction" and model.uses_defaults("predict"):
             parameters = self.truncating_parameters(settings)
-        return invocation(texts, parameters), partial(_write_token_vectors, len(texts), is_plain)
+        return invocation(texts, parameters), partial(write_token_vectors, len(texts), is_plain)
 
 
 class Comparison(Body):
@@ -137,7 +145,7 @@ class Similarity(_Prompting, kw_only=True):
 
     def translate(self, settings: Settings, model: Description) -> _Translation:
         body = invocation(msgspec.structs.asdict(self.inputs), self.parameters())
-        return body, partial(_write_similarities, len(self.inputs.sentences))
+        return body, partial(write_similarities, len(self.inputs.sentences))
 
 
 class RankingOptions(_Prompting, kw_only=True):
@@ -187,7 +195,7 @@ class Predict(_Truncation, kw_only=True):
         inputs = [row[0] if len(row) == 1 else {"text": row[0], "text_pair": row[1]} for row in rows]
         activation = without_nulls(function_to_apply="none" if self.raw_scores else model.facts.activation)
         parameters = self.scoring_parameters(settings, model) | {"top_k": None} | activation
-        return invocation(inputs, parameters), partial(_write_labels, len(rows), is_single)
+        return invocation(inputs, parameters), partial(write_labels, len(rows), is_single)
 
 
 class Tokenize(_TeiBody, kw_only=True):
@@ -201,39 +209,8 @@ class Tokenize(_TeiBody, kw_only=True):
         return json.dumps({"inputs": listed(self.inputs, settings), **fields}).encode(), isinstance(self.inputs, str)
 
 
-class SparseValue(msgspec.Struct):
-    index: int
-    value: float
-
-
-class _SparseVector(msgspec.Struct):
-    """One of the model's sparse answers."""
-
-    indices: list[int]
-    values: list[float]
-
-
 class _Named(msgspec.Struct):
     model: Any = None
-
-
-class Rank(msgspec.Struct, omit_defaults=True):
-    index: int
-    score: float
-    text: str | None = None
-
-
-class Label(msgspec.Struct):
-    label: str | int
-    score: float
-
-
-class _Scored(msgspec.Struct):
-    """One of the model's answers for reranking."""
-
-    score: float
-    index: int | None = None
-    label: Any = None
 
 
 class TextToken(msgspec.Struct):
@@ -361,74 +338,6 @@ def within_limit(reply: Response, settings: Settings) -> Response:
     return reply
 
 
-def write_vectors(count: int, dimensions: int | None, normalize: bool, answers: list[Any]) -> list[list[float]]:
-    """The dense vector for each text. They are cut and normalized here, so that a script's are too."""
-    vectors = _rows(_embeddings_in(answers), _Vector, count, "one dense vector for each text")
-    require_width(dimensions, len(vectors[0]))
-    vectors = [vector[:dimensions] for vector in vectors]
-    return list(map(_normalized, vectors)) if normalize else vectors
-
-
-def _write_sparse(count: int, answers: list[Any]) -> list[list[SparseValue]]:
-    rows = _rows(_embeddings_in(answers), _SparseVector | list[SparseValue], count, "a sparse vector for each text")
-    if any(isinstance(one, _SparseVector) and len(one.indices) != len(one.values) for one in rows):
-        raise _wrong_answer('as many "values" as "indices"')
-    return [one if isinstance(one, list) else list(map(SparseValue, one.indices, one.values)) for one in rows]
-
-
-def _write_token_vectors(count: int, is_plain: bool, answers: list[Any]) -> list[list[list[float]]]:
-    """feature-extraction, which `is_plain`, gives each text a batch of its own."""
-    kind = tuple[list[_Vector]] if is_plain else list[_Vector]
-    rows = _rows(_embeddings_in(answers), kind, count, "a vector for each token")
-    return [row[0] for row in rows] if is_plain else rows
-
-
-def _embeddings_in(answers: list[Any]) -> Any:
-    return answers[0].get("embeddings") if isinstance(answers[0], dict) else answers[0]
-
-
-def _normalized(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1
-    return [value / length for value in vector]
-
-
-def _write_similarities(count: int, answers: list[Any]) -> list[float]:
-    answer = answers[0].get("similarities") if isinstance(answers[0], dict) else answers[0]
-    return _rows(answer, float, count, "a similarity for each sentence")
-
-
-def write_ranks(count: int, top_n: int | None, texts_as_json: str | None, answers: list[Any]) -> list[Rank]:
-    rows = _rows(answers[0], _Scored | tuple[_Scored], count, "a score for each text")
-    scored = [row[0] if isinstance(row, tuple) else row for row in rows]
-    # A classifier answers in the texts' order. From any other model, the order says nothing.
-    indices = [place if one.index is None and one.label is not None else one.index for place, one in enumerate(scored)]
-    if set(indices) != set(range(count)):
-        raise _wrong_answer('each text\'s "index" beside its score')
-    texts = json.loads(texts_as_json) if texts_as_json else [None] * count
-    found = [Rank(index, one.score, texts[index]) for index, one in zip(indices, scored, strict=True)]
-    return sorted(found, key=lambda rank: (-rank.score, rank.index))[:top_n]
-
-
-def _write_labels(count: int, is_single: bool, answers: list[Any]) -> Any:
-    _rows(answers[0], Label | list[Label], count, "labels with scores for each input")  # a script's other fields stay
-    ordered = [sorted(row if isinstance(row, list) else [row], key=lambda one: -one["score"]) for row in answers[0]]
-    return ordered[0] if is_single else ordered
-
-
-def _rows(answer: Any, kind: Any, count: int, wanted: str) -> list[Any]:
-    """The model's answer as a `kind` for each input. A script may have answered anything."""
-    with suppress(msgspec.ValidationError):
-        if len(rows := msgspec.convert(answer, list[kind])) == count:
-            return rows
-    raise _wrong_answer(wanted)
-
-
 def wrong_model(call: Call, needs: str) -> InferenceError:
     task = call.description.task or "its script's own"
     return InferenceError(f"This route needs {needs}. The task of {call.model.name} is {task}.", WRONG_MODEL)
-
-
-def _wrong_answer(wanted: str) -> InferenceError:
-    return InferenceError(
-        f"This route needs {wanted}, and the model gives another answer. Use /invocations.", WRONG_MODEL
-    )
