@@ -1,5 +1,6 @@
 """A grammar runs on OpenVINO GenAI, and gives the tokens that it gives on `generate`."""
 
+import gc
 import json
 import random
 import re
@@ -13,6 +14,7 @@ from sagemaker_hf_inference.core.generation import Grammar, Thinking
 from sagemaker_hf_inference.generation.checking import run_all
 from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Resources, Sequence
 from sagemaker_hf_inference.generation.generators.openvino import OpenVinoGenerator
+from sagemaker_hf_inference.generation.generators.openvino_bias import LogitBias
 from sagemaker_hf_inference.generation.generators.openvino_masks import StepMasks
 from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.handler.scheduler import Scheduler
@@ -109,6 +111,15 @@ def test_any_thread_may_take_a_step_of_any_model(model, grammars, converted):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(text, [" red", " green"])) == [" red" * 9, " green" * 9]
+
+
+def test_steps_leave_nothing_behind(service):
+    def operations():
+        return sum(type(one) is LogitBias for one in gc.get_objects())
+
+    before = operations()
+    bodies(service.handle([asking(), asking(GRAMMARS[0])]))
+    assert operations() <= before
 
 
 def test_samples_keep_to_a_grammar_and_no_request_leaves_the_engine(service):

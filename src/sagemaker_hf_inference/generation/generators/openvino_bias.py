@@ -15,6 +15,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, parse
 
 import openvino
+from openvino import opset13 as ops
 
 from sagemaker_hf_inference.generation.generators.openvino_graph import GRAPH
 
@@ -34,8 +35,10 @@ class LogitBias(openvino.Op):
     def validate_and_infer_types(self) -> None:
         self.set_output_type(0, self.get_input_element_type(0), self.get_input_partial_shape(0))
 
-    def clone_with_new_inputs(self, inputs: Any) -> "LogitBias":
-        return LogitBias(inputs)
+    def clone_with_new_inputs(self, inputs: Any) -> Any:
+        """Each step makes a copy only to learn the output's shape, and an operation in Python is never freed."""
+        (logits,) = inputs
+        return ops.subtract(logits, logits) if logits.get_partial_shape().is_static else LogitBias(inputs)
 
     def get_type_info(self) -> Any:
         return self.class_type_info
