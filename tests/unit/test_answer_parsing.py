@@ -146,6 +146,12 @@ def test_what_is_no_call_stays_as_it_was(written):
     assert (answer.text, answer.tool_calls) == (written, [])
 
 
+@pytest.mark.parametrize("value", ["1)+(2", "1)(a=2", "1, a=2", f"{10**400}+1j"], ids=range(4))
+def test_a_value_in_xml_that_is_not_of_its_type_stays_a_text(value):
+    answer = with_tools(f"<function=sky><parameter=days>{value}</parameter></function>")
+    assert calls_in(answer) == [("sky", {"days": value})]
+
+
 def test_no_mix_of_marks_breaks_the_parser_or_loses_text():
     parts = [
         *("{", "}", "[", "]", '"', "\\", ":", ",", ";", " ", "\n", "(", ")", "sky", '"name"', '"sky"', "call:", ">")

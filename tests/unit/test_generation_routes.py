@@ -3,14 +3,15 @@
 import json
 
 import pytest
+import transformers
 
 from sagemaker_hf_inference.testing import Client
-from tests.support import models
+from tests.support import models, scripted
 
 pytestmark = pytest.mark.both_transformers
 
 CHAT = [{"role": "user", "content": "Hello"}]
-AMPERSAND = 5  # in GPT-2's vocabulary
+AMPERSAND, END = 5, 50256  # in GPT-2's vocabulary
 ONLY_AMPERSANDS = {"sequence_bias": [[[AMPERSAND], 100.0]], "max_new_tokens": 3}
 OWN_VALUES = f"""
 import json, numpy, torch
@@ -95,3 +96,54 @@ def test_a_chat_has_no_empty_chunks_while_a_hook_holds_text_back(llama):
     with Client(llama, models.EXAMPLES / "redaction" / "code", engine="torch") as client:
         chunks = chatted(client, logit_bias={AMPERSAND: 100}, max_tokens=3, stream=True).events()
     assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == ["&&&"]
+
+
+def test_a_temperature_of_0_never_samples(client):
+    options = {"temperature": 0, "max_tokens": 8}
+    sampled, greedy = (chatted(client, **options, do_sample=one).json()["choices"] for one in (True, False))
+    assert sampled == greedy
+
+
+def test_a_top_k_of_minus_one_switches_the_models_own_off(tmp_path):
+    folder = models.tiny_writer("LlamaForCausalLM", tmp_path, hidden_size=8)
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    with Client(folder, engine="torch") as client:
+        answers = [chatted(client, n=2, seed=0, **fields).json()["choices"] for fields in ({}, {"top_k": -1})]
+    assert [first["message"] == second["message"] for first, second in answers] == [True, False]
+
+
+@pytest.mark.parametrize("more", [{}, {"clean_up_tokenization_spaces": True}, {"num_return_sequences": 2}])
+def test_a_stop_token_is_left_out_whoever_decodes(client, more):
+    parameters = ONLY_AMPERSANDS | {"stop_token_ids": [AMPERSAND], "details": False, "do_sample": True} | more
+    assert {one["generated_text"] for one in client.invoke({"inputs": "Hi", "parameters": parameters}).json()} == {"Hi"}
+
+
+def test_a_stream_keeps_special_tokens_if_asked(client):
+    parameters = {"sequence_bias": [[[END], 100.0]], "skip_special_tokens": False}
+    (event,) = client.invoke({"inputs": "Hi", "parameters": parameters, "stream": True}).events()
+    assert event["generated_text"] == "<|endoftext|>"
+
+
+def test_a_grammar_goes_with_stop_tokens_that_are_special(client):
+    options = {"guided_choice": ["a&b"], "max_tokens": 9}
+    assert chatted(client, **options, stop_token_ids=[END]).json()["choices"][0]["message"]["content"] == "a&b"
+    assert chatted(client, **options, stop_token_ids=[AMPERSAND]).status_code == 400
+
+
+def test_bad_words_add_to_those_of_a_script(llama, tmp_path):
+    script = "from transformers import pipeline\n"
+    script += "def load_fn(folder): return pipeline('text-generation', folder, bad_words_ids=[[5]])"
+    with Client(models.with_script(tmp_path, script, llama), engine="torch") as client:
+        answer = chatted(client, logit_bias={AMPERSAND: 100}, bad_words=["cat"], temperature=0).json()
+    assert "&" not in answer["choices"][0]["message"]["content"]
+
+
+@pytest.mark.skipif(not hasattr(transformers.PreTrainedTokenizerBase, "get_response_parser"), reason="transformers 4")
+def test_a_response_template_leaves_no_part_of_the_end_token_in_the_text(tmp_path):
+    call = {"open": "@", "close": "<|end|>", "content": "json", "repeats": True}
+    template = {"start_anchor": "assistant:", "fields": {"tool_calls": call, "content": {"close": "<|end|>"}}}
+    with scripted.speaker(tmp_path, response_template=template) as model:
+        create = model.says("Hi<|end|>", '@{"name": "f", "arguments": {}}<|end|>').chat.completions.create
+        assert create(model="any", messages=CHAT, stop="end").choices[0].message.content == "Hi"
+        called = create(model="any", messages=CHAT, tools=[{"type": "function", "function": {"name": "f"}}])
+        assert [call.function.name for call in called.choices[0].message.tool_calls] == ["f"]

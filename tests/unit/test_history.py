@@ -81,3 +81,16 @@ def test_nothing_is_refused_or_lost(tmp_path, template):
             assert [word for word in words if word.strip() not in model.prompt] == [], history
             results = re.findall(r"Zof\w", model.prompt)
             assert results == sorted(results)
+
+
+def test_only_the_message_that_the_caller_names_goes_on(tmp_path):
+    with scripted.speaker(tmp_path, template=ALTERNATING + "{{ 'assistant:' if add_generation_prompt }}") as model:
+        create = model.says("Hi<|end|>").chat.completions.create
+        create(model="any", messages=[USER, calls("a"), ANSWER, result("a")])
+        assert model.prompt.endswith("Z3<|end|>assistant:")
+        create(model="any", messages=[USER, AGAIN, said("assistant", "")], extra_body={"continue_final_message": True})
+        assert model.prompt.startswith("user:Z1\n\nZ2<|end|>assistant:")
+
+        in_parts = calls("a", content=[{"type": "text", "text": "Zw"}])
+        model.client.invoke({"inputs": [USER, in_parts, AGAIN]})
+        assert "assistant:Zw<tool_call>" in model.prompt

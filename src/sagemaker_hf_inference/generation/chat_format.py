@@ -132,7 +132,15 @@ class ChatFormat:
         """Those that are left out of a text."""
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         named = dict(zip(self.tokenizer.all_special_ids, self.tokenizer.all_special_tokens, strict=False))
-        return named | {number: token.content for number, token in added.items() if token.special}
+        named |= {number: token.content for number, token in added.items() if token.special}
+        # A script may pad with a word, which is written all the same.
+        return {id_: name for id_, name in named.items() if not self.tokenizer.decode([id_], skip_special_tokens=True)}
+
+    @cached_property
+    def byte_tokens(self) -> dict[int, int]:
+        """The byte of each token such as <0x0A>, with which SentencePiece spells what it has no piece for."""
+        ids = self.tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        return {id_: byte for byte, id_ in enumerate(ids) if id_ not in (None, self.tokenizer.unk_token_id)}
 
     def hidden_ids(self, *, with_calls: bool) -> frozenset[int]:
         """The special tokens less those that mark the parts of an answer, which its parser must see."""

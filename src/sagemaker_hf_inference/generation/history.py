@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
-from sagemaker_hf_inference.core.generation import Message
+from sagemaker_hf_inference.core.generation import GenerationRequest, Message, as_list
 from sagemaker_hf_inference.generation.chat_format import ChatFormat
 
 Tools = list[dict[str, Any]] | None
@@ -19,12 +20,13 @@ _ID_LENGTH = 9  # Mistral's templates take no other
 
 
 def forms_of(
-    messages: list[Message], tools: Tools, tool_prompt: str | None, chat: ChatFormat, *, may_reorder: bool
+    messages: list[Message], request: GenerationRequest, chat: ChatFormat
 ) -> Iterator[tuple[list[Message], Tools]]:
     """The chat with nothing that the template would silently drop, then in ever plainer forms for one that refuses it.
 
-    Without `may_reorder` there is only the first form, and the turns stay as they are, as in a pipeline.
+    Unless it is a chat of OpenAI's there is only the first form, and the turns stay as they are, as in a pipeline.
     """
+    tools, tool_prompt, may_reorder = request.tools, request.tool_prompt, request.is_turn
     if may_reorder:
         messages = _with_systems_placed(_with_results_placed(messages, chat), chat)
     if tools and not chat.lists_tools:
@@ -37,8 +39,9 @@ def forms_of(
     yield messages, tools
     if may_reorder:
         complete = tools and list(map(_completed, tools))
-        yield _alternating(list(map(_with_short_ids, messages))), complete
-        yield (plain := _alternating(_with_calls_as_text(messages))), complete
+        goes_on = request.begun_answer is not None
+        yield _alternating(list(map(_with_short_ids, messages)), goes_on=goes_on), complete
+        yield (plain := _alternating(_with_calls_as_text(messages), goes_on=goes_on)), complete
         if tools:  # whose schemas it may fail on
             yield _with_tools_described(plain, tools, None), None
 
@@ -83,9 +86,10 @@ def _with_systems_placed(messages: list[Message], chat: ChatFormat) -> list[Mess
     return _merged([*messages[:kept], *map(_not_system, messages[kept:])])
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    """At most one system message, then the user and the assistant by turns."""
+def _alternating(messages: list[Message], *, goes_on: bool) -> list[Message]:
+    """At most one system message, then the user and the assistant by turns. A last one that goes on may be empty."""
     said = [one for one in messages if one["role"] != "assistant" or one["content"] or one.get("tool_calls")]
+    said += messages[-1:] if goes_on and not (said and said[-1] is messages[-1]) else []
     first, *others = _merged(said or messages)
     system, turns = ([first], others) if first["role"] == "system" else ([], [first, *others])
     turns = _merged([one if one["role"] in ("assistant", "tool") else one | {"role": "user"} for one in turns])
@@ -129,21 +133,28 @@ def _with_tools_described(messages: list[Message], tools: list[dict[str, Any]], 
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     """Calls and results in Hermes's form. The results of one turn are one message of the user's."""
     written: list[Message] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = f"<tool_response>{message['content']}</tool_response>"
-            if before and before["role"] == "tool":
-                written[-1]["content"] += f"\n{result}"
-            else:
-                written.append({"role": "user", "content": result})
-        elif isinstance(calls := message.get("tool_calls"), list):
-            functions = (call.get("function", call) if isinstance(call, dict) else call for call in calls)
-            text = "".join(f"<tool_call>{json.dumps(one, ensure_ascii=False)}</tool_call>" for one in functions)
-            rest = {name: value for name, value in message.items() if name != "tool_calls"}
-            written.append(rest | {"content": f"{message['content'] or ''}{text}"})
+    for is_result, run in groupby(messages, lambda one: one["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>{_text_of(one)}</tool_response>" for one in run)
+            written.append({"role": "user", "content": "\n".join(results)})
         else:
-            written.append(message)
+            written += map(_with_own_calls_as_text, run)
     return written
+
+
+def _with_own_calls_as_text(message: Message) -> Message:
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    functions = (call.get("function", call) if isinstance(call, dict) else call for call in calls)
+    text = "".join(f"<tool_call>{json.dumps(one, ensure_ascii=False)}</tool_call>" for one in functions)
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": _text_of(message) + text}
+
+
+def _text_of(message: Message) -> str:
+    """On /invocations a content may still be a list of parts."""
+    parts = as_list(message["content"])
+    return "".join(str(one.get("text", one) if isinstance(one, dict) else one) for one in parts)
 
 
 def _with_short_ids(message: Message) -> Message:

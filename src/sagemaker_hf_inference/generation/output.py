@@ -1,6 +1,6 @@
 """From token ids to deltas: the one way that text takes, for streams and whole answers alike."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -18,11 +18,8 @@ from sagemaker_hf_inference.core.generation import (
     write_delta,
 )
 from sagemaker_hf_inference.generation.chat_format import ChatFormat
-from sagemaker_hf_inference.generation.parsing import TextParser, find_stop, uses_response_template
-
-_CONTEXT_TOKENS = 4  # tokenizers drop a leading space unless they see what came before
-_MAX_CHARACTER_BYTES = 4
-_BROKEN_CHARACTER = "\ufffd"
+from sagemaker_hf_inference.generation.detokenizer import Detokenizer, StopCriterion
+from sagemaker_hf_inference.generation.parsing import TextParser, uses_response_template
 
 
 class OutputProcessor:
@@ -32,27 +29,23 @@ class OutputProcessor:
         self._request, self._tokenizer, self._eos_ids, self._chat = request, pipeline.tokenizer, eos_ids, chat
         self._continues = not pipeline.model.config.is_encoder_decoder  # from the prompt's last token
         self._special = chat.special_tokens
-        self._detokenizer = Detokenizer(self._tokenizer, [])
+        self._context: list[int] = []  # the tokens that the answer follows
+        self._detokenizer = Detokenizer(request, chat, [])
         self._parser = TextParser(request, chat)
         self._opening = ""  # for a hook, and the parser after it, which do not see the prompt
         self._unread: list[Token] = []
-        self._prompt_tokens = self._new_tokens = 0
+        self._ids: list[int] = []  # that have been read
+        self._prompt_tokens = 0
 
     def start(self, prompt: list[int]) -> None:
         request, chat, self._prompt_tokens = self._request, self._chat, len(prompt)
-        context, text = prompt if self._continues else [], request.prompt
-        # WordPiece drops a space that ends the prompt, and would write it again before the next word.
-        is_after_space = bool(context) and isinstance(text, str) and text[-1:].isspace()
-        if is_after_space and not self._tokenizer.decode(context[-_CONTEXT_TOKENS:])[-1:].isspace():
-            context = []
+        self._context = prompt if self._continues else []
+        self._detokenizer = Detokenizer(request, chat, self._context)
         if request.is_turn:
             thinking = chat.thinking_after(prompt, request.begun_answer)
             whole_prompt = self._tokenizer.decode(prompt) if uses_response_template(request, chat) else ""
             self._parser = TextParser(request, chat, thinking, whole_prompt)
             self._opening = thinking.start if thinking and thinking.is_open and not request.wants_deltas else ""
-            if request.begun_answer is None and not request.sampling.grammar:
-                context = []  # a new turn is a text of its own, without the space that SentencePiece puts first
-        self._detokenizer = Detokenizer(self._tokenizer, context, hidden_ids(request, chat))
 
     def add(self, token: Token) -> None:
         self._unread.append(token)
@@ -84,39 +77,33 @@ class OutputProcessor:
         for some in [[token] for token in tokens] if is_counted else filter(None, [tokens]):
             last, is_last = some[-1], has_ended and some[-1] is tokens[-1]
             for one in last.top:
-                one.text, one.special = self._detokenizer.peek([one.id]), one.id in self._special
+                one.text, one.special = self._detokenizer.peek(one.id), one.id in self._special
             is_unwritten = is_last and self._is_unwritten(last.id)
             ids = [token.id for token in (some[:-1] if is_unwritten else some)]
             last.text, self._opening = self._opening + self._detokenizer.add(ids, is_last=is_last), ""
             last.special = is_unwritten or last.id in self._special
-            self._new_tokens += len(some)
-            finish = Finish(self._reason(last), self._prompt_tokens, self._new_tokens) if is_last else None
+            self._ids += [token.id for token in some]
+            finish = Finish(self._reason(), self._prompt_tokens, len(self._ids)) if is_last else None
             delta = self._parser.parse(Delta(last.text, some if is_listed else [], finish=finish), len(some))
             if not delta.is_empty():
                 yield delta
 
     def _is_unwritten(self, last: int) -> bool:
-        """Whether the last token only ends the text, though it is no special token."""
+        """Whether the last token only ends the text, though the detokenizer might write it."""
         request = self._request
-        if last not in self._eos_ids or last in self._special:
+        if last not in self._eos_ids:
             return False
+        if last in self._special:
+            return request.is_turn
         if last in (request.stop_token_ids or ()):
             return not (request.wants_deltas and request.include_stop)
         return not request.include_stop or (request.is_chat and last in self._chat.turn_end_ids)
 
-    def _reason(self, last: Token) -> FinishReason:
-        if last.id in self._eos_ids:
+    def _reason(self) -> FinishReason:
+        if self._ids[-1] in self._eos_ids:
             return "eos_token"
-        is_stop = find_stop(self._tokenizer.decode([last.id]), self._request.stop) is not None  # a special token too
+        is_stop = StopCriterion(self._request, self._chat, self._context).is_met(self._ids)
         return "stop_sequence" if is_stop else "length"
-
-
-def hidden_ids(request: GenerationRequest, chat: ChatFormat) -> Collection[int] | None:
-    """The tokens to leave out of the text, unless those are all the special ones."""
-    if uses_response_template(request, chat):
-        return ()
-    hidden = chat.hidden_ids(with_calls=bool(request.tools)) if request.is_turn else chat.special_tokens
-    return hidden if len(hidden) < len(chat.special_tokens) else None
 
 
 class TokenStream(Iterator[dict[str, Any]]):
@@ -176,58 +163,3 @@ def details_of(answer: Delta, seed: int | None) -> dict[str, Any]:
 
 def _about(token: Token) -> dict[str, Any]:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
-
-
-class Detokenizer:
-    """The text that tokens add. A character may take several tokens, and is held back until it is whole.
-
-    tokenizers' DecodeStream would leave out the tokenizers that are written in Python, such as Marian's.
-    """
-
-    def __init__(self, tokenizer: Any, prompt: list[int], hidden: Collection[int] | None = None) -> None:
-        self._tokenizer, self._hidden = tokenizer, hidden
-        self._pending: list[int] = []
-        # A context that began inside a character would break the bytes that follow it too.
-        contexts = [prompt[-_CONTEXT_TOKENS - more :] for more in range(_MAX_CHARACTER_BYTES)]
-        self._context = next((one for one in contexts if not self._decode(one).startswith(_BROKEN_CHARACTER)), [])
-
-    def add(self, ids: list[int], *, is_last: bool) -> str:
-        text = self.peek(ids)
-        self._pending += ids
-        if (not text or text.endswith(_BROKEN_CHARACTER)) and not is_last:
-            return ""
-        self._context, self._pending = self._pending, []
-        return text
-
-    def peek(self, ids: list[int]) -> str:
-        return self._decode(self._context + self._pending + ids)[len(self._decode(self._context)) :]
-
-    def _decode(self, ids: list[int]) -> str:
-        shown = [one for one in ids if one not in self._hidden] if self._hidden else ids
-        return self._tokenizer.decode(
-            shown, skip_special_tokens=self._hidden is None, clean_up_tokenization_spaces=False
-        )
-
-
-class StopCriterion:
-    """Has `generate` end each sequence whose new text holds a stop text, or whose last token is one.
-
-    transformers' own criterion also matches in the prompt, and first builds a table over the whole vocabulary.
-    """
-
-    def __init__(self, stops: list[str], chat: ChatFormat, start: int, hidden: Collection[int] | None = None) -> None:
-        """`start` is the place of the first token that counts."""
-        self._stops, self._tokenizer, self._start, self._hidden = stops, chat.tokenizer, start, hidden
-        self._reach = max(len(stop.encode()) for stop in stops) + _MAX_CHARACTER_BYTES  # a token has a byte at least
-        self._special = chat.special_tokens
-
-    def __call__(self, input_ids: Any, scores: Any, **keywords: Any) -> Any:
-        if (count := min(input_ids.shape[1] - self._start, self._reach)) <= 0:
-            return input_ids.new_zeros(len(input_ids)).bool()
-        rows = input_ids[:, -count - _CONTEXT_TOKENS - _MAX_CHARACTER_BYTES :].tolist()
-        return input_ids.new_tensor([self._has_stop(row[:-count], row[-count:]) for row in rows]).bool()
-
-    def _has_stop(self, before: list[int], new: list[int]) -> bool:
-        text = Detokenizer(self._tokenizer, before, self._hidden).peek(new)
-        text += self._tokenizer.decode(new[-1:]) if new[-1] in self._special else ""
-        return find_stop(text, self._stops) is not None

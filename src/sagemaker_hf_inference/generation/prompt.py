@@ -11,12 +11,11 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import GenerateOptions, GenerationRequest, Message, as_list, set_fields
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.generation.chat_format import ChatFormat
+from sagemaker_hf_inference.generation.detokenizer import StopCriterion
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.generation.grammar import Grammars
 from sagemaker_hf_inference.generation.history import forms_of
-from sagemaker_hf_inference.generation.limits import check_token_ids, shape_of
-from sagemaker_hf_inference.generation.output import StopCriterion, hidden_ids
-from sagemaker_hf_inference.generation.parsing import turn_end_texts
+from sagemaker_hf_inference.generation.limits import check_token_ids
 from sagemaker_hf_inference.generation.processors import Penalties
 
 # TGI's, whose one allowed value changes nothing, and the pipeline's own for lists.
@@ -39,8 +38,9 @@ class Prompt:
         try:
             self._forward(self._capture)
         except _Captured:
-            is_continued = not pipeline.model.config.is_encoder_decoder
-            self._start = shape_of(self.kwargs.get("input_ids"))[1] if is_continued else 1  # of the new tokens
+            is_continued, ids = not pipeline.model.config.is_encoder_decoder, self.kwargs.get("input_ids")
+            self._context = ids[0].tolist() if is_continued and ids is not None else []
+            self._start = len(self._context) if is_continued else 1  # of the new tokens
             self.eos_ids = self._set_end_tokens()
             self._add_processors(grammars)
 
@@ -53,11 +53,12 @@ class Prompt:
         from jinja2 import TemplateError
 
         refusals = []
-        for messages, tools in forms_of(
-            text, request.tools, request.tool_prompt, self._chat, may_reorder=request.is_turn
-        ):
+        for messages, tools in forms_of(text, request, self._chat):
+            # A pipeline would go on with an answer that is last only since a result has moved up to its call.
+            is_closed = messages[-1]["role"] == "assistant" and request.begun_answer is None
+            closed = {"continue_final_message": False} if is_closed else {}
             try:
-                return self._preprocess(messages, _with_tools(options, tools))
+                return self._preprocess(messages, _with_tools(options, tools) | closed)
             except (TemplateError, TypeError) as error:  # the second, as when it adds a text to an object
                 refusals.append(error)
         raise refusals[0]
@@ -83,6 +84,7 @@ class Prompt:
         pipeline, given = self._pipeline, self._inputs.get("prompt_text")
         form = getattr(self._decoding.get("return_type"), "name", "FULL_TEXT")
         if form == "TENSORS" or not hasattr(output, "shape") or len(output) != 1 or self._decodes_otherwise(output):
+            output = output if form == "TENSORS" else self._without_end_words(output)
             return pipeline.postprocess(self._forward(lambda **kwargs: output), **self._decoding)
         if given is None or form == "NEW_TEXT":
             return [{f"{getattr(pipeline, 'return_name', 'generated')}_text": text()}]
@@ -98,6 +100,20 @@ class Prompt:
         """The one row of an output, split where the new tokens begin."""
         row = output[0].tolist()
         return row[: self._start], row[self._start :]
+
+    def _without_end_words(self, output: Any) -> Any:
+        """A special token in place of each ordinary one that only ends a text, as the pipeline would write those."""
+        request, special, options = self._request, self._chat.special_tokens, self._decoding
+        ends = {*(request.stop_token_ids or ()), *(self._chat.turn_end_ids if request.is_chat else ())}
+        keeps_tokens = options.get("return_tensors") or options.get("skip_special_tokens") is False
+        is_parsed = request.is_chat and self._chat.response_template
+        if keeps_tokens or is_parsed or not (special and hasattr(output, "shape")):
+            return output
+        for end in ends.intersection(self.eos_ids) - special.keys():
+            output = output.clone()
+            new = output[:, self._start :]
+            new[new == end] = min(special)
+        return output
 
     def _decodes_otherwise(self, output: Any) -> bool:
         """Whether the answer is wanted in a form that no stream has: cleaned up, parsed, or as its tokens."""
@@ -133,14 +149,12 @@ class Prompt:
         if sampling.presence_penalty or sampling.frequency_penalty:
             added.append(Penalties(sampling.presence_penalty or 0, sampling.frequency_penalty or 0))
         if sampling.grammar:
-            thinking = None
-            if request.is_turn:
-                thinking = chat.thinking_after(kwargs["input_ids"][0].tolist(), request.begun_answer)
+            thinking = chat.thinking_after(self._context, request.begun_answer) if request.is_turn else None
             added.append(grammars().constraint(sampling.grammar, thinking, eos_ids=self.eos_ids))
         if added:
             kwargs["logits_processor"] = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), *added])
-        if stops := [*request.stop, *turn_end_texts(request, chat)]:
-            criterion = StopCriterion(stops, chat, self._start + request.stop_after, hidden_ids(request, chat))
+        criterion = StopCriterion(request, chat, self._context, self._start)
+        if criterion.stops:
             kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), criterion])
 
 
@@ -208,8 +222,10 @@ def _pipeline_options(request: GenerationRequest, pipeline: Any, chat: ChatForma
     options = protocol_defaults(request, pipeline) | options
     sampling = request.sampling.as_dict()
     options |= {name: sampling[name] for name in GenerateOptions.__struct_fields__ if name in sampling}
+    if is_transformers_before(5) and any(0 in ids for ids, _ in sampling.get("sequence_bias", ())):
+        options["sequence_bias"] = {tuple(ids): bias for ids, bias in sampling["sequence_bias"]}  # no list may have 0
     if request.bad_words:
-        earlier = options.get("bad_words_ids") or pipeline.model.generation_config.bad_words_ids or []
+        earlier = options.get("bad_words_ids") or _own_options(pipeline).get("bad_words_ids") or []
         options["bad_words_ids"] = earlier + _ids_of(request.bad_words, pipeline.tokenizer)
     check_token_ids(request.own_options(), pipeline.model.config, ["stop_token_ids"])
     if isinstance(request.prompt, str) and (request.chat_template_kwargs or request.tool_prompt):
@@ -218,9 +234,11 @@ def _pipeline_options(request: GenerationRequest, pipeline: Any, chat: ChatForma
         options["tokenizer_encode_kwargs"] = (options.get("tokenizer_encode_kwargs") or {}) | variables
     if request.tool_prompt and not request.tools:
         raise InferenceError('"tool_prompt" introduces the "tools". Send some, or leave it out.')
-    if request.sampling.grammar and (request.ignore_eos or request.stop_token_ids):
+    stops_at_words = set(request.stop_token_ids or ()) - chat.special_tokens.keys()
+    if request.sampling.grammar and (request.ignore_eos or stops_at_words):
         raise InferenceError(
-            'A schema or a grammar says where its text ends. Leave out "ignore_eos" and "stop_token_ids".'
+            'A schema or a grammar says where its text ends. Leave out "ignore_eos", '
+            'and all "stop_token_ids" but those of special tokens.'
         )
     if request.sampling.temperature == 0:
         options |= {"do_sample": False, "temperature": 1.0}

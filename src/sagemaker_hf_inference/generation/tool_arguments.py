@@ -50,8 +50,10 @@ def from_python(arguments: str) -> dict[str, Any]:
 
     try:
         call: Any = ast.parse(f"f{arguments}", mode="eval").body
-        values = {one.arg: ast.literal_eval(JsonNames().visit(one.value)) for one in call.keywords}
-    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):  # as "(a=1)+(2)" is not
+            raise MismatchError
+        values: Any = {one.arg: ast.literal_eval(JsonNames().visit(one.value)) for one in call.keywords}
+    except (SyntaxError, ValueError, TypeError, KeyError, OverflowError, RecursionError, MemoryError):
         raise MismatchError from None
     if call.args or None in values:
         raise MismatchError
@@ -64,12 +66,19 @@ def from_xml(text: str, schema: dict[str, Any], key: str) -> Any:
     types = set(_types(properties.get(key) if isinstance(properties, dict) else None, schema, set()))
     if "string" in types or not types:
         return None if "null" in types and text in ("null", "None") else text
-    for read in (from_json, lambda text: from_python(f"(value={text})")["value"]):
+    for read in (from_json, _python_value):
         try:
             return read(text)
         except MismatchError:
             continue
     return text
+
+
+def _python_value(text: str) -> Any:
+    value, *others = from_python(f"(value={text})").values()
+    if others:
+        raise MismatchError
+    return value
 
 
 def _types(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[str]:

@@ -55,7 +55,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _DEFAULTS = GenerateOptions(do_sample=True, temperature=1, top_k=0)  # a pipeline's are 0.7 and 50
 _ROLES = {"developer": "system", "function": "tool"}
-_OFF_AT_MINUS_ONE = ("top_k", "min_p", "repetition_penalty", "truncate", "max_length")  # as vLLM's clients write it
+# What -1 stands for, as vLLM's clients write it. A "top_k" of -1 holds against the model's own.
+_AT_MINUS_ONE = {"top_k": 0, "min_p": None, "repetition_penalty": None, "truncate": None, "max_length": None}
 _FORMATS = '{"type": "json_object"}, or {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}'
 _Biases = Annotated[
     dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")], Annotated[float, Meta(ge=-100, le=100)]],
@@ -208,15 +209,15 @@ class _Options(Body, kw_only=True):
         """Drop the fields that change no answer."""
         if names := [name for name, usual in _UNSUPPORTED.items() if fields.get(name) not in (None, *usual)]:
             raise InferenceError(f'"{names[0]}" is not supported. Leave it out.')
-        off = [name for name in _OFF_AT_MINUS_ONE if fields.get(name) == -1]
-        dropped = {*_UNSUPPORTED, *WITHOUT_EFFECT, *off}
-        return {name: value for name, value in fields.items() if name not in dropped}
+        off = {name: value for name, value in _AT_MINUS_ONE.items() if fields.get(name) == -1}
+        dropped = {*_UNSUPPORTED, *WITHOUT_EFFECT}
+        return {name: value for name, value in (fields | off).items() if name not in dropped}
 
     def request(self, logprobs: int | None, default_length: int | None = None) -> GenerationRequest:
         """All of the request but its prompt."""
         given = {name: value for name, value in set_fields(self).items() if name in SamplingParams.__struct_fields__}
         if self.temperature == 0 or self.top_p == 0:
-            given = {"do_sample": False} | given | {"temperature": None, "top_p": None}
+            given |= {"do_sample": False, "temperature": None, "top_p": None}
         elif (self.temperature or 1) < _MIN_TEMPERATURE:
             raise InferenceError(f'"temperature" must be 0, or at least {_MIN_TEMPERATURE}.')
         elif self.temperature or self.top_p:
