@@ -1,4 +1,4 @@
-# sagemaker-hf serve --models examples/langchain/models.yaml
+# sagemaker-hf serve --models examples/rag/models.yaml
 embed:
   source: sentence-transformers/all-MiniLM-L6-v2
 rerank:
