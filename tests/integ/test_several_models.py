@@ -1,8 +1,7 @@
 """Several models on one port, through LangChain, boto3, OpenAI's client and Hugging Face's."""
 
 import json
-import subprocess
-import sys
+import runpy
 
 import boto3
 import cohere
@@ -22,7 +21,7 @@ from tests.support.services import close_to
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = models.EXAMPLES / "langchain"
+EXAMPLE = models.EXAMPLES / "rag"
 PAGE = "https://app.example"
 RANKING = {"query": "Who makes honey?", "texts": ["The ferry is late.", "Bees make honey."]}
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "return_full_text": False}
@@ -32,7 +31,7 @@ GREEDY = {"max_new_tokens": 4, "do_sample": False, "return_full_text": False}
 def server(server_kind, tmp_path_factory):
     """The example's models, but for a tiny one that chats. Two are in a file, and one is an argument."""
     folder = tmp_path_factory.mktemp("several")
-    models.tiny_writer("LlamaForCausalLM", folder / "writer")
+    models.tiny_writer("LlamaForCausalLM", folder / "writer", max_position_embeddings=1024)
     (folder / "models.yaml").write_text((EXAMPLE / "models.yaml").read_text().partition("chat:")[0])
     flags = ["--models", folder / "models.yaml", "--server", server_kind, "--engine", "torch", "--allow-origins", PAGE]
     with Server(f"chat={folder / 'writer'},batch_size=4", *flags) as server:
@@ -43,17 +42,17 @@ def invoke(server, name, inputs, **parameters):
     return server.client.post(f"/models/{name}/invoke", json={"inputs": inputs, "parameters": parameters}).json()
 
 
-def test_the_langchain_example(server):
+def test_the_example(server):
     assert [one.name for one in specs_for([], Settings(models=str(EXAMPLE / "models.yaml")))] == [
         "embed",
         "rerank",
         "chat",
     ]
     question, note = "When does the last ferry leave?", "The last ferry leaves the harbour at 22:15."
-    printed = subprocess.check_output([sys.executable, EXAMPLE / "answer.py", server.url, question], text=True)
-    chat = [{"role": "user", "content": f"{note}\n\nAnswer in one sentence: {question}"}]
-    answer = invoke(server, "chat", chat, **GREEDY | {"max_new_tokens": 40})[0]["generated_text"]
-    assert printed == f"Found: {note}\n{answer}\n"
+    example = runpy.run_path(str(EXAMPLE / "answer.py"))
+    found = example["retrieve"](server.url, example["index"](server.url, example["NOTES"]), question)
+    assert (found[0], len(found)) == (note, 2)
+    assert example["answer"](server.url, found, question).source in found
 
 
 def test_langchains_classes_for_hugging_face_and_sagemaker(server):

@@ -154,6 +154,26 @@ def test_a_strict_call_keeps_to_its_schema(model):
     assert [call.function.parsed_arguments for call in message.tool_calls] == [Tide(direction="ebb")]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "requests"),
+    [
+        ({"tides": [{"direction": "ebb"}], "metres": 2}, 1),
+        ({"metres": None, "tides": []}, 1),
+        ({"tides": [{"direction": "up"}], "metres": 2}, 2),
+        ({"tides": [], "metres": True}, 2),
+        ({"tides": [], "metres": 2, "more": 1}, 2),
+        ({"tides": []}, 2),
+    ],
+)
+def test_a_strict_call_is_written_again_only_if_it_breaks_its_schema(model, arguments, requests):
+    tool = openai.pydantic_function_tool(pydantic.create_model("log", tides=list[Tide], metres=float | None))
+    written = [
+        json.dumps({"name": "log", "arguments": one}) + "<|end|>" for one in (arguments, {"tides": [], "metres": 1})
+    ]
+    model.says(*written).chat.completions.parse(messages=HELLO, tools=[tool], **ASK)
+    assert len(scripted.voice.prompts) == requests
+
+
 def test_only_the_allowed_tools_are_called(model):
     tools = [*TOOLS, {"type": "function", "function": {"name": "wait"}}]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}

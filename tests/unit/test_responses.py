@@ -94,6 +94,12 @@ def test_a_schema_and_a_forced_tool(model):
     assert (call.name, call.arguments) == ("sky", '{"city": "Rome"}')
 
 
+def test_a_call_on_invocations(model):
+    model.says("Hi<|end|>")
+    assert Response.model_validate(model.client.invoke({"input": "Hello"}).json()).output_text == "Hi"
+    assert model.client.invoke({"input": "Hello", "stream": True}).events()[-1]["type"] == "response.completed"
+
+
 def test_a_failure_ends_the_stream_as_failed(model):
     body = ASK | {"input": "a " * 1005, "max_output_tokens": 100, "stream": True}
     model.says("b " * 50)

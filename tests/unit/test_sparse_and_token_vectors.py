@@ -72,7 +72,7 @@ def test_sparse_vectors_are_compared_and_never_pass_for_others(splade):
     expected = stock.similarity(stock.encode_query([QUERY]), stock.encode_document(TEXTS))[0]
     assert call_as_described(client, "/similarity", {"inputs": COMPARISON}) == close_to(expected)
     for path, field in [("/embed", "inputs"), ("/embed_all", "inputs"), ("/v1/embeddings", "input")]:
-        assert "Use /embed_sparse" in refusal(client, path, {field: "a"})
+        assert "Use /embed_sparse" in refusal(client, path, {field: "a"}, 400 if field == "input" else 424)
     assert "normalize" in refusal(client, "/invocations", {"inputs": "a", "normalize": True})
     left = {"inputs": QUERY + TEXTS[2], "parameters": {"truncate": True, "truncation_direction": "Left"}}
     assert call_as_described(client, "/embed_sparse", left) == call_as_described(
@@ -120,7 +120,7 @@ def test_a_dense_models_tokens(tmp_path, steps):
             call = {"inputs": TEXTS, "output_value": "token_embeddings"}
             assert client.invoke(call).json() == {"embeddings": expected}
             assert "one vector for each text" in refusal(client, "/invocations", call | {"dimensions": 8})
-            assert "Use /embed." in refusal(client, "/embed_sparse", {"inputs": "a"})
+            assert "Use /embed." in refusal(client, "/embed_sparse", {"inputs": "a"}, 424)
 
 
 def stanford(folder, kind="BertModel", **saved):
@@ -188,6 +188,6 @@ def test_late_interaction_has_its_route_and_is_never_pooled(tmp_path):
             assert np.allclose(np.linalg.norm(np.concatenate(answer), axis=-1), 1)
             assert call_as_described(client, "/invocations", {"inputs": TEXTS, **options}) == {"embeddings": answer}
         for path, field in [("/embed", "inputs"), ("/embed_sparse", "inputs"), ("/v1/embeddings", "input")]:
-            assert "Use /embed_all" in refusal(client, path, {field: "a"})
+            assert "Use /embed_all" in refusal(client, path, {field: "a"}, 400 if field == "input" else 424)
         assert "reads 40" in refusal(client, "/embed_all", {"inputs": "a " * 50, "truncate": False})
         assert "long_text" in refusal(client, "/invocations", {"inputs": "a", "long_text": "mean"})

@@ -69,12 +69,12 @@ def _read(body: str | None, file: Path | None) -> bytes:
 def _invoke_model(source: str, data: bytes, headers: dict[str, str], settings: Settings) -> None:
     import uvloop
 
-    from sagemaker_hf_inference.server.protocols import openai
+    from sagemaker_hf_inference.server.protocols import invocations
     from sagemaker_hf_inference.tools.local_model import local_model
 
     async def ask() -> None:
         async with local_model(source, settings) as model:
-            answer = await openai.invoke(model, Request("invoke", data, headers))
+            answer = await invocations.invoke(model, Request("invoke", data, headers))
             if not isinstance(answer, Response):
                 async for chunk in answer.chunks:
                     _write_out(chunk)

@@ -1,12 +1,20 @@
 """Which tools a chat may call, and the JSON schema that forces it to call them."""
 
+import json
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import GenerationRequest, Grammar, ToolCall, ToolChoice
+from sagemaker_hf_inference.core.generation import GenerationRequest, Grammar, ToolCall, ToolChoice, as_list
+
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
+_CHECKED = {"type", "enum", "const", "anyOf", "$ref", "properties", "required", "additionalProperties", "items"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$defs", "definitions", "$schema"}
+_MAX_CHECKS = 10_000
 
 
 @dataclass
@@ -56,9 +64,10 @@ class Tools:
         return not self.is_required and any(function.get("strict") for function in self.allowed.values())
 
     def to_repeat(self, calls: list[ToolCall]) -> "Tools | None":
-        """What forces the same calls again, if the model wrote them under no schema and one of them is strict."""
-        is_strict = any(self.allowed[call.name].get("strict") for call in calls)
-        return self._forcing(*(call.name for call in calls)) if is_strict and not self.is_required else None
+        """What forces the same calls again, if the model wrote a strict one that may break its schema."""
+        strict = [(call, function) for call in calls if (function := self.allowed[call.name]).get("strict")]
+        is_sound = all(_surely_fits(call.arguments, _arguments_of(function)) for call, function in strict)
+        return None if is_sound else self._forcing(*(call.name for call in calls))
 
     def _forcing(self, *names: str) -> "Tools":
         allowed = {name: self.allowed[name] for name in names}
@@ -100,6 +109,41 @@ def _arguments_of(function: dict[str, Any]) -> dict[str, Any]:
     """A function's schema. Unless that says otherwise, it takes no argument that it does not name."""
     schema = function.get("parameters") or {"properties": {}}
     return {"type": "object"} | ({"additionalProperties": False} if "properties" in schema else {}) | schema
+
+
+def _surely_fits(arguments: str, root: dict[str, Any]) -> bool:
+    """Whether arguments keep to a schema of the plainest keywords, and need not be written again.
+
+    This runs in the front, where a full validator would run a caller's patterns with no limit on their cost.
+    """
+    checks = iter(range(_MAX_CHECKS))
+
+    def fits(value: Any, schema: Any) -> bool:
+        next(checks)
+        if isinstance(schema, bool) or schema.keys() - _CHECKED - _ANNOTATIONS:
+            return schema is True
+        kinds = {kind := _TYPES.get(type(value), "null"), "number" if kind == "integer" else kind}
+        options = [schema["enum"]] if "enum" in schema else []
+        options += [[schema["const"]]] if "const" in schema else []
+        parts = [(one, schema.get("items", True)) for one in (value if kind == "array" else ())]
+        if kind == "object":
+            others, properties = schema.get("additionalProperties", True), schema.get("properties", {})
+            parts = [(one, properties.get(name, others)) for name, one in value.items()]
+        if "$ref" in schema:
+            start, *names = schema["$ref"].split("/")
+            parts.append((value, reduce(getitem, names, {"#": root}[start])))
+        return (
+            not kinds.isdisjoint(as_list(schema.get("type", kind)))
+            and all(json.dumps(value) in map(json.dumps, allowed) for allowed in options)
+            and (kind != "object" or value.keys() >= set(schema.get("required", ())))
+            and any(fits(value, one) for one in schema.get("anyOf", [True]))
+            and all(fits(*part) for part in parts)
+        )
+
+    try:
+        return fits(json.loads(arguments), root)
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, StopIteration):  # the grammar will judge
+        return False
 
 
 def _moved(schema: Any, place: str) -> Any:

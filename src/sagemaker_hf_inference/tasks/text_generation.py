@@ -1,6 +1,7 @@
 """The four tasks that generate text from text."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from sagemaker_hf_inference.tasks.generate_parameters import (
     GENERATE_TEXT,
 )
 from sagemaker_hf_inference.tasks.generation import Generation
-from sagemaker_hf_inference.tasks.kinds import NAME, PADDING, TOKENIZE, TRUNCATION, never_null, text, whole
+from sagemaker_hf_inference.tasks.kinds import NAME, PADDING, TOKENIZE, TRUNCATION, never_null, text, where, whole
 from sagemaker_hf_inference.tasks.parameters import each, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
 
@@ -27,7 +28,15 @@ logger = logging.getLogger(__name__)
 _PROMPTS = one_or_many(either(str, CHAT))
 
 
-class Translation(Generation):
+class TextToText(Generation):
+    def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:
+        call = super().read(data, budget, is_callers)
+        if self.is_stock:  # TGI's clients ask for only the new text, which is all that these models give
+            call.parameters.pop("return_full_text", None)
+        return call
+
+
+class Translation(TextToText):
     """T5 knows the languages by a prefix alone, and without one repeats its input."""
 
     def prepare(self, options: EngineOptions) -> None:
@@ -87,12 +96,13 @@ TEXT_GENERATION = TaskSpec(
 TEXT_TO_TEXT = TaskSpec(
     "text2text-generation",
     TaskSchema(TEXTS, generated("generated_text"), STORY),
-    Generation,
+    TextToText,
     parameters=struct(
         BEYOND_GENERATE,
         GENERATE_TEXT,
         **each("return_tensors return_text clean_up_tokenization_spaces", bool),
         max_length=never_null(whole()),
+        return_full_text=where(bool, lambda value: not value, "false, as this model does not continue its input"),
         stop_sequence=text(128, 1),
         truncation=TRUNCATION,
     ),

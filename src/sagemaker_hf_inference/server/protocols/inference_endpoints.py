@@ -19,7 +19,8 @@ from sagemaker_hf_inference.core.messages import Description, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.calls import Call, offload, reply_from, require_answer
-from sagemaker_hf_inference.server.protocols import rerank, tgi
+from sagemaker_hf_inference.server.protocols import tgi
+from sagemaker_hf_inference.server.protocols.invocations import invoke
 from sagemaker_hf_inference.server.protocols.tei import EMBEDDING_TASKS
 from sagemaker_hf_inference.server.routes import Route
 
@@ -69,7 +70,7 @@ async def infer(call: Call) -> Any:
         return await tgi.stream_tokens(call, request.body)
     if form.is_for_tgi:
         return await reply_from(await tgi.generate_whole(call, request.body), _write, form)
-    answer = await call.while_connected(rerank.invoke(call.model, request, call.deployment.version))
+    answer = await call.while_connected(invoke(call.model, request, call.deployment.version))
     if isinstance(answer, Response):
         require_answer(answer)
         is_json = answer.status == 200 and answer.headers["content-type"] == media_types.JSON

@@ -12,27 +12,23 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import (
     Delta,
     Finish,
 )
-from sagemaker_hf_inference.core.messages import Description, Request, error_response
+from sagemaker_hf_inference.core.messages import Description, Request
 from sagemaker_hf_inference.server.calls import (
     Call,
     Reply,
-    as_reply,
-    offload,
 )
 from sagemaker_hf_inference.server.choices import Asked, Indexed, chat_logprobs, new_call_id, reply
 from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
-from sagemaker_hf_inference.server.protocols.openai_requests import ChatBody as ChatBody
 from sagemaker_hf_inference.server.protocols.openai_requests import (
+    ChatBody,
     CompletionBody,
     read_chat,
     read_completion,
-    read_if_chat,
 )
 from sagemaker_hf_inference.server.protocols.tgi import generates
 from sagemaker_hf_inference.server.routes import ErrorBody, NoRouteError, Route
@@ -121,30 +117,17 @@ _route = partial(
 @_route("/v1/chat/completions", "Chat, as OpenAI does", ChatBody, Completion, suits=chats)
 async def chat(call: Call) -> Reply:
     asked = await call.read(read_chat)
-    return await call.while_connected(_answer(call.find_model(asked.model), call.json_request(), asked))
+    return await call.while_connected(answer(call.find_model(asked.model), call.json_request(), asked))
 
 
 @_route("/v1/completions", "Complete a text, as OpenAI does", CompletionBody, Completion, suits=generates)
 async def complete(call: Call) -> Reply:
     asked = await call.read(read_completion)
-    return await call.while_connected(_answer(call.find_model(asked.model), call.json_request(), asked))
+    return await call.while_connected(answer(call.find_model(asked.model), call.json_request(), asked))
 
 
-async def invoke(model: ServedModel, request: Request, pin: Version | None = None) -> Reply:
-    """The answer to a request for /invocations, which may be a chat call."""
-    body, description = request.body, model.description
-    if description and description.takes_chat_calls and b'"messages"' in body:
-        try:
-            is_json = content_type_of(request.headers.get("content-type"), body).kind == media_types.JSON
-            if is_json and (asked := await offload(len(body), read_if_chat, body, model.settings)):
-                as_json = dict.fromkeys(["content-type", "accept"], media_types.JSON)
-                return await _answer(model, replace(request, body=b"", headers=request.headers | as_json), asked)
-        except InferenceError as error:
-            return error_response(error)
-    return as_reply(await model.answer(request, pin))
-
-
-async def _answer(model: ServedModel, empty: Request, asked: Asked) -> Reply:
+async def answer(model: ServedModel, empty: Request, asked: Asked, pin: Version | None = None) -> Reply:
+    """A chat pins a version itself."""
     return await reply(model, empty, asked, _Writer(asked, model.name, empty.id))
 
 

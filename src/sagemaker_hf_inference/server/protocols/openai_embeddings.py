@@ -63,7 +63,7 @@ class Embeddings(msgspec.Struct, tag="list", tag_field="object"):
 async def embeddings(call: Call) -> Response:
     name, body, write = await call.read(EmbeddingsBody.translate)
     call.choose(name)
-    require_vectors(call.description, embeds_densely)
+    require_vectors(call.description, embeds_densely, 400)
     responses = await call.invoke_all([body])
     return await reply_from(responses, write, call.model.name, responses[0].usage.tokens)
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from sagemaker_hf_inference.codecs.json_format import read_object
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import (
     Alternatives,
@@ -29,6 +28,7 @@ from sagemaker_hf_inference.core.generation import (
     set_fields,
 )
 from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.chat_format import REASONING_KEYS
@@ -323,14 +323,8 @@ def read_completion(body: CompletionBody, settings: Settings) -> Asked:
     return _asked(body, listed(body.prompt, settings), body.request(logprobs, _COMPLETION_TOKENS), settings)
 
 
-def read_if_chat(body: bytes, settings: Settings) -> Asked | None:
-    """The chat call that a body for /invocations is, if it is one. Its "parameters" are a pipeline's."""
-    try:
-        fields = read_object(body, settings)
-    except InferenceError:  # which the worker will say, unless it is JSON Lines
-        return None
-    if "messages" not in fields or "inputs" in fields:
-        return None
+def read_invocation(fields: dict[str, Any], query: str, settings: Settings, model: Description) -> Asked:
+    """A chat call on /invocations, whose "parameters" are a pipeline's."""
     if not isinstance(parameters := fields.pop("parameters", None) or {}, dict):
         raise InferenceError('"parameters" must be an object such as {"max_new_tokens": 10}.')
     fields = {name: parameters.pop(name, None) for name in ("stop", "seed", "continue_final_message")} | fields

@@ -13,10 +13,12 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Count, Delta, Finish, set_fields
+from sagemaker_hf_inference.core.messages import Description, Request
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.server.calls import Body, Call, Reply, without_nulls
 from sagemaker_hf_inference.server.choices import Asked, Indexed, chat_logprobs, new_call_id, reply
+from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError, chats
 from sagemaker_hf_inference.server.protocols.openai_requests import WITHOUT_EFFECT, ChatBody, read_chat
 from sagemaker_hf_inference.server.routes import Route
@@ -168,7 +170,7 @@ def _chat_choice(choice: Any) -> Any:
     return choice
 
 
-def read_response(body: ResponsesBody, settings: Settings) -> tuple[Asked, bytes]:
+def _read(body: ResponsesBody, settings: Settings) -> tuple[Asked, bytes]:
     """The chat that a call is, and the JSON of the fields that its answer repeats."""
     wanted = body.text.format if body.text else None
     functions = [{name: value for name, value in set_fields(tool).items() if name != "type"} for tool in body.tools]
@@ -192,12 +194,20 @@ def read_response(body: ResponsesBody, settings: Settings) -> tuple[Asked, bytes
     suits=chats, answer_media_types=[media_types.JSON, media_types.EVENTS],
 )  # fmt: skip
 async def respond(call: Call) -> Reply:
-    asked, repeated = await call.read(read_response)
-    model, empty = call.find_model(asked.model), call.json_request()
-    return await call.while_connected(reply(model, empty, asked, Writer(repeated, model.name, empty.id)))
+    read = await call.read(_read)
+    return await call.while_connected(answer(call.find_model(read[0].model), call.json_request(), read))
 
 
-class Writer:
+def read_invocation(fields: dict[str, Any], query: str, settings: Settings, model: Description) -> tuple[Asked, bytes]:
+    return _read(convert(ResponsesBody.respell(fields), ResponsesBody), settings)
+
+
+async def answer(model: ServedModel, empty: Request, read: tuple[Asked, bytes], pin: Version | None = None) -> Reply:
+    asked, repeated = read
+    return await reply(model, empty, asked, _Writer(repeated, model.name, empty.id))
+
+
+class _Writer:
     """A whole answer is the response in the stream's last event."""
 
     def __init__(self, repeated: bytes, model: str, request_id: str) -> None:

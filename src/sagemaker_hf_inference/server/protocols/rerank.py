@@ -7,18 +7,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.decoding import content_type_of
-from sagemaker_hf_inference.codecs.json_format import read_object
 from sagemaker_hf_inference.codecs.query import read_query
 from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.messages import Description, Request, Response, error_response
+from sagemaker_hf_inference.core.messages import Description, Request, Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
-from sagemaker_hf_inference.server.calls import Body, Call, Reply, offload, read_body, reply_from, require_answer
+from sagemaker_hf_inference.server.calls import Body, Call, offload, read_body, reply_from, require_answer
 from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
-from sagemaker_hf_inference.server.protocols import openai, tei
+from sagemaker_hf_inference.server.protocols import tei
 from sagemaker_hf_inference.server.protocols.tei_answers import write_ranks
 from sagemaker_hf_inference.server.routes import ErrorBody, Route
 
@@ -97,6 +94,9 @@ class _Form:
     version: int | None
 
 
+_Asked = tuple[bytes, _Form]  # with the body for the model
+
+
 class RerankResult(Struct, omit_defaults=True):
     index: int
     relevance_score: float
@@ -121,8 +121,8 @@ async def rerank(call: Call) -> Response:
         raise InferenceError(tei.wrong_model(call, tei.A_RANKER).message)
     is_cohere = call.headers.get("x-fern-sdk-name", "").startswith("cohere")  # which all its clients send
     version = 2 if call.path.endswith("/v2/rerank") else 1 if is_cohere else None
-    translated, form = await offload(len(body), _read, body, call.settings, call.description, version)
-    return await call.while_connected(_answer(call.model, call.json_request(translated), form, call.deployment.version))
+    asked = await offload(len(body), _read, body, call.settings, call.description, version)
+    return await call.while_connected(answer(call.model, call.json_request(), asked, call.deployment.version))
 
 
 def takes_calls(model: Description) -> bool:
@@ -130,40 +130,23 @@ def takes_calls(model: Description) -> bool:
     return tei.ranks(model) and model.uses_defaults("preprocess", "predict")
 
 
-async def invoke(model: ServedModel, request: Request, pin: Version | None = None) -> Reply:
-    """The answer to a request for /invocations, which may be a call to rerank, or one of OpenAI's."""
-    body, description = request.body, model.description
-    is_candidate = description and takes_calls(description) and b'"documents"' in body
-    if is_candidate and content_type_of(request.headers.get("content-type"), body).kind == media_types.JSON:
-        try:
-            if asked := await offload(len(body), _read_if_ours, body, request.query, model.settings, description):
-                headers = request.headers | dict.fromkeys(["content-type", "accept"], media_types.JSON)
-                return await _answer(model, replace(request, body=asked[0], headers=headers, query=""), asked[1], pin)
-        except InferenceError as error:
-            return error_response(error)
-    return await openai.invoke(model, request, pin)
-
-
-def _read(body: bytes, settings: Settings, model: Description, version: int | None) -> tuple[bytes, _Form]:
+def _read(body: bytes, settings: Settings, model: Description, version: int | None) -> _Asked:
     return read_body(body, RerankBody, settings).translate(settings, model, version)
 
 
-def _read_if_ours(body: bytes, query: str, settings: Settings, model: Description) -> tuple[bytes, _Form] | None:
-    try:
-        fields = read_object(body, settings)
-    except InferenceError:  # which the worker will say, unless it is JSON Lines
-        return None
-    if "documents" not in fields or not fields.keys().isdisjoint(["inputs", "texts", "text"]):
+def read_invocation(fields: dict[str, Any], query: str, settings: Settings, model: Description) -> _Asked | None:
+    if "texts" in fields or "text" in fields:
         return None
     options = {name: value for name, value in read_query(query).items() if name in RerankBody.__struct_fields__}
     return convert(RerankBody.respell(options | fields), RerankBody).translate(settings, model, None)
 
 
-async def _answer(model: ServedModel, request: Request, form: _Form, pin: Version | None) -> Response:
-    answer = await model.answer(replace(request, wants_whole=True), pin)
-    assert isinstance(answer, Response)
-    require_answer(answer)
-    reply = await reply_from([answer], _write, form, request.id, model.name, answer.usage.tokens)
+async def answer(model: ServedModel, empty: Request, asked: _Asked, pin: Version | None) -> Response:
+    body, form = asked
+    ranks = await model.answer(replace(empty, body=body, query="", wants_whole=True), pin)
+    assert isinstance(ranks, Response)
+    require_answer(ranks)
+    reply = await reply_from([ranks], _write, form, empty.id, model.name, ranks.usage.tokens)
     return tei.within_limit(reply, model.settings)
 
 

@@ -12,7 +12,8 @@ from sagemaker_hf_inference.core.schemas import Schema, array, either, one_or_ma
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.server.calls import Call, Reply, StreamedBody, json_response
 from sagemaker_hf_inference.server.models.served_model import ServedModel
-from sagemaker_hf_inference.server.protocols import about, openai, rerank
+from sagemaker_hf_inference.server.protocols import about
+from sagemaker_hf_inference.server.protocols.invocations import GUESTS, invoke
 from sagemaker_hf_inference.server.routes import MODEL_PREFIX, Route
 
 _DEFAULT_PAYLOAD_MB, _MAX_MB_AT_ONCE = 6, 100
@@ -24,11 +25,9 @@ def _describe_invocations(model: Description, schemas: Mapping[Any, Schema]) -> 
     """The task's own schemas. A step that a hook has taken over may read or write anything."""
     hooks = ", ".join(dict.fromkeys(hook for hook in model.steps.values() if hook != "default"))
     parameters = {"type": "object", "properties": model.facts.parameters or {}}
-    takes_chats = model.takes_chat_calls and model.facts.has_chat_template
-    others: list[tuple[Any, Any]] = [(openai.ChatBody, openai.Completion)] if takes_chats else []
-    others += [(rerank.RerankBody, rerank.Reranking)] if rerank.takes_calls(model) else []
-    bodies = _bodies(model, parameters, [schemas[body] for body, _ in others])
-    answers = _answers(model, [schemas[answer] for _, answer in others])
+    guests = [one for one in GUESTS if one.suits(model) and (model.facts.has_chat_template or one.field != "messages")]
+    bodies = _bodies(model, parameters, [schemas[one.body_type] for one in guests])
+    answers = _answers(model, [schemas[one.answer_type] for one in guests])
     in_query = {"name": "parameters", "in": "query", "description": "If the body is a file", "schema": parameters}
     return {
         "summary": (model.task or "The script's own task") + (f", with {hooks}" if hooks else ""),
@@ -76,10 +75,10 @@ async def _pass_on(call: Call, model: ServedModel, *, with_query: bool = True) -
     request = call.request(await call.body())
     request.query = request.query if with_query else ""
     call.release_body()
-    return await call.while_connected(rerank.invoke(model, request))
+    return await call.while_connected(invoke(model, request))
 
 
-invoke = Route("POST", f"{MODEL_PREFIX}/invoke", None)(invocations.handler)
+invoke_model = Route("POST", f"{MODEL_PREFIX}/invoke", None)(invocations.handler)
 ping = Route("GET POST", "/ping", "Whether requests can be answered", needs_key=False)(about.health.handler)
 
 

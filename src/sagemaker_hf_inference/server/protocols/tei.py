@@ -242,10 +242,12 @@ def _embeds_tokens(model: Description) -> bool:
     return model.task == "feature-extraction" or (embeds(model) and _kind_of(model) != "sparse")
 
 
-def require_vectors(model: Description, suits: Callable[[Description], bool]) -> None:
+def require_vectors(model: Description, suits: Callable[[Description], bool], status: int = WRONG_MODEL) -> None:
     """Refuse an embedding model whose vectors are of another kind than the route's."""
     if (kind := _kind_of(model)) and not suits(model):
-        raise InferenceError(f"This is a {kind} model, and this route gives other vectors. Use {_ROUTE_FOR[kind]}.")
+        raise InferenceError(
+            f"This is a {kind} model, and this route gives other vectors. Use {_ROUTE_FOR[kind]}.", status
+        )
 
 
 def _scores(model: Description) -> bool:
