@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
 _ALL_TYPES = frozenset({*_TYPES.values(), "array", "object"})
 _MAX_STEPS = 100_000  # for one schema, which is about a quarter of a second
-_USE_ANY_OF = 'Use "anyOf", or give each member a property with a "const" of its own'
+_USE_ANY_OF = 'Use "anyOf", or give each member the "type" object and a property with a "const" of its own'
 
 
 @dataclass
