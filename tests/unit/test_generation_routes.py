@@ -147,3 +147,9 @@ def test_a_response_template_leaves_no_part_of_the_end_token_in_the_text(tmp_pat
         assert create(model="any", messages=CHAT, stop="end").choices[0].message.content == "Hi"
         called = create(model="any", messages=CHAT, tools=[{"type": "function", "function": {"name": "f"}}])
         assert [call.function.name for call in called.choices[0].message.tool_calls] == ["f"]
+
+
+def test_a_refusal_names_the_field_that_was_sent(tmp_path):
+    script = "def load_fn(folder): return 1\ndef predict_fn(data, model): return 'Hi'"
+    with Client(models.with_script(tmp_path, script)) as client:
+        assert chatted(client, reasoning_effort="low").json()["error"]["message"].startswith('"reasoning_effort"')

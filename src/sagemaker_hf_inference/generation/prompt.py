@@ -193,8 +193,9 @@ def _own_options(pipeline: Any) -> dict[str, Any]:
     """What the model's generation_config.json and the script have set, without the defaults of transformers."""
     options = pipeline.model.generation_config.to_diff_dict()
     if is_transformers_before(5):  # which mixes them, and cannot tell "top_k": 50 from no value
-        saved = Path(pipeline.model.name_or_path, "generation_config.json")
-        options = (json.loads(saved.read_bytes()) if saved.is_file() else {}) | options
+        folder = pipeline.model.config.name_or_path  # which a model on Neuron lacks itself
+        saved = Path(folder, "generation_config.json")
+        options = (json.loads(saved.read_bytes()) if folder and saved.is_file() else {}) | options
         usual = vars(getattr(pipeline, "_default_generation_config", None) or type(pipeline.model.generation_config)())
         mixed = vars(getattr(pipeline, "generation_config", pipeline.model.generation_config))
         options |= {name: value for name, value in mixed.items() if value != usual.get(name)}

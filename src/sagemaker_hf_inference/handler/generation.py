@@ -69,6 +69,7 @@ def _require_support(request: GenerationRequest, description: Description, hooks
         "frequency_penalty": sampling.frequency_penalty,
         "logit_bias": sampling.sequence_bias,
         "logprobs": request.logprobs is not None,
+        "reasoning_effort": (request.chat_template_kwargs or {}).get("reasoning_effort"),
         **request.own_options(),
     }
     if not (name := next((name for name, value in asked.items() if value), None)):
