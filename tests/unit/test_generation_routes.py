@@ -1,12 +1,15 @@
 """A parameter means the same on each route that generates text, and whoever has set it."""
 
+import io
 import json
 
 import pytest
 import transformers
+from PIL import Image
 
 from sagemaker_hf_inference.testing import Client
 from tests.support import models, scripted
+from tests.support.media import in_base64
 
 pytestmark = pytest.mark.both_transformers
 
@@ -153,3 +156,23 @@ def test_a_refusal_names_the_field_that_was_sent(tmp_path):
     script = "def load_fn(folder): return 1\ndef predict_fn(data, model): return 'Hi'"
     with Client(models.with_script(tmp_path, script)) as client:
         assert chatted(client, reasoning_effort="low").json()["error"]["message"].startswith('"reasoning_effort"')
+
+
+def test_a_model_that_reads_pictures_goes_on_with_a_message(tmp_path):
+    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = layers | {"model_type": "llama", "vocab_size": 30522}
+    seeing = layers | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16}
+    config = transformers.LlavaConfig(text_config=text, vision_config=seeing, image_token_index=103)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    images, words = transformers.CLIPImageProcessor(size=32, crop_size=32), models.tokenizer()
+    words.model_input_names = words.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+    template = "{% for one in messages %}{% for p in one.content %}{{ p.text or '[MASK]' }} {% endfor %}{% endfor %}"
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1, "image_token": "[MASK]"}
+    transformers.LlavaProcessor(images, words, 16, chat_template=template, **options).save_pretrained(tmp_path)
+    Image.new("RGB", (32, 32)).save(picture := io.BytesIO(), "PNG")
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{in_base64(picture.getvalue())}"}}
+    messages = [{"role": "user", "content": [part]}, {"role": "assistant", "content": "harbour harbour"}]
+    with Client(tmp_path, engine="torch", task="image-text-to-text") as client:
+        answer = chatted(client, messages, continue_final_message=True, temperature=0).json()
+    written = answer["choices"][0]["message"]["content"]
+    assert (bool(written), "harbour harbour" in written) == (True, False)

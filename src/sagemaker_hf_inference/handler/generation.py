@@ -90,6 +90,7 @@ def _plain_body(request: GenerationRequest, description: Description, defaults: 
         stream = description.streams  # other hooks expect a whole prediction
         if description.task in _TASKS_WITH_PICTURES:  # whose stop texts are cut off only afterwards
             outer = {k: parameters.pop(k) for k in ["continue_final_message"] if k in parameters}
+            outer |= {"return_full_text": False} if outer.get("continue_final_message") else {}  # only the new text
             inner = {k: v for k, v in parameters.items() if k not in ("stop", "seed")}
             parameters = outer | {"generate_kwargs": defaults | inner}
         elif description.task == "text-generation" and not stream:
