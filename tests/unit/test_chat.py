@@ -100,6 +100,7 @@ def test_a_schema_or_a_tool_choice_binds_only_what_follows_the_reasoning(model, 
     thought = f"{opening}Free words.</think>\n\n"
     answer = chatted(model, f"{thought}maybe<|end|>", guided_choice=["yes", "no"], **options)
     assert (answer[0], answer[1] in ("yes", "no")) == ("Free words.", True)
+    assert chatted(model, f"{thought} no<|end|>", guided_regex=" no", **options)[1] == " no"
     answer = chatted(model, f"{thought}{OSLO}<|end|>", tools=TOOLS, tool_choice="required", **options)
     assert answer == ("Free words.", "", [("sky", {"city": "Oslo"})], "tool_calls")
 

@@ -56,7 +56,7 @@ class TextParser:
         if uses_response_template(request, chat):
             self._splitter = _TemplateSplitter(chat, prompt, request.tools, self._calls)
         elif thinking or (is_free and not chat.thinking_marks):
-            self._splitter = _MarkSplitter(thinking or Thinking(*THINK, is_open=False))
+            self._splitter = _MarkSplitter(thinking or Thinking(*THINK, is_open=False), None if is_free else "\n")
 
     def parse(self, delta: Delta, tokens: int = 1) -> Delta:
         """The delta of so many tokens, changed in place."""
@@ -105,8 +105,9 @@ class _Stripper:
 class _MarkSplitter:
     """Takes the reasoning from the start of an answer. The same marks in any later place are only words."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self._thinking, self._stripped, self._held = thinking, _Stripper(), ""
+    def __init__(self, thinking: Thinking, gap: str | None) -> None:
+        """`gap` has the characters to drop after the reasoning, if not all white space."""
+        self._thinking, self._gap, self._stripped, self._held = thinking, gap, _Stripper(), ""
         self.is_thinking = thinking.is_open
         self._is_at_start, self._is_after_end = True, False
 
@@ -127,7 +128,7 @@ class _MarkSplitter:
                 cut = start_of_unfinished(reasoning, [end])
                 reasoning, self._held = reasoning[:cut], reasoning[cut:]
         if self._is_after_end:
-            text = text.lstrip()
+            text = text.lstrip(self._gap)
             self._is_after_end = not text
         return self._stripped(reasoning), text
 

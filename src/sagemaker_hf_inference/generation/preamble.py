@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from sagemaker_hf_inference.core.generation import Thinking
 
-_WHITE_SPACE, _MAX_GAP = b" \n", 2
+_NEWLINE, _MAX_GAP = b"\n", 2  # a space could not be told from one that a regex begins with
 
 
 class Preamble(NamedTuple):
@@ -26,7 +26,7 @@ class Preamble(NamedTuple):
         """Whether a token has a place in it. This is asked of a whole vocabulary, so one byte decides where it can."""
         if self.part == "reasoning":
             return bool(piece and (self.end[-1] not in piece or self.after(piece)))
-        return bool(piece and (piece[0] in self.start or piece[0] in _WHITE_SPACE) and self.after(piece))
+        return bool(piece and (piece[0] in self.start or piece[0] in _NEWLINE) and self.after(piece))
 
     def after(self, piece: bytes) -> "Preamble | None":
         """Where it stands after a token, or None if that token has no place in it."""
@@ -37,7 +37,7 @@ class Preamble(NamedTuple):
                 return Preamble(start, end, "reasoning").after(mark[len(start) :])
             return self._replace(text=text) if start.startswith(mark) else None
         if self.part == "gap":
-            return self._replace(text=text) if len(text) <= _MAX_GAP and not text.strip(_WHITE_SPACE) else None
+            return self._replace(text=text) if len(text) <= _MAX_GAP and not text.strip(_NEWLINE) else None
         if end in text:
             return Preamble(start, end, "gap").after(text.partition(end)[2])
         while (place := text.find(end[:1])) >= 0:
