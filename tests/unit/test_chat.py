@@ -251,6 +251,20 @@ def test_what_cannot_be_honoured_is_refused(model, extra, named):
     assert named in refusal(model, **extra)
 
 
+def test_a_scripts_own_pipeline_finds_no_stop_text_across_the_prompts_end(tmp_path):
+    script = """
+class Own(transformers.TextGenerationPipeline):
+    def postprocess(self, outputs, **options): return super().postprocess(outputs, **options)
+def load_fn(folder):
+    processors = transformers.LogitsProcessorList([voice])
+    return transformers.pipeline("text-generation", folder, pipeline_class=Own, logits_processor=processors)
+"""
+    with scripted.speaker(tmp_path, script) as model:
+        model.says("\n- eggs\n\nDone")
+        answer = model.client.invoke({"inputs": "To buy:\n", "parameters": {"stop": "\n\n", "do_sample": False}})
+        assert answer.json() == [{"generated_text": "To buy:\n\n- eggs\n\n"}]
+
+
 def test_a_missing_route_is_not_a_missing_model(model):
     answer = model.client.request("POST", "/v1/assistants", {})
     assert (answer.status_code, answer.json()["error"]["code"]) == (404, "unknown_url")
@@ -284,6 +298,8 @@ def test_a_tokenizers_own_response_template_is_used(tmp_path):
         assert answer == ("Hm.", "Wait.", [("sky", {"city": "Oslo"})], "tool_calls")
         assert chatted(model, "Oh @sky{oops}! So.<|end|>", tools=TOOLS)[1:3] == ("Oh {oops} So.", [])
         assert chatted(model, "<|mull|>Hm.<|say|>no<|end|>", guided_choice=["no", "yes"])[:2] == ("Hm.", "no")
+        begun = [*HELLO, {"role": "assistant", "content": "Hi"}]
+        assert chatted(model, " there<|end|>", messages=begun, continue_final_message=True)[1] == " there"
 
 
 @pytest.mark.parametrize(("saved", "fewest", "most"), [({}, 130, 200), ({"do_sample": True, "top_k": 50}, 2, 50)])

@@ -94,6 +94,13 @@ def test_a_schema_and_a_forced_tool(model):
     assert (call.name, call.arguments) == ("sky", '{"city": "Rome"}')
 
 
+def test_words_right_after_a_long_call(model):
+    arguments = json.dumps({"city": "far " * 60})
+    create = model.says(f'{{"name": "sky", "arguments": {arguments}}}}}<|end|>').responses.create
+    answer = create(input="Hello", tools=TOOLS, **ASK)
+    assert (answer.output[0].arguments, answer.output_text) == (arguments, "}")
+
+
 def test_a_call_on_invocations(model):
     model.says("Hi<|end|>")
     assert Response.model_validate(model.client.invoke({"input": "Hello"}).json()).output_text == "Hi"

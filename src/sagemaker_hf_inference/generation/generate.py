@@ -17,6 +17,7 @@ from sagemaker_hf_inference.core.messages import EngineUse, GenerationUsage
 from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.stock import has_own_method
 from sagemaker_hf_inference.engines.substitutes import Substitute, note_use, report_change
+from sagemaker_hf_inference.generation.chat_format import ChatFormat
 from sagemaker_hf_inference.generation.generators.base import Generator, Resources, Sequence
 from sagemaker_hf_inference.generation.generators.stepwise import Randomness, StepwiseGenerator, WholeCall, option_of
 from sagemaker_hf_inference.generation.grammar import Constraint
@@ -37,6 +38,7 @@ class Listener:
     """The request that a call of `generate` answers."""
 
     request: GenerationRequest
+    chat: ChatFormat
     output: OutputProcessor | None = None  # gets each token as it comes, if the call has one sequence
 
 

@@ -97,7 +97,11 @@ class OutputProcessor:
             return request.is_turn
         if last in (request.stop_token_ids or ()):
             return not (request.wants_deltas and request.include_stop)
-        return not request.include_stop or (request.is_chat and last in self._chat.turn_end_ids)
+        return (
+            not request.include_stop
+            or bool(request.sampling.grammar)
+            or (request.is_chat and last in self._chat.turn_end_ids)
+        )
 
     def _reason(self) -> FinishReason:
         if self._ids[-1] in self._eos_ids:

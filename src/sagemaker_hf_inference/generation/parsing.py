@@ -47,14 +47,15 @@ class TextParser:
         self._tokens = self._reasoning_tokens = 0
         self._calls: CallParser | None = None
         self._splitter: _MarkSplitter | _TemplateSplitter | None = None
-        is_free = not request.sampling.grammar
+        is_free = not (grammar := request.sampling.grammar)
         if choice := request.tool_choice:
             in_prose = is_free and not chat.has_call_tags
-            self._calls = CallParser(choice, request.tools or [], in_prose=in_prose, in_tags=is_free)
+            is_json = grammar is not None and grammar.type == "json"  # whose strings may hold anything
+            self._calls = CallParser(choice, request.tools or [], in_prose=in_prose, in_tags=not is_json)
         if not (request.is_turn and request.wants_deltas):
             return
         if uses_response_template(request, chat):
-            self._splitter = _TemplateSplitter(chat, prompt, request.tools, self._calls)
+            self._splitter = _TemplateSplitter(request, chat, prompt, self._calls)
         elif thinking or (is_free and not chat.thinking_marks):
             self._splitter = _MarkSplitter(thinking or Thinking(*THINK, is_open=False), None if is_free else "\n")
 
@@ -92,8 +93,8 @@ class TextParser:
 class _Stripper:
     """`str.strip` for a text that comes in pieces."""
 
-    def __init__(self) -> None:
-        self._space, self._has_begun = "", False
+    def __init__(self, *, has_begun: bool = False) -> None:
+        self._space, self._has_begun = "", has_begun
 
     def __call__(self, piece: str) -> str:
         text = self._space + piece if self._has_begun else piece.lstrip()
@@ -136,15 +137,16 @@ class _MarkSplitter:
 class _TemplateSplitter:
     """Splits by the tokenizer's own `response_template`, with transformers' parser."""
 
-    def __init__(self, chat: ChatFormat, prompt: str, tools: Any, calls: CallParser | None) -> None:
-        self._parser = chat.tokenizer.get_response_parser(prefix=prompt, tools=tools)
+    def __init__(self, request: GenerationRequest, chat: ChatFormat, prompt: str, calls: CallParser | None) -> None:
+        self._parser = chat.tokenizer.get_response_parser(prefix=prompt, tools=request.tools)
         self._calls, self._special = calls, _any_of(tuple(chat.special_tokens.values()))
-        self._stripped = _Stripper(), _Stripper()
         self._unparsed = ""  # the text of a field that is read only once it is whole
         opened = [event for event in self._parser.initial_events if event["type"] != "region_chunk"]
         self.is_thinking = (
             bool(opened) and opened[-1]["type"] == "region_open" and opened[-1]["field"] in REASONING_KEYS
         )
+        goes_on = bool(request.begun_answer)
+        self._stripped = _Stripper(has_begun=goes_on), _Stripper(has_begun=goes_on and not self.is_thinking)
 
     def split(self, new: str, *, is_last: bool) -> tuple[str, str]:
         reasoning = text = ""

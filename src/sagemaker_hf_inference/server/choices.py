@@ -1,10 +1,10 @@
 """The choices of one of OpenAI's calls: a request to the model for each, and their deltas as they come."""
 
 import asyncio
+import dataclasses
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -34,7 +34,7 @@ _Deltas = AsyncGenerator[Delta, None]
 Indexed = AsyncGenerator[tuple[int, Delta], None]  # each with the index of its choice
 
 
-@dataclass
+@dataclasses.dataclass
 class Asked:
     """A call, checked. Its prompts are packed, as they may be large and come from a helper process."""
 
@@ -112,7 +112,9 @@ async def _one_choice(ask: Callable[[bytes], _Deltas], asked: Asked, index: int)
                 held += delta.tool_calls
                 delta.tool_calls = held if delta.finish else []
                 if delta.finish and (strict := tools.to_repeat(Delta.joined([delta]).tool_calls)):
-                    again = Delta.joined([one async for one in ask(asked.packed(index, strict))])
+                    to_the_end = replace(asked.request, ignore_eos=None, stop_token_ids=None)  # of the schema
+                    packed = dataclasses.replace(asked, request=to_the_end).packed(index, strict)
+                    again = Delta.joined([one async for one in ask(packed)])
                     assert again.finish
                     again.finish.new_tokens += delta.finish.new_tokens
                     again.finish.reasoning_tokens += delta.finish.reasoning_tokens

@@ -214,7 +214,9 @@ class Generation(GeneratingTask):
         """The output of `generate`. The processor gets each token as it comes."""
         model = self.model.model
         if not generate.has_stock_generate(model) or any(map(prompt.kwargs.get, _LOAD_CODE)):
-            return (yield from _as_a_script(partial(model.generate, **prompt.kwargs), request, processor))
+            return (
+                yield from _as_a_script(partial(model.generate, **prompt.kwargs), self._listener(request, processor))
+            )
         generators = generate.generators_of(model) or generate.Generators(model, [])
         checked = limits.CheckedCall(model, prompt.kwargs, call.budget, call.is_callers)
         with checked.running(call.usage, fills_context=request.fills_context):
@@ -236,10 +238,13 @@ class Generation(GeneratingTask):
                 return self.call_model(call.inputs, options)
 
         if not call.stream:
-            return (yield from _as_a_script(run, request, None))
+            return (yield from _as_a_script(run, self._listener(request, None)))
         eos_ids = as_list(options.get("eos_token_id")) or self._eos_ids
         processor = OutputProcessor(request, self.model, eos_ids, self.chat_format)
-        return _as_stream(processor, _as_a_script(run, request, processor), request, call.inputs)
+        return _as_stream(processor, _as_a_script(run, self._listener(request, processor)), request, call.inputs)
+
+    def _listener(self, request: GenerationRequest, processor: OutputProcessor | None) -> generate.Listener:
+        return generate.Listener(request, self.chat_format, processor)
 
     @property
     def _eos_ids(self) -> list[int]:
@@ -337,14 +342,14 @@ def _as_stream(processor: OutputProcessor, work: Coro[Any], request: GenerationR
     return TokenStream(processor.stream(work), prompt if repeats_prompt else "", as_deltas=request.wants_deltas)
 
 
-def _as_a_script(work: Callable[[], Any], request: GenerationRequest, processor: OutputProcessor | None) -> Coro[Any]:
+def _as_a_script(work: Callable[[], Any], listener: generate.Listener) -> Coro[Any]:
     """Call others' code that calls `generate`. The patches then check that call, and report its tokens."""
 
     def run() -> Any:
-        with generate.setting(generate.listener, generate.Listener(request, processor)):
+        with generate.setting(generate.listener, listener):
             return work()
 
-    return (yield from to_thread(run)) if request.stream else run()
+    return (yield from to_thread(run)) if listener.request.stream else run()
 
 
 @contextmanager

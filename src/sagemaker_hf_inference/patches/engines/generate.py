@@ -8,9 +8,11 @@ from typing import Any
 from sagemaker_hf_inference.core.coroutines import can_suspend, run_until_complete
 from sagemaker_hf_inference.core.messages import GenerationUsage
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.generation.detokenizer import StopCriterion
 from sagemaker_hf_inference.generation.generate import (
     GenerateCall,
     Generators,
+    Listener,
     generators_of,
     is_direct,
     listener,
@@ -40,7 +42,20 @@ def generate(original: Any, model: Any, /, *arguments: Any, **keywords: Any) -> 
     call.usage = meter.get() or call.usage
     if heard_by:
         call.request, call.output = heard_by.request, heard_by.output
+        _use_own_stop_criterion(call.kwargs, heard_by, is_continued=not model.config.is_encoder_decoder)
     return run_until_complete((generators or Generators(model, [])).generate(call))
+
+
+def _use_own_stop_criterion(kwargs: dict[str, Any], heard_by: Listener, *, is_continued: bool) -> None:
+    """A script's own class of pipeline gets the stop texts as `stop_strings`, which would also match in the prompt."""
+    from transformers import StoppingCriteriaList
+
+    ids = kwargs.get("input_ids", kwargs.get("inputs"))
+    if kwargs.get("stop_strings") == heard_by.request.stop and ids is not None:
+        prompt = ids[0].tolist() if is_continued else []
+        criterion = StopCriterion(heard_by.request, heard_by.chat, prompt, len(prompt) or 1)
+        kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), criterion])
+        del kwargs["stop_strings"]
 
 
 @wraps("transformers.models.whisper.generation_whisper:WhisperGenerationMixin.detect_language", releases=">=4.56")

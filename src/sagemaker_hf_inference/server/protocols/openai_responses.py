@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import Count, Delta, Finish, set_fields
+from sagemaker_hf_inference.core.generation import Count, Delta, Finish, ToolCall, set_fields
 from sagemaker_hf_inference.core.messages import Description, Request
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
@@ -243,18 +243,24 @@ class _Writer:
             yield self._event("failed", response=self._response)
 
     def _events_for(self, delta: Delta) -> Iterator[bytes]:
+        calls = delta.tool_calls
+        goes_on = next((place for place, call in enumerate(calls) if call.name), len(calls))
+        yield from self._add_calls(calls[:goes_on])  # the rest of the open call, which the text follows
         if delta.reasoning:
             yield from self._add_text("reasoning", delta.reasoning)
         if delta.text or (delta.finish and not self._items and not delta.tool_calls):
             yield from self._add_text("message", delta.text, logprobs=chat_logprobs(delta))
-        for call in delta.tool_calls:
+        yield from self._add_calls(calls[goes_on:])
+        if delta.finish:
+            yield from self._finish(delta.finish)
+
+    def _add_calls(self, calls: list[ToolCall]) -> Iterator[bytes]:
+        for call in calls:
             if call.name:
                 yield from self._open("function_call", "fc", call_id=new_call_id(), name=call.name, arguments="")
             if call.arguments:
                 self._items[-1]["arguments"] += call.arguments
                 yield self._about_item("function_call_arguments.delta", delta=call.arguments)
-        if delta.finish:
-            yield from self._finish(delta.finish)
 
     def _add_text(self, kind: str, text: str, **more: Any) -> Iterator[bytes]:
         if not self._is_open or self._items[-1]["type"] != kind:
