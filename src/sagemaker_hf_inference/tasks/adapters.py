@@ -13,7 +13,7 @@ from sagemaker_hf_inference.models.adapter import BASE, CONFIG, Adapter
 from sagemaker_hf_inference.models.files import read_settings
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout
 from sagemaker_hf_inference.tasks import weights
-from sagemaker_hf_inference.tasks.generation import fits_in_fp32
+from sagemaker_hf_inference.tasks.generating import fits_in_fp32
 from sagemaker_hf_inference.tasks.pipelines import load_part, needing_trust, require_own_code
 
 _AUTO_CLASSES = {

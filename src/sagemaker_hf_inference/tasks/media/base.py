@@ -15,7 +15,7 @@ from sagemaker_hf_inference.codecs import audio, images
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, count_labels, each_input, is_chat
-from sagemaker_hf_inference.tasks.generation import check_chat, spend_generation
+from sagemaker_hf_inference.tasks.generating import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.kinds import list_of, text, whole
 from sagemaker_hf_inference.tasks.media.attachments import Attachment, attach, attachments_in, replace_attachments
 from sagemaker_hf_inference.tasks.parameters import require

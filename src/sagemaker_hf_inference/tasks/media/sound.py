@@ -19,7 +19,7 @@ from sagemaker_hf_inference.generation.limits import check_token_ids
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
 from sagemaker_hf_inference.tasks.batched import Item
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE, is_temperature
-from sagemaker_hf_inference.tasks.generation import GeneratingTask, spend_generation
+from sagemaker_hf_inference.tasks.generating import GeneratingTask, spend_generation
 from sagemaker_hf_inference.tasks.kinds import NAME, SCORING, list_of, number, pair, text, where, whole
 from sagemaker_hf_inference.tasks.media.attachments import attachments_in
 from sagemaker_hf_inference.tasks.media.base import MediaTask

@@ -6,7 +6,7 @@ from sagemaker_hf_inference.core.schemas import CHAT, NUMBERS, TEXTS, TaskSchema
 from sagemaker_hf_inference.generation import limits
 from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, Call, Task, count_characters, each_input, is_chat
 from sagemaker_hf_inference.tasks.generate_parameters import GENERATE
-from sagemaker_hf_inference.tasks.generation import check_chat, spend_generation
+from sagemaker_hf_inference.tasks.generating import check_chat, spend_generation
 from sagemaker_hf_inference.tasks.kinds import FRACTION, NAME, TOKENIZE, for_callers, matching, number
 from sagemaker_hf_inference.tasks.parameters import each, fields_of, struct
 from sagemaker_hf_inference.tasks.spec import TaskSpec
