@@ -26,10 +26,12 @@ from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.calls import read_body
 from sagemaker_hf_inference.server.protocols import (
     inference_endpoints,
+    invocations,
     open_inference,
     openai,
     openai_audio,
     openai_embeddings,
+    openai_requests,
     tei,
     tf_serving,
     tgi,
@@ -118,9 +120,16 @@ def calls(data):
         with contextlib.suppress(InferenceError):
             read_body(data, kind, SETTINGS).translate(SETTINGS, *more)
     for read, *more in (
-        [lambda data, settings: openai._read_chat(read_body(data, openai.ChatBody, settings), settings)],
-        [lambda data, settings: openai._read_completion(read_body(data, openai.CompletionBody, settings), settings)],
-        [openai._read_if_chat],
+        [
+            lambda data, settings: openai_requests.read_chat(
+                read_body(data, openai_requests.ChatBody, settings), settings
+            )
+        ],
+        [lambda data, settings: openai.read_completion(read_body(data, openai.CompletionBody, settings), settings)],
+        *(
+            [lambda data, settings, place=place: invocations._read(data, "", [place], settings, described("any"))]
+            for place in range(len(invocations.GUESTS))
+        ),
         [tgi._read_call, False, described("text-generation")],
         *([inference_endpoints.read_call, "a=1", described(task)] for task in TASKS_AT_THE_ROOT),
     ):
@@ -214,6 +223,10 @@ EXAMPLES = {
         b'{"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{}"}}]}], '
         b'"tools": [{"function": {"name": "a", "parameters": {"$ref": "#"}}}], "tool_choice": "required", '
         b'"logit_bias": {"1": 2}, "logprobs": true, "response_format": {"type": "json_object"}, "parameters": {}}',
+        b'{"input": [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}, {"type": "reasoning"}, '
+        b'{"type": "function_call", "name": "a"}, {"type": "function_call_output", "output": "a"}], "tool_choice": '
+        b'{"type": "function", "name": "a"}, "tools": [{"type": "function", "name": "a"}], "text": {"format": null}}',
+        b'{"query": "a", "documents": ["b", {"text": "c"}], "rank_fields": ["text"], "top_n": 1, "api_version": 2}',
         b'{"inputs": "a", "parameters": {"top_k": 2, "return_full_text": false}, "stream": true}',
         b'{"instances": [{"b64": "YQ=="}, [1], {"text": {"b64": "/w=="}}], "signature_name": ""}',
         b'{"inputs": {"input_ids": [[1]], "a": [2]}, "input": ["a"], "dimensions": 2, "encoding_format": "float"}',

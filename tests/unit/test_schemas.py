@@ -13,7 +13,6 @@ import pytest
 import tokenizers
 import transformers
 from jsonschema import Draft202012Validator as Validator
-from langchain_core.utils.function_calling import convert_to_openai_tool
 from openai import pydantic_function_tool
 from pydantic import BaseModel, Field
 
@@ -94,11 +93,17 @@ def allows(grammars, schema, value):
     return all(constraint.next_mask(last)[token] for last, token in zip([0, *ids], ids, strict=False))
 
 
+def langchains_tool(model, **options):
+    from langchain_core.utils.function_calling import convert_to_openai_tool  # which only the main environment has
+
+    return convert_to_openai_tool(model, **options)
+
+
 WRITERS = {
     "pydantic": lambda model: model.model_json_schema(),
     "openai": lambda model: pydantic_function_tool(model)["function"]["parameters"],
-    "langchain": lambda model: convert_to_openai_tool(model)["function"]["parameters"],
-    "strict langchain": lambda model: convert_to_openai_tool(model, strict=True)["function"]["parameters"],
+    "langchain": lambda model: langchains_tool(model)["function"]["parameters"],
+    "strict langchain": lambda model: langchains_tool(model, strict=True)["function"]["parameters"],
 }
 
 

@@ -28,7 +28,13 @@ from tests.unit.test_statuses import (  # noqa: F401  (likewise)
 )
 from tests.vision.cases import CASES, film
 
-IN_OTHER_TESTS = {"text2text-generation", "translation_en_to_de", "text-to-image", "image-to-image"}
+IN_OTHER_TESTS = {
+    "sparse-embeddings",
+    "text2text-generation",
+    "translation_en_to_de",
+    "text-to-image",
+    "image-to-image",
+}
 OTHER_NAMES = {"sentence-similarity", "sentence-ranking"}
 
 

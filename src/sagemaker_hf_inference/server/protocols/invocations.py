@@ -44,7 +44,7 @@ GUESTS = (
         openai_responses.read_invocation,
         openai_responses.answer,
         openai_responses.ResponsesBody,
-        dict,
+        openai_responses.ResponseObject,
     ),
     Guest("documents", rerank.takes_calls, rerank.read_invocation, rerank.answer, rerank.RerankBody, rerank.Reranking),
 )

@@ -140,6 +140,16 @@ class ResponsesBody(Body, kw_only=True):
         return {name: value for name, value in fields.items() if name not in dropped}
 
 
+class ResponseObject(Struct):
+    """The main fields of an answer, for the OpenAPI document. It also repeats the call's options."""
+
+    id: str
+    object: Literal["response"]
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
 def _parts(content: str | list[Part] | None) -> list[dict[str, Any]]:
     return [part.for_chat() for part in ([Part("text", content)] if isinstance(content, str) else content or [])]
 
@@ -190,8 +200,8 @@ def _read(body: ResponsesBody, settings: Settings) -> tuple[Asked, bytes]:
 
 
 @Route(
-    "POST", "/v1/responses", "Chat, as OpenAI's Responses API does", ResponsesBody, errors=OpenAIError, per_model=True,
-    suits=chats, answer_media_types=[media_types.JSON, media_types.EVENTS],
+    "POST", "/v1/responses", "Chat, as OpenAI's Responses API does", ResponsesBody, ResponseObject, OpenAIError,
+    per_model=True, suits=chats, answer_media_types=[media_types.JSON, media_types.EVENTS],
 )  # fmt: skip
 async def respond(call: Call) -> Reply:
     read = await call.read(_read)
