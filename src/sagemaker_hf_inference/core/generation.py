@@ -26,6 +26,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _StopText = Annotated[str, Meta(min_length=1, max_length=64)]
 Stop = _StopText | Annotated[list[_StopText], Meta(max_length=16)]
+StopTokenIds = Annotated[list[TokenId], Meta(max_length=100)]
 _Word = Annotated[str, Meta(min_length=1, max_length=100)]
 BadWords = Annotated[list[_Word], Meta(max_length=500)]
 LongText = Annotated[str, Meta(max_length=100_000)]
@@ -125,7 +126,7 @@ class ServerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The options that OpenAI's routes and /invocations take by the same name, and that no pipeline knows."""
 
     ignore_eos: bool | None = None
-    stop_token_ids: Annotated[list[TokenId], Meta(max_length=100)] | None = None
+    stop_token_ids: StopTokenIds | None = None
     bad_words: BadWords | None = None
     chat_template_kwargs: TemplateVariables | None = None
     tool_prompt: LongText | None = None

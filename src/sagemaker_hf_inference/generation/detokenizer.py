@@ -8,7 +8,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.generation.chat_format import ChatFormat
-from sagemaker_hf_inference.generation.parsing import find_stop, turn_end_texts, uses_response_template
+from sagemaker_hf_inference.generation.parsing import find_stop, stop_texts, uses_response_template
 
 _CONTEXT_TOKENS = 8  # tokenizers drop a leading space unless they see what came before
 _MAX_BLANK_TOKENS = 64
@@ -93,7 +93,7 @@ class StopCriterion:
 
     def __init__(self, request: GenerationRequest, chat: ChatFormat, prompt: list[int], start: int = 0) -> None:
         """`start` is the place of the first new token in a row."""
-        self.stops = [*request.stop, *turn_end_texts(request, chat)]
+        self.stops = stop_texts(request, chat)
         self._start, self._skipped, self._special = start, request.stop_after, chat.special_tokens
         self._after_prompt = Detokenizer(request, chat, prompt if self.stops else [])
         # A token has a byte at least, and some tokenizers write a space only once a word follows.

@@ -16,7 +16,7 @@ _AFTER_TOOLS = (
     "To use one, answer with only this: "
     '<tool_call>{"name": the name of the tool, "arguments": an object with its arguments}</tool_call>'
 )
-_ID_LENGTH = 9  # Mistral's templates take no other
+CALL_ID_LENGTH = 9  # Mistral's templates take no other
 
 
 def forms_of(
@@ -159,8 +159,8 @@ def _text_of(message: Message) -> str:
 
 def _with_short_ids(message: Message) -> Message:
     def short(given: Any) -> str:
-        is_short = isinstance(given, str) and len(given) == _ID_LENGTH and given.isalnum()
-        return given if is_short else hashlib.sha256(repr(given).encode()).hexdigest()[:_ID_LENGTH]
+        is_short = isinstance(given, str) and len(given) == CALL_ID_LENGTH and given.isalnum()
+        return given if is_short else hashlib.sha256(repr(given).encode()).hexdigest()[:CALL_ID_LENGTH]
 
     if message["role"] == "tool":
         return message | {"tool_call_id": short(message.get("tool_call_id"))}

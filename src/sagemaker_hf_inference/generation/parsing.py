@@ -20,10 +20,10 @@ def find_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
     return min(found, key=lambda one: (one[0] + len(one[1]), one[0]), default=None)
 
 
-def turn_end_texts(request: GenerationRequest, chat: ChatFormat) -> list[str]:
-    """The stop text that the template adds to the request's own, if its turns end with no token."""
+def stop_texts(request: GenerationRequest, chat: ChatFormat) -> list[str]:
+    """The request's own, and the one that the template adds if its turns end with no token."""
     is_free = request.is_turn and not (request.ignore_eos or request.sampling.grammar)
-    return as_list(chat.turn_end_text) if is_free else []
+    return request.stop + (as_list(chat.turn_end_text) if is_free else [])
 
 
 def uses_response_template(request: GenerationRequest, chat: ChatFormat) -> bool:
@@ -41,7 +41,7 @@ class TextParser:
         self, request: GenerationRequest, chat: ChatFormat, thinking: Thinking | None = None, prompt: str = ""
     ) -> None:
         """Only a tokenizer's own response template needs the `prompt`."""
-        self._request, self._stops = request, [*request.stop, *turn_end_texts(request, chat)]
+        self._request, self._stops = request, stop_texts(request, chat)
         self._held = ""  # what might be the start of a stop text
         self._has_stopped = False
         self._tokens = self._reasoning_tokens = 0

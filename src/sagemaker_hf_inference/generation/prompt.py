@@ -205,8 +205,12 @@ def _own_options(pipeline: Any) -> dict[str, Any]:
 
 def _with_tools(options: dict[str, Any], tools: list[dict[str, Any]] | None) -> dict[str, Any]:
     if tools and is_transformers_before(5):  # whose pipeline would hand them to `generate`
-        return options | {"tokenizer_encode_kwargs": (options.get("tokenizer_encode_kwargs") or {}) | {"tools": tools}}
+        return _with_template_variables(options, {"tools": tools})
     return options | ({"tools": tools} if tools else {})
+
+
+def _with_template_variables(options: dict[str, Any], variables: dict[str, Any]) -> dict[str, Any]:
+    return options | {"tokenizer_encode_kwargs": (options.get("tokenizer_encode_kwargs") or {}) | variables}
 
 
 def _ids_of(words: list[str], tokenizer: Any) -> list[list[int]]:
@@ -232,7 +236,7 @@ def _pipeline_options(request: GenerationRequest, pipeline: Any, chat: ChatForma
     if isinstance(request.prompt, str) and (request.chat_template_kwargs or request.tool_prompt):
         raise InferenceError('"chat_template_kwargs" and "tool_prompt" go with messages. Leave them out.')
     if variables := chat.variables(request.chat_template_kwargs or {}):
-        options["tokenizer_encode_kwargs"] = (options.get("tokenizer_encode_kwargs") or {}) | variables
+        options = _with_template_variables(options, variables)
     if request.tool_prompt and not request.tools:
         raise InferenceError('"tool_prompt" introduces the "tools". Send some, or leave it out.')
     stops_at_words = set(request.stop_token_ids or ()) - chat.special_tokens.keys()

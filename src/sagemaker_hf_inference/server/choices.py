@@ -22,6 +22,7 @@ from sagemaker_hf_inference.core.generation import (
 )
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Request, Response
+from sagemaker_hf_inference.generation.history import CALL_ID_LENGTH
 from sagemaker_hf_inference.generation.tools import Tools
 from sagemaker_hf_inference.server.calls import (
     Reply,
@@ -145,7 +146,7 @@ async def _ask(model: ServedModel, version: Version, empty: Request, budget: Bud
 
 
 def new_call_id() -> str:
-    return uuid.uuid4().hex[:9]  # Mistral's templates take no other length
+    return uuid.uuid4().hex[:CALL_ID_LENGTH]
 
 
 def chat_logprobs(delta: Delta) -> list[dict[str, Any]]:

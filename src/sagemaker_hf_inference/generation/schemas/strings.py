@@ -2,6 +2,7 @@
 
 import re
 
+from sagemaker_hf_inference.core.generation import as_list
 from sagemaker_hf_inference.generation.schemas.unions import Schema
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -43,8 +44,7 @@ _LOOK_AHEAD = re.compile(r"\^(\(\?[=!]((?:\\.|\[(?:\\.|[^\]\\])*\]|[^()\\\[])*)\
 def rewrite_string(schema: Schema) -> None:
     """Change a schema's "format" and "pattern" in place. Raises ValueError for a format that has no known meaning."""
     patterns = _without_look_aheads(schema.pop("pattern")) if isinstance(schema.get("pattern"), str) else []
-    kinds = schema.get("type", "string")
-    if isinstance(name := schema.get("format"), str) and "string" in (kinds if isinstance(kinds, list) else [kinds]):
+    if isinstance(name := schema.get("format"), str) and "string" in as_list(schema.get("type", "string")):
         del schema["format"]
         if name in _PATTERNS:
             patterns.append(f"^{_PATTERNS[name]}$")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import permutations, product
 from typing import Any
 
+from sagemaker_hf_inference.core.generation import as_list
+
 Schema = dict[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
@@ -28,8 +30,7 @@ class _Shape:
 
     def add(self, schema: Schema) -> None:
         if kinds := schema.get("type"):
-            names = kinds if isinstance(kinds, list) else [kinds]
-            self.types &= {"number" if name == "integer" else name for name in names}
+            self.types &= {"number" if name == "integer" else name for name in as_list(kinds)}
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if isinstance(values, list) and all(type(value) in _TYPES for value in values):
             self.values = set(values) if self.values is None else self.values & set(values)

@@ -21,6 +21,7 @@ from sagemaker_hf_inference.core.generation import (
     Penalty,
     SamplingParams,
     Stop,
+    StopTokenIds,
     TemplateVariables,
     TokenId,
     as_list,
@@ -143,11 +144,9 @@ class ResponseFormat(Struct):
 
     def grammar(self) -> Grammar | None:
         schema = (self.json_schema or {}).get("schema") if self.type == "json_schema" else self.value
-        if self.type == "json_object" and schema is None:
-            schema = {"type": "object"}
-        if self.type != "text" and not isinstance(schema, dict):
+        if self.type in ("json_schema", "json") and not isinstance(schema, dict):
             raise InferenceError(f'"response_format" must be {_FORMATS}.')
-        return None if self.type == "text" or schema is None else Grammar("json", schema)
+        return None if self.type == "text" else Grammar("json_object", schema)  # any object, if there is no schema
 
 
 class StructuredOutputs(Body):
@@ -195,7 +194,7 @@ class _Options(Body, kw_only=True):
     max_length: Count | None = None
     min_tokens: TokenId = 0
     ignore_eos: bool = False
-    stop_token_ids: Annotated[list[TokenId], Meta(max_length=100)] = []  # noqa: RUF012
+    stop_token_ids: StopTokenIds = []  # noqa: RUF012
     include_stop_str_in_output: bool = False
     include_reasoning: bool = True
     bad_words: BadWords = []  # noqa: RUF012
