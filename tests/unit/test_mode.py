@@ -6,7 +6,8 @@ import pytest
 
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.handler.hooks import Hook, Hooks
-from sagemaker_hf_inference.handler.mode import ModelTraits, decide, prepare_for
+from sagemaker_hf_inference.handler.mode import decide, prepare_for
+from sagemaker_hf_inference.handler.traits import ModelTraits
 
 
 def _yielding():

@@ -13,6 +13,7 @@ from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler import mode
 from sagemaker_hf_inference.handler.hooks import Hooks
+from sagemaker_hf_inference.handler.traits import ModelTraits
 from sagemaker_hf_inference.models.sentence_layout import MULTI_VECTOR, SPARSE
 from sagemaker_hf_inference.patches.registry import PATCHES
 from sagemaker_hf_inference.tasks.base import Task, score_function
@@ -29,7 +30,7 @@ _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16
 
 def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict[str, Any]]) -> Description:
     """The model as the script has left it at the end of the load. `namespaces` are the script's globals."""
-    chosen, facts = mode.decide(hooks, mode.ModelTraits.of(task, namespaces)), _facts_of(task)
+    chosen, facts = mode.decide(hooks, ModelTraits.of(task, namespaces)), _facts_of(task)
     description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
     description.tensors = task.tensors()
     description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]

@@ -1,15 +1,11 @@
 """The one table that decides how requests share a worker: alone, batched or overlapped."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from sagemaker_hf_inference.core.messages import Mode, Sharing
-from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
-from sagemaker_hf_inference.engines.substitutes import engines_within
-from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler.hooks import Hooks
-from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.handler.traits import ModelTraits
 
 ALONE, BATCHED, OVERLAPPED = Sharing
 
@@ -22,28 +18,6 @@ _CANNOT_OVERLAP = (
 )
 
 AFTER_MODEL_CHANGE = Mode(ALONE, "the script changed its model while requests overlapped")
-
-
-@dataclass(frozen=True)
-class ModelTraits:
-    """What the loaded model allows."""
-
-    task_batches: bool  # the default prediction takes several requests at once
-    task_generates: bool  # and hands them to a generator
-    has_shared_generator: bool  # calls of its `generate` can run side by side
-    has_shared_engine: bool  # calls of its `forward` can be joined
-    may_be_shared: bool  # it is of a kind that --batch-hooks would give one of those two
-
-    @classmethod
-    def of(cls, task: Task, namespaces: list[dict[str, Any]]) -> "ModelTraits":
-        holders = [task.model, *namespaces]  # `accelerate` may have been given a global
-        return cls(
-            task.batches,
-            task.batches and task.generates,
-            any(generators.stepwise for generators in generators_within(holders)),
-            any(engine.signature.batching != "none" for engine in engines_within(holders)),
-            any(is_encoder(model) or writes_text(model) for model in models_within(task.model)),
-        )
 
 
 def decide(hooks: Hooks, model: ModelTraits) -> Mode:

@@ -14,25 +14,17 @@ from sagemaker_hf_inference.core.coroutines import Coro, Future, run_until_compl
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import DELTAS
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.messages import (
-    EngineUse,
-    Request,
-    Response,
-    Running,
-    Usage,
-    error_response,
-)
+from sagemaker_hf_inference.core.messages import Request, Response, Usage, error_response
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines.substitutes import take_uses
 from sagemaker_hf_inference.generation.output import TokenStream
 from sagemaker_hf_inference.handler import generation
 from sagemaker_hf_inference.handler.context import Context
-from sagemaker_hf_inference.handler.facts import substitutes_within
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
 from sagemaker_hf_inference.handler.outside_parameters import with_outside_parameters
 from sagemaker_hf_inference.handler.overlap import HookBatcher, Work
 from sagemaker_hf_inference.handler.request import Body, Pieces, Record, RequestState, Step, Stream
+from sagemaker_hf_inference.handler.running import RunningModels
 from sagemaker_hf_inference.handler.tokenizing import tokenize
 from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction
@@ -42,7 +34,6 @@ from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
 Answering = Generator[tuple[RequestState, Response | Stream] | Future | None, None, None]
 
 _RECORDS_IN_A_PASS, _BYTES_IN_A_PASS = 32, 4096  # for an estimate, until the records have been read
-_UNCALLED = EngineUse(None, None, "no request has called the model that was given one")
 
 
 class HandlerService:
@@ -57,10 +48,7 @@ class HandlerService:
         self._step = partial(Step, self.description, context)
         # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
         self._predicts_by_record = bool(self.hooks.postprocess) and not self.mode.batches
-        self._engines: list[EngineUse] = []  # of the latest request that called a model
-        may_go_uncalled = self.description.facts.engine.name and self.hooks.own_prediction
-        self._if_uncalled = [_UNCALLED] if may_go_uncalled and substitutes_within(self.task.model) else []
-        take_uses()  # the calls of the load
+        self.models = RunningModels(loaded)
 
     def open(self, request: Request) -> RequestState:
         """Preprocess a request, as far as is needed to tell its cost. Never raises."""
@@ -106,10 +94,9 @@ class HandlerService:
                 state.release()
 
     def report_running(self, usage: Usage, *, has_succeeded: bool) -> None:
-        """Tell the front, with an answer, how the worker runs now. A script may leave its engine, or never call it."""
-        has_predicted = has_succeeded and "predict" in usage.seconds
-        self._engines = take_uses() or self._engines or (self._if_uncalled if has_predicted else [])
-        usage.running = Running(self._engines, self.batcher.changed_mode if self.batcher else None)
+        """Tell the front, with an answer, how the worker runs now."""
+        changed_mode = self.batcher.changed_mode if self.batcher else None
+        usage.running = self.models.after_answer(usage, changed_mode, has_succeeded=has_succeeded)
 
     def on_idle(self) -> None:
         """Forget the last request, which may be large. It is called once no other is held."""

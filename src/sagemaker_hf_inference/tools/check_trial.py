@@ -16,7 +16,7 @@ from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.patches import registry, worker
 from sagemaker_hf_inference.patches.guards.training import in_training
 from sagemaker_hf_inference.tools.differences import Answers
-from sagemaker_hf_inference.workers.process import answer_whole
+from sagemaker_hf_inference.workers.loop import answer_whole
 
 _TIMED_REQUESTS = 128
 _MIN_REPEATS = 8  # enough to tell a counter from a score that has risen by chance

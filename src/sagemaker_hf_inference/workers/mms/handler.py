@@ -20,6 +20,7 @@ from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.workers import link, process
+from sagemaker_hf_inference.workers.loop import WorkerLoop, answer_whole
 from sagemaker_hf_inference.workers.sizing import needs_several
 
 Item = dict[str, Any]  # one request, as MMS has parsed it
@@ -49,7 +50,7 @@ def _load(context: Any) -> Callable[[list[Item], Any], list[bytes]]:
     return partial(_answer_callers, process.load_service(assignment, server, context.manifest))
 
 
-def _answer_front(loop: process.WorkerLoop, items: list[Item], context: Any) -> list[bytes]:
+def _answer_front(loop: WorkerLoop, items: list[Item], context: Any) -> list[bytes]:
     """The front's one request to MMS holds a batch of its own."""
     loop.service.context.metrics = context.metrics
     submit = link.decode(items[0]["body"])
@@ -60,7 +61,7 @@ def _answer_front(loop: process.WorkerLoop, items: list[Item], context: Any) -> 
 def _answer_callers(service: Any, items: list[Item], context: Any) -> list[bytes]:
     """Answer a batch that someone's own MMS has made."""
     service.context.metrics = context.metrics
-    responses = process.answer_whole(service, [_request(item, index, context) for index, item in enumerate(items)])
+    responses = answer_whole(service, [_request(item, index, context) for index, item in enumerate(items)])
     for index, response in enumerate(responses):
         # Raising would give one request's error to the whole batch.
         context.set_response_status(response.status, "", index)

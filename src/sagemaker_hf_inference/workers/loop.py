@@ -1,0 +1,154 @@
+"""A loaded worker's loop: it passes the front's frames to the scheduler, and runs its steps under a watchdog."""
+
+import faulthandler
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from sagemaker_hf_inference.core.messages import Answered, Event, Request, Response
+from sagemaker_hf_inference.workers import link
+
+if TYPE_CHECKING:
+    from sagemaker_hf_inference.handler.scheduler import Scheduler
+    from sagemaker_hf_inference.handler.service import HandlerService
+
+logger = logging.getLogger(__package__)
+
+_MAX_SPIN_SECONDS = 0.05
+
+
+class WorkerLoop:
+    """Between the scheduler's steps, reads the front's frames and sends it the events.
+
+    All of it runs in the thread that loaded the model, since scripts rely on torch's settings for that thread.
+    """
+
+    def __init__(self, front: link.WorkerEnd, service: "HandlerService") -> None:
+        self.service, self._front, self._scheduler = service, front, _scheduler_for(service)
+        self.batch_size, self._timeout = self._scheduler.batch_size, service.settings.timeout
+        self._last_taken = -1
+        self._offered = 0  # the room that the front believes in
+        self._expects_more = False  # from an offer of room until the front's release
+
+    def run_forever(self) -> None:
+        while True:
+            self._read()
+            self._send(_step(self._scheduler))
+
+    def run_call(self, submit: link.Submit, after_step: Callable[[], None]) -> list[Event]:
+        """Work on a call from MMS, and give the events for its reply.
+
+        MMS carries one reply for a call, and gives a worker one call at a time. So once an event would have to wait
+        for other work, or there is room for more, the link carries everything. The call stays open meanwhile, so that
+        MMS sends no other.
+        """
+        self._take(submit)
+        uses_link = False
+        while True:
+            events = _step(self._scheduler)
+            if not (uses_link or len(self._scheduler)):
+                return events
+            uses_link |= bool(events) or self._scheduler.room > 0
+            self._send(events)
+            if uses_link:
+                after_step()
+            if not (len(self._scheduler) or self._expects_more):
+                return []
+            self._read()
+            if not (len(self._scheduler) or self._scheduler.has_work or self._expects_more):
+                return []
+
+    def _read(self) -> None:
+        """Act on the frames that have come. With nothing to do, wait for one, but not so long as to seem hung."""
+        self._listen_while_device_works()
+        seconds = 0 if self._scheduler.has_work else self._timeout / 2 if len(self._scheduler) else None
+        while self._front.has_message(seconds):
+            seconds = 0
+            match message := self._front.receive():
+                case link.Submit():
+                    self._take(message)
+                case link.Cancel(number):
+                    with deadline(self._timeout):  # closing a stream runs the script's code
+                        self._scheduler.cancel(number)
+                case link.Credit(number, size):
+                    self._scheduler.credit(number, size)
+                case link.Release(number) if number == self._last_taken:
+                    self._expects_more = False
+
+    def _listen_while_device_works(self) -> None:
+        """Wait for the device or the next requests. Both may be far nearer than a sleep's least length."""
+        until = time.monotonic() + _MAX_SPIN_SECONDS
+        while self._scheduler.waits_for_device and not self._front.has_message() and time.monotonic() < until:
+            pass
+
+    def _take(self, submit: link.Submit) -> None:
+        self._front.send(link.Taken(list(submit.requests)))
+        self._last_taken, self._offered = max(submit.requests), 0
+        self._scheduler.submit(submit.requests)
+
+    def _send(self, events: list[Event]) -> None:
+        """Send a step's events, and the room that is left if that is news, or if there is no other sign of progress."""
+        if events:
+            self._front.send(link.Events(events))
+        if len(self._scheduler) and (self._scheduler.room != self._offered or not events):
+            self._offered = self._scheduler.room
+            self._expects_more |= self._offered > 0
+            self._front.send(link.Room(self._offered))
+
+
+def answer_whole(service: "HandlerService", requests: Sequence[Request]) -> list[Response]:
+    """A whole response for each request, where there is no front."""
+    scheduler = _scheduler_for(service)
+    scheduler.submit({number: replace(request, wants_whole=True) for number, request in enumerate(requests)})
+    responses: dict[int, Response] = {}
+    while len(scheduler):
+        responses |= {one.number: one.response for one in _step(scheduler) if isinstance(one, Answered)}
+    return [responses[number] for number in range(len(requests))]
+
+
+def _step(scheduler: "Scheduler") -> list[Event]:
+    """One step of the scheduler, under the timer that ends a process which makes no progress."""
+    with deadline(scheduler.settings.timeout):
+        events = scheduler.step()
+        if any(map(_is_failure, events)) and _gpu_is_broken():
+            # Without an answer, so that the front tries each request again on a sound worker.
+            logger.error("The CUDA context is broken, which only a new process mends")
+            os._exit(1)
+    return events
+
+
+def _is_failure(event: Event) -> bool:
+    return event.response.status >= 400 if isinstance(event, Answered) else bool(getattr(event, "error", None))
+
+
+def _scheduler_for(service: "HandlerService") -> "Scheduler":
+    from sagemaker_hf_inference.handler.scheduler import Scheduler
+
+    return Scheduler(service)
+
+
+def _gpu_is_broken() -> bool:
+    """Whether every CUDA call now fails, as after an illegal access or a failed assertion on the device."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Past `seconds`, print where each thread is and exit. It needs no GIL, so it also ends a hang in C."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
