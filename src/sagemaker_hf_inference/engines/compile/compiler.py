@@ -16,7 +16,8 @@ import msgspec
 import numpy as np
 
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine
-from sagemaker_hf_inference.engines.backends.onnx import PackedEngine, Packing, PaddedEngine, Session
+from sagemaker_hf_inference.engines.backends.onnx import PaddedEngine, Session
+from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
 from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, Signature, first_line, length_of
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare, log_passed, reference_answers

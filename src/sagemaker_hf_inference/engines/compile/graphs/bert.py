@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sagemaker_hf_inference.engines.backends.onnx import Packing
+from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.compile.graphs.builder import Attention, FeedForward, PackedGraph, UnlistedError
 
 _LIKE_ROBERTA = ("roberta", "xlm-roberta", "camembert")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sagemaker_hf_inference.engines.backends.onnx import Packing
+from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.compile.graphs.bert import feed_forward_of, head_of, write_head
 from sagemaker_hf_inference.engines.compile.graphs.builder import Attention, PackedGraph, UnlistedError
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sagemaker_hf_inference.engines.backends.onnx import MASKED, Packing
+from sagemaker_hf_inference.engines.backends.packed import MASKED, Packing
 from sagemaker_hf_inference.engines.compile.graphs.bert import head_of, write_spans
 from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, UnlistedError
 

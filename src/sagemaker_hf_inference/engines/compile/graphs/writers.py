@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sagemaker_hf_inference.engines.backends.onnx import Packing
+from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, length_of, stack
 from sagemaker_hf_inference.engines.compile.graphs import bert, deberta, modernbert
 from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, UnlistedError
