@@ -134,14 +134,19 @@ def make_empty(folder: Path) -> None:
     folder.mkdir()
 
 
+def host_facts(runtime: Runtime, precision: str) -> list[Any]:
+    """All that an engine depends on beside its model."""
+    facts = [FORMAT, runtime.name, runtime.version(), precision]
+    return [*facts, hardware.has_exact_int8()] if precision == "int8" else facts
+
+
 def _key_of(model: Any, runtime: Runtime, precision: str) -> str:
     """Names an engine by all that it depends on, so that one from other weights or versions is never found."""
     import torch
 
     config = {name: value for name, value in model.config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
-    facts = [FORMAT, type(model).__qualname__, config, runtime.name, runtime.version(), precision]
-    if precision == "int8":
-        facts.append(hardware.has_exact_int8())
+    first, *others = host_facts(runtime, precision)
+    facts = [first, type(model).__qualname__, config, *others]  # the order of the keys in stored folders
     digest = hashlib.sha256(json.dumps(facts, default=str, skipkeys=True).encode())
     for name, tensor in model.state_dict().items():
         digest.update(f"{name} {tuple(tensor.shape)}".encode())

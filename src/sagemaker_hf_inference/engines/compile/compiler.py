@@ -47,6 +47,17 @@ class Manifest(msgspec.Struct):
         return PaddedEngine(session, self.signature)
 
 
+def open_engine(folder: Path, runtime: type[Session], precision: str, threads: int) -> Engine:
+    """Open an engine, and see that on this machine it still gives the original's answers. It needs no torch."""
+    manifest, (rows, answers) = Manifest.read(folder), _load_reference(folder)
+    engine = manifest.engine_on(runtime(folder / _GRAPH, precision, threads))
+    outputs = engine.run_rows(rows) if engine.signature.batching == "any" else engine.run_each(rows)
+    if not (agreement := compare(answers, outputs)).holds_for(precision):
+        raise CompileError(f"it no longer gives the original's answers: {agreement}")
+    log_passed(manifest.agreement, precision)
+    return engine
+
+
 @dataclass(frozen=True)
 class Compiler:
     """One encoder, for one runtime at one precision."""
@@ -77,14 +88,7 @@ class Compiler:
         return cache.CacheEntry(self.model, self.runtime, self.precision, self.options, suffix)
 
     def open(self, folder: Path) -> Engine:
-        """Open an engine, and see that on this machine it still gives the original's answers."""
-        manifest, (rows, answers) = Manifest.read(folder), _load_reference(folder)
-        engine = manifest.engine_on(self.runtime(folder / _GRAPH, self.precision, self.options.threads))
-        outputs = engine.run_rows(rows) if engine.signature.batching == "any" else engine.run_each(rows)
-        if not (agreement := compare(answers, outputs)).holds_for(self.precision):
-            raise CompileError(f"it no longer gives the original's answers: {agreement}")
-        log_passed(manifest.agreement, self.precision)
-        return engine
+        return open_engine(folder, self.runtime, self.precision, self.options.threads)
 
     def _require_same_model(self, folder: Path) -> None:
         """See that an engine was made from this model, whose code a script may have changed with the same weights."""
