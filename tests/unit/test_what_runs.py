@@ -229,12 +229,12 @@ from sagemaker_hf_inference import accelerate
 parts = load_fn
 def load_fn(folder):
     STATE["model"] = accelerate(parts(folder))
-    STATE["model"][0].pooler.activation = torch.nn.Identity()
+    STATE["model"][0].pooler.register_forward_hook(lambda *_: None)
 def predict_fn(data, model): return score(STATE["model"], data)
 """
     with Client(models.with_script(tmp_path, HEAD + source, saved)) as client:
         about = client.request("GET", "/info").json()
-    assert (about["engine"], "has changed" in about["engine_note"]) == ("torch", True)
+    assert (about["engine"], "has hooks" in about["engine_note"]) == ("torch", True)
 
 
 def test_a_precision_that_passes_with_changed_labels_or_tokens_says_why():

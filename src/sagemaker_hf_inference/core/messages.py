@@ -71,6 +71,16 @@ class EngineUse(msgspec.Struct, frozen=True):
         return f"{engine}, as {self.note}" if self.note else engine
 
 
+class FoundModel(msgspec.Struct):
+    """One of a script's models."""
+
+    name: str
+    engines: list[EngineUse]  # several if its parts differ
+
+    def __str__(self) -> str:
+        return f"{self.name}: {'; '.join(map(str, self.engines))}"
+
+
 class Sharing(str, Enum):
     """How requests share a worker's calls of the model."""
 
@@ -106,6 +116,7 @@ class Running(msgspec.Struct):
 
     engines: list[EngineUse] = []  # of the latest request that called a model, if a script can reach that
     mode: Mode | None = None  # if the worker has had to change it
+    models: list[FoundModel] | None = None  # if they are no longer those of the load
 
 
 class Usage(msgspec.Struct):
@@ -170,6 +181,7 @@ class Description(msgspec.Struct):
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
     facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
     patches: list[PatchStatus] = []
+    models: list[FoundModel] = []  # the script's own, as of the load
 
     def uses_defaults(self, *steps: str) -> bool:
         return all(self.steps[step] == "default" for step in steps)

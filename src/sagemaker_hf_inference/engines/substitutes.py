@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sagemaker_hf_inference.core.messages import EngineUse
-from sagemaker_hf_inference.engines.backends.eager import TorchEngine, is_fp32
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.discovery import modules_within
@@ -53,6 +53,12 @@ def report_change() -> None:
         this_thread.sharer.model_has_changed()
 
 
+def on_original(model: Any, reason: str | None) -> EngineUse:
+    if stored := getattr(model, "stored_engine", None):  # which is all the forward pass that it has
+        return EngineUse(stored.name, stored.precision)
+    return EngineUse("torch", "half" if "float16" in str(model.dtype) else "fp32", reason)
+
+
 class Substitute:
     """Something that answers in a model's place, for as long as the model is unchanged."""
 
@@ -83,9 +89,7 @@ class Substitute:
         return not change
 
     def on_original(self, reason: str | None) -> EngineUse:
-        if stored := getattr(self.model, "stored_engine", None):  # which is all the forward pass that it has
-            return EngineUse(stored.name, stored.precision)
-        return EngineUse("torch", "fp32" if is_fp32(self.model) else "half", reason)
+        return on_original(self.model, reason)
 
     def note_original(self, reason: str) -> None:
         note_use(self.on_original(reason))

@@ -1,17 +1,14 @@
 """Gather what the front needs to know of a loaded model: for /info, for /openapi.json, and to translate calls."""
 
-import dis
-import inspect
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 from sagemaker_hf_inference.core.messages import Description, EngineUse, ModelFacts, PatchStatus
-from sagemaker_hf_inference.engines.backends.eager import evaluating
 from sagemaker_hf_inference.engines.discovery import models_within
-from sagemaker_hf_inference.engines.substitutes import engines_within
-from sagemaker_hf_inference.generation.loading import generators_within
+from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.handler import mode
+from sagemaker_hf_inference.handler.default_use import Use, use_of_default
+from sagemaker_hf_inference.handler.found import ScriptModels, fallback_of, substitutes_within, use_of
 from sagemaker_hf_inference.handler.hooks import Hooks
 from sagemaker_hf_inference.handler.traits import ModelTraits
 from sagemaker_hf_inference.models.sentence_layout import MULTI_VECTOR, SPARSE
@@ -28,9 +25,9 @@ from sagemaker_hf_inference.tasks.text.sentences import LibraryEmbeddings
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "half", "torch.bfloat16": "half"}
 
 
-def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict[str, Any]]) -> Description:
-    """The model as the script has left it at the end of the load. `namespaces` are the script's globals."""
-    chosen, facts = mode.decide(hooks, ModelTraits.of(task, namespaces)), _facts_of(task)
+def describe(script: str | None, hooks: Hooks, task: Task, found: ScriptModels, options: EngineOptions) -> Description:
+    """The model as the script has left it at the end of the load."""
+    chosen, facts = mode.decide(hooks, ModelTraits.of(task, found)), _facts_of(task)
     description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
     description.tensors = task.tensors()
     description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]
@@ -38,43 +35,19 @@ def describe(script: str | None, hooks: Hooks, task: Task, namespaces: list[dict
         description.streams = task.can_stream and (hooks.chat_aware or not hooks.postprocess)
         description.takes_requests = task.takes_requests and not (hooks.preprocess or hooks.postprocess)
         description.takes_chat_calls = task.kind == "TextGeneration" and (hooks.chat_aware or not hooks.preprocess)
-    substitutes = substitutes_within(task.model)
-    if not description.engine and (substitutes := substitutes_within(namespaces)):  # given to `accelerate`
-        description.engine, facts.engine = "; ".join(map(str, substitutes)), _use_of(substitutes[0])
-    if use := _unused_default(hooks) or next(filter(None, map(_fallback_of, substitutes)), None):
+    description.models = found.listing(options)
+    is_called = bool(hooks.load) or use_of_default(hooks) is Use.MODEL
+    substitutes = substitutes_within([task.model, *found.models])
+    use = next(filter(None, map(fallback_of, substitutes)), None)
+    if substitutes and not (is_called and description.engine):
+        description.engine, facts.engine = "; ".join(map(str, substitutes)), use_of(substitutes[0])
+    elif description.models and not (is_called and facts.engine.name):
+        facts.engine = description.models[0].engines[0]
+    elif hooks.own_prediction and not is_called:
+        use = EngineUse(None, None, f"{hooks.own_prediction.name} does not call the default model")
+    if use:
         description.engine, facts.engine = str(use), use
     return description
-
-
-def substitutes_within(holder: Any) -> list[Any]:
-    """The engines and generators that stand in for the models in `holder`."""
-    return [*engines_within(holder), *generators_within(holder)]
-
-
-def _unused_default(hooks: Hooks) -> EngineUse | None:
-    """Says so if the script's prediction is given our model, and takes at most its tokenizer from it."""
-    hook = hooks.own_prediction
-    if hooks.load or not hook or not inspect.isfunction(hook.function):
-        return None
-    code, place = hook.function.__code__, 0 if hooks.transform else 1
-    if place >= code.co_argcount or code.co_varnames[place] in code.co_cellvars or "locals" in code.co_names:
-        return None
-    for step, after in pairwise(dis.get_instructions(code)):
-        names = step.argval if isinstance(step.argval, tuple) else [step.argval]  # Python 3.13 loads two at once
-        if "LOAD_FAST" in step.opname and code.co_varnames[place] in names and after.argval != "tokenizer":
-            return None
-    return EngineUse(None, None, f"{hook.name} does not call the default model")
-
-
-def _fallback_of(substitute: Any) -> EngineUse | None:
-    with evaluating(substitute.model):  # a script may call `eval` only in its predict_fn
-        change = substitute.change()
-    return substitute.on_original(change) if change else None
-
-
-def _use_of(substitute: Any) -> EngineUse:
-    engine = getattr(substitute, "preferred", substitute)
-    return EngineUse(engine.name, engine.precision)
 
 
 def _facts_of(task: Task) -> ModelFacts:
@@ -103,7 +76,7 @@ def _facts_of(task: Task) -> ModelFacts:
 def _engine_of(task: Task) -> EngineUse:
     """What runs the model, or the first of several."""
     if engines := [task.engine] if isinstance(task, BatchedTask) and task.batches else substitutes_within(task.model):
-        return _use_of(engines[0])
+        return use_of(engines[0])
     if models := models_within(task.model):
         return EngineUse("torch", _PRECISIONS.get(str(getattr(models[0], "dtype", None))))
     return EngineUse(None, None)

@@ -1,9 +1,10 @@
 """Start-up: import the script, load the model, and settle who runs each step."""
 
+import logging
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -14,21 +15,29 @@ from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, 
 from sagemaker_hf_inference.core.messages import Description, Sharing
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.discovery import models_within, tokenizers_within
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.handler import acceleration, compat, mode, script
 from sagemaker_hf_inference.handler.compat import torchserve
 from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.default_use import Use, use_of_default
 from sagemaker_hf_inference.handler.facts import describe
+from sagemaker_hf_inference.handler.found import ScriptModels, options_for_found
 from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, with_switches
 from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import registry, transformers4, worker
+from sagemaker_hf_inference.patches.engines import made
 from sagemaker_hf_inference.patches.engines.acceleration import remove_stale_engines
 from sagemaker_hf_inference.patches.guards import training
 from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
 from sagemaker_hf_inference.patches.transformers4.tokenizers import NoVocabularyError
 from sagemaker_hf_inference.tasks import caller, catalogue, weights
 from sagemaker_hf_inference.tasks.base import Task
+from sagemaker_hf_inference.tasks.spec import canonical, spec_named
+
+logger = logging.getLogger(__name__)
 
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)
@@ -40,12 +49,14 @@ class Loaded:
     task: Task  # holds the model, and is the default prediction on it
     description: Description
     namespaces: list[dict[str, Any]]  # the globals of the script and its sibling modules
+    found: ScriptModels
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     worker.install(model, settings, has_gpu=options.has_gpu)
     acceleration.current = replace(options, sharing=Sharing.OVERLAPPED) if _may_ask_overlap(settings) else options
     script.enter(model)
+    made.take()  # another script's, in a process of tests
     hooks, incomplete = Hooks(), weights.Incomplete()
     if model.script:
         compat.provide_modules()
@@ -63,26 +74,61 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         _require_prediction(own_model, hooks)
     modules = list(dict.fromkeys([module, *script.own_modules()])) if model.script else []
     namespaces = list(map(vars, modules))
+    load_hook = hooks.load.name if hooks.load else None
     with _blaming("Checking the script's models"):
+        found = ScriptModels(own_model, modules, load_hook)
         weights.require_trained([*incomplete.models(), own_model, *namespaces], settings, from_script=True)
-        training.require_eval(own_model, modules, hooks.load.name if hooks.load else None)
+        training.require_eval(own_model, modules, load_hook)
+        move_generation_settings(found.models)
+    # A named engine or precision is for the models that the script has, if it gives us none to call.
+    has_others = bool(found.models or found.is_awaited)
     if hooks.load:
         with _blaming(f"Preparing what {hooks.load.name} returned"):
-            move_generation_settings(own_model)
             remove_stale_engines(own_model)
-            task = catalogue.for_own_model(own_model, settings, options, predicts=not hooks.own_prediction)
-            acceleration.accelerate_task(task, options)
+            its_options = replace(options, choice=Choice()) if has_others and not models_within(own_model) else options
+            task = catalogue.for_own_model(own_model, settings, its_options, predicts=not hooks.own_prediction)
+            acceleration.accelerate_task(task, its_options)
     else:
         with _blaming(f"Loading the model in {model.folder}", from_script=False):
-            task = catalogue.load_default(Path(model.folder), settings, options, is_from_hub=model.is_from_hub)
-            acceleration.accelerate_task(task, options)
-            worker.guard_default_model(task.model)
+            task = _default_task(model, use_of_default(hooks), settings, options)
+            if task.model is None and len(tokenizers := tokenizers_within(namespaces)) == 1:
+                task.sole_tokenizer = tokenizers[0]
+    options = options_for_found(options)
+    with _blaming("Preparing the script's models"):
+        done = models_within(task.model)
+        found.accelerate([one for one in found.models if one not in done], options)
     if options.has_gpu and hooks.load:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
     registry.require_guards()
-    return Loaded(hooks, task, describe(model.script, hooks, task, namespaces), namespaces)
+    description = describe(model.script, hooks, task, found, options)
+    for one in description.models:
+        logger.info("Found %s", one)
+    return Loaded(hooks, task, description, namespaces, found)
+
+
+def _default_task(model: LocalModel, use: Use, settings: Settings, options: EngineOptions) -> Task:
+    """The folder's model, with no more made ready than the script can use."""
+    folder = Path(model.folder)
+    if use is Use.NOTHING:
+        return _without_model(folder, settings)
+    if use is Use.TOKENIZER and torch_weights(folder) and select.patches_models(options_for_found(options)):
+        options = replace(options, choice=Choice("torch"), sharing=Sharing.ALONE)
+    task = catalogue.load_default(folder, settings, options, is_from_hub=model.is_from_hub)
+    acceleration.accelerate_task(task, options)
+    worker.guard_default_model(task.model)
+    return task
+
+
+def _without_model(folder: Path, settings: Settings) -> Task:
+    """A task that only has bodies decoded for the script as the folder's own task would, if it has one."""
+    task = Task(None, None, settings, None, is_ours=False)
+    with suppress(StartupError):
+        if spec := spec_named(canonical(settings.task) if settings.task else catalogue.infer_task(folder)):
+            kind = spec.batched_class or spec.task_class
+            task.csv_fields, task.takes_files, task.known_parameters = kind.csv_fields, kind.takes_files, spec.fields
+    return task
 
 
 def _may_ask_overlap(settings: Settings) -> bool:

@@ -1,11 +1,11 @@
 """What a loaded model allows, of the ways in which requests can share a worker."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
+from sagemaker_hf_inference.handler.found import ScriptModels
 from sagemaker_hf_inference.tasks.base import Task
 
 
@@ -18,12 +18,12 @@ class ModelTraits:
     may_be_shared: bool  # it is of a kind that --batch-hooks would give one of those two
 
     @classmethod
-    def of(cls, task: Task, namespaces: list[dict[str, Any]]) -> "ModelTraits":
-        holders = [task.model, *namespaces]  # `accelerate` may have been given a global
+    def of(cls, task: Task, found: ScriptModels) -> "ModelTraits":
+        holders = [task.model, *found.models]
         return cls(
             task.batches,
             task.batches and task.generates,
             any(generators.stepwise for generators in generators_within(holders)),
             any(engine.signature.batching != "none" for engine in engines_within(holders)),
-            any(is_encoder(model) or writes_text(model) for model in models_within(task.model)),
+            any(is_encoder(model) or writes_text(model) for model in models_within(holders)),
         )

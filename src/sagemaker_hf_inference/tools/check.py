@@ -11,7 +11,7 @@ import uvloop
 
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
-from sagemaker_hf_inference.core.messages import Description, Mode, PatchStatus, Response, message_in
+from sagemaker_hf_inference.core.messages import Description, FoundModel, Mode, PatchStatus, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
@@ -55,10 +55,15 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         **{step.capitalize(): function for step, function in description.steps.items()},
         "Task": description.task or "the script's own",
         "Engine": engine,
+        **_model_lines(description.models),
         "Mode": str(mode),
         "Batching": f"up to {settings.batch_size} requests" if mode.batches else "one request at a time",
         "Patches": _patch_summary(description.patches),
     }
+
+
+def _model_lines(models: list[FoundModel]) -> dict[str, str]:
+    return {"Found": f"\n{'':<13}".join(map(str, models))} if models else {}
 
 
 def _patch_summary(patches: list[PatchStatus]) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import eager
@@ -25,28 +26,49 @@ from sagemaker_hf_inference.patches.registry import listed
 logger = logging.getLogger(__name__)
 
 _PICTURE_HEADS = ("", "ImageClassification", "ImageClassificationWithTeacher")
+_NOT_STOCK = "it has hooks or layers from outside transformers"
+
+reasons: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # why a model has no engine, where it does not show on it
 
 
-def accelerate_within(holder: Any, options: EngineOptions, but: Any = None) -> None:
-    """Give the models in `holder` their engines and generators.
+def accelerate_within(holder: Any, options: EngineOptions, but: Any = None, only: list[Any] | None = None) -> None:
+    """Give the models in `holder`, or `only` some of them, their engines and generators.
 
     An engine or a precision that was named is for every encoder, and must work. Otherwise only those get an engine
     that are sure to gain, and since the script works without, no failure stops it.
     """
-    named = select.named_encoders(holder, options.choice)
-    for model in named or [one for one in _encoders_in(holder) if _gains_by_engine(one, options)]:
-        if engine_of(model):  # from `accelerate`, which may have been given a tokenizer that `holder` lacks
-            continue
-        try:
-            install(model, select.choose_engine(model, samples_for(model, holder, options), options), options)
-        except Exception as error:
-            if named and not (isinstance(error, UnusualModelError) and options.choice.may_fall_back):
-                raise
-            _uninstall(model)
-            logger.warning("%s stays on torch, which is slower: %s", type(model).__name__, first_line(error))
-    for model in models_within(holder):
+    is_named = bool(select.named_encoders(holder, options.choice))
+    for model in models_within(holder) if only is None else only:
+        for encoder in encoders_of(model, options):
+            if (is_named or not _obstacle(encoder, options)) and not engine_of(encoder):  # as from `accelerate`
+                _accelerate(encoder, holder, options, is_named=is_named)
         if writes_text(model) and model is not but:
             install_generators(model, holder, options)
+
+
+def _accelerate(model: Any, holder: Any, options: EngineOptions, *, is_named: bool) -> None:
+    try:
+        install(model, select.choose_engine(model, samples_for(model, holder, options), options), options)
+    except Exception as error:
+        if is_named and not (isinstance(error, UnusualModelError) and options.choice.may_fall_back):
+            raise
+        _uninstall(model)
+        reasons[model] = f"it failed on its engine ({first_line(error)})"
+        logger.warning("%s stays on torch, which is slower: %s", type(model).__name__, first_line(error))
+
+
+def reason_for(model: Any, options: EngineOptions) -> str:
+    """Why a model has neither an engine nor a generator."""
+    encoders = encoders_of(model, options)
+    if known := next(filter(None, map(reasons.get, [model, *encoders])), None):
+        return known
+    if options.choice.engine == "torch" or not select.patches_models(options):
+        return f"the engine that was chosen is {options.choice.engine}"
+    if writes_text(model):
+        return "no engine converts it" if is_stock(model) else _NOT_STOCK
+    if not encoders:
+        return "no engine takes this kind of model"
+    return next(filter(None, (_obstacle(one, options) for one in encoders)), "compiling it failed; the log says why")
 
 
 def install(model: Any, engine: Engine, options: EngineOptions) -> Engine:
@@ -83,24 +105,30 @@ def _uninstall(model: Any) -> None:
         model.forward = model.forward.original
 
 
-def _encoders_in(holder: Any) -> Iterator[Any]:
-    """The encoders in `holder`; for a class of the script's own, the stock ones inside it if there are any."""
-    for model in models_within(holder):
-        is_own_class = not type(model).__module__.startswith("transformers.") and not hasattr(model, "stored_engine")
-        inner = list(_encoders_in(list(model.children()))) if is_own_class else []
-        yield from inner or filter(is_encoder, [model])
+def encoders_of(model: Any, options: EngineOptions) -> list[Any]:
+    """What an engine runs of a model. A script's own class stays on torch around the encoders that it holds."""
+    choice = options.choice
+    is_library = type(model).__module__.startswith("transformers.") or hasattr(model, "stored_engine")
+    is_cast = choice.precision == "half" and (choice.engine == "torch" or eager.is_on_gpu(model))  # so all of it
+    is_whole = is_library or is_cast or (choice.is_named and not options.from_load_fn)
+    parts = [] if is_whole else models_within(list(model.children()))
+    return [one for part in parts for one in encoders_of(part, options)] or list(filter(is_encoder, [model]))
 
 
-def _gains_by_engine(model: Any, options: EngineOptions) -> bool:
+def _obstacle(model: Any, options: EngineOptions) -> str | None:
+    """Why an encoder would not gain by an engine that nobody has asked for."""
     is_shared_torch = select.is_plain_torch(options.choice) and options.batches_hooks
-    if (options.choice.is_named and not is_shared_torch) or not _is_usual(model):
-        return False
+    if options.choice.is_named and not is_shared_torch:
+        return "the engine and precision that were chosen are not for it"
+    if not _is_usual(model):
+        return "its usual call has other inputs or outputs than an engine"
     if options.batches_hooks:  # then even torch gains, by shared calls
-        return True
+        return None
     if not is_stock(model):
-        logger.info("%s stays on torch, as it has hooks or layers from outside transformers", type(model).__name__)
-        return False
-    return eager.is_on_gpu(model) or (model.device.type == "cpu" and eager.is_fp32(model))
+        return _NOT_STOCK
+    if not (eager.is_on_gpu(model) or (model.device.type == "cpu" and eager.is_fp32(model))):
+        return "its weights are neither on a GPU nor in fp32"
+    return None
 
 
 def _is_usual(model: Any) -> bool:

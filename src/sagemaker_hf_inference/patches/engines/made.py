@@ -1,0 +1,48 @@
+"""Note each transformers model that a script makes, as it may keep one where no search would find it."""
+
+import os
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+from sagemaker_hf_inference.patches.registry import Scope, wraps
+from sagemaker_hf_inference.tasks import caller
+
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+
+_made: list[weakref.ref[Any]] = []
+_loads: list[None] = []  # one for each that is under way
+
+
+@wraps(f"{_MODEL}.__init__", f"{_MODEL}.__setstate__", scope=Scope.SCRIPT)
+def note_model(make: Any, model: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Notes the models that a script builds, loads, unpickles or copies, so that they get engines."""
+    make(model, *arguments, **keywords)
+    if _is_called_by_script():
+        _made.append(weakref.ref(model))
+
+
+@wraps(f"{_MODEL}.from_pretrained", scope=Scope.SCRIPT)
+def note_load(load: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Keeps a model from its engine while a script's own thread is still filling in its weights."""
+    _loads.append(None)
+    try:
+        return load(*arguments, **keywords)
+    finally:
+        _loads.pop()
+
+
+def take() -> list[weakref.ref[Any]]:
+    """The models that have been made since this was last called. The script may have dropped any."""
+    return [_made.pop(0) for _ in range(0 if _loads else len(_made))]
+
+
+def _is_called_by_script() -> bool:
+    if not (caller.operator and caller.operator.code):
+        return False
+    folder = os.path.join(caller.operator.code, "")
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.startswith(folder):
+        frame = frame.f_back
+    return frame is not None
