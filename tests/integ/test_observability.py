@@ -1,6 +1,7 @@
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -10,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.telemetry import open_exporter
 from tests.support.models import with_script
-from tests.support.servers import Server, eventually, run_cli
+from tests.support.servers import Server, eventually, needs_mms, run_cli
 
 KEY, TOKEN = "key-4f9a1c", "hf_notARealToken"
 SCRIPT = """
@@ -71,6 +72,31 @@ def test_a_callers_text_stays_text(serve, server_kind, tmp_path):
     assert "MODEL_METRICS - Forged" not in server.log
     if server_kind == "mms":
         eventually(lambda: "Widgets.Count:7" in server.log and "PredictionTime.Milliseconds" in server.log)
+
+
+@needs_mms
+@pytest.mark.parametrize("server_kind", ["mms"], scope="session")
+def test_requests_that_follow_one_another_share_a_trip_through_mms(serve, tmp_path):
+    script = """
+        import time
+        def load_fn(model_dir): pass
+        def predict_fn(data, model):
+            time.sleep(0.02)
+            return data
+    """
+    server = serve(with_script(tmp_path, script), "--workers", 1)
+
+    def trips():
+        return server.log.count("POST /predictions/")
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda number: server.invoke(number).json(), range(40)))
+    assert answers == list(range(40))
+    eventually(lambda: trips() and server.log.count("PredictionTime.Milliseconds") == 40)
+    before = trips()
+    assert before < 10
+    assert server.invoke("later").json() == "later"
+    eventually(lambda: trips() > before)
 
 
 TROUBLED = """

@@ -74,13 +74,11 @@ class Credit(msgspec.Struct, tag=True):
 
 
 class Release(msgspec.Struct, tag=True):
-    """Nothing follows the `Submit` that had this number, so a worker that offered room may return to MMS."""
-
-    number: int
+    """No more requests come by the link, so the worker may return from MMS's call."""
 
 
 class Events(msgspec.Struct, tag=True):
-    """What one time slice has brought, or under MMS one call."""
+    """What one time slice has brought."""
 
     events: list[Event]
 

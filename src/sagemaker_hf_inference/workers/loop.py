@@ -32,37 +32,27 @@ class WorkerLoop:
     def __init__(self, front: link.WorkerEnd, service: "HandlerService") -> None:
         self.service, self._front, self._scheduler = service, front, _scheduler_for(service)
         self.batch_size, self._timeout = self._scheduler.batch_size, service.settings.timeout
-        self._last_taken = -1
         self._offered = 0  # the room that the front believes in
-        self._expects_more = False  # from an offer of room until the front's release
+        self._is_released = False  # from the front's leave to return to MMS, until MMS's next call
 
     def run_forever(self) -> None:
         while True:
             self._read()
             self._send(_step(self._scheduler))
 
-    def run_call(self, submit: link.Submit, after_step: Callable[[], None]) -> list[Event]:
-        """Work on a call from MMS, and give the events for its reply.
+    def run_call(self, submit: link.Submit, after_step: Callable[[list[Event]], None]) -> None:
+        """Work on a call from MMS, and on all that the link brings after it, until the front's release.
 
-        MMS carries one reply for a call, and gives a worker one call at a time. So once an event would have to wait
-        for other work, or there is room for more, the link carries everything. The call stays open meanwhile, so that
-        MMS sends no other.
+        MMS carries one reply for a call, and gives a worker one call at a time. So the answers go by the link, and the
+        call stays open, which keeps MMS from sending another.
         """
         self._take(submit)
-        uses_link = False
-        while True:
-            events = _step(self._scheduler)
-            if not (uses_link or len(self._scheduler)):
-                return events
-            uses_link |= bool(events) or self._scheduler.room > 0
-            self._send(events)
-            if uses_link:
-                after_step()
-            if not (len(self._scheduler) or self._expects_more):
-                return []
-            self._read()
-            if not (len(self._scheduler) or self._scheduler.has_work or self._expects_more):
-                return []
+        self._is_released = False
+        while len(self._scheduler) or not self._is_released:
+            self._send(events := _step(self._scheduler))
+            after_step(events)
+            if len(self._scheduler) or not self._is_released:
+                self._read()
 
     def _read(self) -> None:
         """Act on the frames that have come. With nothing to do, wait for one, but not so long as to seem hung."""
@@ -78,8 +68,8 @@ class WorkerLoop:
                         self._scheduler.cancel(number)
                 case link.Credit(number, size):
                     self._scheduler.credit(number, size)
-                case link.Release(number) if number == self._last_taken:
-                    self._expects_more = False
+                case link.Release():
+                    self._is_released = True
 
     def _listen_while_device_works(self) -> None:
         """Wait for the device or the next requests. Both may be far nearer than a sleep's least length."""
@@ -89,7 +79,7 @@ class WorkerLoop:
 
     def _take(self, submit: link.Submit) -> None:
         self._front.send(link.Taken(list(submit.requests)))
-        self._last_taken, self._offered = max(submit.requests), 0
+        self._offered = 0
         self._scheduler.submit(submit.requests)
 
     def _send(self, events: list[Event]) -> None:
@@ -98,7 +88,6 @@ class WorkerLoop:
             self._front.send(link.Events(events))
         if len(self._scheduler) and (self._scheduler.room != self._offered or not events):
             self._offered = self._scheduler.room
-            self._expects_more |= self._offered > 0
             self._front.send(link.Room(self._offered))
 
 

@@ -131,7 +131,7 @@ class Pool(ABC):
 
     def _receive(self, worker: Worker, message: link.Message) -> None:
         """Act on a frame from a worker that has loaded the model."""
-        if worker.last_taken is None:
+        if not worker.has_taken:
             worker.temporary_files = self._files_of(worker)
         before = worker.room, len(worker.held)
         worker.receive(message)

@@ -158,7 +158,7 @@ class Worker:
         self.batch_size = 1
         self.running: Running | None = None  # as of its latest answer
         self.held: dict[int, Entry] = {}  # until the worker's last event for each, cancelled ones too
-        self.last_taken: int | None = None
+        self.has_taken = False
         self.temporary_files: list[Path] = []
         self._writer, self._timeout, self._on_usage = writer, timeout, on_usage
         self._untaken: set[int] = set()
@@ -191,7 +191,7 @@ class Worker:
         self._heard_at = time.monotonic()
         if isinstance(message, link.Taken):
             self._untaken.difference_update(message.numbers)
-            self.last_taken, self._offered = max(message.numbers), 0
+            self.has_taken, self._offered = True, 0
             for number in message.numbers:  # a caller may have left while MMS had the request
                 if number not in self.held or self.held[number].answer.done():
                     self.send(link.Cancel(number))

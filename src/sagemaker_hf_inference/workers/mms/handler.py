@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import urlencode
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core import hardware
-from sagemaker_hf_inference.core.messages import Request
+from sagemaker_hf_inference.core.messages import Answered, Ended, Event, Request
 from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_variables
 from sagemaker_hf_inference.models.files import gpu_bytes
 from sagemaker_hf_inference.models.requirements import with_packages
@@ -25,6 +25,8 @@ from sagemaker_hf_inference.workers.sizing import needs_several
 
 Item = dict[str, Any]  # one request, as MMS has parsed it
 
+_TOOLKITS_TIME, _MMS_TIME = "Transform Fn", "PredictionTime"
+
 _handler: Callable[[list[Item], Any], list[bytes]] | None = None
 
 
@@ -32,36 +34,34 @@ def handle(data: list[Item] | None, context: Any) -> list[bytes] | None:
     """MMS calls this once with no data, to load the model, and then with each batch."""
     global _handler
     _handler = _handler or _load(context)
-    if data is None:
-        return None
-    started = time.perf_counter()
-    bodies = _handler(data, context)
-    context.metrics.add_time("Transform Fn", round((time.perf_counter() - started) * 1000, 2))
-    return bodies
+    return None if data is None else _handler(data, context)
 
 
 def _load(context: Any) -> Callable[[list[Item], Any], list[bytes]]:
     folder = Path(context.system_properties["model_dir"])
     server = {key: context.system_properties[key] for key in ("server_name", "server_version")}
     if (folder / link.SOCKET_NAME).is_socket():
-        _keep_metric_lines_bare()
-        return partial(_answer_front, process.join_front(folder, server))
+        # MMS would log the time of a call, which is that of many batches. `_log_metrics` takes its place.
+        logging.getLogger("mms.service").setLevel(logging.WARNING)
+        return partial(_answer_front, sys.stdout, process.join_front(folder, server))
     assignment = _assignment_from_environment(context, folder)
     return partial(_answer_callers, process.load_service(assignment, server, context.manifest))
 
 
-def _answer_front(loop: WorkerLoop, items: list[Item], context: Any) -> list[bytes]:
-    """The front's one request to MMS holds a batch of its own."""
+def _answer_front(output: TextIO, loop: WorkerLoop, items: list[Item], context: Any) -> list[bytes]:
+    """The front's one request to MMS holds a batch of its own. The answers go by the link."""
     loop.service.context.metrics = context.metrics
     submit = link.decode(items[0]["body"])
     assert isinstance(submit, link.Submit)
-    return [link.encode(link.Events(loop.run_call(submit, partial(_flush_metrics, context.metrics))))]
+    loop.run_call(submit, partial(_log_metrics, output, context.metrics))
+    return [b""]
 
 
 def _answer_callers(service: Any, items: list[Item], context: Any) -> list[bytes]:
     """Answer a batch that someone's own MMS has made."""
-    service.context.metrics = context.metrics
+    service.context.metrics, started = context.metrics, time.perf_counter()
     responses = answer_whole(service, [_request(item, index, context) for index, item in enumerate(items)])
+    context.metrics.add_time(_TOOLKITS_TIME, round((time.perf_counter() - started) * 1000, 2))
     for index, response in enumerate(responses):
         # Raising would give one request's error to the whole batch.
         context.set_response_status(response.status, "", index)
@@ -107,18 +107,14 @@ def _request(item: Item, index: int, context: Any) -> Request:
     return Request(context.get_request_id(index), bytes(value), headers)
 
 
-def _flush_metrics(metrics: Any) -> None:
-    """Log the metrics that hooks have added. MMS does so only at the end of a call, which may be far off."""
-    from mms.service import emit_metrics
-
-    emit_metrics(metrics.store)
-    metrics.store.clear()
-    metrics.cache.clear()
-
-
-def _keep_metric_lines_bare() -> None:
-    """Log MMS's metric lines without our format, since it knows them by how they begin."""
-    logger = logging.getLogger("mms.service")
-    logger.addHandler(logging.StreamHandler(sys.stdout))
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def _log_metrics(output: TextIO, metrics: Any, events: list[Event]) -> None:
+    """Log the time of a step's answers, and what hooks have added. MMS knows these lines by how they begin."""
+    usages = [event.response.usage for event in events if isinstance(event, Answered)]
+    usages += [event.usage for event in events if isinstance(event, Ended) and event.usage]
+    for name in (_TOOLKITS_TIME, _MMS_TIME) if usages else ():
+        metrics.add_time(name, round(1000 * max(sum(usage.seconds.values()) for usage in usages), 2))
+    if metrics.store:
+        output.write("".join(f"[METRICS]{metric}\n" for metric in metrics.store))
+        output.flush()
+        metrics.store.clear()
+        metrics.cache.clear()

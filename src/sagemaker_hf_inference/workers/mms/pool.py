@@ -1,4 +1,4 @@
-"""Workers that MMS starts and replaces. A batch for an idle worker goes to MMS as one request."""
+"""Workers that MMS starts and replaces. A batch goes to MMS as one request, and those that follow it by the link."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.http_connection import Connection
@@ -23,6 +23,7 @@ from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Entry, LostRequ
 HANDLER = f"{__package__}.handler:handle"
 _START_SECONDS = 120
 _LINK_DELAY_SECONDS = 0.05
+_LINGER_SECONDS = 0.1  # for the next request, before a worker returns to MMS; the trip through that takes a millisecond
 _BYTES = {"Content-Type": "application/octet-stream"}
 
 
@@ -92,7 +93,8 @@ class MmsPool(Pool):
         self._idle: list[Connection] = []
         self._in_transit: dict[int, _Call] = {}  # by the first number of each
         self._posts: set[asyncio.Task[None]] = set()
-        self._waiting_for_release: WeakSet[Worker] = WeakSet()
+        # The workers that are in a call from MMS; each idle one with the timer that will end its call.
+        self._in_call: WeakKeyDictionary[Worker, asyncio.TimerHandle | None] = WeakKeyDictionary()
         backend.pools.add(self)
 
     async def _launch(self, workers: int) -> None:
@@ -124,10 +126,11 @@ class MmsPool(Pool):
         return [target for target in targets if target.parent == self._supervisor.scratch.resolve()]
 
     def with_room(self) -> list[Worker]:
-        """The workers with room, less an idle one for each batch that MMS has yet to hand over."""
+        """The workers with room, less one that waits for MMS for each batch that MMS has yet to hand over."""
         workers = super().with_room()
-        idle = sum(not worker.held for worker in workers)
-        return workers[min(idle, len(self._in_transit)) :]
+        spoken_for = [worker for worker in workers if worker not in self._in_call][: len(self._in_transit)]
+        left = (worker for worker in workers if worker not in spoken_for)
+        return sorted(left, key=lambda worker: (len(worker.held), worker not in self._in_call))
 
     def entries(self) -> Iterator[Entry]:
         yield from super().entries()
@@ -135,8 +138,11 @@ class MmsPool(Pool):
             yield from call.entries.values()
 
     def submit(self, worker: Worker, entries: Sequence[Entry]) -> None:
-        """Reach a busy worker by its link. An idle one waits for MMS, and stands for whichever MMS picks."""
-        if worker.held:
+        """Reach a worker that is in a call by its link. Any other stands for whichever MMS picks."""
+        if worker in self._in_call:
+            if release := self._in_call[worker]:
+                release.cancel()
+            self._in_call[worker] = None
             super().submit(worker, entries)
             return
         call = _Call(self._numbered(entries), asyncio.get_running_loop().create_future())
@@ -145,51 +151,47 @@ class MmsPool(Pool):
         post.add_done_callback(self._posts.discard)
 
     def _receive(self, worker: Worker, message: link.Message) -> None:
-        if isinstance(message, link.Taken) and (call := self._in_transit.pop(min(message.numbers), None)):
-            worker.hold(call.entries)
-            call.taker.set_result(worker)
-        if isinstance(message, link.Room) and message.count:
-            self._waiting_for_release.add(worker)
+        if isinstance(message, link.Taken):
+            self._in_call.setdefault(worker, None)
+            if call := self._in_transit.pop(min(message.numbers), None):
+                worker.hold(call.entries)
+                call.taker.set_result(worker)
         super()._receive(worker, message)
-        # After the frame has been acted on, by when the next batch has gone to MMS, and not to this worker's link.
-        if worker in self._waiting_for_release and not worker.held and worker.last_taken is not None:
-            self._waiting_for_release.remove(worker)
-            worker.send(link.Release(worker.last_taken))
+        if not worker.held and worker in self._in_call and not self._in_call[worker]:
+            self._in_call[worker] = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._release, worker)
+
+    def _release(self, worker: Worker) -> None:
+        del self._in_call[worker]
+        worker.send(link.Release())
 
     async def _post(self, call: _Call) -> None:
         """Carry a batch through MMS, and deal with whatever of it that leaves unanswered."""
         timeout = self.assignment.settings.timeout
-        reply: asyncio.Future[Any] = asyncio.ensure_future(self._reply_to(call))
+        reply: asyncio.Future[Any] = asyncio.ensure_future(self._call_mms(call))
         try:
             await asyncio.wait(
                 [reply, call.taker], timeout=timeout + GRACE_SECONDS, return_when=asyncio.FIRST_COMPLETED
             )
             if timed_out := not (reply.done() or call.taker.done()):  # MMS gave it to a worker that hangs
-                if len(idle := [worker for worker in self.ready if not worker.held]) == 1:
+                if len(idle := [worker for worker in self.ready if worker not in self._in_call]) == 1:
                     idle[0].kill()
-                events = None
-            else:
-                events = await reply
-                if not call.taker.done():  # the link may be a moment behind MMS
-                    await asyncio.wait([call.taker], timeout=timeout if events else _LINK_DELAY_SECONDS)
+            elif not await reply:
+                await asyncio.wait([call.taker], timeout=_LINK_DELAY_SECONDS)  # the link may be a moment behind MMS
+                if call.taker.done():
+                    call.taker.result().kill()
         finally:
             reply.cancel()
         if not call.taker.done():
             del self._in_transit[min(call.entries)]
             self.listener.on_losses([LostRequest(entry, timed_out=timed_out) for entry in call.entries.values()])
             self._announce()
-        elif events:
-            self._receive(call.taker.result(), events)
-        elif call.entries.keys() & call.taker.result().held.keys():
-            call.taker.result().kill()
 
-    async def _reply_to(self, call: _Call) -> link.Events | None:
-        """The events in MMS's reply, or None if the call failed."""
+    async def _call_mms(self, call: _Call) -> bool:
+        """Post a batch, and say whether its worker returned as it should, which is once it has been released."""
         connection = self._idle.pop() if self._idle else Connection(self._socket)
         request = link.encode(link.Submit({number: entry.request for number, entry in call.entries.items()}))
         with contextlib.suppress(OSError):
-            status, body = await connection.call("POST", f"/predictions/{self._name}", request, _BYTES)
+            status, _ = await connection.call("POST", f"/predictions/{self._name}", request, _BYTES)
             self._idle.append(connection)
-            if status == 200 and isinstance(events := link.decode(body), link.Events):
-                return events
-        return None
+            return status == 200
+        return False
