@@ -11,6 +11,7 @@ Shape = tuple[int, int]  # rows and tokens; pictures have no tokens
 
 # Matrix products on a CPU gain nothing past a few hundred rows, and larger activations leave the cache.
 _CPU_TOKENS = 1024
+_PACKED_TOKENS = 512  # so a long text runs alone, where attention needs neither padding nor a mask
 _ACCELERATOR_TOKENS = 16384
 # Another forward pass costs about as much as this many tokens, for reading the weights once more.
 _CPU_PASS_TOKENS = 24
@@ -63,7 +64,9 @@ def run_all(engine: Engine, rows: Sequence[Arrays], budget: int | None = None) -
 
 
 def default_budget(engine: Engine) -> int:
-    return _ACCELERATOR_TOKENS if engine.on_accelerator else _CPU_TOKENS
+    if engine.on_accelerator:
+        return _ACCELERATOR_TOKENS
+    return _PACKED_TOKENS if engine.skips_padding else _CPU_TOKENS
 
 
 def _max_rows(engine: Engine) -> int | None:

@@ -1,8 +1,10 @@
 """ONNX graphs on a CPU, run by ONNX Runtime or OpenVINO."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import ClassVar
@@ -21,7 +23,7 @@ class Session(ABC):
     outputs: list[str]
 
     @abstractmethod
-    def __init__(self, graph: Path, precision: str, threads: int) -> None: ...
+    def __init__(self, graph: Path, precision: str, threads: int, *, is_packed: bool = False) -> None: ...
 
     @abstractmethod
     def run(self, inputs: Arrays, outputs: Sequence[str]) -> Arrays: ...
@@ -37,7 +39,7 @@ class Session(ABC):
 class OnnxRuntimeSession(Session):
     name, distribution = "onnx", "onnxruntime"
 
-    def __init__(self, graph: Path, precision: str, threads: int) -> None:
+    def __init__(self, graph: Path, precision: str, threads: int, *, is_packed: bool = False) -> None:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
@@ -48,7 +50,14 @@ class OnnxRuntimeSession(Session):
         options.enable_mem_pattern = False
         # Between batches the front and the tokenizer need the cores that idle threads would spin on.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if is_packed:
+            # A short text waits for the weights, which arrive sooner if a convolution takes fewer channels at a time.
+            # A worker with one thread is usually a script's, whose calls are single texts.
+            channels = "32" if threads == 1 else "64"
+            options.add_session_config_entry("mlas.nchwc_pointwise_conv_max_input_channel_batch", channels)
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        with suppress(AttributeError):  # glibc would keep the memory in which convolutions' weights were reordered
+            ctypes.CDLL(None).malloc_trim(0)
         self.precision = precision
         types = {value.name: value.type.removeprefix("tensor(")[:-1] for value in self._session.get_inputs()}
         self.inputs = {name: "float32" if kind == "float" else kind for name, kind in types.items()}
@@ -61,7 +70,7 @@ class OnnxRuntimeSession(Session):
 class OpenVinoSession(Session):
     name, distribution = "openvino", "openvino"
 
-    def __init__(self, graph: Path, precision: str, threads: int) -> None:
+    def __init__(self, graph: Path, precision: str, threads: int, *, is_packed: bool = False) -> None:
         import openvino
 
         options = {

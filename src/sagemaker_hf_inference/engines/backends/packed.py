@@ -13,6 +13,7 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signatur
 
 MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
 _FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
+_MIN_FUSED_TOKENS = 192  # below this, the scores stay in the cache anyway, and plain attention copies less
 
 
 class Packing(msgspec.Struct):
@@ -83,6 +84,7 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Conta
         "mask": _bias(is_seen)[:, None, None, :],
         "picked": starts,
         "columns": columns,
+        "is_fused": np.array(longest >= _MIN_FUSED_TOKENS and is_seen.all()),
     }
     if "pair_mask" in wanted:
         # DeBERTa also hides a padded query from its keys, which makes it the mean of its whole row, padding included.

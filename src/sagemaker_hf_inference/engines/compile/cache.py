@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "engine.json"
-_GRAPH_VERSION = 2  # raised when the writers improve, so that the cache does not keep what they wrote before
+_GRAPH_VERSION = 3  # raised when the writers improve, so that the cache does not keep what they wrote before
 # They say where a model was loaded from and by what, not what it computes.
 _NOT_OF_THE_MODEL = {"_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype", "_commit_hash"}
 

@@ -50,7 +50,7 @@ class Manifest(msgspec.Struct):
 def open_engine(folder: Path, runtime: type[Session], precision: str, threads: int) -> Engine:
     """Open an engine, and see that on this machine it still gives the original's answers. It needs no torch."""
     manifest, (rows, answers) = Manifest.read(folder), _load_reference(folder)
-    engine = manifest.engine_on(runtime(folder / _GRAPH, precision, threads))
+    engine = manifest.engine_on(runtime(folder / _GRAPH, precision, threads, is_packed=bool(manifest.packing)))
     outputs = engine.run_rows(rows) if engine.signature.batching == "any" else engine.run_each(rows)
     if not (agreement := compare(answers, outputs)).holds_for(precision):
         raise CompileError(f"it no longer gives the original's answers: {agreement}")
@@ -100,19 +100,20 @@ class Compiler:
 
     def _write(self, draft: Path) -> Manifest:
         """Write the first graph that keeps the original's answers. It changes the model, so it runs in a child."""
-        from sagemaker_hf_inference.engines.compile.graphs.builder import UnlistedError
+        from sagemaker_hf_inference.engines.compile.graphs.builder import Target, UnlistedError
         from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
         from sagemaker_hf_inference.engines.compile.graphs.writers import WRITERS
 
         precision, threads, count_ties = self.precision, self.options.threads, self.options.samples is not None
         original = eager_engine(self.model.float().eval(), self.samples.rows)
         rows, answers = reference_answers(original, self.samples.rows[: _FP32_ROWS if precision == "fp32" else None])
-        failures = []
+        target, failures = Target.of(self.runtime.name, precision), []
         # Static int8 scales are quicker and coarser than a scale for each token, so they must pass with a margin.
         for write, static_scales in product(WRITERS, [True, False] if precision == "int8" else [False]):
             cache.make_empty(draft)
             try:
-                manifest = Manifest(original.signature, write(self.model, original.signature, rows, draft / _GRAPH))
+                packing = write(self.model, original.signature, rows, draft / _GRAPH, target)
+                manifest = Manifest(original.signature, packing)
                 if precision == "int8":
                     quantize(draft / _GRAPH, threads, partial(_calibrate, manifest, rows), static_scales=static_scales)
                 engine = manifest.engine_on(self.runtime(draft / _GRAPH, precision, threads))

@@ -1,6 +1,8 @@
 """Write an ONNX graph node by node, with its weights in a file beside it that runtimes map into memory."""
 
+import platform
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 _OPSET, _IR_VERSION = 20, 9
 WEIGHTS = "weights.bin"
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _PAGE = 4096
+_CHANNEL_BLOCK = 16  # ONNX Runtime convolves so many channels at once
 # What is added to attention's scores, the mask among it; or what makes that from the queries and the keys.
 Bias = str | Callable[[str, str], str]
 
@@ -21,11 +25,27 @@ class UnlistedError(Exception):
     """The model is not one that we know how to write."""
 
 
+class Target(NamedTuple):
+    """What a graph may use that only some runtimes run well."""
+
+    # Products as convolutions of one pixel. On x86, ONNX Runtime's kernel for those is faster than that for matrices.
+    convolutions: bool = False
+    fused_attention: bool = False  # ONNX Runtime's own operator, which never holds all the scores at once
+
+    @classmethod
+    def of(cls, runtime: str, precision: str) -> "Target":
+        is_x86 = platform.machine() in ("x86_64", "AMD64")
+        return cls(runtime == "onnx" and precision == "fp32" and is_x86, runtime == "onnx")
+
+
+_PLAIN = Target()
+
+
 class GraphBuilder:
     """A graph under construction. Its values are the names of tensors."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, target: Target = _PLAIN) -> None:
+        self._path, self.target = path, target
         self._numbers = count()
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
@@ -46,6 +66,16 @@ class GraphBuilder:
         name = f"{kind}_{next(self._numbers)}"
         self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
+
+    def either(self, flag: str, if_set: Callable[[], str], otherwise: Callable[[], str]) -> str:
+        """The value of one of two branches, by the input of this name. What a branch writes is for it alone."""
+        self._inputs[flag] = helper.make_tensor_value_info(flag, TensorProto.BOOL, [])
+        return self.op("If", flag, then_branch=self._branch(if_set), else_branch=self._branch(otherwise))
+
+    def _branch(self, write: Callable[[], str]) -> Any:
+        first, result = len(self._nodes), write()
+        self._nodes, nodes = self._nodes[:first], self._nodes[first:]
+        return helper.make_graph(nodes, result, [], [helper.make_tensor_value_info(result, TensorProto.FLOAT, None)])
 
     def constant(self, values: Any) -> str:
         array = values.detach().float().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
@@ -78,16 +108,36 @@ class GraphBuilder:
 
     def linear(self, value: str, *layers: Any, scale: float = 1.0) -> str:
         """Several linear layers on one input as a single product, their outputs side by side and the first scaled."""
-        pairs = [(_stock(layer, torch.nn.Linear), 1.0 if place else scale) for place, layer in enumerate(layers)]
-        weight = torch.cat([layer.weight.float() * factor for layer, factor in pairs])
+        weight, bias = _joined(layers, scale)
+        if self._convolves(*layers):
+            return self._as_rows(self._convolve(self._as_picture(value, weight.shape[1]), weight, bias), len(weight))
         product = self.op("MatMul", value, self.constant(weight.T))
-        if all(layer.bias is None for layer in layers):
-            return product
-        biases = [torch.zeros(one.out_features) if one.bias is None else one.bias * factor for one, factor in pairs]
-        return self.op("Add", product, self.constant(torch.cat(biases)))
+        return product if bias is None else self.op("Add", product, self.constant(bias))
 
     def dense(self, value: str, layer: Any, activation: str) -> str:
         return self.activate(self.linear(value, layer), activation)
+
+    def perceptron(self, value: str, up: Any, activation: str, down: Any) -> str:
+        """Two linear layers with an activation between them."""
+        if not self._convolves(up, down):
+            return self.linear(self.dense(value, up, activation), down)
+        wide = self.activate(self._convolve(self._as_picture(value, up.in_features), *_joined([up])), activation)
+        return self._as_rows(self._convolve(wide, *_joined([down])), down.out_features)
+
+    def _convolves(self, *layers: Any) -> bool:
+        sizes = [size for layer in layers for size in _stock(layer, torch.nn.Linear).weight.shape]
+        return self.target.convolutions and all(size % _CHANNEL_BLOCK == 0 for size in sizes)
+
+    def _convolve(self, picture: str, weight: Any, bias: Any) -> str:
+        constants = [weight[:, :, None, None]] + ([] if bias is None else [bias])
+        return self.op("Conv", picture, *map(self.constant, constants))
+
+    def _as_picture(self, rows: str, width: int) -> str:
+        """Rows as a picture one pixel high, with a channel for each column."""
+        return self.op("Transpose", self.reshape(rows, 1, 1, -1, width), perm=[0, 3, 1, 2])
+
+    def _as_rows(self, picture: str, width: int) -> str:
+        return self.reshape(self.op("Transpose", picture, perm=[0, 2, 3, 1]), -1, width)
 
     def layer_norm(self, value: str, norm: Any) -> str:
         _stock(norm, torch.nn.LayerNorm)
@@ -103,8 +153,17 @@ class GraphBuilder:
 
     def save(self) -> None:
         graph = helper.make_graph(self._nodes, "model", list(self._inputs.values()), self._outputs, self._constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-        onnx.save(model, self._path)
+        versions = {"": _OPSET, CONTRIB: 1} if self.target.fused_attention else {"": _OPSET}
+        opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION), self._path)
+
+
+def _joined(layers: Sequence[Any], scale: float = 1.0) -> tuple[Any, Any]:
+    """The weight of linear layers side by side, the first scaled, and their bias if any has one."""
+    pairs = [(_stock(layer, torch.nn.Linear), 1.0 if place else scale) for place, layer in enumerate(layers)]
+    weight = torch.cat([layer.weight.float() * factor for layer, factor in pairs])
+    biases = [torch.zeros(one.out_features) if one.bias is None else one.bias * factor for one, factor in pairs]
+    return weight, None if all(layer.bias is None for layer in layers) else torch.cat(biases)
 
 
 def _stock(module: Any, kind: type) -> Any:
@@ -137,13 +196,13 @@ class PackedGraph(GraphBuilder):
     the result again, so padding costs a few percent of a layer instead of all of it.
     """
 
-    def __init__(self, path: Path, heads: int, width: int) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, heads: int, width: int, target: Target) -> None:
+        super().__init__(path, target)
         self.heads, self._width, self._head_size = heads, width, width // heads
         self._spread = self.input("spread", ["texts", 1, "longest"])  # for each padded place, its token
         self._collect = self.input("collect", ["tokens", heads])  # for each token and head, its padded place
         self.mask = self.input("mask", ["texts", 1, 1, "longest"], is_float=True)
-        self._indices: dict[tuple[int, int], str] = {}
+        self._indices_by_parts: dict[int, list[str]] = {}
 
     def embed(self, layer: Any, name: str, kind: type = torch.nn.Embedding) -> str:
         """An embedding layer's rows for the input of this name."""
@@ -158,7 +217,23 @@ class PackedGraph(GraphBuilder):
         if picked:
             return self.cross_attention(self.pick(tokens), tokens, layer, bias, picked)
         joined = self.linear(tokens, layer.query, layer.key, layer.value, scale=layer.scale or self._head_size**-0.5)
-        return self._with_residual(self.mix(self.by_head(joined, 3), bias), tokens, layer.output, layer.norm)
+
+        def masked() -> str:
+            return self.mix(self.by_head(joined, 3), bias)
+
+        if self.target.fused_attention and bias == self.mask:
+            self._indices(3)  # outside the branch, as every layer reads them
+            mixed = self.either("is_fused", partial(self._fused, joined), masked)
+        else:
+            mixed = masked()
+        return self._with_residual(mixed, tokens, layer.output, layer.norm)
+
+    def _fused(self, joined: str) -> str:
+        """Attention over texts of one length, in which nothing is masked."""
+        sizes = self.op("Gather", self.op("Shape", self._spread), self.integers(0, 2))
+        rows = self.op("Reshape", joined, self.op("Concat", sizes, self.integers(3 * self._width), axis=0))
+        mixed = self.op("MultiHeadAttention", *self.split(rows, 3), num_heads=self.heads, scale=1.0, domain=CONTRIB)
+        return self.reshape(mixed, -1, self._width)
 
     def cross_attention(self, queries: str, source: str, layer: Attention, bias: Bias, picked: bool) -> str:
         """An attention block. `queries` has all tokens, or with `picked` one for each text."""
@@ -178,7 +253,8 @@ class PackedGraph(GraphBuilder):
         return self.reshape(mixed, -1, self._width)
 
     def feed_forward(self, tokens: str, layer: FeedForward) -> str:
-        return self._with_residual(self.dense(tokens, layer.up, layer.activation), tokens, layer.down, layer.norm)
+        update = self.perceptron(tokens, layer.up, layer.activation, layer.down)
+        return self.layer_norm(self.op("Add", update, tokens), layer.norm)
 
     def _with_residual(self, update: str, tokens: str, projection: Any, norm: Any) -> str:
         return self.layer_norm(self.op("Add", self.linear(update, projection), tokens), norm)
@@ -197,11 +273,11 @@ class PackedGraph(GraphBuilder):
     def by_head(self, joined: str, parts: int) -> list[str]:
         """Split [tokens, parts * width] into parts of [texts, heads, longest, size], each with one copy."""
         pieces = self.reshape(joined, -1, self._head_size)
-        return [self.op("Gather", pieces, self._index(part, parts)) for part in range(parts)]
+        return [self.op("Gather", pieces, index) for index in self._indices(parts)]
 
-    def _index(self, part: int, parts: int) -> str:
-        if (part, parts) not in self._indices:
+    def _indices(self, parts: int) -> list[str]:
+        if parts not in self._indices_by_parts:
             first = self.op("Mul", self._spread, self.constant(np.int64(parts * self.heads)))
-            heads = np.arange(part * self.heads, (part + 1) * self.heads, dtype=np.int64).reshape(1, -1, 1)
-            self._indices[part, parts] = self.op("Add", first, self.constant(heads))
-        return self._indices[part, parts]
+            each = np.arange(parts * self.heads, dtype=np.int64).reshape(parts, 1, -1, 1)
+            self._indices_by_parts[parts] = [self.op("Add", first, self.constant(heads)) for heads in each]
+        return self._indices_by_parts[parts]

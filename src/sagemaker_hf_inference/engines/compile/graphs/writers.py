@@ -12,7 +12,7 @@ import torch
 from sagemaker_hf_inference.engines.backends.packed import Packing
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, length_of, stack
 from sagemaker_hf_inference.engines.compile.graphs import bert, deberta, modernbert
-from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, UnlistedError
+from sagemaker_hf_inference.engines.compile.graphs.builder import PackedGraph, Target, UnlistedError
 
 _PACKED = {
     **dict.fromkeys(bert.MODEL_TYPES, bert.write_bert),
@@ -21,13 +21,13 @@ _PACKED = {
     "modernbert": modernbert.write_modernbert,
 }
 # Writes the graph at the path, and says how to pack its inputs unless it takes padded ones.
-Writer = Callable[[Any, Signature, Sequence[Arrays], Path], Packing | None]
+Writer = Callable[[Any, Signature, Sequence[Arrays], Path, Target], Packing | None]
 
 
-def write_packed(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path) -> Packing:
+def write_packed(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, target: Target) -> Packing:
     if model.config.model_type not in _PACKED or not type(model).__module__.startswith("transformers.models."):
         raise UnlistedError(type(model).__name__)
-    graph = PackedGraph(path, model.config.num_attention_heads, model.config.hidden_size)
+    graph = PackedGraph(path, model.config.num_attention_heads, model.config.hidden_size, target)
     packing = _PACKED[model.config.model_type](model, graph)
     graph.save()
     return packing
@@ -44,7 +44,9 @@ class _Positional(torch.nn.Module):
         return tuple(outputs[name] for name in self.signature.outputs)
 
 
-def export(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, *, dynamo: bool = True) -> None:
+def export(
+    model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, target: Target, *, dynamo: bool = True
+) -> None:
     """Export the model's own code. The exporter without `dynamo` is for control flow that the newer one refuses."""
     axes = {0: "rows", 1: "tokens"} if TOKENS in signature.inputs else {0: "rows"}
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in signature.inputs)
