@@ -1,32 +1,40 @@
-"""Compare us with AWS's toolkit, LitServe and Triton over HTTP, in one run. Nothing else should be running."""
+"""Compare us with AWS's toolkit and other servers over HTTP, in one run. Nothing else should be running."""
 
 import argparse
+import compileall
 import json
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
-
-from benchmarks import contenders, peers
+from benchmarks import arithmetic, contenders, peers
 from benchmarks.contenders import Contender, Running, incumbent, ours
-from benchmarks.race import ROUNDS, print_table, race, send, summary
+from benchmarks.race import print_table, race, send, summary
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines.backends.onnx import OnnxRuntimeSession
-from sagemaker_hf_inference.engines.compile.graphs.builder import GraphBuilder
 from sagemaker_hf_inference.models import hub
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 CLIENTS = 32
-PARTS = ("classifier", "scripts", "int8", "tasks", "costs")
+MMS = ("--server", "mms")
+
+
+@dataclass
+class Run:
+    requests: list[Any]  # each with a text
+    questions: list[dict[str, str]]  # each with a context
+    scratch: Path
+
+    def some(self, count: int) -> list[Any]:
+        """Requests from all over the file. Short rounds, taken in turn, leave less room for the machine to drift."""
+        return self.requests[:: max(1, len(self.requests) // count)][:count]
 
 
 def read_texts(path: Path) -> list[str]:
@@ -36,6 +44,14 @@ def read_texts(path: Path) -> list[str]:
 
 def fetched(model_id: str) -> Path:
     return hub.download(model_id, Settings())
+
+
+def with_script(model: Path, script: str, scratch: Path) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for file in model.iterdir():
+        (folder / file.name).symlink_to(file)
+    (folder / "code").symlink_to(contenders.ROOT / "benchmarks" / script)
+    return folder
 
 
 def incumbents(model: Path, **environ: str) -> list[Contender]:
@@ -51,7 +67,7 @@ def all_started(entrants: Sequence[Contender], request: Any) -> Iterator[list[Ru
 
 def saturation(title: str, servers: list[Running], requests: list[Any], clients: int, baselines: int = 2) -> None:
     """The best of the first servers is the baseline. Those are usually the incumbent's two."""
-    results = race(servers, requests, clients)
+    results = race(servers, requests, clients, 5)
     baseline = max(list(results.values())[:baselines], key=lambda result: result.per_second)
     rows = []
     for name, result in results.items():
@@ -62,138 +78,152 @@ def saturation(title: str, servers: list[Running], requests: list[Any], clients:
     print_table(f"{title}: {len(requests)} requests, {clients} clients", header, rows)
 
 
-def classifier(requests: list[Any], scratch: Path) -> None:
-    model = fetched(SENTIMENT)
-    exported = peers.export(model, scratch / "exported")
-    entrants = [
-        *incumbents(model),
-        *(peers.tuned(peer, exported, requests, CLIENTS) for peer in (peers.litserve, peers.triton)),
-        ours("MMS, fp32", model, "--server", "mms"),
-        *(ours(f"native, {precision}", model, "--precision", precision) for precision in ("fp32", "half", "int8")),
-    ]
-    with all_started(entrants, requests[0]) as servers:
-        saturation("Sentiment", servers, requests, CLIENTS)
-        times = {name: result.milliseconds for name, result in race(servers, requests[:100], 1).items()}
-        best = min(list(times.values())[:2])
-        rows = [[name, f"{ms:.1f}", f"{best / ms:.2f}x"] for name, ms in times.items()]
-        print_table("Sentiment: 1 client", ["Server", "Median ms", "Lower by"], rows)
+def latency(title: str, servers: list[Running], requests: list[Any]) -> None:
+    times = {name: result.milliseconds for name, result in race(servers, requests, 1).items()}
+    best = min(list(times.values())[:2])
+    rows = [[name, f"{ms:.1f}", f"{best / ms:.2f}x"] for name, ms in times.items()]
+    print_table(f"{title}: 1 client", ["Server", "Median ms", "Lower by"], rows)
 
-        chosen, rows = [servers[1], *servers[-3:]], []
-        for tokens in (8, 16, 32, 64, 128, 256, 512):
-            results = race(chosen, [{"inputs": "word " * (tokens - 2)}] * 5, 1)
+
+def compare(
+    title: str, entrants: list[Contender], asked: list[Any], clients: int = CLIENTS, baselines: int = 2
+) -> None:
+    with all_started(entrants, asked[0]) as servers:
+        saturation(title, servers, asked, clients, baselines)
+
+
+def precisions(model: Path) -> list[Contender]:
+    offered = ["fp32", *(["half"] if hardware.has_bf16() else []), "int8"]
+    return [ours(f"native, {precision}", model, "--precision", precision) for precision in offered]
+
+
+def classifier(run: Run) -> None:
+    model, requests = fetched(SENTIMENT), run.some(218)
+    exported = peers.export(model, run.scratch / "exported")
+    others = incumbents(model)
+    others += [peers.tuned(peer, exported, run.some(128), CLIENTS) for peer in (peers.litserve, peers.triton)]
+    with all_started([*others, ours("MMS, fp32", model, *MMS), *precisions(model)], requests[0]) as servers:
+        saturation("Sentiment", servers, requests, CLIENTS)
+        latency("Sentiment", servers, run.some(20))
+        chosen, rows = [servers[1], *servers[5:]], []
+        for tokens in (8, 32, 128, 512):
+            results = race(chosen, [{"inputs": "word " * (tokens - 2)}] * 3, 1)
             rows.append([tokens, *(f"{result.milliseconds:.1f}" for result in results.values())])
         print_table("Median ms by length", ["Tokens", *(server.contender.name for server in chosen)], rows)
-        arithmetic(servers[-3], requests, model)
+        arithmetic.print_share(servers[5], requests, CLIENTS, model)
+        labels = [race([server], run.requests, CLIENTS, 1)[server.contender.name].answers for server in servers[5:]]
+        for server, answers in zip(servers[6:], labels[1:], strict=True):
+            print(f"{server.contender.name}: fp32's label for {summary(answers, labels[0])[0]:.1%} of all the texts")
 
 
-def arithmetic(server: Running, requests: list[Any], model: Path) -> None:
-    """How much of the machine's matrix-multiply rate reaches the callers."""
-    from transformers import AutoConfig, AutoTokenizer
-
-    config, texts = AutoConfig.from_pretrained(model), [request["inputs"] for request in requests]
-    tokens = np.mean([len(ids) for ids in AutoTokenizer.from_pretrained(model)(texts)["input_ids"]])
-    layer = 2 * (4 * config.dim**2 + 2 * config.dim * config.hidden_dim)
-    # The last layer computes keys and values for every token, and the rest for the first alone.
-    work = tokens * layer * (config.n_layers - 1) + layer + (tokens - 1) * 4 * config.dim**2
-    peaks, served = [], []
-    for _ in range(ROUNDS):
-        peaks.append(matrix_rate(config.dim, config.hidden_dim))
-        served.append(work * send(server, requests, CLIENTS).per_second / 1e9)
-    print(f"\nfp32 GFLOP/s: {median(served):.0f} served, {median(peaks):.0f} in a bare matrix product")
-
-
-def matrix_rate(width: int, outputs: int) -> float:
-    """GFLOP/s of nothing but one large product, in the runtime that we serve with; NumPy's is slower."""
-    with tempfile.TemporaryDirectory() as scratch:
-        graph, rows = GraphBuilder(Path(scratch, "product.onnx")), {"x": np.ones((2048, width), np.float32)}
-        weights = graph.constant(np.ones((width, outputs), np.float32))
-        graph.output("y", graph.op("MatMul", graph.input("x", ["rows", width], is_float=True), weights))
-        graph.save()
-        session = OnnxRuntimeSession(Path(scratch, "product.onnx"), "fp32", hardware.cpu_count())
-        seconds = median(timeit.repeat(lambda: session.run(rows, ["y"]), number=1, repeat=50))
-    return 2 * rows["x"].size * outputs / seconds / 1e9
+def scripts(run: Run) -> None:
+    """The toolkit and we run the same script."""
+    for model_id, script in ((MINILM, "mean-pooling"), (MINILM, "own-head"), (SENTIMENT, "pipeline-call")):
+        scripted = with_script(fetched(model_id), script, run.scratch)
+        entrants = [
+            *incumbents(scripted),
+            ours("native", scripted),
+            ours("MMS", scripted, *MMS),
+            ours("MMS, --batch-hooks", scripted, *MMS, "--batch-hooks"),
+            ours("MMS, --engine torch", scripted, *MMS, "--engine", "torch"),
+        ]
+        with all_started(entrants, run.requests[0]) as servers:
+            saturation(script, servers, run.some(436 if model_id == MINILM else 145), CLIENTS)
+            latency(script, servers, run.some(20))
+            if script == "mean-pooling":
+                padded = [request | {"padding": "max_length"} for request in run.some(32)]
+                saturation(f"{script}, padded to 512 tokens", servers[:4], padded, CLIENTS)
 
 
-def compare(title: str, entrants: list[Contender], asked: list[Any], clients: int = CLIENTS) -> None:
-    with all_started(entrants, asked[0]) as servers:
-        saturation(title, servers, asked, clients)
+def waiting(run: Run) -> None:
+    """A hook that sleeps against one that awaits. The first serves a caller for each worker, the second all."""
+    folders = {script: with_script(fetched(MINILM), script, run.scratch) for script in ("lookup", "async-lookup")}
+    for workers in dict.fromkeys([1, hardware.cpu_count()]):
+        entrants = [ours(script, folder, *MMS, "--workers", str(workers)) for script, folder in folders.items()]
+        with all_started(entrants, run.requests[0]) as servers:
+            sleeping, awaiting = (
+                race([server], run.some(count), 16, 3)[server.contender.name].per_second
+                for server, count in zip(servers, (16, 160), strict=True)
+            )
+        print(f"\n200 ms hooks, 16 clients, {workers} workers: {sleeping:.1f}/s, and async {awaiting:.1f}/s", end="; ")
+        print(f"{awaiting / sleeping:.1f}x")
 
 
-def with_script(model: Path, script: str, scratch: Path) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    for file in model.iterdir():
-        (folder / file.name).symlink_to(file)
-    (folder / "code").symlink_to(contenders.ROOT / "benchmarks" / script)
-    return folder
+def embeddings(run: Run) -> None:
+    for model_id, count in ((MINILM, 436), (MPNET, 109)):
+        model, requests = fetched(model_id), run.some(count)
+        entrants = [
+            *incumbents(with_script(model, "mean-pooling", run.scratch)),
+            peers.infinity(model, run.scratch / Path(model_id).name, requests, CLIENTS),
+            ours("native", model),
+            ours("MMS", model, *MMS),
+        ]
+        compare(f"{model_id}; the toolkit through mean-pooling", entrants, requests)
 
 
-def scripts(requests: list[Any], scratch: Path) -> None:
-    """The toolkit and we run the same script; beside them, we serve the same model with none."""
-    for model_id, script in ((MINILM, "mean-pooling"), (SENTIMENT, "pipeline-call")):
-        scripted = with_script(model := fetched(model_id), script, scratch)
-        entrants = incumbents(scripted)
-        for server in ("native", "mms"):
-            entrants += [
-                ours(f"{server}, the script", scripted, "--server", server),
-                ours(f"{server}, with --batch-hooks", scripted, "--server", server, "--batch-hooks"),
-                ours(f"{server}, no script", model, "--server", server),
-            ]
-        compare(f"{model_id} through {script}", entrants, requests)
-
-    scripted = with_script(fetched(MINILM), "mean-pooling", scratch)
-    padded = [request | {"padding": "max_length"} for request in requests[:96]]
-    compare(f"{MINILM}, padded to 512 tokens", [*incumbents(scripted), ours("native, the script", scripted)], padded)
-
-    scripted = with_script(model := fetched(MPNET), "mean-pooling", scratch)
-    unscripted = [ours(f"{server}, no script", model, "--server", server) for server in ("native", "mms")]
-    compare(f"{MPNET}; the toolkit through mean-pooling", [*incumbents(scripted), *unscripted], requests[:400])
+def reranking(run: Run) -> None:
+    """Each request has a question, and eight paragraphs."""
+    model, texts = fetched("cross-encoder/ms-marco-MiniLM-L6-v2"), [one["context"] for one in run.questions]
+    asked = [{"query": one["question"], "texts": texts[n::15][:8]} for n, one in enumerate(run.questions[:15])]
+    entrants = [*incumbents(with_script(model, "rerank", run.scratch)), ours("native", model), ours("MMS", model, *MMS)]
+    entrants = [replace(one, from_body=lambda ranks: {str(r["index"]): r["score"] for r in ranks}) for one in entrants]
+    entrants.insert(2, peers.infinity(model, run.scratch / "reranker", asked[:8], 8))
+    compare("Reranking; the toolkit through a script", entrants, asked, 8)
 
 
-def int8(requests: list[Any]) -> None:
-    entrants = [ours(precision, fetched(SENTIMENT), "--precision", precision) for precision in ("fp32", "int8")]
-    with all_started(entrants, requests[0]) as servers:
-        saturation("Sentiment by precision", servers, requests, CLIENTS, baselines=1)
+def questions(run: Run) -> None:
+    model, asked = fetched("distilbert/distilbert-base-cased-distilled-squad"), [{"inputs": q} for q in run.questions]
+    with all_started([*incumbents(model), *precisions(model)], asked[0]) as servers:
+        saturation("Question answering", servers, asked[::2], CLIENTS)
+        arithmetic.print_share(servers[2], asked[::2], CLIENTS, model)
 
 
-def tasks(requests: list[Any], questions: Path | None) -> None:
+def zero_shot(run: Run) -> None:
     model, task = fetched("facebook/bart-large-mnli"), {"HF_TASK": "zero-shot-classification"}
-    asked = [
-        request | {"parameters": {"candidate_labels": ["praise", "complaint", "plot"]}} for request in requests[:16]
-    ]
+    asked = [request | {"parameters": {"candidate_labels": ["praise", "complaint", "plot"]}} for request in run.some(8)]
     compare("Zero-shot", [*incumbents(model, **task), ours("native, fp32", model, **task)], asked, 8)
 
-    if questions:
-        model, rows = fetched("distilbert/distilbert-base-cased-distilled-squad"), questions.read_text().splitlines()
-        asked = [{"inputs": {name: json.loads(row)[name] for name in ("question", "context")}} for row in rows]
-        compare("Question answering", [*incumbents(model), ours("native, fp32", model)], asked)
+
+def avx2(run: Run) -> None:
+    """Two comparisons again, with AVX-512 and VNNI hidden from every server."""
+    library, source = run.scratch / "avx2_only.so", contenders.ROOT / "benchmarks/avx2_only.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+    if subprocess.run(["true"], env={"LD_PRELOAD": str(library)}).returncode:
+        return
+    hidden, model = {"LD_PRELOAD": str(library)}, fetched(SENTIMENT)
+    entrants = [*incumbents(model, **hidden), ours("native, int8", model, "--precision", "int8", **hidden)]
+    compare("Sentiment on AVX2", entrants, run.some(218))
+    scripted = with_script(model := fetched(MPNET), "mean-pooling", run.scratch)
+    compare(f"{MPNET} on AVX2", [*incumbents(scripted, **hidden), ours("native", model, **hidden)], run.some(109))
 
 
-def costs(requests: list[Any], scratch: Path) -> None:
-    model, optimized = fetched(SENTIMENT), scratch / "optimized"
+def costs(run: Run) -> None:
+    model, optimized, requests = fetched(SENTIMENT), run.scratch / "optimized", run.requests
     subprocess.run([contenders.PROGRAM, "optimize", model, "--output", optimized], check=True, stdout=sys.stderr)
-    entrants = [
-        incumbents(model)[0],
-        ours("native, optimized", optimized),
-        ours("MMS, optimized", optimized, "--server", "mms"),
-    ]
-    rows = []
-    for entrant in entrants:
-        starts, memories = [], []
-        for _ in range(ROUNDS):
-            with contenders.started(entrant, requests[0]) as server:
-                send(server, requests[:128], CLIENTS)
-                starts.append(server.first_answer_seconds)
-                memories.append(server.memory_mb())
-        rows.append([entrant.name, f"{median(starts):.1f}", f"{median(memories):.0f}"])
+    compileall.compile_dir(contenders.ROOT / "src", quiet=1)  # as installing does, and has done for the toolkit
+
+    def start(entrant: Contender) -> tuple[float, float]:
+        with contenders.started(entrant, requests[0]) as server:
+            send(server, requests[:128], CLIENTS)
+            return server.first_answer_seconds, server.memory_mb()
+
+    entrants = [*incumbents(model), ours("native, optimized", optimized), ours("MMS, optimized", optimized, *MMS)]
+    rounds, rows = [list(map(start, entrants)) for _ in range(3)], []
+    for entrant, starts in zip(entrants, zip(*rounds, strict=True), strict=True):
+        seconds, megabytes = map(median, zip(*starts, strict=True))
+        rows.append([entrant.name, f"{seconds:.2f}", f"{megabytes:.0f}"])
     print_table("Start and memory", ["Server", "First answer, s", "PSS after load, MB"], rows)
 
-    texts = [requests[number % len(requests)]["inputs"] for number in range(1000)]
-    with contenders.started(ours("native, int8", model, "--precision", "int8"), requests[0]) as server:
-        pairs = [[send(server, [{"inputs": texts * n}], 1).seconds for n in (1, 10)] for _ in range(ROUNDS)]
-    small, large = map(median, zip(*pairs, strict=True))
-    print(
-        f"\nOne request at int8: {small:.1f} s for 1,000 rows, {large:.1f} s for 10,000, which is {large / small:.1f}x"
-    )
+
+def growth(run: Run) -> None:
+    texts = [run.requests[number % len(run.requests)]["inputs"] for number in range(1000)]
+    with contenders.started(ours("int8", fetched(SENTIMENT), "--precision", "int8"), run.requests[0]) as server:
+        small, large = (send(server, [{"inputs": texts * n}], 1).seconds for n in (1, 10))
+    print(f"\nOne request at int8: {small:.1f} s for 1,000 rows, {large:.1f} s for 10,000; {large / small:.1f}x")
+
+
+_ALL = (scripts, waiting, embeddings, reranking, questions, avx2, costs, classifier, zero_shot, growth)
+PARTS = {part.__name__: part for part in _ALL}
 
 
 def main() -> None:
@@ -202,18 +232,15 @@ def main() -> None:
     parser.add_argument("--questions", type=Path, help="JSON Lines, each with a question and a context")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
-    requests = [{"inputs": text} for text in read_texts(arguments.texts)]
+    lines = arguments.questions.read_text(encoding="utf-8").splitlines() if arguments.questions else []
+    asked = [{name: row[name] for name in ("question", "context")} for row in map(json.loads, lines)]
     with tempfile.TemporaryDirectory() as scratch:
-        if "classifier" in arguments.only:
-            classifier(requests, Path(scratch))
-        if "scripts" in arguments.only:
-            scripts(requests, Path(scratch))
-        if "int8" in arguments.only:
-            int8(requests)
-        if "tasks" in arguments.only:
-            tasks(requests, arguments.questions)
-        if "costs" in arguments.only:
-            costs(requests, Path(scratch))
+        run = Run([{"inputs": text} for text in read_texts(arguments.texts)], asked, Path(scratch))
+        for name in arguments.only:
+            if asked or PARTS[name] not in (reranking, questions):
+                PARTS[name](run)
+            else:
+                print(f"\n{name} needs --questions, and is left out")
 
 
 if __name__ == "__main__":

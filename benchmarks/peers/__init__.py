@@ -1,6 +1,8 @@
-"""LitServe and Triton as contenders, each in its own environment and at its best setting."""
+"""LitServe, Triton and Infinity as contenders, each in its own environment and at its best setting."""
 
 import json
+import os
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -13,6 +15,22 @@ from benchmarks.race import send
 from sagemaker_hf_inference.core import hardware
 
 _HERE = Path(__file__).parent
+# What each of Infinity's engines needs. BetterTransformer, which speeds up torch, went with Optimum 2.
+_INFINITY = {
+    "torch": ["infinity-emb[torch]", "optimum<2", "transformers==4.48.*"],
+    "ctranslate2": ["infinity-emb[ct2]", "transformers==4.57.*"],
+    "onnx": ["optimum-onnx", "onnxruntime"],
+    "openvino": ["optimum-onnx", "onnxruntime-openvino"],
+}
+# Infinity's path, and its bodies from ours and back, for embedding and for reranking.
+_ROUTES = [
+    ("/embeddings", lambda one: {"input": one["inputs"]}, lambda one: {"embeddings": one["data"][0]["embedding"]}),
+    (
+        "/rerank",
+        lambda one: {"query": one["query"], "documents": one["texts"]},
+        lambda one: {str(result["index"]): result["relevance_score"] for result in one["results"]},
+    ),
+]
 
 
 def export(model: Path, folder: Path) -> Path:
@@ -55,11 +73,43 @@ def triton(folder: Path, workers: int, batch: int) -> Contender:
 
 
 def tuned(peer: Callable[[Path, int, int], Contender], folder: Path, requests: list[Any], clients: int) -> Contender:
-    def speed(contender: Contender) -> float:
-        with contenders.started(contender, requests[0]) as server:
-            per_second = max(send(server, requests[:160], clients).per_second for _ in range(2))
-        print(f"{contender.name}: {per_second:.0f} requests/s", file=sys.stderr)
-        return per_second
-
     cpus = hardware.cpu_count()
-    return max((peer(folder, *setting) for setting in [(cpus, 2), (cpus, 4), (cpus, 8), (1, 4), (1, 16)]), key=speed)
+    settings = [peer(folder, *setting) for setting in [(cpus, 2), (cpus, 4), (cpus, 8), (1, 4), (1, 16)]]
+    return max(settings, key=lambda contender: _speed(contender, requests, clients))
+
+
+def infinity(model: Path, folder: Path, requests: list[Any], clients: int) -> Contender:
+    """Infinity in fp32, on its fastest engine, and then with that one's best batch size. `folder` is made for it."""
+    reranks = "query" in requests[0]
+    pythons = {
+        name: contenders.environment(f"infinity-{name}", "infinity-emb[server]==0.0.78", *more)
+        for name, more in _INFINITY.items()
+    }
+    environ = dict.fromkeys(["DO_NOT_TRACK", "ORT_DISABLE_TELEMETRY", "HF_HUB_OFFLINE"], "1")
+    environ |= {"HF_HOME": str(folder / "cache"), "OMP_NUM_THREADS": str(hardware.cpu_count())}
+    task = "text-classification" if reranks else "feature-extraction"
+    export = [pythons["onnx"], _HERE / "export_for_optimum.py", model, folder, task]
+    subprocess.run(export, env=os.environ | environ, check=True, capture_output=True)
+
+    def contender(runtime: str, batch: int) -> Contender:
+        # From inside the folder, as Optimum does not find the graph by the full path that Infinity would give it.
+        program = ["env", "-C", str(folder), str(Path(pythons[runtime]).with_name("infinity_emb")), "v2"]
+        program += ["--model-id", ".", "--served-model-name", "model", "--pooling-method", "mean"]
+        program += ["--engine", "optimum" if runtime in ("onnx", "openvino") else runtime, "--batch-size", str(batch)]
+        program += ["--dtype", "float32", "--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
+        name, address = f"Infinity, {runtime}, batch {batch}", ["--host", "127.0.0.1", "--port"]
+        return Contender(name, lambda port, _: [*program, *address, str(port)], environ, *_ROUTES[reranks])
+
+    runtimes = [name for name in pythons if not (reranks and name == "ctranslate2")]  # which only embeds
+    first, *others = (2, 1, 8) if reranks else (8, 4, 16)
+    speeds = {(runtime, first): _speed(contender(runtime, first), requests, clients) for runtime in runtimes}
+    runtime, _ = max(speeds, key=speeds.__getitem__)
+    speeds |= {(runtime, batch): _speed(contender(runtime, batch), requests, clients) for batch in others}
+    return contender(*max(speeds, key=speeds.__getitem__))
+
+
+def _speed(contender: Contender, requests: list[Any], clients: int) -> float:
+    with contenders.started(contender, requests[0]) as server:
+        per_second = max(send(server, requests, clients).per_second for _ in range(2))
+    print(f"{contender.name}: {per_second:.1f} requests/s", file=sys.stderr)
+    return per_second
