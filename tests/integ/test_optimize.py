@@ -37,6 +37,7 @@ def test_the_folder_starts_without_compiling_and_can_be_benchmarked(optimized, t
     with Server(optimized[0], SAGEMAKER_HF_CACHE=tmp_path) as server:
         assert "Task: sentence-embeddings, on onnx, int8" in server.log
         assert "Compiling" not in server.log
+        assert "The engine runs alone" in server.log
         table = run_cli("bench", server.url, "--clients", 3, "--requests", 9).stdout.splitlines()
         assert (table[1].split()[0], table[1].split()[-1]) == ("3", "0")
         assert "status 400" in run_cli("bench", server.url, '{"inputs": 7}').stderr

@@ -27,8 +27,9 @@ def switch_off_telemetry() -> None:
 
 
 def is_transformers_before(major: int, minor: int = 0) -> bool:
-    """Whether the transformers that this process has imported, which a script may have pinned, is an older release."""
-    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) < (major, minor)
+    """Whether this process's transformers, which a script may have pinned, is an older release. It is not imported."""
+    version = getattr(sys.modules.get("transformers"), "__version__", None) or metadata.version("transformers")
+    return tuple(map(int, version.split(".")[:2])) < (major, minor)
 
 
 def configure_worker(threads: int) -> None:

@@ -20,9 +20,10 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.discovery import encoders_within, tokenizers_within
+from sagemaker_hf_inference.engines.discovery import encoders_within, find_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.parameters import Fields, check_parameters
+from sagemaker_hf_inference.tasks.standalone.tokenizer import StandaloneTokenizer
 
 NO_TRUNCATION = (False, "do_not_truncate")
 CHARACTERS_PER_TOKEN = 4  # for estimates, before a text is tokenized
@@ -104,7 +105,7 @@ class Task:
     @cached_property
     def sole_tokenizer(self) -> Any:
         """The model's tokenizer, if it has exactly one. It is sought once, as a script's object may be large."""
-        found = tokenizers_within(self.model)
+        found = tokenizers_within(self.model) or find_within(self.model, StandaloneTokenizer)
         return found[0] if len(found) == 1 else None
 
     def read(self, data: Any, budget: Budget, is_callers: Callable[[str], bool] = lambda name: True) -> Call:

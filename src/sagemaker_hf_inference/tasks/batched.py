@@ -201,7 +201,9 @@ class BatchedTask(Task, ABC):
 
     def as_tensors(self, arrays: Arrays) -> dict[str, Any]:
         """A row as the batch of one that a pipeline's postprocessing expects."""
-        if getattr(self.model, "framework", "pt") == "tf":
+        if (framework := getattr(self.model, "framework", "pt")) == "np":
+            return {name: values[np.newaxis] for name, values in arrays.items()}
+        if framework == "tf":
             import tensorflow
 
             return {name: tensorflow.constant(values[np.newaxis]) for name, values in arrays.items()}

@@ -13,11 +13,12 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import newest_saved_model, read_settings
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout, has_pooling_in_graph, is_setfit
-from sagemaker_hf_inference.tasks import exported
+from sagemaker_hf_inference.tasks import caller, exported
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.merging import open_adapter
 from sagemaker_hf_inference.tasks.pipelines import load_pipeline, preprocessors_for
 from sagemaker_hf_inference.tasks.spec import Source, all_specs, canonical, is_stock, parameters_of, spec_named, spec_of
+from sagemaker_hf_inference.tasks.standalone import record
 from sagemaker_hf_inference.tasks.text.token_ids import TokenIds
 
 
@@ -33,14 +34,22 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
     if (saved := newest_saved_model(folder)) and not any(folder.glob("tokenizer*.json")) and not is_on_neuron:
         task = TokenIds("token-ids", exported.open_saved_model(saved, None, options), settings, None)
     else:
-        spec = spec_named(name := canonical(settings.task) if settings.task else infer_task(folder))
+        name = canonical(settings.task) if settings.task else infer_task(folder)
         if is_on_neuron:
             _require_neuron_support(name, folder)
         adapter_folder = adapter.folder if adapter and unmerged is not None else None
-        source = Source(name, folder, settings, options, is_from_hub, is_on_neuron, adapter_folder, unmerged)
-        task = spec.load(source) if spec and spec.load else load_plain(source)
+        # Any script may change what the libraries do, or count on the model's own object.
+        is_untouched = not (adapter or (caller.operator and caller.operator.code))
+        stand_in = record.open_pipeline(name, folder, settings, options) if is_untouched else None
+        source = Source(name, folder, settings, options, is_from_hub, is_on_neuron, adapter_folder, unmerged, stand_in)
+        task = load_task(source)
     task.prepare(options)
     return task
+
+
+def load_task(source: Source) -> Task:
+    spec = spec_named(source.task)
+    return spec.load(source) if spec and spec.load else load_plain(source)
 
 
 def for_own_model(model: Any, settings: Settings, options: EngineOptions, *, predicts: bool) -> Task:
@@ -84,6 +93,8 @@ def _for_unmerged(model: Any, folder: Path, options: EngineOptions) -> EngineOpt
 
 
 def open_pipeline(source: Source, task: str) -> Any:
+    if source.stand_in is not None:
+        return source.stand_in
     folder, settings, options = Layout(source.folder).encoder_folder, source.settings, source.options
     device = 0 if devices.uses_gpu(options) else -1
     if (loaded := source.unmerged) is not None:

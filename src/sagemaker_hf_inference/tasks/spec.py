@@ -22,7 +22,7 @@ from sagemaker_hf_inference.tasks.generate_parameters import with_template_varia
 from sagemaker_hf_inference.tasks.kinds import COMMON, SCALAR, number
 from sagemaker_hf_inference.tasks.parameters import Fields, Struct, fields_of, struct
 
-_STOCK_MODULES = ("transformers.pipelines.", f"{__package__}.restored.")
+_STOCK_MODULES = ("transformers.pipelines.", f"{__package__}.restored.", f"{__package__}.standalone.")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Source:
     is_on_neuron: bool
     adapter_folder: Path | None = None  # of an adapter that cannot be merged
     unmerged: Any = None  # the model with that adapter, already loaded
+    stand_in: Any = None  # for the pipeline, if the folder's engine runs without the original model
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class TaskSpec:
 
 @cache
 def all_specs() -> dict[str, TaskSpec]:
-    """The specs in all modules, less those in restored/, which import transformers."""
+    """The specs in all modules, less the pipelines in restored/, which import transformers, and in standalone/."""
     modules = pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}.")
     names = [module.name for module in modules if not module.name.startswith(_STOCK_MODULES)]
     members = [member for name in names for member in vars(importlib.import_module(name)).values()]

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
+from sagemaker_hf_inference.tasks.standalone import record
 from sagemaker_hf_inference.tools.local_model import run_in_process
 from sagemaker_hf_inference.workers import link
 from sagemaker_hf_inference.workers.supervisor import Supervisor
@@ -81,13 +83,15 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         assignment = link.Assignment(settings.name, local, as_saved, str(scratch), threads)
         # As long as a load may take, for the load and for each engine and precision.
         seconds = settings.load_timeout * (1 + len(COMPILED))
-        work = f"{__package__}.engine_benchmarks:benchmark_all"
-        results = run_in_process(work, assignment, supervisor=supervisor, seconds=seconds)
+        work = f"{__package__}.standalone_check:benchmark_and_check"
+        results, stand_ins = run_in_process(work, assignment, supervisor=supervisor, seconds=seconds)
         report(results)
         best = _best(results, choice)
         note = {"engine": best.engine, "precision": best.precision, "task": settings.task}
         without = [scratch, Path(source).expanduser(), *_samples_in(local, settings)]
-        optimized.write(local, output.resolve(), best.folders, without, **note)
+        runs_alone = stand_ins and not local.packages  # which may be other releases than this process would record
+        complete = partial(record.write, stand_ins, best.engine, best.precision) if runs_alone else None
+        optimized.write(local, output.resolve(), best.folders, without, complete, **note)
     return best
 
 

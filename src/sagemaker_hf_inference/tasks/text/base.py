@@ -17,6 +17,7 @@ from sagemaker_hf_inference.tasks.base import CHARACTERS_PER_TOKEN, NO_TRUNCATIO
 from sagemaker_hf_inference.tasks.batched import BatchedTask, Items
 from sagemaker_hf_inference.tasks.kinds import SIDE
 from sagemaker_hf_inference.tasks.parameters import Struct, fields_of, struct
+from sagemaker_hf_inference.tasks.standalone.pipelines import StandaloneModel
 from sagemaker_hf_inference.tasks.text.long_texts import TextTooLongError, Windows, clip, count_tokens, over, truncating
 from sagemaker_hf_inference.tasks.text.token_ids import has_token_ids, items_of_ids, tensors_of
 
@@ -65,6 +66,7 @@ class TextTask(BatchedTask, ABC):
         model = self.model.model
         table = position_table(model) if is_torch(model) and not model.config.sub_configs else None
         limits = [token_limit(self.model.tokenizer, model.config), table.positions if table else None]
+        limits += [model.positions] if isinstance(model, StandaloneModel) else []
         limits += [self.engine.max_tokens, self.settings.max_sequence_length]
         return min(filter(None, limits), default=WITHOUT_OWN_LIMIT)
 

@@ -23,6 +23,7 @@ _MODES: dict[str, tuple[str, Callable[[Vectors, Vectors], Vectors]]] = {
     "weightedmean": ("weightedmean_tokens", lambda tokens, positions: positions @ tokens / positions.sum()),
     "lasttoken": ("lasttoken", lambda tokens, _: tokens[-1]),
 }
+_WEIGHT, _BIAS = "linear.weight", "linear.bias"
 _ROUNDING = 1e-3  # of a real change; a mixture of experts rounds differently in another batch
 _ACTIVATIONS: dict[str, Step] = {"Identity": lambda x: x, "Tanh": np.tanh, "ReLU": lambda x: np.maximum(x, 0)}
 
@@ -95,18 +96,26 @@ def normalized(vectors: Vectors) -> Vectors:
 
 def projection_in(folder: Path) -> Step:
     """The layer named "linear" among a folder's weights."""
-    import torch
+    files = sorted(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin")
+    arrays = {name: values for file in files for name, values in _linear_in(file).items()}
+    if _WEIGHT not in arrays:
+        raise StartupError(f"{folder} lacks {_WEIGHT}, which projects the vectors. Copy all the model's files.")
+    weight, bias = arrays[_WEIGHT].T, arrays.get(_BIAS, 0)
+    return lambda vectors: vectors @ weight + bias
+
+
+def _linear_in(file: Path) -> Arrays:
+    """torch is imported only for a pickle or for bf16, since an optimized folder may do without it."""
     from safetensors import safe_open
 
-    tensors: dict[str, Any] = {}
-    for file in sorted(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
-        if file.suffix == ".bin":
-            tensors |= torch.load(file, "cpu", weights_only=True)
-            continue
-        with safe_open(file, "pt") as stored:
-            tensors |= {name: stored.get_tensor(name) for name in {"linear.weight", "linear.bias"} & {*stored.keys()}}
-    if "linear.weight" not in tensors:
-        raise StartupError(f"{folder} lacks linear.weight, which projects the vectors. Copy all the model's files.")
-    weight = tensors["linear.weight"].float().numpy().T
-    bias = tensors["linear.bias"].float().numpy() if "linear.bias" in tensors else 0
-    return lambda vectors: vectors @ weight + bias
+    if file.suffix == ".bin":
+        import torch
+
+        tensors = torch.load(file, "cpu", weights_only=True)
+        return {name: tensors[name].float().numpy() for name in {_WEIGHT, _BIAS} & tensors.keys()}
+    with safe_open(file, "np") as stored:
+        names = {_WEIGHT, _BIAS} & {*stored.keys()}
+        if all(stored.get_slice(name).get_dtype() != "BF16" for name in names):
+            return {name: stored.get_tensor(name).astype(np.float32) for name in names}
+    with safe_open(file, "pt") as stored:
+        return {name: stored.get_tensor(name).float().numpy() for name in names}

@@ -155,6 +155,9 @@ class FillMask(TextTask):
     def items_of_texts(self, call: Call) -> Items:
         if call.parameters.get("top_k") is not None:
             require("top_k", call.parameters["top_k"], kinds.whole(1, self.model.model.config.vocab_size))
+        targets = call.parameters.get("targets")
+        if targets is not None and not sum(count_tokens(one, self.model.tokenizer) for one in each_input(targets)):
+            raise InferenceError('"targets" has no word to choose from. Name one, or leave it out.')
         tokenizing = _pop_truncation(call.parameters)
         before, after = self.split_parameters(call.parameters)
         tokenizer, tokenizing = self.model.tokenizer, before.get("tokenizer_kwargs", {}) | tokenizing
