@@ -43,7 +43,6 @@ def test_the_incumbents_name_wins_with_a_warning(script, caplog):
         ("def predict_func(data, model): pass", "rename predict_func to predict_fn"),
         (LOAD + "def predict_fn(data): pass", "predict_fn(processed_data, model)"),
         (LOAD + "def predict_fn(a, b, c, d): pass", "wrong parameters"),
-        (LOAD + "async def predict_fn(data, model): pass", "async"),
         (LOAD + "predict_fn = 3", "not a function"),
         (LOAD + PREDICT + "def transform_fn(a, b, c, d): pass", "transform_fn beside predict_fn"),
         (LOAD, "add `def predict_fn"),

@@ -1,5 +1,6 @@
 """The table of modes, on every set of hooks, with and without --batch-hooks, for every kind of model."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -107,3 +108,19 @@ def test_what_the_engines_are_prepared_for(script):
     assert asked == (
         unasked if "predict_batch" in script or script in ("", "preprocess", "postprocess") else "overlapped"
     )
+
+
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_async_hook_lets_requests_wait_together_and_the_default_prediction_batch(script, asked):
+    plain = hooks_of(script, asked)
+    for model, name in product(EVERY_MODEL, script.split()):
+        step = _HOOKS[name][0]
+        mode = decide(replace(plain, **{step: replace(getattr(plain, step), is_async=True)}), model)
+        if step == "load":  # which no request waits for
+            assert mode == decide(plain, model)
+            continue
+        assert (mode.awaits, mode.exclusive, mode.reason.endswith(f"{name} is async")) == (True, None, True)
+        is_default = not plain.own_prediction
+        assert mode.batches == (decide(plain, model).batches or (is_default and model.task_batches)), model
+        assert mode.batches or mode.sharing == "concurrent"

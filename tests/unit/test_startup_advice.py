@@ -120,7 +120,7 @@ def test_a_script_of_ones_own_in_place_of_a_hub_models(load, tmp_path, monkeypat
         ),
         ("def load_fn(folder): return {}", r"add `(.+)`", "def load_fn(folder): return dict()\n{0} return 1"),
         ("def load_fn(): pass", r"Write it as `(.+?)`", "{0} return lambda inputs: inputs"),
-        (ECHO + "async def output_fn(a, b): pass", r"Write it as `(.+?)`", ECHO + "{0} return prediction"),
+        (ECHO + "async def output_fn(): pass", r"Write it as `(.+?)`", ECHO + "{0} return prediction"),
         (ECHO + "BATCH_HOOKS = 'no'", r"(\w+) in .* must be True or (\w+)", ECHO + "{0} = {1}"),
     ],
     ids=range(5),

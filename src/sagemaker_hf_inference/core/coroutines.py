@@ -4,14 +4,15 @@ A coroutine yields None wherever other requests may run, and a `Future` where it
 such as a pipeline or a script's hook, runs in a `Fiber`.
 """
 
+import asyncio
 import contextvars
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Future:
 
     done: Callable[[], bool]
     drivers: tuple[Callable[[], None], ...] = ()  # each takes one step, for all who wait on it
+    is_external: bool = False  # another thread completes it and then wakes the worker, which may sleep until then
 
 
 class DeviceFuture(Future):
@@ -36,11 +38,30 @@ class Interrupted(BaseException):
     """Unwinds a fiber whose work is no longer wanted, or must start again. Scripts catch only `Exception`."""
 
 
+class Suspendable(Protocol):
+    """What code that cannot yield runs in: a `Fiber`, or an async hook's task."""
+
+    interruption: type[Interrupted] | None
+
+    @property
+    def may_suspend(self) -> Callable[[], bool]: ...
+
+    def suspend(self, value: object) -> None: ...
+
+
 class _ThreadState(threading.local):
-    fiber: "Fiber | None" = None
+    fiber: Suspendable | None = None
 
 
 _this_thread = _ThreadState()
+
+# In an async hook: has the worker run a coroutine as part of the hook's request. It gives None once the hook has ended.
+hand_over: contextvars.ContextVar[Callable[[Generator[Any, None, Any]], Awaitable[Any]] | None]
+hand_over = contextvars.ContextVar("hand_over", default=None)
+
+
+def set_fiber(fiber: Suspendable | None) -> None:
+    _this_thread.fiber = fiber
 
 
 def can_suspend() -> bool:
@@ -57,12 +78,25 @@ def block_on(future: Future) -> None:
     """Return once a future is done. In a fiber, other requests run meanwhile. Any other thread drives it itself."""
     while True:
         raise_if_interrupted()
-        if (fiber := _this_thread.fiber) and fiber.may_suspend():
+        if (fiber := _this_thread.fiber) and (future.is_external or fiber.may_suspend()):
             fiber.suspend(future)
         else:
             drive([future])
         if future.done():
             return
+
+
+async def wait_on(future: Future) -> None:
+    """`block_on`, for an async hook. The worker drives the future, with those of all other requests."""
+    if to_worker := hand_over.get():
+        await to_worker(until_done(future))
+    if not future.done():
+        await asyncio.to_thread(block_on, future)
+
+
+def until_done(future: Future) -> Coro[None]:
+    while not future.done():
+        yield future
 
 
 def drive(futures: Iterable[Future]) -> None:
@@ -73,7 +107,8 @@ def drive(futures: Iterable[Future]) -> None:
 
 def any_of(futures: Sequence[Future]) -> Future:
     drivers = dict.fromkeys(driver for future in futures for driver in future.drivers)
-    return Future(lambda: any(future.done() for future in futures), tuple(drivers))
+    is_external = all(future.is_external for future in futures)
+    return Future(lambda: any(future.done() for future in futures), tuple(drivers), is_external)
 
 
 def run_until_complete(coro: Coro[Result]) -> Result:
@@ -174,7 +209,7 @@ class Fiber:
         return value
 
     def _serve(self) -> None:
-        _this_thread.fiber = self
+        set_fiber(self)
         self._may_run.acquire()
         while self._work:
             try:
@@ -210,9 +245,13 @@ class ThreadSettings:
     def run(self, work: Callable[[], Result]) -> Result:
         """Do `work` with these settings, and keep what it changes of them from later requests."""
         with ExitStack() as stack:
-            for mode in self._modes:
-                stack.enter_context(mode())
+            self.enter(stack)
             return self._variables.copy().run(work)
+
+    def enter(self, stack: ExitStack) -> None:
+        """Give this thread torch's settings until `stack` is closed."""
+        for mode in self._modes:
+            stack.enter_context(mode())
 
 
 def to_thread(work: Callable[[], Result]) -> Coro[Result]:

@@ -87,6 +87,7 @@ class Sharing(str, Enum):
     ALONE = "alone"  # each has its own
     BATCHED = "batched"  # one prediction answers several
     OVERLAPPED = "overlapped"  # their hooks run in fibers, and the calls that those make are batched
+    CONCURRENT = "concurrent"  # each has its own, but others go on while its hooks await
 
 
 class Mode(msgspec.Struct, frozen=True):
@@ -98,10 +99,11 @@ class Mode(msgspec.Struct, frozen=True):
     exclusive: Literal["request", "stream"] | None = None
     generates: bool = False  # whether requests of any size join a generator's running batch
     advice: str = ""  # on getting a script batched
+    awaits: bool = False  # whether other requests go on while an async hook waits
 
     @property
     def batches(self) -> bool:
-        return self.sharing is not Sharing.ALONE
+        return self.sharing in (Sharing.BATCHED, Sharing.OVERLAPPED)
 
     @property
     def overlaps(self) -> bool:

@@ -1,12 +1,13 @@
 """From token ids to deltas: the one way that text takes, for streams and whole answers alike."""
 
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.json_format import write_event
-from sagemaker_hf_inference.core.coroutines import READY, Coro, Future, block_on
+from sagemaker_hf_inference.core.coroutines import READY, Coro, Future, block_on, wait_on
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import (
     DELTAS,
@@ -117,13 +118,33 @@ class TokenStream(Iterator[dict[str, Any]]):
         """`prefix` goes before the whole text in the last event. `as_deltas` is for a protocol with its own writer."""
         self._deltas, self._texts, self._as_deltas = deltas, [prefix], as_deltas
         self.media_type = DELTAS if as_deltas else media_types.EVENTS
-        self.close = deltas.close
+        self._lock = threading.Lock()  # the worker may close it while an async hook reads
         self.finish: Finish | None = None
 
     def __next__(self) -> dict[str, Any]:
-        while isinstance(delta := next(self._deltas), Future):
+        while isinstance(delta := self._advance(), Future):
             block_on(delta)
+        if delta is None:
+            raise StopIteration
         return self._event_for(delta)
+
+    def __aiter__(self) -> "TokenStream":
+        return self
+
+    async def __anext__(self) -> dict[str, Any]:
+        while isinstance(delta := self._advance(), Future):
+            await wait_on(delta)
+        if delta is None:
+            raise StopAsyncIteration
+        return self._event_for(delta)
+
+    def close(self) -> None:
+        with self._lock:
+            self._deltas.close()
+
+    def _advance(self) -> Delta | Future | None:
+        with self._lock:
+            return next(self._deltas, None)
 
     def pieces(self) -> Generator[bytes | Future, None, None]:
         """The stream's bytes, and what it waits for between them."""

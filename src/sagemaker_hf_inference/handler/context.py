@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 logger = logging.getLogger(__name__)
+
+# The requests of an async hook, which runs beside the worker's own step.
+processors_of_task: ContextVar["list[RequestProcessor] | None"] = ContextVar("processors_of_task")
 
 
 class Headers(dict[str, str]):
@@ -94,7 +98,16 @@ class Context:
         self.manifest = manifest
         self.model_yaml_config: dict[str, Any] = {}  # TorchServe's
         self.metrics: Any = LoggedMetrics()
-        self.request_processor: Any = None  # a list while a request is handled
+        self._processors: list[RequestProcessor] | None = None
+
+    @property
+    def request_processor(self) -> Any:
+        """A list while a request is handled."""
+        return processors_of_task.get(self._processors)
+
+    @request_processor.setter
+    def request_processor(self, processors: list[RequestProcessor] | None) -> None:
+        self._processors = processors
 
     @property
     def request_ids(self) -> dict[int, str] | None:

@@ -149,7 +149,11 @@ def _deltas_in(
 ) -> Generator[Delta | Future, None, None]:
     last = None
     try:
-        for event in map(_read_event, parts):
+        for part in parts:
+            if isinstance(part, Future):  # an async hook waits
+                yield part
+                continue
+            event = _read_event(part)
             if last:  # the hook had held text back
                 last.token.text += event.token.text
             elif event.details:

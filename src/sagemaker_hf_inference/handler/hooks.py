@@ -4,12 +4,14 @@ import difflib
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.handler.event_loop import EventLoop
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Hook:
     function: Callable[..., Any]
     positional: int  # how many of the arguments it takes, the context being the last
     context_by_keyword: bool = False
+    is_async: bool = False  # by its definition. A plain wrapper of such a function shows it only by what it returns
 
     def __call__(self, *arguments: Any, context: object) -> Any:
         keywords = {"context": context} if self.context_by_keyword else {}
@@ -63,10 +66,18 @@ class Hooks:
     transform: Hook | None = None
     asks_overlap: bool = False  # --batch-hooks, or BATCH_HOOKS where the setting says nothing
     chat_aware: bool = False  # CHAT_HOOKS
+    loop: EventLoop = field(default_factory=EventLoop)
 
     @property
     def own_prediction(self) -> Hook | None:
         return self.transform or self.predict_batch or self.predict
+
+    @property
+    def first_async(self) -> Hook | None:
+        """Of those that a request passes through."""
+        return next(
+            (one for one in (self.preprocess, self.own_prediction, self.postprocess) if one and one.is_async), None
+        )
 
     @property
     def steps(self) -> dict[str, str]:
@@ -109,13 +120,17 @@ def find_hooks(script: ModuleType) -> Hooks:
             present.remove(name)
     names = {step: name for step, kind in _KINDS.items() for name in kind.names if name in present}
     if not names and inspect.isclass(endpoint_handler := getattr(script, "EndpointHandler", None)):
+        is_async = _is_async(endpoint_handler.__call__)
         return Hooks(
             load=Hook("EndpointHandler", endpoint_handler, 1),
-            predict=Hook("EndpointHandler", lambda data, handler: handler(data), 2),
+            predict=Hook("EndpointHandler", lambda data, handler: handler(data), 2, is_async=is_async),
         )
     _report_near_misses(script, names)
     found: dict[str, Any] = {step: _bind(name, getattr(script, name), _KINDS[step]) for step, name in names.items()}
-    return Hooks(**found)
+    hooks = Hooks(**found)
+    return replace(
+        hooks, load=hooks.load and replace(hooks.load, function=partial(hooks.loop.load, hooks.load.function))
+    )
 
 
 def _report_near_misses(script: ModuleType, found: dict[str, str]) -> None:
@@ -141,8 +156,6 @@ def _bind(name: str, function: Any, kind: _Kind) -> Hook:
     form = f"Write it as `def {name}({', '.join(kind.parameters)}):`; one more parameter receives the context."
     if not callable(function):
         raise StartupError(f"{name} is a {type(function).__name__}, not a function. {form}")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-        raise StartupError(f"{name} is async, but hooks are plain functions. {form}")
     usual = len(kind.parameters)
     try:
         signature = inspect.signature(function)
@@ -159,4 +172,11 @@ def _bind(name: str, function: Any, kind: _Kind) -> Hook:
         signature.bind(*range(max(count, kind.required)), **({"context": None} if by_keyword else {}))
     except TypeError:
         raise StartupError(f"{name}{signature} has the wrong parameters. {form}") from None
-    return Hook(name, function, count, by_keyword)
+    return Hook(name, function, count, by_keyword, _is_async(function))
+
+
+def _is_async(function: Any) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    forms = function, type(function).__call__
+    return any(inspect.iscoroutinefunction(one) or inspect.isasyncgenfunction(one) for one in forms)

@@ -1,13 +1,15 @@
 """`--batch-hooks`: run several requests' unchanged hooks overlapped, so that their model calls share batches.
 
 Each request's hooks run in a fiber until they call a model. When all are suspended, the worker's own thread runs their
-rows together, and resumes them one by one.
+rows together, and resumes them one by one. In an async script, requests reach the model at different times, and so
+those of all jobs share their calls.
 """
 
 import logging
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
@@ -30,6 +32,7 @@ from sagemaker_hf_inference.engines.batching import count_sub_batches, sub_batch
 from sagemaker_hf_inference.engines.discovery import find_within
 from sagemaker_hf_inference.engines.substitutes import WatchedEngine, this_thread
 from sagemaker_hf_inference.handler.context import Context
+from sagemaker_hf_inference.handler.event_loop import EventLoop, wrap_task
 from sagemaker_hf_inference.handler.mode import AFTER_MODEL_CHANGE
 from sagemaker_hf_inference.handler.request import RequestState, Stream
 from sagemaker_hf_inference.tasks import caller
@@ -66,22 +69,30 @@ class _Execution:
     result: Any = None
     may_suspend: bool = True
     has_suspended: bool = False
+    is_in_hooks: bool = True  # until they have returned, after which they cannot start again
 
 
 _Waiting = dict[_Execution, _ModelCall | Future]
 
 
 class HookBatcher:
-    def __init__(self, settings: Settings, context: Context, holders: list[Any]) -> None:
+    def __init__(self, settings: Settings, context: Context, loop: EventLoop, holders: list[Any]) -> None:
         """`holders` are the script's model and globals. Make this in the thread that loaded them."""
         self.changed_mode: Mode | None = None
         self.around_wait: Callable[[], AbstractContextManager[object]] = nullcontext  # for `check` to look on
         self._settings, self._context, self._thread_settings = settings, context, ThreadSettings()
-        self._locks = find_within(holders, _LOCK_TYPES)
+        self._holders, self._loop = holders, loop
+        self.find_locks()
+        self._pooled: _Waiting = {}  # the model calls of an async script
+        self._run_pooled = partial(next, self._pooled_batches())
         self._idle: list[Fiber] = []
         self._busy = 0
         self._current: _Execution  # only one runs at any moment
         self._has_warned_of_stall = False
+
+    def find_locks(self) -> None:
+        """Call it again when the script may have made more."""
+        self._locks = find_within(self._holders, _LOCK_TYPES)
 
     def overlap(self, work: Iterable[Work]) -> Overlapping:
         """Do all the work, a batch of it at a time."""
@@ -96,13 +107,12 @@ class HookBatcher:
                 if not waiting:
                     return
                 if ready := list(calls := _next_batch(waiting)):
-                    for engine in dict.fromkeys(call.engine for call in calls.values()):
-                        its_calls = {one: call for one, call in calls.items() if call.engine is engine}
-                        yield from self._run_calls(engine, its_calls)
-                else:  # all wait for a generator
+                    yield from self._run_batch(calls)
+                else:  # all wait for a generator or an async hook
                     futures = {one: future for one, future in waiting.items() if isinstance(future, Future)}
                     if not (ready := [one for one in futures if one.state.is_dropped or futures[one].done()]):
-                        yield any_of([*futures.values(), Future(lambda: any(one.state.is_dropped for one in waiting))])
+                        a_drop = Future(lambda: any(one.state.is_dropped for one in waiting), is_external=True)
+                        yield any_of([*futures.values(), a_drop])
                 for execution in ready:
                     del waiting[execution]
                     yield from self._resume(execution, waiting)
@@ -130,7 +140,8 @@ class HookBatcher:
                             yield value
                     finally:
                         self._context.request_processor, caller.current = ours
-                        self._current, execution.has_suspended = execution, True
+                        self._current = execution
+                        execution.has_suspended |= not (isinstance(value, Future) and value.is_external)
         finally:
             self._busy -= 1
             self._idle.append(execution.fiber)
@@ -148,6 +159,18 @@ class HookBatcher:
         else:
             yield execution.state, execution.result
         yield None
+
+    def _pooled_batches(self) -> Coro[None]:
+        while True:
+            yield from self._run_batch(calls := _next_batch(self._pooled))
+            for execution in calls:
+                self._pooled.pop(execution, None)
+            calls.clear()
+            yield None
+
+    def _run_batch(self, calls: dict[_Execution, _ModelCall]) -> Coro[None]:
+        for engine in dict.fromkeys(call.engine for call in calls.values()):
+            yield from self._run_calls(engine, {one: call for one, call in calls.items() if call.engine is engine})
 
     def _run_calls(self, engine: WatchedEngine, calls: dict[_Execution, _ModelCall]) -> Coro[None]:
         """Run the rows of these calls by length, in sub-batches, and leave the outputs with each call."""
@@ -198,7 +221,15 @@ class HookBatcher:
             return None
         passes = count_sub_batches(len(rows), sum(map(engine.tokens_in, rows)), engine, self._settings.batch_tokens)
         self._current.state.passes += max(passes, 1)
-        self._current.fiber.suspend(call := _ModelCall(engine, rows, passes))
+        execution, call = self._current, _ModelCall(engine, rows, passes)
+        if self._loop.awaited_by:
+            self._pooled[execution] = call
+            try:
+                execution.fiber.suspend(Future(lambda: execution not in self._pooled, (self._run_pooled,)))
+            finally:
+                self._pooled.pop(execution, None)
+        else:
+            execution.fiber.suspend(call)
         return [call.outputs[index] for index in range(len(rows))] if len(call.outputs) == len(rows) else None
 
     def model_has_changed(self) -> None:
@@ -207,12 +238,30 @@ class HookBatcher:
         raise_if_interrupted()
 
     def _may_suspend(self) -> bool:
+        return self._current.may_suspend and self._may_give_way()
+
+    def _may_give_way(self) -> bool:
         """A request that suspended while it held one of the script's locks would block the next for ever."""
-        return self._current.may_suspend and not self.changed_mode and not any(map(_is_held, self._locks))
+        return not self.changed_mode and not any(map(_is_held, self._locks))
+
+    def _pausable(self, find: Callable[[], _Execution | None], coro: Any) -> Any:
+        """All this runs in the event loop's thread. A task may outlive its request, and must not keep that alive."""
+        from sagemaker_hf_inference.handler.pausing import Pausable  # which only an async script needs
+
+        def may_pause() -> bool:
+            return bool((execution := find()) and execution.may_suspend) and self._may_give_way()
+
+        def model_has_changed() -> None:
+            if (execution := find()) and execution.is_in_hooks and execution.has_suspended:
+                self._restart_alone([execution])
+                raise _Restart
+
+        return Pausable(coro, self._loop.turn, may_pause, model_has_changed)
 
     def _main(self, work: Callable[[], Any]) -> None:
         execution = self._current
         this_thread.sharer = self
+        wrap_task.set(partial(self._pausable, weakref.ref(execution)))
         try:
             try:
                 result = work()
@@ -220,7 +269,7 @@ class HookBatcher:
                 execution.fiber.interruption, execution.may_suspend, execution.has_suspended = None, False, False
                 result = work()
         finally:
-            this_thread.sharer = None
+            this_thread.sharer, execution.is_in_hooks = None, False
         execution.result = result
         if isinstance(result, Stream):  # whose pieces are made in this thread too
             try:

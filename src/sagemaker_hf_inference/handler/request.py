@@ -1,12 +1,13 @@
 """One request in a worker: its records, budget and response, and the failure boundary around each of its steps."""
 
+import inspect
 import logging
 import os
 import re
 import threading
 import time
 import traceback
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -17,13 +18,14 @@ from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, content_type_of, read_blank_line
 from sagemaker_hf_inference.codecs.query import truncation_headers
 from sagemaker_hf_inference.core import logs
-from sagemaker_hf_inference.core.coroutines import Coro, Future, Interrupted, Result, raise_if_interrupted
+from sagemaker_hf_inference.core.coroutines import Coro, Future, Interrupted, Result, hand_over, raise_if_interrupted
 from sagemaker_hf_inference.core.errors import InferenceError, classify, classify_default
 from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context, RequestProcessor
+from sagemaker_hf_inference.handler.event_loop import EventLoop, Wait
 from sagemaker_hf_inference.patches import transformers4
 from sagemaker_hf_inference.patches.guards import layers
 from sagemaker_hf_inference.tasks import caller
@@ -38,6 +40,10 @@ _FRAMING_HEADERS = {"content-length", "transfer-encoding", "connection"}
 _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
 _NPY_NUMBER_BYTES, _TEXT_NUMBER_BYTES = 4, 16  # the second is low: a float32 takes about 20 in JSON
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
+
+
+class _Dropped(InferenceError):
+    """Ends the step of requests that nobody waits for any more. It is no failure, and is not logged."""
 
 
 class RequestState:
@@ -62,6 +68,20 @@ class RequestState:
         self.is_dropped = False  # as its caller has gone, or its time is up
         self.passes = 0.0  # of a model, that its overlapped hooks have asked for so far
         self.error: InferenceError | None = None
+        self.waits: list[Wait] = []  # for its async hooks, oldest first, until they are over and counted
+        self._waited = self._counted_until = 0.0
+
+    def waited_until(self, now: float) -> float:
+        """The seconds for which it has waited for its async hooks. Lines that wait at the same time count once."""
+        for wait in self.waits:
+            until = now if wait.until is None else min(wait.until, now)
+            self._waited += max(0, until - max(wait.since, self._counted_until))
+            self._counted_until = max(self._counted_until, until)
+        self.waits = [wait for wait in self.waits if wait.until is None]
+        return self._waited
+
+    def forget_waits(self) -> None:
+        self._waited, self.waits = 0, []
 
     def split(self, decoded: Decoded) -> None:
         """Make a record for each of the body's readers."""
@@ -114,6 +134,7 @@ class Record:
     line: int | None = None
     place: int = 0  # among the request's records
     value: Any = None  # first the input of the prediction, and then the prediction
+    is_predicted: bool = False
     error: InferenceError | None = None
     reply: tuple[Body, str] | None = None  # what postprocess_fn has made of it, with the content type
 
@@ -139,14 +160,16 @@ class Stream:
 class Step:
     """One step of some requests. Inside it, the context, the log and the guards point at them."""
 
-    def __init__(self, description: Description, context: Context, name: str, *states: RequestState) -> None:
-        self._description, self._context, self._name = description, context, name
+    def __init__(
+        self, description: Description, context: Context, loop: EventLoop, name: str, *states: RequestState
+    ) -> None:
+        self._description, self._context, self._loop, self._name = description, context, loop, name
         self._processors = [state.processor for state in states]
-        self._states = list(dict.fromkeys(states))
-        self._log_id = ",".join(state.request.id for state in self._states)
+        self.states = list(dict.fromkeys(states))
+        self._log_id = ",".join(state.request.id for state in self.states)
         self._caller = states[0].caller
-        if len(self._states) > 1:  # they share a new budget, and if together they pass it, are tried again in halves
-            requests = [state.request for state in self._states]
+        if len(self.states) > 1:  # they share a new budget, and if together they pass it, are tried again in halves
+            requests = [state.request for state in self.states]
             self._caller = caller.Caller(requests, Budget(states[0].settings), self._caller.usage)
 
     def __enter__(self) -> None:
@@ -163,7 +186,7 @@ class Step:
             raise_if_interrupted()
             if error is None:
                 error, self._caller.refusal_in_thread = self._caller.refusal_in_thread, None
-            if error is not None and not isinstance(error, Interrupted):
+            if error is not None and not isinstance(error, Interrupted | _Dropped):
                 raise self._report(error) from None
         finally:
             logs.request_id.reset(self._token)
@@ -182,16 +205,46 @@ class Step:
                 if future:  # its generator has worked for it meanwhile
                     self._add_time(paused)
 
+    def call(self, hook: Callable[[], Any]) -> Coro[Any]:
+        """Call a hook in this step, and await what it returns if it is async."""
+        with self:
+            result = hook()
+        return (yield from self.run(self._await(result))) if inspect.isawaitable(result) else result
+
+    def iterate(
+        self, chunks: AsyncIterable[Any], write: Callable[[Any], Any] = lambda chunk: chunk
+    ) -> Generator[Any, None, None]:
+        """An async generator's chunks, and the futures between them. Advance it inside this step."""
+        yield from self._await(_hand_over_each(chunks, write))
+
+    def _await(self, awaitable: Awaitable[Any]) -> Generator[Any, None, Any]:
+        def is_wanted() -> bool:
+            return not all(state.is_dropped for state in self.states)
+
+        def note(wait: Wait) -> None:
+            for state in self.states:
+                state.waits.append(wait)
+
+        self._loop.awaited_by = self._loop.awaited_by or self._description.steps[self._name]
+        layers.steps += 1
+        try:
+            result = yield from self._loop.run(awaitable, (self._processors, self._caller), is_wanted, note)
+        finally:
+            layers.steps -= 1
+        if not is_wanted():
+            raise _Dropped("The request was dropped.", 500)
+        return result
+
     def _add_time(self, since: float) -> None:
         name, now = self._name, time.monotonic()
-        for state in self._states:
+        for state in self.states:
             seconds, spans = state.usage.seconds, state.usage.spans
             seconds[name] = seconds.get(name, 0) + now - since
             spans[name] = spans[name][0] if name in spans else since, now
 
     def _report(self, error: BaseException) -> InferenceError:
         """Log a failure, count it if it is the script's, and give what its caller is told."""
-        step, hooks, state = self._name, self._description.steps, self._states[0]
+        step, hooks, state = self._name, self._description.steps, self.states[0]
         is_ours = hooks[step] == "default"
         name = f"The default {step} step" if is_ours else hooks[step]
         if isinstance(error, UserModelError) and error.__cause__:
@@ -215,3 +268,15 @@ class Step:
     def _ran_script(self, error: BaseException) -> bool:
         folder = os.path.dirname(self._description.script or "") + os.sep
         return any(frame.f_code.co_filename.startswith(folder) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+async def _hand_over_each(chunks: AsyncIterable[Any], write: Callable[[Any], Any]) -> None:
+    """One task runs all of a generator, as its timeouts and task groups need. It waits until each chunk is taken."""
+    iterator, to_worker = aiter(chunks), hand_over.get()
+    assert to_worker
+    try:
+        async for chunk in iterator:
+            await to_worker(write(one) for one in [chunk])
+    finally:
+        if hasattr(iterator, "aclose"):
+            await iterator.aclose()

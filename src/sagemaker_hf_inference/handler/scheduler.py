@@ -4,23 +4,24 @@ Small requests are answered together, as one job. Each large request and each st
 gets every other time slice, and the rest share the others round robin. Quick pieces of several streams fit in one.
 All that wait for a generator share one slice too, in which it takes a step for all of them.
 While a GPU runs the small job's batch, the next small job is opened and tokenized.
+A job that waits for an async hook gives up its place, and joins those that wait for a generator.
 """
 
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Literal
 
 from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import (
-    STREAM_BUFFER_BYTES,
     Answered,
     Ended,
     Event,
+    Mode,
     Request,
     Response,
     Started,
@@ -29,52 +30,25 @@ from sagemaker_hf_inference.core.messages import (
     piece_size,
 )
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT
+from sagemaker_hf_inference.handler.jobs import Job, StreamJob, is_asleep
 from sagemaker_hf_inference.handler.request import RequestState, Stream
-from sagemaker_hf_inference.handler.service import Answering, HandlerService
+from sagemaker_hf_inference.handler.service import HandlerService
 
 _SLICE_SECONDS = 0.05  # a time slice ends at the first yield after this
 _MAX_SMALL_COST = 2  # calls of the model
 # Shares of what one request may cost. Each is within the limits, but many heavy ones would not fit in memory.
 _MAX_SHARE_TOGETHER, _MAX_SHARE_OF_LARGE = 0.25, 1
 
-
-@dataclass(eq=False)
-class Job:
-    """Requests that are predicted together."""
-
-    numbers: dict[RequestState, int]  # of those that are still to be answered
-    work: Answering
-    cost: float = 0
-    seconds: float = 0  # of the worker's time that each request has had
-    future: Future | None = None  # set once it has waited for a generator; READY if it need not wait now
-    in_flight: Future | None = None  # while its last batch is on a device
-
-
-@dataclass(eq=False)
-class StreamJob:
-    number: int
-    stream: Stream
-    collected: bytearray | None  # for a request that wants its answer whole
-    seconds: float
-    future: Future | None
-    credit: int = STREAM_BUFFER_BYTES  # the bytes that it may make before its reader has read more
-
-    def last_event(self, error: InferenceError | None = None) -> Event:
-        head = self.stream.head
-        if self.collected is None:
-            return Ended(self.number, error.message if error else None, head.usage, error.status if error else 500)
-        head.body = bytes(self.collected)
-        return Answered(self.number, error_response(error, head.usage) if error else head)
-
-
 _Runnable = Job | StreamJob | Literal["generation"]  # the last stands for all that wait for a generator
 
 
 class Scheduler:
     def __init__(self, service: HandlerService, clock: Callable[[], float] = time.monotonic) -> None:
-        self._service, self.settings, self._mode, self._clock = service, service.settings, service.mode, clock
-        self.batch_size = service.settings.batch_size if service.mode.batches else 1
+        self._service, self.settings, self._clock = service, service.settings, clock
+        service.hooks.loop.clock = clock
+        self._preprocesses_ahead = bool(service.hooks.preprocess and service.hooks.preprocess.is_async)
         self._waiting: dict[int, Request] = {}
+        self._opening: list[Job] = []  # each has one request, which is in preprocess_fn or waits for a place after it
         self._small: Job | None = None
         self._on_device: Job | None = None  # the small job before that one, whose batch has gone to the device
         self._large: list[Job] = []  # oldest first
@@ -90,18 +64,34 @@ class Scheduler:
         return len(self._waiting) + sum(len(job.numbers) for job in self._jobs) + len(self._streams)
 
     @property
+    def batch_size(self) -> int:
+        """How many requests it takes at once."""
+        return self.settings.batch_size if self._mode.batches or self._mode.awaits else 1
+
+    @property
     def room(self) -> int:
         """How many more requests it could start on at its next step."""
-        if self._waiting or not self._may_open:
+        if self._waiting or not (self._preprocesses_ahead or self._may_open):
             return 0
         return max(0, min(self.batch_size, 2 * self.settings.batch_size - len(self)))
 
     @property
     def has_work(self) -> bool:
-        """Whether `step` would do anything. If not, it holds at most streams that wait for their readers."""
-        if self._events or any(job.credit > 0 for job in self._streams.values()):
+        """Whether `step` would do anything. If not, all that it holds waits for a reader or an async hook."""
+        if self._events or any(job.credit > 0 and not is_asleep(job) for job in self._streams.values()):
             return True
-        return not self._is_exclusive and bool(self._waiting or self._jobs)
+        if self._is_exclusive:
+            return False
+        if not all(is_asleep(job) or job in self._opening for job in self._jobs) or self.seconds_to_deadline <= 0:
+            return True
+        if self._may_take and self._preprocesses_ahead:
+            return True
+        return self._may_open and (self._may_take or not all(map(is_asleep, self._opening)))
+
+    @property
+    def seconds_to_deadline(self) -> float:
+        """For how long it needs no step, unless a request comes or an async hook wakes it."""
+        return min((left for left, *_ in self._times_left()), default=math.inf)
 
     @property
     def waits_for_device(self) -> bool:
@@ -126,7 +116,11 @@ class Scheduler:
 
     def step(self) -> list[Event]:
         """Run one time slice, and give the events since the last."""
-        if self._waiting and self._may_open:
+        for late, number in [(job, number) for left, job, number in self._times_left() if left <= 0]:
+            self._time_out(late, number)
+        while self._preprocesses_ahead and self._may_take:  # so that they wait while others are worked on
+            self._preprocess(self._take())
+        if self._waiting or self._opening:
             self._open_waiting()
         job, started = self._next_job(), self._clock()
         if isinstance(job, StreamJob):
@@ -154,8 +148,12 @@ class Scheduler:
         return events
 
     @property
+    def _mode(self) -> Mode:
+        return self._service.mode
+
+    @property
     def _jobs(self) -> list[Job]:
-        return [*filter(None, (self._on_device, self._small)), *self._large, *self._generating]
+        return [*filter(None, (self._on_device, self._small)), *self._large, *self._generating, *self._opening]
 
     @property
     def _has_only_small(self) -> bool:
@@ -170,26 +168,50 @@ class Scheduler:
     def _may_open(self) -> bool:
         if self._small or self._is_exclusive or (self._jobs and self._mode.exclusive == "request"):
             return False
-        if self._generating and not self._mode.generates:  # it is about to stream
+        if self._generating and not (self._mode.generates or self._mode.awaits):  # it is about to stream
             return False
         return sum(one.estimate.used_share for job in self._jobs for one in job.numbers) <= _MAX_SHARE_OF_LARGE
+
+    @property
+    def _may_take(self) -> bool:
+        """Whether a request waits, and the bound on those in async hooks lets it start."""
+        is_full = self._mode.awaits and len(self) - len(self._waiting) >= 2 * self.settings.batch_size
+        return bool(self._waiting) and not is_full
+
+    def _take(self) -> Job:
+        number = next(iter(self._waiting))
+        state = self._service.open(self._waiting.pop(number))
+        self._opening.append(job := Job({state: number}, self._service.preprocess(state), future=READY))
+        return job
+
+    def _preprocess(self, job: Job) -> bool:
+        """Go on with a request's preprocessing, and say whether that has ended."""
+        started = self._clock()
+        future = next(job.work, None)
+        job.future = future if isinstance(future, Future) else READY
+        job.seconds += self._clock() - started
+        return future is None
 
     def _open_waiting(self) -> None:
         """Preprocess what waits, until there is a batch of small requests, or no memory for more."""
         small: dict[RequestState, int] = {}
         share, seconds = 0.0, 0.0
-        while self._waiting and self._may_open and len(small) < self.batch_size and share <= _MAX_SHARE_TOGETHER:
-            number, started = next(iter(self._waiting)), self._clock()
-            state = self._service.open(self._waiting.pop(number))
+        size = self.batch_size if self._mode.batches else 1
+        while self._may_open and len(small) < size and share <= _MAX_SHARE_TOGETHER:
+            job = next((job for job in self._opening if not is_asleep(job)), None)
+            if not (job := job or (self._take() if self._may_take else None)):
+                break
+            if not self._preprocess(job):
+                continue
+            self._opening.remove(job)
+            (state,) = job.numbers
             if self._mode.generates and not self._mode.overlaps:
-                work = self._service.answer([state])
-                self._generating.append(Job({state: number}, work, 0, self._clock() - started, READY))
+                self._generating.append(Job(job.numbers, self._service.answer([state]), 0, job.seconds, READY))
             elif (cost := self._service.cost_of(state)) > _MAX_SMALL_COST:
-                work = self._service.answer([state])
-                self._large.append(Job({state: number}, work, cost, self._clock() - started))
+                self._large.append(Job(job.numbers, self._service.answer([state]), cost, job.seconds))
             else:
-                small[state] = number
-                share, seconds = share + state.estimate.used_share, seconds + self._clock() - started
+                small |= job.numbers
+                share, seconds = share + state.estimate.used_share, seconds + job.seconds
         if small:
             self._small = Job(small, self._service.answer(list(small)), seconds=seconds / len(small))
 
@@ -206,7 +228,8 @@ class Scheduler:
             return self._small
         large = [min(self._large, key=lambda job: job.cost), self._large[0]] if self._large else []
         ready: list[_Runnable] = [*dict.fromkeys(large), *(job for job in streams if not job.future)]
-        ready += ["generation"] if self._generating or any(job.future for job in streams) else []
+        parked: list[Job | StreamJob] = [*self._generating, *(job for job in streams if job.future)]
+        ready += [] if all(map(is_asleep, parked)) else ["generation"]
         self._round = deque(job for job in self._round if job in ready) or deque(ready)
         return self._round.popleft() if self._round else self._small
 
@@ -216,9 +239,13 @@ class Scheduler:
             if not self._is_exclusive:
                 self._advance(job)
         self._drive([*self._generating, *(job for job in self._streams.values() if job.credit > 0)])
+        started = self._clock()
         for job in list(self._generating):
             if job.future and job.future is not READY and job.future.done() and not self._is_exclusive:
                 self._advance(job)
+                if self._mode.awaits and self._clock() - started >= _SLICE_SECONDS:  # a blocking hook has run
+                    self._generating.sort(key=lambda other: other is job)
+                    break
             else:
                 self._check_deadline(job)
         for stream in list(self._streams.values()):
@@ -229,8 +256,9 @@ class Scheduler:
                     break
 
     def _drive(self, jobs: Sequence[Job | StreamJob]) -> None:
-        waiting, started = [job for job in jobs if job.future], self._clock()
-        drive(job.future for job in waiting if job.future)
+        waiting, started = [job for job in jobs if job.future and not job.future.is_external], self._clock()
+        with self._service.hooks.loop.turn if waiting else nullcontext():
+            drive(job.future for job in waiting if job.future)
         for job in waiting:
             job.seconds += (self._clock() - started) / len(waiting)
 
@@ -264,6 +292,24 @@ class Scheduler:
 
     def _check_deadline(self, job: Job) -> None:
         for number in list(job.numbers.values()) if job.seconds > self.settings.timeout else ():
+            self._time_out(job, number)
+
+    def _times_left(self) -> Iterator[tuple[float, Job | StreamJob, int]]:
+        """For each request of an async script. Its own waits count, and not the time that other requests take."""
+        if not self._mode.awaits:
+            return
+        now, timeout = self._clock(), self.settings.timeout
+        for job in self._jobs:
+            for state, number in job.numbers.items():
+                yield timeout - job.seconds - state.waited_until(now), job, number
+        for one in filter(is_asleep, self._streams.values()):
+            yield timeout - (one.collected is not None) * one.seconds - one.state.waited_until(now), one, one.number
+
+    def _time_out(self, job: Job | StreamJob, number: int) -> None:
+        if isinstance(job, StreamJob):
+            self._close_stream(number)
+            self._events.append(job.last_event(self._timeout_error()))
+        else:
             self._drop(job, number)
             self._events.append(Answered(number, error_response(self._timeout_error())))
 
@@ -284,13 +330,13 @@ class Scheduler:
             return True
         assert number is not None, "only a request that is still wanted reaches its postprocess_fn"
         collected = bytearray() if state.request.wants_whole else None
-        self._streams[number] = StreamJob(number, answer, collected, job.seconds, job.future and READY)
+        self._streams[number] = StreamJob(number, state, answer, collected, job.seconds, job.future and READY)
         if collected is None:
             self._events.append(Started(number, answer.head))
         return False
 
     def _pull(self, job: StreamJob) -> None:
-        """Make a stream's next piece. Only a collected stream has a deadline; the watchdog times each piece."""
+        """Make a stream's next piece. A collected stream has one deadline, and any other has one for each piece."""
         started = self._clock()
         if job.future and not job.future.done():
             return
@@ -303,6 +349,7 @@ class Scheduler:
                 self._events.append(job.last_event())
             elif job.collected is None:
                 job.credit -= piece_size(piece)
+                job.state.forget_waits()
                 self._events.append(Streamed(job.number, piece))
             else:
                 job.collected += piece
@@ -338,6 +385,7 @@ class Scheduler:
         self._small, self._on_device = (None if job is other else other for other in (self._small, self._on_device))
         self._large = [other for other in self._large if other is not job]
         self._generating = [other for other in self._generating if other is not job]
+        self._opening = [other for other in self._opening if other is not job]
 
     def _timeout_error(self) -> InferenceError:
         return InferenceError(

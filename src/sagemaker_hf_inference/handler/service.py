@@ -1,6 +1,7 @@
 """The three steps of a request. Each request has its own failure boundary, so none costs another its answer."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -9,21 +10,21 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, decode, for_hook
 from sagemaker_hf_inference.codecs.encoding import encode
-from sagemaker_hf_inference.codecs.json_format import write_event, write_json
-from sagemaker_hf_inference.core.coroutines import Coro, Future, run_until_complete
+from sagemaker_hf_inference.core.coroutines import Coro, Future, gather, run_until_complete
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import DELTAS
 from sagemaker_hf_inference.core.limits import Limit
-from sagemaker_hf_inference.core.messages import Request, Response, Usage, error_response
+from sagemaker_hf_inference.core.messages import Mode, Request, Response, Usage, error_response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.generation.output import TokenStream
-from sagemaker_hf_inference.handler import generation
+from sagemaker_hf_inference.handler import generation, replies
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
+from sagemaker_hf_inference.handler.mode import awaiting
 from sagemaker_hf_inference.handler.outside_parameters import with_outside_parameters
 from sagemaker_hf_inference.handler.overlap import HookBatcher, Work
-from sagemaker_hf_inference.handler.request import Body, Pieces, Record, RequestState, Step, Stream
+from sagemaker_hf_inference.handler.request import Body, Record, RequestState, Step, Stream
 from sagemaker_hf_inference.handler.running import RunningModels
 from sagemaker_hf_inference.handler.tokenizing import tokenize
 from sagemaker_hf_inference.tasks import caller
@@ -34,6 +35,7 @@ from sagemaker_hf_inference.tasks.loose_options import with_options_gathered
 Answering = Generator[tuple[RequestState, Response | Stream] | Future | None, None, None]
 
 _RECORDS_IN_A_PASS, _BYTES_IN_A_PASS = 32, 4096  # for an estimate, until the records have been read
+_BATCHES_OF_LINES = 2  # past so many lines in async hooks, each request has only one there
 
 
 class HandlerService:
@@ -42,32 +44,47 @@ class HandlerService:
     def __init__(self, loaded: Loaded, settings: Settings, context: Context) -> None:
         self.description, self.hooks, self.task = loaded.description, loaded.hooks, loaded.task
         self.settings, self.context, self.namespaces = settings, context, loaded.namespaces
-        self.mode = self.description.mode
+        self._mode = self.description.mode
         holders = [self.task.model, *self.namespaces]
-        self.batcher = HookBatcher(settings, context, holders) if self.mode.overlaps else None
-        self._step = partial(Step, self.description, context)
-        # Each line of JSON Lines is a request too, whose postprocessing must come before the next one's prediction.
-        self._predicts_by_record = bool(self.hooks.postprocess) and not self.mode.batches
+        self.batcher = HookBatcher(settings, context, self.hooks.loop, holders) if self.mode.overlaps else None
+        self._step = partial(Step, self.description, context, self.hooks.loop)
+        self._lines_under_way = 0
         self.models = RunningModels(loaded)
 
+    @property
+    def mode(self) -> Mode:
+        """That of the load, until a hook that was not known to be async has returned something to await."""
+        if (hook := self.hooks.loop.awaited_by) and not self._mode.awaits:
+            self._mode = awaiting(self._mode, hook)
+        return self._mode
+
+    @property
+    def changed_mode(self) -> Mode | None:
+        """How the worker runs now, if not as it did at first."""
+        if self.batcher and (alone := self.batcher.changed_mode):
+            hook = self.hooks.loop.awaited_by
+            return awaiting(alone, hook) if hook else alone
+        return None if self.mode is self.description.mode else self.mode
+
     def open(self, request: Request) -> RequestState:
-        """Preprocess a request, as far as is needed to tell its cost. Never raises."""
-        state = RequestState(request, self.settings, has_own_postprocess=bool(self.hooks.postprocess))
+        return RequestState(request, self.settings, has_own_postprocess=bool(self.hooks.postprocess))
+
+    def preprocess(self, state: RequestState) -> Coro[None]:
+        """Preprocess a request, as far as is needed to tell its cost. It yields only in an async hook. Never raises."""
+        request, hook = state.request, self.hooks.preprocess
         try:
             if request.is_generation:
                 generation.accept(state, self.description, self.hooks, self.task)
             if self.hooks.transform or request.only_tokenizes:
-                return state
-            hook = self.hooks.preprocess
+                return
             state.split(Decoded([partial(self._call_on_body, hook, state)]) if hook else self._decode(state))
         except InferenceError as error:
             state.error = error
         # Reading many must yield now and then, and overlapped hooks start in their own fibers.
-        if len(state.records) <= _RECORDS_IN_A_PASS and not self.batcher:
+        if len(state.records) <= _RECORDS_IN_A_PASS and (not self.batcher or (hook and hook.is_async)):
             state.is_read = True
             for record in state.records:
-                self._read(record)
-        return state
+                yield from self._read(record)
 
     def cost_of(self, state: RequestState) -> float:
         """About how many calls of the model an open request will take."""
@@ -95,8 +112,7 @@ class HandlerService:
 
     def report_running(self, usage: Usage, *, has_succeeded: bool) -> None:
         """Tell the front, with an answer, how the worker runs now."""
-        changed_mode = self.batcher.changed_mode if self.batcher else None
-        usage.running = self.models.after_answer(usage, changed_mode, has_succeeded=has_succeeded)
+        usage.running = self.models.after_answer(usage, self.changed_mode, has_succeeded=has_succeeded)
 
     def on_idle(self) -> None:
         """Forget the last request, which may be large. It is called once no other is held."""
@@ -104,13 +120,31 @@ class HandlerService:
 
     def _answer(self, states: Sequence[RequestState]) -> Answering:
         for record in [record for state in states if not state.is_read for record in state.records]:
-            self._read(record)
+            yield from self._read(record)
             yield None
-        if not self._predicts_by_record:
+        # Each line of JSON Lines is a request too. In a script that could mix two up, its postprocessing must come
+        # before the next one's prediction, and in an async script it need not wait for the others'.
+        if not (self.hooks.predict if self.mode.awaits else self.hooks.postprocess and not self.mode.batches):
             yield from self._predict([record for one in states for record in one.records if record.is_live()])
+        if self.mode.awaits and len(states) > 1:
+            yield from self._respond_concurrently(states)
+            return
         for state in states:
             if not state.is_dropped:
                 yield state, (yield from self._respond(state))
+
+    def _respond_concurrently(self, states: Sequence[RequestState]) -> Answering:
+        answers: deque[tuple[RequestState, Response | Stream]] = deque()
+
+        def respond(state: RequestState) -> Coro[None]:
+            answers.append((state, (yield from self._respond(state))))
+
+        with closing(gather((respond(one) for one in states if not one.is_dropped), lambda: True)) as responding:
+            for future in chain(responding, [None]):
+                while answers:
+                    if not (answer := answers.popleft())[0].is_dropped:
+                        yield answer
+                yield future
 
     def _answer_overlapped(self, batcher: HookBatcher, states: Sequence[RequestState]) -> Answering:
         """Give each request a fiber, or each of its lines if it has several."""
@@ -130,10 +164,10 @@ class HandlerService:
         return run_until_complete(self._respond(state))
 
     def _run_record(self, record: Record) -> None:
-        record.reply = None  # from a first try, if this is the second
-        self._read(record)
-        run_until_complete(self._predict_batch([record]))
-        self._postprocess_record(record)
+        if not record.state.is_read:
+            run_until_complete(self._read(record))
+        record.state.is_read = False  # in case there is a second try
+        run_until_complete(self._finish(record))
 
     def _decode(self, state: RequestState) -> Decoded:
         task, is_default = self.task, not self.hooks.own_prediction
@@ -151,13 +185,13 @@ class HandlerService:
         body = for_hook(state.request.body, state.content_type)
         return hook(body, state.content_type.without("charset"), context=self.context)
 
-    def _read(self, record: Record) -> None:
+    def _read(self, record: Record) -> Coro[None]:
+        record.is_predicted, record.reply = False, None  # from a first try, if this is the second
         try:
             if record.is_blank:
                 record.read()
             elif record.is_live():
-                with self._step("preprocess", record.state):
-                    record.value = record.read()
+                record.value = yield from self._step("preprocess", record.state).call(record.read)
                 if not self.hooks.own_prediction:
                     with self._step("predict", record.state):
                         record.value = self._checked_call(record.value, record.state)
@@ -194,8 +228,7 @@ class HandlerService:
         try:
             step = self._step("predict", *(record.state for record in records))
             if self.hooks.own_prediction:
-                with step:
-                    outcomes = self._own_outcomes([record.value for record in records])
+                outcomes = yield from self._own_outcomes([record.value for record in records], step)
             else:
                 outcomes = yield from step.run(self.task.predict([record.value for record in records]))
         except InferenceError as error:
@@ -209,25 +242,29 @@ class HandlerService:
         # Outside the `except`, whose traceback would keep the memory that may have run out.
         for state, before in spent.items():
             state.budget.spent = before
-        for record in records if self.hooks.own_prediction else ():  # which may have changed what it was given
-            self._read(record)
+        if self.hooks.own_prediction:  # which may have changed what it was given
+            yield from self._each(self._read, records)
         for half in (records[: len(records) // 2], records[len(records) // 2 :]):
             yield None
             yield from self._predict_batch(half)
 
-    def _own_outcomes(self, batch: list[Any]) -> list[Prediction | BaseException]:
-        if self.hooks.predict:
-            return [Prediction(self.hooks.predict(batch[0], self.task.model, context=self.context))]
-        assert self.hooks.predict_batch
-        count = len(batch)
-        results = self.hooks.predict_batch(batch, self.task.model, context=self.context)
-        if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != count:
-            raise InferenceError(f"predict_batch_fn must return a list as long as its batch, which had {count}.", 500)
-        return [result if isinstance(result, BaseException) else Prediction(result) for result in results]
+    def _own_outcomes(self, batch: list[Any], step: Step) -> Coro[list[Prediction | BaseException]]:
+        hook, count = self.hooks.own_prediction, len(batch)
+        assert hook
+        data = batch if self.hooks.predict_batch else batch[0]
+        results = yield from step.call(partial(hook, data, self.task.model, context=self.context))
+        if not self.hooks.predict_batch:
+            return [Prediction(results)]
+        with step:
+            if isinstance(results, str | bytes | dict) or not hasattr(results, "__len__") or len(results) != count:
+                raise InferenceError(
+                    f"predict_batch_fn must return a list as long as its batch, which had {count}.", 500
+                )
+            return [result if isinstance(result, BaseException) else Prediction(result) for result in results]
 
     def _store_outcome(self, record: Record, outcome: Prediction | BaseException) -> None:
         if isinstance(outcome, Prediction):
-            record.value = outcome.value
+            record.value, record.is_predicted = outcome.value, True
             record.state.note_truncated(record, outcome.truncated)
             record.state.usage.tokens += outcome.tokens
         elif not record.state.is_dropped:  # whose rows never ran
@@ -245,66 +282,76 @@ class HandlerService:
             if state.request.only_tokenizes:
                 body, content_type = (yield from tokenize(self.task, state)), media_types.JSON
             elif self.hooks.transform:
-                body, content_type = self._transform(self.hooks.transform, state)
+                body, content_type = yield from self._transform(self.hooks.transform, state)
             else:
                 body, content_type = yield from self._postprocess(state)
             is_answer = state.processor.get_response_status_code() < 400
             if state.generation and state.generation.wants_deltas and content_type != DELTAS and is_answer:
-                body, content_type = generation.as_one_delta(body, _chunk_bytes, state, self.task), DELTAS
+                body, content_type = generation.as_one_delta(body, replies.chunk_bytes, state, self.task), DELTAS
             if not isinstance(body, bytes):
-                return (yield from self._start_stream(body, content_type, state))
+                step = self._step("predict" if self.hooks.transform else "postprocess", state)
+                return (yield from replies.start_stream(body, content_type, step))
             Limit.ANSWER_BYTES.check(len(body), self.settings)
             return state.response(body, content_type)
         except InferenceError as error:
             return error_response(error, state.usage)
 
-    def _transform(self, hook: Hook, state: RequestState) -> tuple[Body, str]:
-        with self._step("predict", state):
-            body = for_hook(state.request.body, state.content_type)
-            arguments = self.task.model, body, state.content_type.without("charset"), state.accept
-            return _read_reply(hook(*arguments, context=self.context), state.accept)
+    def _transform(self, hook: Hook, state: RequestState) -> Coro[tuple[Body, str]]:
+        def call() -> Any:
+            body, content_type = for_hook(state.request.body, state.content_type), state.content_type.without("charset")
+            return hook(self.task.model, body, content_type, state.accept, context=self.context)
+
+        result = yield from (step := self._step("predict", state)).call(call)
+        with step:
+            return replies.read_reply(result, state.accept, step)
 
     def _postprocess(self, state: RequestState) -> Coro[tuple[Body, str]]:
-        if not self.hooks.postprocess:
-            predictions = [{"error": one.error.message} if one.error else one.value for one in state.records]
-            if not state.decoded.is_lines and isinstance(stream := predictions[0], TokenStream):
-                return stream.pieces(), stream.media_type
-            with self._step("postprocess", state):
-                return encode(predictions, state.accept, state.decoded, self.settings)
+        records, decoded = state.records, state.decoded
+        if self.hooks.postprocess or self.hooks.own_prediction:
+            yield from self._each(self._finish, records)
+        if state.error or state.is_dropped:
+            raise state.error or InferenceError("The request was dropped.", 500)
+        if not decoded.is_lines and records[0].reply:
+            return records[0].reply
+        if self.hooks.postprocess:
+            return replies.joined(records, state.accept)
+        predictions = [{"error": one.error.message} if one.error else one.value for one in records]
+        if not decoded.is_lines and isinstance(stream := predictions[0], TokenStream):
+            return stream.pieces(), stream.media_type
+        with self._step("postprocess", state):
+            return encode(predictions, state.accept, decoded, self.settings)
 
-        lines, content_type = [], _read_reply(b"", state.accept)[1]
-        for record in state.records:
-            if self._predicts_by_record:
-                yield from self._predict([record])
-            self._postprocess_record(record)
-            if record.reply and not state.decoded.is_lines:
-                return record.reply
-            if record.reply:
-                line, content_type = record.reply
-                assert isinstance(line, bytes)
-                lines.append(line)
-            elif record.error:
-                lines.append(write_json({"error": record.error.message}) + b"\n")
-            yield None
-        if state.error:
-            raise state.error
-        return b"".join(lines), content_type
+    def _each(self, work: Callable[[Record], Coro[None]], records: list[Record]) -> Coro[None]:
+        """Work on records in turn, or in an async script on a bounded number at once."""
 
-    def _postprocess_record(self, record: Record) -> None:
-        """Run postprocess_fn on a record's prediction, unless that has been done."""
+        def counted(record: Record) -> Coro[None]:
+            self._lines_under_way += 1
+            try:
+                yield from work(record)
+            finally:
+                self._lines_under_way -= 1
+
+        if self.mode.awaits and len(records) > 1:
+            most = _BATCHES_OF_LINES * self.settings.batch_size
+            yield from gather(map(counted, records), lambda: self._lines_under_way < most)
+            return
+        for place, record in enumerate(records):
+            if place:
+                yield None
+            yield from work(record)
+
+    def _finish(self, record: Record) -> Coro[None]:
+        """Run the hooks that a record has yet to pass through."""
+        if not record.is_predicted:
+            yield from self._predict_batch([record])
         state, hook = record.state, self.hooks.postprocess
-        if not hook or record.reply or not record.is_live():
+        if record.reply or not record.is_live():
             return
         try:
-            with self._step("postprocess", state):
-                body, content_type = _read_reply(hook(record.value, state.accept, context=self.context), state.accept)
-                if state.generation and isinstance(record.value, TokenStream):
-                    stream = generation.filtered(body, record.value, state, self.task)
-                    body, content_type = stream.pieces(), stream.media_type
-                if state.decoded.is_lines:
-                    body = _as_line(body, self.settings)
-                    state.reply_bytes += len(body)
-            record.reply = body, content_type
+            if hook:
+                record.reply = yield from self._reply_of(hook, record)
+            elif isinstance(record.value, AsyncIterator) and not isinstance(record.value, TokenStream):
+                yield from replies.read_async_prediction(record, self._step("predict", state))
         except InferenceError as error:
             record.fail(error)
         try:
@@ -312,65 +359,15 @@ class HandlerService:
         except InferenceError as error:  # of the whole request, so never reported in a line
             state.error = InferenceError(error.message, error.status)
 
-    def _start_stream(self, chunks: Iterator[Any], content_type: str, state: RequestState) -> Coro[Stream]:
-        """Give the stream only once its first piece is made, so that a failure up to there still gets its status."""
-        pieces = self._pieces(chunks, content_type, state)
-        try:
-            while isinstance(future := next(pieces), Future):
-                yield future
-        except GeneratorExit:
-            pieces.close()
-            raise
-        return Stream(state.response(b"", content_type), pieces)
-
-    def _pieces(self, chunks: Iterator[Any], content_type: str, state: RequestState) -> Pieces:
-        """Make each piece inside its request's step. An empty piece says that the first is ready."""
-        step = self._step("predict" if self.hooks.transform else "postprocess", state)
-
-        def pull() -> bytes | Future | None:
-            with step:
-                return next((_as_piece(chunk, content_type) for chunk in chunks), None)
-
-        try:
-            while isinstance(piece := pull(), Future):
-                yield piece
-            yield b""
-            while piece is not None:
-                yield piece
-                piece = pull()
-        finally:
-            with self._step("postprocess", state):
-                getattr(chunks, "close", lambda: None)()
-
-
-def _read_reply(result: Any, accept: str) -> tuple[Body, str]:
-    """The body and content type that a hook's result stands for."""
-    content_type = None
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str) and "/" in result[1]:
-        result, content_type = result
-    if isinstance(result, str | bytes | bytearray | memoryview | Iterator):
-        body = result if isinstance(result, Iterator) else _chunk_bytes(result)
-        return body, content_type or media_types.first_choice(accept, media_types.JSON)
-    return write_json(result), content_type or media_types.JSON
-
-
-def _chunk_bytes(chunk: Any) -> bytes:
-    if isinstance(chunk, str):
-        return chunk.encode(errors="backslashreplace")
-    if isinstance(chunk, bytes | bytearray | memoryview):
-        return bytes(chunk)
-    return write_json(chunk) + b"\n"
-
-
-def _as_piece(chunk: Any, content_type: str) -> bytes | Future:
-    if isinstance(chunk, dict) and content_type.startswith(media_types.EVENTS):
-        return write_event(chunk)
-    return chunk if isinstance(chunk, Future) else _chunk_bytes(chunk)
-
-
-def _as_line(body: Body, settings: Settings) -> bytes:
-    line = bytearray()
-    for chunk in [body] if isinstance(body, bytes) else map(_chunk_bytes, body):
-        line += chunk
-        Limit.ANSWER_BYTES.check(len(line), settings)
-    return bytes(line if line.endswith(b"\n") else line + b"\n")
+    def _reply_of(self, hook: Hook, record: Record) -> Coro[tuple[Body, str]]:
+        step = self._step("postprocess", state := record.state)
+        result = yield from step.call(partial(hook, record.value, state.accept, context=self.context))
+        with step:
+            body, content_type = replies.read_reply(result, state.accept, step)
+            if state.generation and isinstance(record.value, TokenStream):
+                stream = generation.filtered(body, record.value, state, self.task)
+                body, content_type = stream.pieces(), stream.media_type
+        if state.decoded.is_lines:
+            body = yield from step.run(replies.as_line(body, self.settings))
+            state.reply_bytes += len(body)
+        return body, content_type

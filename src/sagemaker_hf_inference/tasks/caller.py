@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
@@ -129,5 +132,27 @@ class Operator:
 
 
 # Not context variables, since scripts call `generate` in threads of their own.
-current: Caller | None = None
+current: Caller | None
 operator: Operator | None = None
+# Async hooks run beside the worker's own step, so each has its caller here. That is None once its request has ended.
+of_task: ContextVar[Callable[[], Caller | None] | None] = ContextVar("of_task", default=None)
+
+
+class _Module(ModuleType):
+    """Makes `current` a property of this module."""
+
+    _of_step: Caller | None = None
+
+    @property
+    def current(self) -> Caller | None:
+        if (find := of_task.get()) is None:
+            return self._of_step
+        # A background task is guarded too, but spends no request's budget.
+        return find() or (self._of_step and Caller([], Budget(self._of_step.settings), GenerationUsage()))
+
+    @current.setter
+    def current(self, value: Caller | None) -> None:
+        self._of_step = value
+
+
+sys.modules[__name__].__class__ = _Module

@@ -39,7 +39,7 @@ Location = str | os.PathLike[str]
 class Client:
     """Loads a model and its script as `sagemaker-hf serve` does, and sends requests to them with no socket.
 
-    Hooks run in the calling thread, on the CPU. requirements.txt is not installed.
+    Hooks run on the CPU, and in the calling thread unless they are async. requirements.txt is not installed.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class Client:
             self._state, self._lock = ScriptState(files, variables), threading.Lock()
             with self._state.entered():
                 service = open_service(assignment)
+            resources.callback(service.hooks.loop.close)
             self._loop = _loop_in_thread(resources)
             version = Version(os.fspath(model_or_folder), files, supervisor.scratch, {})
             starting = self._start_front(assignment, version, service, supervisor)

@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import threading
 from concurrent.futures import Future
-from queue import SimpleQueue
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from sagemaker_hf_inference.handler.scheduler import Scheduler
@@ -40,6 +42,7 @@ class ThreadPool(Pool):
             os.getpid(), 0, cast(Any, None), assignment.settings.timeout, lambda usage: self.listener.on_usage(usage)
         )
         self._worker.inbox, self._worker.is_ready = SimpleQueue(), True
+        service.hooks.loop.on_wake = partial(self._worker.inbox.put, None)
         self.workers.append(self._worker)
         self.resume()
 
@@ -59,7 +62,11 @@ class ThreadPool(Pool):
             if scheduler.has_work and inbox.empty():
                 self._tell(link.Events(scheduler.step()))
                 continue
-            match inbox.get():
+            try:
+                message = inbox.get(timeout=min(max(scheduler.seconds_to_deadline, 0), threading.TIMEOUT_MAX))
+            except Empty:
+                continue
+            match message:
                 case link.Submit(requests):
                     self._tell(link.Taken(list(requests)))
                     scheduler.submit(requests)

@@ -49,6 +49,7 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
     if description.engine and not (description.uses_defaults("predict") or description.facts.engine.note):
         engine += f", if {description.steps['predict']} calls the model in the usual way"
         engine += "" if settings.samples else ". --samples shows what its calls run on"
+    unbatched = "none, but requests wait together" if mode.awaits else "one request at a time"
     return {
         "Model": source,
         "Script": description.script or "none",
@@ -57,7 +58,7 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         "Engine": engine,
         **_model_lines(description.models),
         "Mode": str(mode),
-        "Batching": f"up to {settings.batch_size} requests" if mode.batches else "one request at a time",
+        "Batching": f"up to {settings.batch_size} requests" if mode.batches else unbatched,
         "Patches": _patch_summary(description.patches),
     }
 

@@ -116,6 +116,9 @@ class WorkerEnd:
         self._socket.connect(str(folder / SOCKET_NAME))
         self._poll = select.poll()  # unlike select(), it takes any descriptor, however many files a script has open
         self._poll.register(self._socket, select.POLLIN)
+        self._woken, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        self._poll.register(self._woken, select.POLLIN)
         # A hook's forked child would otherwise keep the socket open, and hide the worker's death.
         os.register_at_fork(after_in_child=self._socket.close)
 
@@ -130,8 +133,16 @@ class WorkerEnd:
         return decode(self._read(length))
 
     def has_message(self, seconds: float | None = 0) -> bool:
-        """Whether a message arrives within so many seconds."""
-        return bool(self._poll.poll(None if seconds is None else min(seconds, _MAX_WAIT_SECONDS) * 1000))
+        """Whether a message arrives within so many seconds, and before a call of `wake`."""
+        ready = dict(self._poll.poll(None if seconds is None else min(seconds, _MAX_WAIT_SECONDS) * 1000))
+        if ready.pop(self._woken, None):
+            os.read(self._woken, 2**16)
+        return bool(ready)
+
+    def wake(self) -> None:
+        """From any thread: end the wait in `has_message`, or else the next one."""
+        with suppress(BlockingIOError):
+            os.write(self._waker, b".")
 
     def _read(self, length: int) -> bytearray:
         buffer, filled = bytearray(length), 0

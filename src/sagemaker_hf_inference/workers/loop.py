@@ -34,6 +34,7 @@ class WorkerLoop:
         self.batch_size, self._timeout = self._scheduler.batch_size, service.settings.timeout
         self._offered = 0  # the room that the front believes in
         self._is_released = False  # from the front's leave to return to MMS, until MMS's next call
+        service.hooks.loop.on_wake = front.wake
 
     def run_forever(self) -> None:
         while True:
@@ -55,9 +56,9 @@ class WorkerLoop:
                 self._read()
 
     def _read(self) -> None:
-        """Act on the frames that have come. With nothing to do, wait for one, but not so long as to seem hung."""
+        """Act on the frames that have come. With nothing to do, wait for one or an async hook, but do not seem hung."""
         self._listen_while_device_works()
-        seconds = 0 if self._scheduler.has_work else self._timeout / 2 if len(self._scheduler) else None
+        seconds = 0 if self._scheduler.has_work else _time_to_sleep(self._scheduler) if len(self._scheduler) else None
         while self._front.has_message(seconds):
             seconds = 0
             match message := self._front.receive():
@@ -97,8 +98,14 @@ def answer_whole(service: "HandlerService", requests: Sequence[Request]) -> list
     scheduler.submit({number: replace(request, wants_whole=True) for number, request in enumerate(requests)})
     responses: dict[int, Response] = {}
     while len(scheduler):
+        if not scheduler.has_work:
+            service.hooks.loop.sleep(_time_to_sleep(scheduler))
         responses |= {one.number: one.response for one in _step(scheduler) if isinstance(one, Answered)}
     return [responses[number] for number in range(len(requests))]
+
+
+def _time_to_sleep(scheduler: "Scheduler") -> float:
+    return max(0, min(scheduler.seconds_to_deadline, scheduler.settings.timeout / 2))
 
 
 def _step(scheduler: "Scheduler") -> list[Event]:
@@ -119,7 +126,14 @@ def _is_failure(event: Event) -> bool:
 def _scheduler_for(service: "HandlerService") -> "Scheduler":
     from sagemaker_hf_inference.handler.scheduler import Scheduler
 
+    service.hooks.loop.if_blocked(service.settings.timeout, _exit_as_blocked)
     return Scheduler(service)
+
+
+def _exit_as_blocked() -> None:
+    logger.error("An async hook has blocked the event loop for longer than the timeout. Each thread is at:")
+    faulthandler.dump_traceback(file=2)
+    os._exit(1)
 
 
 def _gpu_is_broken() -> bool:

@@ -228,8 +228,9 @@ class ServedModel(Listener):
             workers = deployment.pool.with_room()
             for place, worker in enumerate(workers):
                 idle = sum(not other.held for other in workers[place:])
-                generates = deployment.description and deployment.description.mode.generates  # any size joins its batch
-                fits = partial(self._fits, deployment, worker, math.inf if generates else _largest_to_join(worker))
+                mode = deployment.description and deployment.description.mode
+                takes_any_size = mode and (mode.generates or mode.awaits)  # as those that it holds mostly wait
+                fits = partial(self._fits, deployment, worker, math.inf if takes_any_size else _largest_to_join(worker))
                 # A busy worker will be free again, so one must not take all that waits.
                 ready = deployment.pool.ready
                 share = math.ceil((len(self.queue) + sum(len(one.held) for one in ready)) / max(len(ready), 1))
