@@ -19,6 +19,7 @@ _closed_port.bind(("127.0.0.1", 0))
 atexit.register(_closed_port.close)
 os.environ.update(
     OMP_WAIT_POLICY="PASSIVE",  # a thread that spins while it waits takes a core from the other test processes
+    OMP_NUM_THREADS="1",  # in this process; a server's workers set their own
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TOKENIZERS_PARALLELISM="false",
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_closed_port.getsockname()[1]}",
@@ -62,6 +63,12 @@ def _short_collections():
 @pytest.fixture(scope="session", params=["native", pytest.param("mms", marks=servers.needs_mms)])
 def server_kind(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def one_server_kind():
+    """The images' server if it can run. It is for tests of slow models, where the server makes no difference."""
+    return "mms" if servers.HAS_MMS else "native"
 
 
 @pytest.fixture

@@ -12,6 +12,11 @@ from tests.support.servers import BIN, Server
 from tests.support.services import close_to
 
 
+@pytest.fixture(scope="module")
+def server_kind(one_server_kind):
+    return one_server_kind
+
+
 def test_question_answering(serve):
     server = serve(QUESTIONS, "--code", EXAMPLES / "question-answering/code", "--workers", 1)
     asked = {"question": "Who keeps the bees?", "context": "The bees are kept by the baker, behind the mill."}

@@ -30,6 +30,11 @@ def client_of(server):
 
 
 @pytest.fixture(scope="module")
+def server_kind(one_server_kind):
+    return one_server_kind
+
+
+@pytest.fixture(scope="module")
 def embedder():
     with Server(models.EMBEDDINGS) as server:
         yield server

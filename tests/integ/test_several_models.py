@@ -28,6 +28,11 @@ GREEDY = {"max_new_tokens": 4, "do_sample": False, "return_full_text": False}
 
 
 @pytest.fixture(scope="module")
+def server_kind(one_server_kind):
+    return one_server_kind
+
+
+@pytest.fixture(scope="module")
 def server(server_kind, tmp_path_factory):
     """The example's models, but for a tiny one that chats. Two are in a file, and one is an argument."""
     folder = tmp_path_factory.mktemp("several")

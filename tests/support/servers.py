@@ -16,9 +16,8 @@ import httpx
 import pytest
 
 BIN = Path(sys.executable).parent
-needs_mms = pytest.mark.skipif(
-    not (find_spec("mms") and shutil.which("java")), reason="needs the mms extra and a Java runtime"
-)
+HAS_MMS = bool(find_spec("mms") and shutil.which("java"))
+needs_mms = pytest.mark.skipif(not HAS_MMS, reason="needs the mms extra and a Java runtime")
 _PORTS = range(20000, 32000)  # MMS refuses the range that the kernel picks from
 _BLOCK = 400
 
