@@ -186,7 +186,7 @@ def test_overlapping_that_was_switched_off_has_no_speed(check):
 @pytest.mark.parametrize("answer", ["len(data['inputs'])", "model.tokenizer(data['inputs']).input_ids"])
 def test_a_default_model_that_the_script_cannot_call_has_no_engine(check, answer):
     found = check("del load_fn\n" + answering(answer), lines=())
-    assert found["Engine"] == "no engine, as predict_fn does not call the default model"
+    assert found["Engine"].startswith("no engine, as predict_fn does not call the default model")
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,20 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.engines.checking.samples import Samples, image_rows, made_up_rows, text_rows
-from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.stock import OUR_PACKAGE
 
 logger = logging.getLogger(__name__)
 
 _MAX_DEPTH = 6
+_CACHED_FUNCTION = type(cache(len))
 
 
 def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, Samples]]:
@@ -25,10 +27,14 @@ def encoders_within(holder: Any, options: EngineOptions) -> Iterator[tuple[Any, 
     return ((model, samples_for(model, holder, options)) for model in filter(is_encoder, models_within(holder)))
 
 
-def samples_for(model: Any, holder: Any, options: EngineOptions) -> Samples:
-    """Rows to check a model on, made with its tokenizer or image processor. At fp32, random tokens will do."""
+def samples_for(model: Any, holder: Any, options: EngineOptions, whole: Any = None) -> Samples:
+    """Rows to check a model on, made with its tokenizer or image processor. At fp32, random tokens will do.
+
+    `whole` is the model that was loaded, if this is one of its towers.
+    """
     reads_pictures = model.main_input_name == "pixel_values"
-    preprocessor = preprocessor_for(holder, model, options, "AutoImageProcessor" if reads_pictures else "AutoTokenizer")
+    auto_class = "AutoImageProcessor" if reads_pictures else "AutoTokenizer"
+    preprocessor = preprocessor_for(holder, model if whole is None else whole, options, auto_class)
     if preprocessor is None and not reads_pictures and options.choice.precision in (None, "fp32"):
         return Samples(made_up_rows(model.config))
     if preprocessor is None:
@@ -41,7 +47,8 @@ def samples_for(model: Any, holder: Any, options: EngineOptions) -> Samples:
     try:
         return Samples(built_in, options.samples and rows_of(options.samples))
     except (StartupError, LookupError, TypeError) as error:
-        return without_own_samples(built_in, options, error)
+        # They may be for the other tower.
+        return without_own_samples(built_in, options, error) if whole is None else Samples(built_in)
 
 
 def without_own_samples(built_in: list[Any], options: EngineOptions, error: Exception) -> Samples:
@@ -68,9 +75,20 @@ def find_within(holder: Any, kind: Any) -> list[Any]:
 
 
 def is_encoder(model: Any) -> bool:
+    reads_usual = model.main_input_name in ("input_ids", "pixel_values")
+    return reads_usual and not model.can_generate() and not has_two_towers(model)
+
+
+def has_two_towers(model: Any) -> bool:
+    """As CLIP has: one encoder for text, and another for pictures or sound."""
     parts = {name for name, _ in model.named_children()}
-    has_two_towers = "text_model" in parts and bool(parts & {"vision_model", "audio_model"})
-    return model.main_input_name in ("input_ids", "pixel_values") and not model.can_generate() and not has_two_towers
+    return "text_model" in parts and bool(parts & {"vision_model", "audio_model"}) and not model.can_generate()
+
+
+def has_engine_towers(model: Any, choice: Choice) -> bool:
+    """Whether a model's towers get engines of their own. They cannot be cast apart from the layers that join them."""
+    is_cast = choice.precision == "half" and choice.engine == "torch"
+    return has_two_towers(model) and model.device.type == "cpu" and not is_cast
 
 
 def has_decoder(model: Any) -> bool:
@@ -97,13 +115,20 @@ def writes_text(model: Any) -> bool:
     return model.main_input_name == "input_ids" and not has_own_generate and not model.config.sub_configs
 
 
+def preprocessors_beside(holder: Any) -> list[Any]:
+    """The tokenizers and image processors in `holder`, if it has just one model that they can be for."""
+    import transformers
+
+    kinds = transformers.PreTrainedTokenizerBase, transformers.ImageProcessingMixin
+    return find_within(holder, kinds) if len(models_within(holder)) == 1 else []
+
+
 def preprocessor_for(holder: Any, model: Any, options: EngineOptions, auto_class: str) -> Any:
     """A model's tokenizer or image processor: the only one in `holder`, or else the one in its folder, or None."""
     import transformers
 
     kind = transformers.PreTrainedTokenizerBase if auto_class == "AutoTokenizer" else transformers.ImageProcessingMixin
-    beside = find_within(holder, kind)
-    if len(beside) == 1 and len(models_within(holder)) == 1:
+    if len(beside := [one for one in preprocessors_beside(holder) if isinstance(one, kind)]) == 1:
         return beside[0]
     for place in filter(None, (model.name_or_path, options.folder)):
         with suppress(OSError, ValueError, TypeError, ImportError):
@@ -113,15 +138,24 @@ def preprocessor_for(holder: Any, model: Any, options: EngineOptions, auto_class
 
 
 def _find(value: Any, kind: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    if id(value) in seen or depth == 0 or isinstance(value, str | int | float | type | type(sys)):
+    if id(value) in seen or depth == 0 or isinstance(value, str | int | float | type(sys)):
         return
     seen.add(id(value))
     if isinstance(value, kind):
         yield value
+    elif isinstance(value, type):
+        for part in list(vars(value).values()) if _is_scripts(value) else ():
+            yield from _find(part, kind, seen, depth - 1)
     elif not type(value).__module__.startswith(("transformers.models.", "logging")):
         is_layer = hasattr(type(value), "named_children")  # wrappers such as peft's nest deeply, and always end
         for part in _parts_of(value):
             yield from _find(part, kind, seen, min(depth + 1, _MAX_DEPTH) if is_layer else depth - 1)
+
+
+def _is_scripts(kind: type) -> bool:
+    """Whether a class is from a module that we have imported for a script."""
+    loader = getattr(sys.modules.get(kind.__module__), "__loader__", None)
+    return type(loader).__module__.startswith(OUR_PACKAGE)
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
@@ -132,5 +166,8 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if inspect.ismethod(value):
         return [value.__self__]
     if inspect.isfunction(value):
-        return [part for cell in value.__closure__ or () for part in gc.get_referents(cell)]
+        cells = (part for cell in value.__closure__ or () for part in gc.get_referents(cell))
+        return [*cells, *(value.__defaults__ or ()), *vars(value).values()]
+    if isinstance(value, _CACHED_FUNCTION):
+        return gc.get_referents(value)
     return list(getattr(value, "__dict__", {}).values())

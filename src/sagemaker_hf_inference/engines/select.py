@@ -13,7 +13,7 @@ from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.base import CompileError, Engine
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile.compiler import Compiler
-from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.engines.discovery import has_engine_towers, is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.stock import is_stock
 from sagemaker_hf_inference.engines.substitutes import engine_of
@@ -128,7 +128,8 @@ def usable_precision(asked: str | None, *, on_cpu: bool) -> str | None:
 
 def named_encoders(holder: Any, choice: Choice) -> list[Any]:
     """The encoders in `holder` that must run on an engine, as one was named. The choice is then meant only for them."""
-    return list(filter(is_encoder, models_within(holder))) if choice.is_named and not is_plain_torch(choice) else []
+    models = models_within(holder) if choice.is_named and not is_plain_torch(choice) else []
+    return [model for model in models if is_encoder(model) or has_engine_towers(model, choice)]
 
 
 def cast_models(holder: Any, choice: Choice) -> None:

@@ -13,19 +13,22 @@ _TRUSTED |= sys.stdlib_module_names
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def is_stock(model: Any) -> bool:
+def is_stock(model: Any, *, with_peft: bool = False) -> bool:
     """Whether only the libraries' own code runs in the model. A script's might read a global, which a graph cannot."""
     if has_foreign_hook(hook_tables(model)):
         return False
     functions = (getattr(owner, name) for owner, names in functions_of(model) for name in names)
-    return all(map(_is_library_layer, model.modules())) and all(package_of(one) in _TRUSTED for one in functions)
+    libraries, trusted = ((*_LIBRARIES, "peft."), {*_TRUSTED, "peft"}) if with_peft else (_LIBRARIES, _TRUSTED)
+    are_theirs = (type(one).__module__.startswith(libraries) and not has_own_method(one) for one in model.modules())
+    return all(are_theirs) and all(package_of(one) in trusted for one in functions)
 
 
 def can_overlap(model: Any) -> bool:
     """Whether several calls of `generate` may take turns, as the model keeps nothing of one in itself."""
     grows_positions = any(getattr(module, "rope_type", None) in ("dynamic", "longrope") for module in model.modules())
     keeps_cache = model.generation_config.cache_implementation not in (None, "dynamic", "hybrid")
-    return is_stock(model) and not (getattr(model, "_is_stateful", False) or grows_positions or keeps_cache)
+    keeps_state = getattr(model, "_is_stateful", False) or grows_positions or keeps_cache
+    return is_stock(model, with_peft=True) and not keeps_state
 
 
 def functions_of(model: Any) -> Iterator[tuple[Any, list[str]]]:
@@ -66,7 +69,3 @@ def has_foreign_hook(tables: list[dict[int, Any]]) -> bool:
     # transformers leaves hooks of its own behind once it has been asked for hidden states.
     hooks = (hook for table in filter(None, tables) for hook in table.values())
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-
-
-def _is_library_layer(layer: Any) -> bool:
-    return type(layer).__module__.startswith(_LIBRARIES) and not has_own_method(layer)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sagemaker_hf_inference.core.messages import EngineUse
-from sagemaker_hf_inference.engines.backends.eager import TorchEngine
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, placed
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.discovery import modules_within
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # What has run the latest model calls, so that `/info` and `check` report that, and not what was made ready.
 _uses: set[EngineUse] = set()
+# Whether a request has loaded a model and has yet to end. It keeps its turn, so that no other finds that half done.
+is_loading = False
 
 
 def note_use(use: EngineUse) -> None:
@@ -56,7 +58,7 @@ def report_change() -> None:
 def on_original(model: Any, reason: str | None) -> EngineUse:
     if stored := getattr(model, "stored_engine", None):  # which is all the forward pass that it has
         return EngineUse(stored.name, stored.precision)
-    return EngineUse("torch", "half" if "float16" in str(model.dtype) else "fp32", reason)
+    return EngineUse("torch", "half" if "float16" in str(placed(model).dtype) else "fp32", reason)
 
 
 class Substitute:
@@ -124,7 +126,7 @@ class WatchedEngine(Substitute, Engine):
 
     def run_shared(self, rows: Sequence[Arrays]) -> list[Arrays]:
         """The outputs of an unchanged model: from a shared batch if this thread is a request's, else at once."""
-        outputs = this_thread.sharer.wait_for(self, rows) if this_thread.sharer else None
+        outputs = this_thread.sharer.wait_for(self, rows) if this_thread.sharer and not is_loading else None
         if outputs is None:
             return self.run_unchecked(partial(run_all, self.inner, budget=self.batch_tokens), rows)
         return outputs

@@ -144,6 +144,13 @@ class Fingerprint:
                 self._marked = tensor.detach()
 
 
+def own_weights(model: Any) -> None:
+    """Move a model's weights out of their file, as watching them would. That must not happen while the model runs."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu:
+            Fingerprint().mark(tensor)
+
+
 def _move_to_own_memory(tensor: Any) -> bool:
     """Copy a tensor out of a mapped file, or memory that NumPy has seen, unless something may still write there."""
     if tensor.is_shared() or _is_borrowed(tensor):

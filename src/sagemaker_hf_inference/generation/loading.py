@@ -19,6 +19,7 @@ from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
 from sagemaker_hf_inference.engines.discovery import modules_within, preprocessor_for, samples_for
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
+from sagemaker_hf_inference.engines.stand_ins import has_adapter, merged
 from sagemaker_hf_inference.engines.stock import can_overlap, is_stock
 from sagemaker_hf_inference.generation.checking import TokenAgreement, check
 from sagemaker_hf_inference.generation.generate import ATTRIBUTE, Generators, generators_of
@@ -42,6 +43,13 @@ class Original:
     model: Any
     tokenizer: Any
     samples: Samples | None  # none for Whisper
+
+    def to_convert(self) -> "Original":
+        """With any adapter merged in."""
+        try:
+            return replace(self, model=merged(self.model)) if has_adapter(self.model) else self
+        except Exception as error:  # each kind of adapter refuses in its own way
+            raise CompileError(f"its adapter cannot be merged ({first_line(error)})") from None
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,7 @@ def _open_converted(
     original: Callable[[], Original], model: Any, resources: Resources, options: EngineOptions
 ) -> Generator | None:
     asked = options.choice
-    kind = converter_for(model) if is_stock(model) and not model.training else None
+    kind = converter_for(model) if is_stock(model, with_peft=True) and not model.training else None
     entry = select.generator_entry(kind.name if kind else None, asked, on_cpu=model.device.type == "cpu")
     if not kind or entry.engine == "torch":
         return None
@@ -157,8 +165,9 @@ def converted(
         kind.version()
     except PackageNotFoundError as error:
         raise CompileError(f"the package {error.name} is missing; it comes with the extra `torch`") from None
-    entry = cache.CacheEntry(original.model, kind, precision, options)
-    return entry.open(opened, partial(_convert, kind, original, precision))
+    source = original.to_convert()
+    entry = cache.CacheEntry(source.model, kind, precision, options)
+    return entry.open(opened, partial(_convert, kind, source, precision))
 
 
 def _convert(kind: type[ConvertedGenerator], original: Original, precision: str, draft: Path) -> None:

@@ -9,8 +9,10 @@ from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine
 from sagemaker_hf_inference.engines.discovery import models_within
 from sagemaker_hf_inference.engines.options import EngineOptions
+from sagemaker_hf_inference.engines.stand_ins import has_adapter
 from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.models import optimized
@@ -69,6 +71,9 @@ def accelerate_task(task: Task, options: EngineOptions) -> None:
     """Put engines into a task's models, for the calls that a hook or a pipeline makes of them."""
     if isinstance(task, BatchedTask) and task.engine_model is not None:
         task.engine = install(task.engine_model, task.engine, options)
+        if isinstance(task.engine, TorchEngine) and not task.is_ours and has_adapter(task.engine_model):
+            accelerate_within(task.model, replace(options, from_load_fn=True))  # which the task's calls then reach
+            task.engine_name = None if engines_within(task.model) else task.engine_name
     elif task.engine_options:
         accelerate_within(task.model, task.engine_options, but=task.engine_model)
     substitutes = [*engines_within(task.model), *generators_within(task.model)]

@@ -44,7 +44,10 @@ def describe(script: str | None, hooks: Hooks, task: Task, found: ScriptModels, 
     elif description.models and not (is_called and facts.engine.name):
         facts.engine = description.models[0].engines[0]
     elif hooks.own_prediction and not is_called:
-        use = EngineUse(None, None, f"{hooks.own_prediction.name} does not call the default model")
+        waits = ", and the script has loaded none of its own yet" if found.is_awaited else ""
+        use = EngineUse(None, None, f"{hooks.own_prediction.name} does not call the default model{waits}")
+    elif found.is_awaited and not facts.engine.name:
+        use = EngineUse(None, None, "the script has loaded no PyTorch model yet")
     if use:
         description.engine, facts.engine = str(use), use
     return description
@@ -75,7 +78,8 @@ def _facts_of(task: Task) -> ModelFacts:
 
 def _engine_of(task: Task) -> EngineUse:
     """What runs the model, or the first of several."""
-    if engines := [task.engine] if isinstance(task, BatchedTask) and task.batches else substitutes_within(task.model):
+    own = [task.engine] if isinstance(task, BatchedTask) and task.batches else []
+    if engines := substitutes_within(task.model) or own:
         return use_of(engines[0])
     if models := models_within(task.model):
         return EngineUse("torch", _PRECISIONS.get(str(getattr(models[0], "dtype", None))))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +25,7 @@ from sagemaker_hf_inference.handler.default_use import Use, use_of_default
 from sagemaker_hf_inference.handler.facts import describe
 from sagemaker_hf_inference.handler.found import ScriptModels, options_for_found
 from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, with_switches
+from sagemaker_hf_inference.handler.later import LaterModels
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.source import LocalModel
@@ -50,9 +52,11 @@ class Loaded:
     description: Description
     namespaces: list[dict[str, Any]]  # the globals of the script and its sibling modules
     found: ScriptModels
+    later: LaterModels
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
+    started = time.monotonic()
     worker.install(model, settings, has_gpu=options.has_gpu)
     acceleration.current = replace(options, sharing=Sharing.OVERLAPPED) if _may_ask_overlap(settings) else options
     script.enter(model)
@@ -96,7 +100,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     options = options_for_found(options)
     with _blaming("Preparing the script's models"):
         done = models_within(task.model)
-        found.accelerate([one for one in found.models if one not in done], options)
+        found.accelerate([one for one in found.models if one not in done], options, started + settings.load_timeout / 2)
     if options.has_gpu and hooks.load:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
@@ -105,7 +109,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     description = describe(model.script, hooks, task, found, options)
     for one in description.models:
         logger.info("Found %s", one)
-    return Loaded(hooks, task, description, namespaces, found)
+    return Loaded(hooks, task, description, namespaces, found, LaterModels(found, options, settings))
 
 
 def _default_task(model: LocalModel, use: Use, settings: Settings, options: EngineOptions) -> Task:

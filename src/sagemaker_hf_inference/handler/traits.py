@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
-from sagemaker_hf_inference.engines.discovery import is_encoder, models_within, writes_text
+from sagemaker_hf_inference.engines.discovery import has_two_towers, is_encoder, models_within, writes_text
 from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.handler.found import ScriptModels
+from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import Task
+
+_SHARED_KINDS = (is_encoder, has_two_towers, writes_text)
+_GENERATES = (".generate(", "-generation", "summarization", "translation")
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,12 @@ class ModelTraits:
     @classmethod
     def of(cls, task: Task, found: ScriptModels) -> "ModelTraits":
         holders = [task.model, *found.models]
+        # What a script is going to load is told from its text, since the mode cannot change once it serves.
+        will_generate = found.is_awaited and caller.operator and any(map(caller.operator.names, _GENERATES))
         return cls(
             task.batches,
             task.batches and task.generates,
-            any(generators.stepwise for generators in generators_within(holders)),
-            any(engine.signature.batching != "none" for engine in engines_within(holders)),
-            any(is_encoder(model) or writes_text(model) for model in models_within(holders)),
+            bool(will_generate) or any(generators.stepwise for generators in generators_within(holders)),
+            found.is_awaited or any(engine.signature.batching != "none" for engine in engines_within(holders)),
+            found.is_awaited or any(kind(one) for one in models_within(holders) for kind in _SHARED_KINDS),
         )

@@ -108,6 +108,8 @@ def _verdict(trial: Callable[[bool, bool], Answers], mode: Mode) -> Verdict:
     alone = trial(False, bool(overlapped))
     engines = (other if mode.overlaps else alone).engines
     found = {"Engine": "; ".join(map(str, engines))} if engines else {}
+    latest = (other if mode.overlaps else alone).responses[-1].usage.running
+    found |= _model_lines(latest.models or []) if latest else {}
     if refusal := _refusal(alone.responses[: alone.count], found):
         # For a script that is batched already, the samples may be meant only for the engine's check.
         is_fault = mode.overlaps or mode.advice or any(one.status >= 500 for one in alone.responses)

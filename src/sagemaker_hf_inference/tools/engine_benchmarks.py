@@ -9,8 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import prebuilt
 from sagemaker_hf_inference.engines.backends.eager import eager_engine, is_torch
@@ -30,6 +32,7 @@ from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.optimize import COMPILED, Benchmark, Measurement
+from sagemaker_hf_inference.workers.loop import answer_whole
 
 _TIMED_ROWS = 200
 _SAVED_MODEL_ROWS = 20
@@ -39,16 +42,18 @@ _PROMPTS_ALONE = 3
 def benchmark_all(service: HandlerService) -> list[Benchmark]:
     """Try each engine that can be compiled from a model, which has been loaded as it was saved."""
     options = acceleration.options()
-    targets = service.task.encoders(options)
+    service.models.settle(partial(_run_samples, service))
+    targets, holder = service.models.for_optimize(options)
     if select.wants_tensorflow(options.choice) and len(targets) == 1 and not hasattr(targets[0][0], "stored_engine"):
         return [Benchmark("tensorflow", "fp32").run(_as_saved_model(*targets[0], options))]
     if not targets and hasattr(getattr(service.task.model, "model", None), "active_peft_config"):
         raise StartupError("This adapter cannot be merged, so it generates only on torch. Serve it as it is.")
-    if not targets and (generating := list(filter(writes_text, models_within(service.task.model)))):
-        return _benchmark_generators(generating, service.task.model, options)
+    if not targets and (generating := list(filter(writes_text, models_within(holder)))):
+        return _benchmark_generators(generating, holder, options)
     if not targets or any(hasattr(model, "stored_engine") or not is_torch(model) for model, _ in targets):
         raise StartupError(
             "Only PyTorch models that encode, or generate text, can be optimized. Serve this one as it is."
+            + (" If the script loads it in a request, give --samples." if service.description.script else "")
         )
     compiled = []
     for engine, precision in COMPILED:
@@ -56,6 +61,13 @@ def benchmark_all(service: HandlerService) -> list[Benchmark]:
         compiled.append(Benchmark(engine, precision).run(map(_compiled, compilers)))
     originals = (_timed(eager_engine(model, samples.rows), samples.rows) for model, samples in targets)
     return [Benchmark("torch", "fp32", same="the original").run(originals), *compiled]
+
+
+def _run_samples(service: HandlerService) -> None:
+    """So that a script loads the models that it loads only in requests."""
+    if path := service.settings.samples:
+        bodies = read_sample_bodies(Path(path), service.settings, None)
+        answer_whole(service, [Request("sample", body, {"content-type": kind}) for body, kind in bodies])
 
 
 def _compiled(compiler: Compiler) -> Measurement:
@@ -94,7 +106,7 @@ def _timed(engine: Engine, rows: Sequence[Arrays]) -> Measurement:
 
 
 def _benchmark_generators(models: list[Any], holder: Any, options: EngineOptions) -> list[Benchmark]:
-    kinds = [kind for model in models if is_stock(model) and (kind := loading.converter_for(model))]
+    kinds = [kind for model in models if is_stock(model, with_peft=True) and (kind := loading.converter_for(model))]
     if len(kinds) < len(models) or len({kind.name for kind in kinds}) > 1:
         names = ", ".join(type(model).__name__ for model in models)
         raise StartupError(f"No one engine converts {names}, so there is nothing to optimize. Serve it as it is.")

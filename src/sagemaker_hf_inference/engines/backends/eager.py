@@ -33,16 +33,16 @@ class TorchEngine(Engine):
     def __init__(self, model: Any, signature: Signature, call: Callable[..., Any] | None = None) -> None:
         """`call` is called in the model's place, such as its `forward` from before an engine replaced that."""
         self.signature, self._model, self._call = signature, model, call or model
-        self.precision = "half" if str(model.dtype) in ("torch.float16", "torch.bfloat16") else "fp32"
+        self.precision = "half" if str(placed(model).dtype) in ("torch.float16", "torch.bfloat16") else "fp32"
         self.is_asynchronous = is_on_gpu(model)
-        self.on_accelerator = self.is_asynchronous or model.device.type != "cpu"
+        self.on_accelerator = self.is_asynchronous or placed(model).device.type != "cpu"
         self._keywords = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
     def forward(self, batch: Mapping[str, Any]) -> Any:
         """All that the model returns, for arrays or for tensors that are on its device already."""
         import torch
 
-        device, dtype = self._model.device, self._model.dtype
+        device, dtype = placed(self._model).device, placed(self._model).dtype
         tensors = {name: torch.as_tensor(values, device=device) for name, values in batch.items()}
         inputs = {name: one.to(dtype) if one.is_floating_point() else one for name, one in tensors.items()}
         with torch.no_grad():
@@ -141,8 +141,13 @@ def download(tensors: Mapping[str, Any], device: Any) -> Pending[Arrays]:
     return Pending(copied.query, result)
 
 
+def placed(model: Any) -> Any:
+    """What has a model's `device` and `dtype`: itself, or for a bare module its first weight."""
+    return model if hasattr(model, "device") or not is_torch(model) else next(model.parameters(), model)
+
+
 def is_on_gpu(model: Any) -> bool:
-    return bool(model.device.type == "cuda")
+    return bool(placed(model).device.type == "cuda")
 
 
 def is_torch(model: Any) -> bool:

@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.engines.backends.eager import placed
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Signature, default_input
 from sagemaker_hf_inference.engines.discovery import has_decoder
 
 # With these values the arguments ask for nothing beyond the usual outputs.
-_DEFAULT_KEYWORDS = {"use_cache": False, "output_attentions": False, "output_hidden_states": False}
+_DEFAULT_KEYWORDS = dict.fromkeys(
+    ("use_cache", "output_attentions", "output_hidden_states", "interpolate_pos_encoding"), False
+)
 _MASK, _TYPES = "attention_mask", "token_type_ids"
 _INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -19,11 +22,12 @@ _INDEX_TYPES = (torch.int64, torch.int32)
 class CallReader:
     def __init__(self, model: Any, signature: Signature, *, in_script: bool) -> None:
         self._config, self._signature = model.config, signature
-        self.device, self.dtype = model.device, model.dtype
+        self.device, self.dtype = placed(model).device, placed(model).dtype
         self._names = list(inspect.signature(model.forward).parameters)
         # Token types that are left out are zeros only in a model with a table of them. GPT-2 adds nothing then.
         self._required = set(signature.inputs) - {_MASK, _TYPES if hasattr(self._config, "type_vocab_size") else None}
         self._ignores_types = _TYPES not in (*self._names, *signature.inputs)  # tokenizers give them even so
+        self._reads_padding = self._config.model_type.startswith("siglip") and signature.batching != "any"
         self._may_return_cache = in_script and has_decoder(model)  # which no engine gives, and only a script reads
 
     def read(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Arrays, bool] | None:
@@ -68,6 +72,8 @@ class CallReader:
         ends = {TOKENS: config.vocab_size, _MASK: 2, _TYPES: getattr(config, "type_vocab_size", 0) or np.inf}
         if 0 < positions < ids.shape[1] or not all(_lie_below(batch[name], ends.get(name, np.inf)) for name in batch):
             return None
+        if mask is None and self._reads_padding:
+            return batch
         if mask is None:  # some models then make one from the padding
             return None if (ids == getattr(config, "pad_token_id", None)).any() else batch
         return batch if batch[_MASK].any(axis=1).all() else None

@@ -6,11 +6,14 @@ import weakref
 from types import FrameType
 from typing import Any
 
+from sagemaker_hf_inference.engines import substitutes
 from sagemaker_hf_inference.patches.registry import Scope, wraps
-from sagemaker_hf_inference.tasks import caller
+from sagemaker_hf_inference.tasks import caller, weights
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
+_STARTS_THREADS = ("Thread", "to_thread", "run_in_executor")
 
+before_load: "weakref.WeakMethod[Any] | None" = None
 _made: list[weakref.ref[Any]] = []
 _loads: list[None] = []  # one for each that is under way
 
@@ -21,20 +24,30 @@ def note_model(make: Any, model: Any, /, *arguments: Any, **keywords: Any) -> No
     make(model, *arguments, **keywords)
     if _is_called_by_script():
         _made.append(weakref.ref(model))
+        substitutes.is_loading = True
 
 
 @wraps(f"{_MODEL}.from_pretrained", scope=Scope.SCRIPT)
 def note_load(load: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    """Keeps a model from its engine while a script's own thread is still filling in its weights."""
+    """Frees the models that a script has dropped before it loads another, and keeps that from an engine until whole."""
+    is_later = not weights.Incomplete.current and _is_called_by_script()
+    if is_later and before_load and (free := before_load()):
+        free()
     _loads.append(None)
     try:
-        return load(*arguments, **keywords)
+        loaded = load(*arguments, **keywords)
+        if is_later and caller.operator and any(map(caller.operator.names, _STARTS_THREADS)):
+            from sagemaker_hf_inference.engines.watch import own_weights
+
+            own_weights(loaded[0] if isinstance(loaded, tuple) else loaded)  # now, while no thread is reading them
+        return loaded
     finally:
         _loads.pop()
 
 
 def take() -> list[weakref.ref[Any]]:
     """The models that have been made since this was last called. The script may have dropped any."""
+    substitutes.is_loading = bool(_loads)
     return [_made.pop(0) for _ in range(0 if _loads else len(_made))]
 
 

@@ -89,6 +89,7 @@ def _about_model(model: ServedModel) -> dict[str, Any]:
     running = [worker.running for worker in model.current.pool.ready if worker.running]
     engine = _engine_now(facts.engine, [use for one in running for use in one.engines])
     mode = next((one.mode for one in running if one.mode), description and description.mode)
+    found = next((one.models for one in running if one.models is not None), description.models if description else [])
     return {
         "name": model.name,
         "model_id": version.source,
@@ -98,6 +99,7 @@ def _about_model(model: ServedModel) -> dict[str, Any]:
         "engine": engine.name,
         "precision": engine.precision,
         "engine_note": engine.note,
+        "script_models": [{"name": one.name, "engines": list(map(str, one.engines))} for one in found],
         "script": version.files.script,
         "steps": description and description.steps,
         "batched": mode and mode.batches,
