@@ -53,7 +53,7 @@ class Service(HandlerService):
 def load_service(folder, has_gpu=False, **environ):
     settings = Settings.read(os.environ | environ)
     model = fetch(str(folder), settings, Path(settings.cache))
-    options = acceleration.options_for(settings, 2, None, Path(model.folder), has_gpu=has_gpu)
+    options = acceleration.options_for(settings, 1, None, Path(model.folder), has_gpu=has_gpu)
     context = Context("model", {"model_dir": model.folder, "gpu_id": 0 if has_gpu else None})
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())

@@ -120,6 +120,16 @@ del dropped
 
 
 LAZY = "get = functools.cache(make)"
+LOCKED = """
+class Predictor:
+    only = None
+    def __init__(self): self.lock, self.model = threading.Lock(), make()
+    def __call__(self, **inputs):
+        with self.lock: return self.model(**inputs)
+def get():
+    Predictor.only = Predictor.only or Predictor()
+    return Predictor.only
+"""
 EVICTING = """
 import weakref
 SEEN, plain = [], predict_fn
@@ -166,6 +176,12 @@ def test_a_model_that_changes_while_it_is_compiled_stays_on_torch(script):
     service.ask(TEXTS, bias=1), service.ask(TEXTS, bias=1), service.ask(TEXTS, bias=2), settle(service)
     assert "weights have changed" in engines(service, bias=2)
     assert service.ask(TEXTS, bias=2) == close_to(original(TEXTS, bias=2))
+
+
+def test_a_lock_that_comes_with_a_later_model_blocks_no_request(script):
+    service, _ = script(LOCKED, ENGINE="torch", BATCH_HOOKS="true", TIMEOUT="20")
+    service.ask(TEXTS), settle(service)
+    assert [one.status for one in service.handle([request({"inputs": [text]}) for text in TEXTS])] == [200, 200]
 
 
 @pytest.mark.parametrize("get", ["get = make", "def get():\n    global LAST\n    LAST = make()\n    return LAST"])

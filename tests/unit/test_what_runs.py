@@ -204,6 +204,18 @@ def test_the_engine_is_the_one_that_ran_the_samples(check, answer, engine):
     assert ("Speed" in found) == (engine == "onnx, fp32")
 
 
+def test_a_model_that_a_request_loads_is_listed_and_judged_once_it_has_its_engine(check, saved):
+    source = f"""
+def get(): return STATE.get("model") or STATE.setdefault("model", parts("{saved}"))
+def parts(folder): return transformers.AutoModel.from_pretrained(folder), WORDS
+def load_fn(folder): pass
+WORDS = transformers.AutoTokenizer.from_pretrained("{saved}")
+"""
+    found = check(source + answering("score(get(), data)"))
+    assert (found["Found"], found["Engine"]) == (f"BertModel from {saved}: onnx, fp32", "onnx, fp32")
+    assert found["Overlapped"].startswith("the same answers")
+
+
 def test_info_follows_a_model_that_is_switched_off_its_engine_and_back(saved, tmp_path):
     def info():
         about = client.request("GET", "/info").json()
@@ -234,6 +246,7 @@ def predict_fn(data, model): return score(STATE["model"], data)
 """
     with Client(models.with_script(tmp_path, HEAD + source, saved)) as client:
         about = client.request("GET", "/info").json()
+    assert "has hooks" in about["script_models"][0]["engines"][0]
     assert (about["engine"], "has hooks" in about["engine_note"]) == ("torch", True)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 from PIL import Image
 
 from sagemaker_hf_inference.codecs.text import decode_text
@@ -22,6 +23,7 @@ from sagemaker_hf_inference.core.settings import Settings
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_MIN_VECTOR, _VECTOR_DEPTH = 32, 5
 _LINE_WITHOUT_OBJECT = re.compile(r"(?:\A|[\r\n])(?!\{)[^\S\r\n]*\S")
 
 
@@ -95,6 +97,8 @@ def is_json_lines(text: str, settings: Settings) -> bool:
 
 
 def write_json(value: Any) -> bytes:
+    if _is_vectors(value, _VECTOR_DEPTH) and b"null" not in (written := msgspec.json.encode(value)):  # as for NaN
+        return written
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=plain)
     except (TypeError, ValueError) as error:
@@ -103,6 +107,17 @@ def write_json(value: Any) -> bytes:
         ) from error
     # Half of a surrogate pair has no UTF-8 form; this writes the escape that it came in as.
     return text.encode(errors="backslashreplace")
+
+
+def _is_vectors(value: Any, depth: int) -> bool:
+    """Whether a value is nothing but long lists of floats, which msgspec writes with the same digits, far sooner."""
+    if not (depth and type(value) in (list, dict) and value):
+        return False
+    if type(value) is dict:
+        return all(type(name) is str and name.isascii() and _is_vectors(one, depth - 1) for name, one in value.items())
+    if type(value[0]) is float:
+        return len(value) >= _MIN_VECTOR and set(map(type, value)) == {float}
+    return all(_is_vectors(one, depth - 1) for one in value)
 
 
 def plain(value: Any) -> Any:

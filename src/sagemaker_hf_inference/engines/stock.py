@@ -66,6 +66,8 @@ def hook_tables(model: Any) -> list[dict[int, Any]]:
 
 
 def has_foreign_hook(tables: list[dict[int, Any]]) -> bool:
+    if not any(tables):
+        return False
     # transformers leaves hooks of its own behind once it has been asked for hidden states.
     hooks = (hook for table in filter(None, tables) for hook in table.values())
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

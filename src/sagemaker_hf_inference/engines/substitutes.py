@@ -127,6 +127,8 @@ class WatchedEngine(Substitute, Engine):
     def run_shared(self, rows: Sequence[Arrays]) -> list[Arrays]:
         """The outputs of an unchanged model: from a shared batch if this thread is a request's, else at once."""
         outputs = this_thread.sharer.wait_for(self, rows) if this_thread.sharer and not is_loading else None
+        if outputs is None and len(rows) == 1:
+            return self.run_unchecked(self.inner.run_rows, rows)
         if outputs is None:
             return self.run_unchecked(partial(run_all, self.inner, budget=self.batch_tokens), rows)
         return outputs

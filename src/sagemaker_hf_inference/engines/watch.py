@@ -40,7 +40,9 @@ class Watch:
         tensors = [*model.parameters(), *model.buffers()]
         fingerprints = map(Fingerprint.of, tensors)
         self._weights = [(tensor, one, one.checksum) for tensor, one in zip(tensors, fingerprints, strict=True)]
-        self._costly_reads = 0
+        self._tensors, self._costly_reads = tensors, 0
+        self._marked: list[Any] = []  # an alias of each, as of the last time at which all were fresh and the same
+        self._marks = -1  # how many tensors had been marked by then
         self._code = [(owner, operator.attrgetter("__name__", *names)) for owner, names in functions_of(model) if names]
         self._note_structure()
 
@@ -52,7 +54,10 @@ class Watch:
             return "a layer, an adapter or an option has changed"
         if self._costly_reads >= _MAX_READS:
             return "its weights keep being written or exposed to NumPy"
-        read, is_same = 0, True
+        if self._marks == Fingerprint.marks and _are_fresh(self._tensors, self._marked):
+            self._costly_reads = 0
+            return None
+        marks, read, is_same = Fingerprint.marks, 0, True
         for tensor, fingerprint, checksum in self._weights:
             if not fingerprint.is_fresh(tensor):
                 fingerprint.refresh(tensor)
@@ -60,6 +65,8 @@ class Watch:
             if not (is_same := fingerprint.checksum == checksum):
                 break
         self._costly_reads = self._costly_reads + 1 if read > _MAX_READ_BYTES else 0
+        self._marked = [fingerprint.marked for _, fingerprint, _ in self._weights]
+        self._marks = marks if is_same and all(one is not None for one in self._marked) else -1
         return None if is_same else "its weights have changed"
 
     def accept_own_changes(self) -> None:
@@ -76,20 +83,35 @@ class Watch:
         self._views = [view for module in self._modules for view in _views_of(module)]
         self._views += [getattr(config, "__dict__", {}).values() for config in configs.values()]
         self._values = self._current_values()
+        self._addresses = _addresses_in(self._values)
 
-    def _current_values(self) -> list[Any]:
+    def _current_values(self) -> tuple[Any, ...]:
         functions = chain.from_iterable(read(owner) for owner, read in self._code)
-        return [*chain.from_iterable(self._views), *map(type, self._modules), *functions]
+        return *chain.from_iterable(self._views), *map(type, self._modules), *functions
 
     def _has_same_structure(self) -> bool:
-        values = self._current_values()
-        if len(values) != len(self._values):
-            return False
-        if all(map(operator.is_, values, self._values)):
+        if _addresses_in(values := self._current_values()) == self._addresses:
             return True
-        if is_same := all(map(_is_same, values, self._values)):
+        # What we put into a part of the model keeps its answers.
+        now, then = ([one for one in some if not self._is_substitute(one)] for some in (values, self._values))
+        if is_same := len(now) == len(then) and all(map(_is_same, now, then)):
             self._note_structure()  # an equal list has taken an old one's place, and must be watched from now on
         return is_same
+
+    def _is_substitute(self, value: Any) -> bool:
+        if not type(value).__module__.startswith(OUR_PACKAGE):
+            return False
+        model = getattr(getattr(value, "engine", value), "model", None)
+        return any(model is one for one in self._modules)
+
+
+def _addresses_in(values: tuple[Any, ...]) -> bytes:
+    """A tuple's pointers. Comparing those is several times quicker than `is`, and as exact while both tuples live."""
+    return ctypes.string_at(id(values) + tuple.__basicsize__, len(values) * tuple.__itemsize__)
+
+
+def _are_fresh(tensors: list[Any], marked: list[Any]) -> bool:
+    return all(map(_is_marked, tensors)) and all(map(torch.Tensor.is_set_to, tensors, marked))
 
 
 def _views_of(module: Any) -> Iterator[Any]:
@@ -112,10 +134,11 @@ class Fingerprint:
     """A checksum of one tensor. Models that share the tensor share this too, as there is only one mark to clear."""
 
     _by_tensor = WeakIdKeyDictionary()
+    marks = 0  # of any tensor. Each may hide a write from a watch that has yet to look
 
     def __init__(self) -> None:
         self.checksum = 0
-        self._marked: Any = None  # an alias of the tensor as it was marked
+        self.marked: Any = None  # an alias of the tensor as it was marked
 
     @classmethod
     def of(cls, tensor: Any) -> "Fingerprint":
@@ -126,7 +149,7 @@ class Fingerprint:
 
     def is_fresh(self, tensor: Any) -> bool:
         """Whether the checksum still holds, as the tensor has been neither written nor moved since it was marked."""
-        return self._marked is not None and _is_marked(tensor) and tensor.is_set_to(self._marked)
+        return self.marked is not None and _are_fresh([tensor], [self.marked])
 
     def refresh(self, tensor: Any) -> None:
         values = tensor.detach().cpu().contiguous()
@@ -136,12 +159,13 @@ class Fingerprint:
         self.mark(tensor)
 
     def mark(self, tensor: Any) -> None:
-        self._marked = None
+        self.marked = None
+        Fingerprint.marks += 1
         with suppress(RuntimeError, AttributeError), torch.inference_mode(tensor.is_inference()):
             storage_is_torchs = tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared())
             if storage_is_torchs or _move_to_own_memory(tensor):
                 torch._lazy_clone(tensor)
-                self._marked = tensor.detach()
+                self.marked = tensor.detach()
 
 
 def own_weights(model: Any) -> None:

@@ -23,7 +23,13 @@ from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.parts import writers_of
 from sagemaker_hf_inference.handler.found import ScriptModels, accelerate, substitutes_within
 from sagemaker_hf_inference.patches.engines import made
-from sagemaker_hf_inference.patches.engines.acceleration import may_gain, reason_for, reasons, refuse_calls
+from sagemaker_hf_inference.patches.engines.acceleration import (
+    may_gain,
+    reason_for,
+    reasons,
+    refuse_calls,
+    remove_substitutes,
+)
 from sagemaker_hf_inference.patches.transformers4.results import move_generation_settings
 from sagemaker_hf_inference.tasks import weights
 
@@ -41,7 +47,7 @@ _WITH_OWN_THREADS = ("openvino", "openvino_genai", "ctranslate2")  # which do no
 @dataclass
 class _Compile:
     model: weakref.ref[Any]
-    watch: "Watch | None"  # of the model as the child has it
+    watch: "Watch"  # of the model as the child has it
     child: Child["_Outcome"]
     started: float
 
@@ -142,11 +148,12 @@ class LaterModels:
             _WITH_OWN_THREADS
         )
         try:
+            select.cast_models(model, options.choice)
             watch, work = Watch(model), partial(_compile, self._holder_of(model), options)
             self._running = _Compile(reference, watch, Child(work, may_fork=may_fork), time.monotonic())
             reasons[model] = "its engine is being compiled"
-        except (CompileError, OSError) as error:
-            self._fail(model, first_line(error))
+        except (CompileError, StartupError, OSError) as error:
+            self._fail(model, str(error))
 
     def _seconds_left(self, running: _Compile) -> float:
         return running.started + self._options.timeout - time.monotonic()
@@ -158,7 +165,7 @@ class LaterModels:
             outcome = running.child.result(max(self._seconds_left(running), 0))
         except CompileError as error:
             outcome = _Outcome(refusal=f"Compiling the model failed: {error}.")
-        change, running.watch = running.watch and running.watch.change(), None
+        change = running.watch.change()
         if (model := running.model()) is None:
             return
         if outcome.refusal:
@@ -170,14 +177,19 @@ class LaterModels:
                 model, f"Opening its engine would stop requests for {outcome.seconds:.0f} s. Load it in load_fn."
             )
         else:
-            self._open(model)
+            self._open(model, running.watch)
 
-    def _open(self, model: Any) -> None:
+    def _open(self, model: Any, watch: "Watch | None" = None) -> None:
         reasons.pop(model, None)
         try:
             accelerate(self._holder_of(model), self._options_for(model))
         except Exception as error:
             self._fail(model, str(error) if isinstance(error, StartupError) else first_line(error))
+            return
+        # Another of the script's threads may have changed it between the engine's check and the engine's own watch.
+        if change := watch and next(filter(None, (one.change() for one in (watch, *substitutes_within(model)))), None):
+            remove_substitutes(model)
+            self._leave(model, f"{change} since it was loaded")
         else:
             logger.info("Found %s", self._found.describe(model, self._options))
 

@@ -19,7 +19,7 @@ _NOT_KEPT = EngineUse("torch", None, "the script loads a model for each request"
 
 
 class RunningModels:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, on_new_engine: Callable[[], None]) -> None:
         self._engines: list[EngineUse] = []  # of the latest request that called a model
         may_go_uncalled = loaded.description.facts.engine.name and loaded.hooks.own_prediction
         substitutes = substitutes_within([loaded.task.model, *loaded.found.models])
@@ -27,7 +27,7 @@ class RunningModels:
         self._task, self._found, self._later = loaded.task, loaded.found, loaded.later
         self._listing: list[FoundModel] | None = None
         self._version, self._has_warned = self._later.version, False
-        self.on_new_engine: Callable[[], None] = lambda: None
+        self._on_new_engine = on_new_engine
         take_uses()  # the calls of the load
 
     def for_optimize(self, options: EngineOptions) -> tuple[list[tuple[Any, Samples]], Any]:
@@ -62,7 +62,7 @@ class RunningModels:
         take_uses()  # by the check of a new engine
         self._version, self._listing = self._later.version, self._later.listing()
         if any(map(substitutes_within, self._found.models)):
-            self.on_new_engine()
+            self._on_new_engine()
         uses = [use for model in self._listing for use in model.engines]
         self._engines = list(dict.fromkeys(uses)) or [_NOT_KEPT]
         if not uses and not self._has_warned:

@@ -49,7 +49,7 @@ class HandlerService:
         self.batcher = HookBatcher(settings, context, self.hooks.loop, holders) if self.mode.overlaps else None
         self._step = partial(Step, self.description, context, self.hooks.loop)
         self._lines_under_way = 0
-        self.models = RunningModels(loaded)
+        self.models = RunningModels(loaded, self.batcher.find_locks if self.batcher else lambda: None)
 
     @property
     def mode(self) -> Mode:

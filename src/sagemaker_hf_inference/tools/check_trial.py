@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ def answer_all(service: HandlerService, bodies: list[tuple[bytes, str]], is_time
     requests = [Request(f"sample-{n}", body, {"content-type": kind}) for n, (body, kind) in enumerate(bodies, start=1)]
     batcher, watch = service.batcher, _StateWatch(service.task.model, service.namespaces)
     registry.install(worker.note_sampling)
+    service.models.settle(partial(answer_whole, service, requests))
     if batcher:
         batcher.around_wait = watch.around_wait
     responses = answer_whole(service, requests)

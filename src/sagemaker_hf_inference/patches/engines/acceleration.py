@@ -19,6 +19,7 @@ from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.parts import NOT_STOCK, Encoder, encoders_of, writers_of
 from sagemaker_hf_inference.engines.stock import is_stock
 from sagemaker_hf_inference.engines.substitutes import WatchedEngine, engine_of, installed_in
+from sagemaker_hf_inference.generation.generate import ATTRIBUTE as GENERATORS
 from sagemaker_hf_inference.patches.engines.generate import install_generators
 from sagemaker_hf_inference.patches.registry import listed
 from sagemaker_hf_inference.tasks import caller, weights
@@ -127,6 +128,12 @@ def remove_stale_engines(holder: Any) -> None:
     for model in modules_within(holder):
         if not engine_of(model):
             _uninstall(model)
+
+
+def remove_substitutes(model: Any) -> None:
+    for part in model.modules():
+        _uninstall(part)
+        vars(part).pop(GENERATORS, None)
 
 
 def _uninstall(model: Any) -> None:

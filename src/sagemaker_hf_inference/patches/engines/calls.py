@@ -17,6 +17,8 @@ _DEFAULT_KEYWORDS = dict.fromkeys(
 )
 _MASK, _TYPES = "attention_mask", "token_type_ids"
 _INDEX_TYPES = (torch.int64, torch.int32)
+_NO_END = 2**63
+_FEW_VALUES = 256  # which Python goes through sooner than NumPy starts to
 
 
 class CallReader:
@@ -63,30 +65,41 @@ class CallReader:
             return None
         if (mask := given.get(_MASK)) is not None and mask.is_floating_point() and (mask != mask.round()).any():
             return None
-        batch = {name: np.array(value.long().numpy(force=True)) for name, value in given.items()}
+        batch = {name: _as_integers(value) for name, value in given.items()}
         ids, config = batch[TOKENS], self._config
-        batch |= {name: default_input(name, ids) for name in self._signature.inputs if name not in batch}
         if ids.ndim != 2 or not ids.size or any(values.shape != ids.shape for values in batch.values()):
             return None
         positions = getattr(config, "max_position_embeddings", None) or 0
-        ends = {TOKENS: config.vocab_size, _MASK: 2, _TYPES: getattr(config, "type_vocab_size", 0) or np.inf}
-        if 0 < positions < ids.shape[1] or not all(_lie_below(batch[name], ends.get(name, np.inf)) for name in batch):
+        ends = {TOKENS: config.vocab_size, _MASK: 2, _TYPES: getattr(config, "type_vocab_size", 0) or _NO_END}
+        if 0 < positions < ids.shape[1] or not all(_lie_below(batch[name], ends.get(name, _NO_END)) for name in batch):
             return None
-        if mask is None and self._reads_padding:
-            return batch
+        batch |= {name: default_input(name, ids) for name in self._signature.inputs if name not in batch}
         if mask is None:  # some models then make one from the padding
-            return None if (ids == getattr(config, "pad_token_id", None)).any() else batch
-        return batch if batch[_MASK].any(axis=1).all() else None
+            return batch if self._reads_padding or not (ids == getattr(config, "pad_token_id", None)).any() else None
+        return batch if is_full(batch[_MASK]) or batch[_MASK].any(axis=1).all() else None
+
+
+def is_full(mask: NDArray[Any]) -> bool:
+    return bool(np.count_nonzero(mask) == mask.size)  # which is far quicker than `all` for a short text
 
 
 def unpadded_lengths(batch: Arrays, signature: Signature) -> NDArray[Any] | None:
     """Each row's length without the padding at its end, if there is any, and leaving it out changes no other token."""
-    if _MASK not in batch or signature.batching != "any" or batch[_MASK][:, -1].all():
+    if _MASK not in batch or signature.batching != "any" or is_full(batch[_MASK][:, -1]):
         return None
     # By the token too, since some heads look for their token without regard to the mask.
     is_text = (batch[_MASK] != 0) | (batch[TOKENS] != signature.pad_id)
     return is_text.shape[1] - is_text[:, ::-1].argmax(axis=1)
 
 
-def _lie_below(values: NDArray[Any], end: float) -> bool:
-    return bool(values.min() >= 0 and values.max() < end)
+def _as_integers(tensor: Any) -> NDArray[Any]:
+    return np.array(
+        tensor.numpy() if tensor.is_cpu and tensor.dtype is torch.int64 else tensor.long().numpy(force=True)
+    )
+
+
+def _lie_below(values: NDArray[Any], end: int) -> bool:
+    if values.size > _FEW_VALUES:
+        return bool(values.min() >= 0 and values.max() < end)
+    few = values.ravel().tolist()
+    return bool(min(few) >= 0 and max(few) < end)

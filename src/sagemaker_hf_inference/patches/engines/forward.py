@@ -162,6 +162,9 @@ class EngineForward:
         """Run each row up to its length, and leave zeros beyond."""
         signature = self.engine.signature
         count = len(next(iter(batch.values())))
+        if count == 1 and lengths is None:
+            (result,) = self.engine.run_shared([{name: values[0] for name, values in batch.items()}])
+            return {name: np.array(values[np.newaxis]) for name, values in result.items()}
         ends = [None] * count if lengths is None else lengths.tolist()
         rows = [{name: values[index, :end] for name, values in batch.items()} for index, end in enumerate(ends)]
         results = self.engine.run_shared(rows)
@@ -204,7 +207,7 @@ class EngineForward:
 
     def _as_tensors(self, arrays: Arrays) -> dict[str, Any]:
         device, dtype = self._reader.device, self._reader.dtype
-        return {
-            name: torch.from_numpy(values).to(device, dtype if values.dtype.kind == "f" else None)
-            for name, values in arrays.items()
-        }
+        tensors = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        if device.type == "cpu" and all(one.dtype is dtype or not one.is_floating_point() for one in tensors.values()):
+            return tensors
+        return {name: one.to(device, dtype if one.is_floating_point() else None) for name, one in tensors.items()}

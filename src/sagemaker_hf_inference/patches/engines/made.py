@@ -11,7 +11,7 @@ from sagemaker_hf_inference.patches.registry import Scope, wraps
 from sagemaker_hf_inference.tasks import caller, weights
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
-_STARTS_THREADS = ("Thread", "to_thread", "run_in_executor")
+_STARTS_THREADS = ("Thread", "async def")
 
 before_load: "weakref.WeakMethod[Any] | None" = None
 _made: list[weakref.ref[Any]] = []
