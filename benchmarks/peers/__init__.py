@@ -13,6 +13,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Contender
 from benchmarks.race import send
 from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.models.files import read_json
 
 _HERE = Path(__file__).parent
 # What each of Infinity's engines needs. BetterTransformer, which speeds up torch, went with Optimum 2.
@@ -22,6 +23,7 @@ _INFINITY = {
     "onnx": ["optimum-onnx", "onnxruntime"],
     "openvino": ["optimum-onnx", "onnxruntime-openvino"],
 }
+_CTRANSLATE2_EMBEDS = ("bert", "distilbert", "roberta", "xlm-roberta")
 # Infinity's path, and its bodies from ours and back, for embedding and for reranking.
 _ROUTES = [
     ("/embeddings", lambda one: {"input": one["inputs"]}, lambda one: {"embeddings": one["data"][0]["embedding"]}),
@@ -93,14 +95,16 @@ def infinity(model: Path, folder: Path, requests: list[Any], clients: int) -> Co
 
     def contender(runtime: str, batch: int) -> Contender:
         # From inside the folder, as Optimum does not find the graph by the full path that Infinity would give it.
-        program = ["env", "-C", str(folder), str(Path(pythons[runtime]).with_name("infinity_emb")), "v2"]
+        inside = folder / ("fused" if runtime == "onnx" else "plain")
+        program = ["env", "-C", str(inside), str(Path(pythons[runtime]).with_name("infinity_emb")), "v2"]
         program += ["--model-id", ".", "--served-model-name", "model", "--pooling-method", "mean"]
         program += ["--engine", "optimum" if runtime in ("onnx", "openvino") else runtime, "--batch-size", str(batch)]
         program += ["--dtype", "float32", "--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
         name, address = f"Infinity, {runtime}, batch {batch}", ["--host", "127.0.0.1", "--port"]
         return Contender(name, lambda port, _: [*program, *address, str(port)], environ, *_ROUTES[reranks])
 
-    runtimes = [name for name in pythons if not (reranks and name == "ctranslate2")]  # which only embeds
+    converts = not reranks and read_json(model / "config.json")["model_type"] in _CTRANSLATE2_EMBEDS
+    runtimes = [name for name in pythons if converts or name != "ctranslate2"]
     first, *others = (2, 1, 8) if reranks else (8, 4, 16)
     speeds = {(runtime, first): _speed(contender(runtime, first), requests, clients) for runtime in runtimes}
     runtime, _ = max(speeds, key=speeds.__getitem__)
