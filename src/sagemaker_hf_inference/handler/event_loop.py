@@ -80,7 +80,8 @@ class EventLoop:
                     continue
                 on_wait(wait := Wait(self.clock()))
                 task.wait = wait
-                yield needs_worker
+                if not needs_worker.done():  # else the task may have missed `wait`, and would never end it
+                    yield needs_worker
                 wait.until = self.clock() if wait.until is None else wait.until
             return None
         finally:
