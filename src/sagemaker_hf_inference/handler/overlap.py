@@ -134,14 +134,16 @@ class HookBatcher:
         try:
             with closing(execution.fiber.run(partial(self._thread_settings.run, partial(self._main, work)))) as values:
                 for value in values:
+                    is_awaiting = isinstance(value, Future) and value.is_external
+                    is_at_model = isinstance(value, _ModelCall | Future) and not is_awaiting
                     ours = self._context.request_processor, caller.current
                     try:
-                        with self.around_wait() if isinstance(value, _ModelCall | Future) else nullcontext():
+                        with self.around_wait() if is_at_model else nullcontext():
                             yield value
                     finally:
                         self._context.request_processor, caller.current = ours
                         self._current = execution
-                        execution.has_suspended |= not (isinstance(value, Future) and value.is_external)
+                        execution.has_suspended |= not is_awaiting
         finally:
             self._busy -= 1
             self._idle.append(execution.fiber)

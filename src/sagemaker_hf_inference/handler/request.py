@@ -1,6 +1,5 @@
 """One request in a worker: its records, budget and response, and the failure boundary around each of its steps."""
 
-import inspect
 import logging
 import os
 import re
@@ -209,7 +208,7 @@ class Step:
         """Call a hook in this step, and await what it returns if it is async."""
         with self:
             result = hook()
-        return (yield from self.run(self._await(result))) if inspect.isawaitable(result) else result
+        return (yield from self.run(self._await(result))) if hasattr(type(result), "__await__") else result
 
     def iterate(
         self, chunks: AsyncIterable[Any], write: Callable[[Any], Any] = lambda chunk: chunk

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from itertools import filterfalse
 from typing import Literal
 
 from sagemaker_hf_inference.core.coroutines import READY, DeviceFuture, Future, drive
@@ -82,11 +83,13 @@ class Scheduler:
             return True
         if self._is_exclusive:
             return False
-        if not all(is_asleep(job) or job in self._opening for job in self._jobs) or self.seconds_to_deadline <= 0:
+        if not self._mode.awaits:
+            return bool(self._waiting or self._jobs)
+        if self._small or self._on_device or self._large or not all(map(is_asleep, self._generating)):
             return True
-        if self._may_take and self._preprocesses_ahead:
+        if self.seconds_to_deadline <= 0 or (self._preprocesses_ahead and self._may_take):
             return True
-        return self._may_open and (self._may_take or not all(map(is_asleep, self._opening)))
+        return (self._may_take or not all(map(is_asleep, self._opening))) and self._may_open
 
     @property
     def seconds_to_deadline(self) -> float:
@@ -116,10 +119,11 @@ class Scheduler:
 
     def step(self) -> list[Event]:
         """Run one time slice, and give the events since the last."""
-        for late, number in [(job, number) for left, job, number in self._times_left() if left <= 0]:
-            self._time_out(late, number)
-        while self._preprocesses_ahead and self._may_take:  # so that they wait while others are worked on
-            self._preprocess(self._take())
+        if self._mode.awaits:
+            for late, number in [(job, number) for left, job, number in self._times_left() if left <= 0]:
+                self._time_out(late, number)
+            while self._preprocesses_ahead and self._may_take:  # so that they wait while others are worked on
+                self._preprocess(self._take())
         if self._waiting or self._opening:
             self._open_waiting()
         job, started = self._next_job(), self._clock()
@@ -175,8 +179,8 @@ class Scheduler:
     @property
     def _may_take(self) -> bool:
         """Whether a request waits, and the bound on those in async hooks lets it start."""
-        is_full = self._mode.awaits and len(self) - len(self._waiting) >= 2 * self.settings.batch_size
-        return bool(self._waiting) and not is_full
+        most = 2 * self.settings.batch_size + len(self._waiting)
+        return bool(self._waiting) and not (self._mode.awaits and len(self) >= most)
 
     def _take(self) -> Job:
         number = next(iter(self._waiting))
@@ -197,11 +201,11 @@ class Scheduler:
         small: dict[RequestState, int] = {}
         share, seconds = 0.0, 0.0
         size = self.batch_size if self._mode.batches else 1
-        while self._may_open and len(small) < size and share <= _MAX_SHARE_TOGETHER:
-            job = next((job for job in self._opening if not is_asleep(job)), None)
-            if not (job := job or (self._take() if self._may_take else None)):
+        while len(small) < size and share <= _MAX_SHARE_TOGETHER:
+            ready = next(filterfalse(is_asleep, self._opening), None)
+            if not ((ready or self._may_take) and self._may_open):
                 break
-            if not self._preprocess(job):
+            if not self._preprocess(job := ready or self._take()):
                 continue
             self._opening.remove(job)
             (state,) = job.numbers
