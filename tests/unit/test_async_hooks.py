@@ -17,6 +17,8 @@ from sagemaker_hf_inference.core.messages import STREAM_BUFFER_BYTES, Answered, 
 from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.testing import Client
+from sagemaker_hf_inference.tools.check_trial import answer_all
+from sagemaker_hf_inference.tools.differences import Comparison
 from tests.support import models, reference
 from tests.support.generation import GREEDY, PROMPTS, held_sequences, tokens_in, typed
 from tests.support.services import close_to, request
@@ -435,6 +437,20 @@ def test_a_hook_that_blocks_the_loop_is_reported(script, monkeypatch):
     worker, reports = script("async def predict_fn(data, model): return [NOTES.get(timeout=20)]"), queue.SimpleQueue()
     worker.service.hooks.loop.if_blocked(0.01, lambda: [one.put("ended") for one in (reports, worker.script["NOTES"])])
     assert (worker.ask({}), reports.qsize()) == ([["ended"]], 1)
+
+
+@pytest.mark.parametrize("scope", ["global kept", "pass"])
+def test_check_finds_a_requests_data_in_a_global(script, scope):
+    source = f"""
+async def predict_fn(data, model):
+    {scope}
+    kept = data
+    await asyncio.sleep(0.02)
+    return {{"label": kept}}
+"""
+    answers = answer_all(script(source).service, [(b'"a"', "application/json"), (b'"b"', "application/json")], False)
+    assert [json.loads(one.body)["label"] for one in answers.responses[:2]] == ["a", "b"]
+    assert bool(Comparison(answers).unexplained) == (scope != "pass")
 
 
 MODES = """

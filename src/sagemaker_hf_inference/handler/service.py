@@ -323,22 +323,21 @@ class HandlerService:
 
     def _each(self, work: Callable[[Record], Coro[None]], records: list[Record]) -> Coro[None]:
         """Work on records in turn, or in an async script on a bounded number at once."""
-
-        def counted(record: Record) -> Coro[None]:
-            self._lines_under_way += 1
-            try:
-                yield from work(record)
-            finally:
-                self._lines_under_way -= 1
-
         if self.mode.awaits and len(records) > 1:
             most = _BATCHES_OF_LINES * self.settings.batch_size
-            yield from gather(map(counted, records), lambda: self._lines_under_way < most)
+            yield from gather((self._counted(work(one)) for one in records), lambda: self._lines_under_way < most)
             return
         for place, record in enumerate(records):
             if place:
                 yield None
             yield from work(record)
+
+    def _counted(self, work: Coro[None]) -> Coro[None]:
+        self._lines_under_way += 1
+        try:
+            yield from work
+        finally:
+            self._lines_under_way -= 1
 
     def _finish(self, record: Record) -> Coro[None]:
         """Run the hooks that a record has yet to pass through."""

@@ -33,7 +33,9 @@ def answer_all(service: HandlerService, bodies: list[tuple[bytes, str]], is_time
     service.models.settle(partial(answer_whole, service, requests))
     if batcher:
         batcher.around_wait = watch.around_wait
-    responses = answer_whole(service, requests)
+    # An async script's answers to requests that come alone are what its concurrent ones are then compared with.
+    groups = [[one] for one in requests] if service.mode.awaits and not batcher else [requests]
+    responses = [response for group in groups for response in answer_whole(service, group)]
     if batcher:
         batcher.around_wait = nullcontext
     count = max(len(requests), _TIMED_REQUESTS if is_timed or batcher else _MIN_REPEATS)
