@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from sagemaker_hf_inference.core import hardware
 from tests.support import models
 from tests.support.servers import Server, run_cli
 
@@ -30,12 +31,15 @@ def optimized(tmp_path_factory):
 def test_it_reports_each_choice(optimized):
     rows = {tuple(line.split()[:2]): line for line in optimized[1].splitlines()}
     assert {("torch", "fp32"), ("onnx", "fp32"), ("openvino", "fp32"), ("openvino", "half")} <= rows.keys()
-    assert "cosine 0.99" in rows["onnx", "int8"] or "cosine 1.0" in rows["onnx", "int8"]
+    for engine in ("onnx", "openvino"):
+        assert "cosine 0.99" in rows[engine, "int8"] or "cosine 1.0" in rows[engine, "int8"]
 
 
 def test_the_folder_starts_without_compiling_and_can_be_benchmarked(optimized, tmp_path):
+    note = json.loads((optimized[0] / "sagemaker-hf.json").read_text())
+    assert note["measured_on"] == hardware.fast_instructions("int8")
     with Server(optimized[0], SAGEMAKER_HF_CACHE=tmp_path) as server:
-        assert "Task: sentence-embeddings, on onnx, int8" in server.log
+        assert f"Task: sentence-embeddings, on {note['engine']}, int8" in server.log
         assert "Compiling" not in server.log
         assert "The engine runs alone" in server.log
         table = run_cli("bench", server.url, "--clients", 3, "--requests", 9).stdout.splitlines()
@@ -48,7 +52,7 @@ def test_other_weights_are_compiled_again(optimized, tmp_path):
     models.tiny("BertModel", folder, hidden_size=64, initializer_range=0.03)
     result = run_cli("check", folder)
     assert "compiled again" in result.stderr
-    assert "onnx, int8" in result.stdout
+    assert ", int8" in result.stdout
 
 
 def test_a_later_format_is_refused_by_name(optimized, tmp_path):

@@ -82,7 +82,7 @@ def test_optimize_stores_neither_credentials_nor_the_users_samples(tmp_path):
     texts = [models.tokenizer().decode(ids) for name, ids in stored.items() if name.endswith("input_ids")]
     assert len(texts) == 3
     assert not any("zebra" in text for text in texts)
-    assert "onnx, int8" in run_cli("check", tmp_path / "fast", SAGEMAKER_HF_CACHE=str(tmp_path / "empty")).stdout
+    assert ", int8" in run_cli("check", tmp_path / "fast", SAGEMAKER_HF_CACHE=str(tmp_path / "empty")).stdout
 
 
 def test_a_token_is_masked_however_a_hook_writes_it(serve, tmp_path):

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.compile.compiler import Compiler
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models import optimized
@@ -15,7 +14,7 @@ def write_optimized(load, source, output, task=None, engine="onnx", precision="f
     service, options = load(source, SAGEMAKER_HF_ENGINE="torch", HF_TASK=task or ""), acceleration.options()
     complete = partial(record.write, checked_parts(service, options), engine, precision)
     ((model, samples),) = service.task.encoders(options)
-    compiled = Compiler(RUNTIMES[engine], model, samples, precision, options).compile()
+    compiled = Compiler((engine,), model, samples, precision, options).compile()
     optimized.write(
         LocalModel(str(source)), output, [compiled], [], complete, engine=engine, precision=precision, task=task
     )

@@ -53,7 +53,7 @@ def test_every_engine_and_precision_that_is_offered_serves(load, saved, request,
     if on_gpu:
         request.getfixturevalue("gpu")
     offers = list(offers_in(refusal(load, saved, SAGEMAKER_HF_ENGINE="torch", SAGEMAKER_HF_PRECISION="int8")))
-    assert len(offers) == (4 if on_gpu else 6)
+    assert len(offers) == (4 if on_gpu else 7)
     for offer in offers:
         if on_gpu or offer["SAGEMAKER_HF_PRECISION"] != "half" or hardware.has_bf16():
             assert load(saved, **offer).description.engine.startswith(", ".join(offer.values()))

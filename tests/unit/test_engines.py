@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import EngineName, Settings
 from sagemaker_hf_inference.engines import select
@@ -229,15 +230,21 @@ def test_the_flag_offers_the_engines_of_the_table():
     assert set(get_args(EngineName)) == {"auto", *(entry.engine for entry in select.ENGINES)}
 
 
+NOTE = {"engine": "onnx", "precision": "int8"}
+
+
 @pytest.mark.parametrize(
     ("flags", "stored", "expected"),
     [
         ({}, None, Choice()),
         ({"engine": "auto"}, None, Choice()),
-        ({}, ("onnx", "int8"), Choice("onnx", "int8")),
-        ({"engine": "auto", "precision": "int8"}, ("onnx", "int8"), Choice("onnx", "int8")),
-        ({"precision": "fp32"}, ("onnx", "int8"), Choice(None, "fp32")),
-        ({"engine": "torch"}, ("onnx", "int8"), Choice("torch", None)),
+        ({}, NOTE, Choice("onnx", "int8")),
+        ({"engine": "auto", "precision": "int8"}, NOTE, Choice("onnx", "int8")),
+        ({"precision": "fp32"}, NOTE, Choice(None, "fp32")),
+        ({"engine": "torch"}, NOTE, Choice("torch", None)),
+        ({}, {**NOTE, "measured_on": hardware.fast_instructions("int8")}, Choice("onnx", "int8")),
+        ({}, {**NOTE, "measured_on": ["other"]}, Choice(None, "int8")),
+        ({"engine": "onnx"}, {**NOTE, "measured_on": ["other"]}, Choice("onnx", "int8")),
     ],
 )
 def test_an_optimized_folder_stands_in_for_flags_left_out(flags, stored, expected):

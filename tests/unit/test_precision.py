@@ -24,8 +24,8 @@ needs_bf16 = pytest.mark.skipif(not hardware.has_bf16(), reason="this processor 
     ("asked", "engine"),
     [
         ({"ENGINE": "openvino"}, "openvino, fp32"),
-        ({"PRECISION": "int8"}, "onnx, int8"),
-        pytest.param({"PRECISION": "half"}, "openvino, half", marks=needs_bf16),
+        ({"ENGINE": "onnx", "PRECISION": "int8"}, "onnx, int8"),
+        pytest.param({"ENGINE": "openvino", "PRECISION": "half"}, "openvino, half", marks=needs_bf16),
     ],
 )
 def test_embeddings_keep_their_promise(load, asked, engine):
@@ -39,35 +39,18 @@ def test_embeddings_keep_their_promise(load, asked, engine):
 
 
 def test_an_int8_score_does_not_depend_on_its_batch_mates(load):
-    service = load(models.from_hub(models.SENTIMENT), SAGEMAKER_HF_PRECISION="int8")
+    service = load(models.from_hub(models.SENTIMENT), SAGEMAKER_HF_ENGINE="onnx", SAGEMAKER_HF_PRECISION="int8")
     together = service.ask([*TEXTS, "WHAT?! " * 60], function_to_apply="none")
     assert together[:2] == close_to([service.ask(text, function_to_apply="none")[0] for text in TEXTS], 0.05)
     assert [answer["label"] for answer in together[:2]] == ["POSITIVE", "NEGATIVE"]
-
-
-@pytest.mark.parametrize(("cosine", "kept"), [(0.98, True), (0.9999, False)])
-def test_int8_fixes_scales_only_if_that_leaves_a_margin(load, tmp_path, monkeypatch, cosine, kept):
-    import onnx
-
-    from sagemaker_hf_inference.engines.checking import agreement
-
-    holds_for = agreement.Agreement.holds_for
-
-    def stricter(self, precision, with_margin=False, **options):
-        return holds_for(self, precision, **options) and (not with_margin or self.cosine >= cosine)
-
-    monkeypatch.setattr(agreement.Agreement, "holds_for", stricter)
-    load(models.from_hub(models.EMBEDDINGS), SAGEMAKER_HF_PRECISION="int8", SAGEMAKER_HF_CACHE=str(tmp_path))
-    nodes = onnx.load(next(tmp_path.rglob("model.onnx")), load_external_data=False).graph.node
-    kinds = [node.op_type for node in nodes]
-    assert (kinds.count("ReduceMax") < kinds.count("MatMulIntegerToFloat")) == kept
 
 
 def test_int8_keeps_its_promise_on_inputs_unlike_those_that_set_its_scales(load):
     texts = ["!!!! ???? 12345 67890", "Привет, как дела?", "你好世界", "a", "def f(x): return x**2", "no " * 250]
     folder = models.from_hub(models.EMBEDDINGS)
     vectors, original = (
-        np.array(load(folder, SAGEMAKER_HF_PRECISION=one).ask(texts)["embeddings"]) for one in ("int8", "fp32")
+        np.array(load(folder, SAGEMAKER_HF_ENGINE="onnx", SAGEMAKER_HF_PRECISION=one).ask(texts)["embeddings"])
+        for one in ("int8", "fp32")
     )
     assert (vectors * original).sum(1).min() > 0.98
 

@@ -15,6 +15,10 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+_INSTRUCTIONS = {  # each with the flags that show it
+    "int8": {"vnni": {"avx512_vnni", "avx_vnni"}, "amx": {"amx_int8"}, "i8mm": {"i8mm"}},
+    "half": {"bf16": {"avx512_bf16"}, "amx": {"amx_bf16"}},
+}
 
 
 @dataclass(frozen=True)
@@ -78,12 +82,17 @@ def neuron_core_count(devices: Path = Path("/dev"), classes: Path = Path("/sys/c
 
 
 def has_bf16() -> bool:
-    return bool(_cpu_flags() & {"avx512_bf16", "amx_bf16"})
+    return bool(fast_instructions("half"))
 
 
 def has_exact_int8() -> bool:
     """Whether int8 products are exact. Older x86 processors add pairs of them in 16 bits, which can overflow."""
-    return platform.machine() not in ("x86_64", "AMD64") or bool(_cpu_flags() & {"avx512_vnni", "avx_vnni"})
+    return platform.machine() not in ("x86_64", "AMD64") or "vnni" in fast_instructions("int8")
+
+
+def fast_instructions(precision: str) -> list[str]:
+    """This processor's instructions for products at a precision, on which it depends which engine is the fastest."""
+    return [name for name, flags in _INSTRUCTIONS.get(precision, {}).items() if flags & _cpu_flags()]
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """The table of which engine runs what, and the one place where `--engine` and `--precision` choose from it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from enum import Enum
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from sagemaker_hf_inference.core import hardware
@@ -43,10 +44,11 @@ class Entry(NamedTuple):
 
 
 _FP32, _FLOATS, _INT8 = ("fp32",), ("fp32", "half"), ("fp32", "int8")
-# Under `auto`, the first entry that fits is taken.
+_MIN_TIMED_WEIGHTS = 1_000_000  # a smaller model takes less time on any engine than its request does
+# Under `auto`, the first entry that fits is taken, unless `rivals` names others and one of those is faster.
 ENGINES = (
     Entry("onnx", Kind.ENCODER, _INT8),
-    Entry("openvino", Kind.ENCODER, _FLOATS),
+    Entry("openvino", Kind.ENCODER, (*_FLOATS, "int8")),
     Entry("cuda-graphs", Kind.ENCODER, accelerator=_FLOATS),
     Entry("torch", Kind.ENCODER, _FLOATS, _FLOATS),
     Entry("openvino", Kind.GENERATOR, _INT8),
@@ -61,12 +63,16 @@ ENGINES = (
 )
 
 
-def resolve(settings: Settings, stored: tuple[str, str] | None = None) -> Choice:
-    """Settle the flags. What a folder was optimized for, `stored`, stands in for those that were left out."""
+def resolve(settings: Settings, note: Mapping[str, Any] | None = None) -> Choice:
+    """Settle the flags. What a folder was optimized for, by its `note`, stands in for those that were left out.
+
+    An engine that was only measured to be the fastest does not, on a processor with other instructions.
+    """
     engine, precision = None if settings.engine == "auto" else settings.engine, settings.precision
-    if stored and engine in (None, stored[0]) and precision in (None, stored[1]):
-        return Choice(*stored)
-    return Choice(engine, precision)
+    if not (note and engine in (None, note["engine"]) and precision in (None, note["precision"])):
+        return Choice(engine, precision)
+    is_elsewhere = note.get("measured_on") not in (None, hardware.fast_instructions(note["precision"]))
+    return Choice(engine if is_elsewhere else note["engine"], note["precision"])
 
 
 def allows(choice: Choice, engine: str) -> bool:
@@ -174,11 +180,24 @@ def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engin
     entry = entry_for(Kind.ENCODER, Choice(asked.engine, precision), on_cpu=on_cpu, among=among)
     try:
         if entry.engine in RUNTIMES:
-            return Compiler(RUNTIMES[entry.engine], model, samples, precision or "fp32", options).engine()
+            engines = (entry.engine, *(() if asked.engine else rivals(model, precision, options)))
+            return Compiler(engines, model, samples, precision or "fp32", options).engine()
         return _on_torch(model, samples, options, precision, with_graphs=entry.engine != "torch")
     except (CompileError, MissingExtraError, OSError) as error:
         refuse_or_warn(entry, asked, precision, error)
         return _on_torch(model, samples, options, precision, with_graphs=False)
+
+
+def rivals(model: Any, precision: str | None, options: EngineOptions) -> list[str]:
+    """The engines that `auto` times against its first one for an encoder on a CPU.
+
+    At fp32 they are too close to be worth a slower start. torch in half would hand a script tensors of another type.
+    """
+    if model.num_parameters(exclude_embeddings=True) < _MIN_TIMED_WEIGHTS:
+        return []
+    if precision == "half":
+        return [] if options.in_script or not eager.is_fp32(model) else ["torch"]
+    return ["openvino"] if precision == "int8" and find_spec("openvino") else []
 
 
 def _on_torch(model: Any, samples: Samples, options: EngineOptions, precision: str | None, with_graphs: bool) -> Engine:

@@ -35,7 +35,7 @@ def options_for(
     samples = read_samples(Path(settings.samples), settings) if settings.samples else None
     prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
     note = optimized.read_note(folder) if folder else {}
-    choice = select.resolve(settings, (note["engine"], note["precision"]) if note else None)
+    choice = select.resolve(settings, note)
     return EngineOptions(
         choice,
         threads,

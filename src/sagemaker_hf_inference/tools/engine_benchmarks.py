@@ -1,7 +1,10 @@
 """The process behind `optimize`: compile a model for each engine and precision, and time them on the same inputs."""
 
+import copy
+import math
 import statistics
 import sys
+import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,20 +12,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import Request
-from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines import select, timing
 from sagemaker_hf_inference.engines.backends import prebuilt
-from sagemaker_hf_inference.engines.backends.eager import eager_engine, is_torch
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine, is_torch
 from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
-from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, length_of
-from sagemaker_hf_inference.engines.batching import run_all
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine
 from sagemaker_hf_inference.engines.checking.agreement import check
 from sagemaker_hf_inference.engines.checking.samples import Samples
-from sagemaker_hf_inference.engines.compile.compiler import Compiler, Manifest
-from sagemaker_hf_inference.engines.compile.subprocesses import run_in_child
+from sagemaker_hf_inference.engines.compile.compiler import Compiler, Manifest, open_engine
 from sagemaker_hf_inference.engines.discovery import models_within, writes_text
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.engines.stock import is_stock
@@ -34,7 +37,7 @@ from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.tools.optimize import COMPILED, Benchmark, Measurement
 from sagemaker_hf_inference.workers.loop import answer_whole
 
-_TIMED_ROWS = 200
+_TIMED_TOKENS = 1024
 _SAVED_MODEL_ROWS = 20
 _PROMPTS_ALONE = 3
 
@@ -55,12 +58,25 @@ def benchmark_all(service: HandlerService) -> list[Benchmark]:
             "Only PyTorch models that encode, or generate text, can be optimized. Serve this one as it is."
             + (" If the script loads it in a request, give --samples." if service.description.script else "")
         )
-    compiled = []
-    for engine, precision in COMPILED:
-        compilers = (Compiler(RUNTIMES[engine], model, samples, precision, options) for model, samples in targets)
-        compiled.append(Benchmark(engine, precision).run(map(_compiled, compilers)))
-    originals = (_timed(eager_engine(model, samples.rows), samples.rows) for model, samples in targets)
-    return [Benchmark("torch", "fp32", same="the original").run(originals), *compiled]
+    return _benchmark_encoders(targets, options)
+
+
+def _benchmark_encoders(targets: Sequence[tuple[Any, Samples]], options: EngineOptions) -> list[Benchmark]:
+    """All are compiled before any is opened, as a runtime's threads would not survive the compiler's fork."""
+    results = [Benchmark("torch", "fp32", same="the original")]
+    on_torch = hardware.has_bf16() and all(select.rivals(model, "half", options) for model, _ in targets)
+    for engine, precision in [*COMPILED, *([("torch", "half")] if on_torch else [])]:
+        compilers = (Compiler((engine,), model, samples, precision, options) for model, samples in targets)
+        results.append(Benchmark(engine, precision).run(map(_compiled, compilers)))
+    for precision in dict.fromkeys(one.precision for one in results if not one.failure):
+        rivals = [one for one in results if one.precision == precision and not one.failure]
+        each = [
+            _timed([_opened(one, place, model, samples, options) for one in rivals], samples.rows)
+            for place, (model, samples) in enumerate(targets)
+        ]
+        for one, (seconds, in_batches) in zip(rivals, np.sum(each, axis=0).T.tolist(), strict=True):
+            one.milliseconds, one.per_second = 1000 * seconds, 1 / in_batches
+    return results
 
 
 def _run_samples(service: HandlerService) -> None:
@@ -71,16 +87,21 @@ def _run_samples(service: HandlerService) -> None:
 
 
 def _compiled(compiler: Compiler) -> Measurement:
+    """With no times yet."""
     if compiler.precision == "half" and not hardware.has_bf16():
         raise CompileError("this processor has no bf16")
     folder = compiler.compile()
-    # In a child, so that no runtime's threads or memory weigh on the next one's figures.
-    timing = run_in_child(partial(_open_and_time, compiler, folder), compiler.options.timeout)
-    return timing._replace(agreement=Manifest.read(folder).agreement, folder=folder)
+    manifest = Manifest.read(folder)
+    if manifest.note:
+        print(f"To keep the original's answers, {manifest.note}", file=sys.stderr)
+    return Measurement(math.inf, math.inf, manifest.agreement, folder if manifest.runtime in RUNTIMES else None)
 
 
-def _open_and_time(compiler: Compiler, folder: Path) -> Measurement:
-    return _timed(compiler.open(folder), compiler.samples.rows)
+def _opened(benchmark: Benchmark, place: int, model: Any, samples: Samples, options: EngineOptions) -> Engine:
+    if benchmark.engine in RUNTIMES:
+        return open_engine(benchmark.folders[place], RUNTIMES[benchmark.engine], benchmark.precision, options.threads)
+    signature = eager_engine(model, samples.rows).signature
+    return TorchEngine(copy.deepcopy(model).bfloat16() if benchmark.precision == "half" else model, signature)
 
 
 def _as_saved_model(model: Any, samples: Samples, options: EngineOptions) -> Iterator[Measurement]:
@@ -94,15 +115,14 @@ def _as_saved_model(model: Any, samples: Samples, options: EngineOptions) -> Ite
     if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
         checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
         original = eager_engine(checkpoint, samples.rows)
-    yield _timed(engine, rows)._replace(agreement=check(engine, original, rows), folder=folder)
+    (alone,), (batched,) = _timed([engine], rows)
+    yield Measurement(alone, batched, check(engine, original, rows), folder)
 
 
-def _timed(engine: Engine, rows: Sequence[Arrays]) -> Measurement:
-    """The median time of a row of middle length alone, and the mean time of a row in batches."""
-    rows = sorted(rows[:_TIMED_ROWS], key=length_of)
-    alone = timeit.repeat(partial(run_all, engine, [rows[len(rows) // 2]]), number=1, repeat=9)
-    together = timeit.repeat(partial(run_all, engine, rows), number=1, repeat=2)
-    return Measurement(statistics.median(alone), min(together) / len(rows))
+def _timed(engines: Sequence[Engine], rows: Sequence[Arrays]) -> tuple[list[float], list[float]]:
+    """The seconds of each engine for a row of middle length alone, and for a row in batches."""
+    alone, batched = (timing.seconds_per_row(engines, rows, tokens, time.perf_counter) for tokens in (1, _TIMED_TOKENS))
+    return alone, batched
 
 
 def _benchmark_generators(models: list[Any], holder: Any, options: EngineOptions) -> list[Benchmark]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import EngineName, Settings
-from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines import select, timing
 from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.options import Choice
@@ -27,7 +27,6 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 _ON_RUNTIMES = [entry for entry in select.ENGINES if entry.kind == select.Kind.ENCODER and entry.engine in RUNTIMES]
 COMPILED = [(entry.engine, precision) for entry in _ON_RUNTIMES for precision in entry.cpu]
-_OPENVINO_MARGIN = 1.25  # it needs much more memory, so it must win by more than a measurement's noise
 
 
 class Measurement(NamedTuple):
@@ -87,7 +86,9 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         results, stand_ins = run_in_process(work, assignment, supervisor=supervisor, seconds=seconds)
         report(results)
         best = _best(results, choice)
-        note = {"engine": best.engine, "precision": best.precision, "task": settings.task}
+        note: dict[str, Any] = {"engine": best.engine, "precision": best.precision, "task": settings.task}
+        if not (choice.engine or best.generates or best.precision == "fp32"):
+            note["measured_on"] = hardware.fast_instructions(best.precision)
         without = [scratch, Path(source).expanduser(), *_samples_in(local, settings)]
         runs_alone = stand_ins and not local.packages  # which may be other releases than this process would record
         complete = partial(record.write, stand_ins, best.engine, best.precision) if runs_alone else None
@@ -107,7 +108,8 @@ def _best(results: list[Benchmark], choice: Choice) -> Benchmark:
     if fitting := [one for one in usable if one.precision == precision]:
         if fitting[-1].generates:  # a few short texts do not show what batches and beams gain
             return fitting[-1]
-        return max(fitting, key=lambda one: one.per_second / (_OPENVINO_MARGIN if one.engine == "openvino" else 1))
+        by_name = {one.engine: one for entry in select.ENGINES for one in fitting if one.engine == entry.engine}
+        return by_name[timing.fastest({name: one.per_second for name, one in by_name.items()})]
     raise StartupError(
         f"Nothing was written, as no engine that was asked for works at {precision}. "
         "Give the --engine and --precision of a usable row."

@@ -20,6 +20,8 @@ _SAME_LABEL = {"half": 0.997, "int8": 0.985}
 _COSINE = {"half": 0.999, "int8": 0.98}
 # Where the original's two best scores are this close, any rounding may swap them.
 _TIE = 0.1
+_MAX_LEAD_SHIFT = 0.1  # on average; with a shift of 0.07, DistilBERT changes under 1% of SST-2's labels
+_WIDE_LEAD = 10  # a shift in a wider one counts in proportion, as a regression's outputs may have any scale
 _MAX_ANSWER_BYTES = 400_000_000  # a masked language model gives a vocabulary of them for every token
 
 
@@ -30,18 +32,31 @@ class Agreement(msgspec.Struct):
     drift: float = 0.0  # the largest difference in a score, or in an element of a vector
     cosine: float | None = None  # the lowest
     logit_drift: float = 0.0
+    token_cosine: float = 1.0  # the lowest of any one token's vectors
+    lead_shifts: float = 0.0  # over all labels, the sum of the changes in the best logit's lead over the next
 
-    def holds_for(self, precision: str, *, count_ties: bool = False, with_margin: bool = False) -> bool:
-        """Whether a precision's promise is kept; `with_margin`, by using no more than half of what that allows."""
+    def holds_for(self, precision: str, *, count_ties: bool = False) -> bool:
+        """Whether a precision's promise is kept."""
         if precision == "fp32" or not math.isfinite(self.drift):
             return self.drift <= FP32_DRIFT and self.logit_drift <= _LOGIT_DRIFT
         # A few built-in samples cannot measure a rate, so they get the benefit of the doubt; the user's own do not.
-        is_strict = count_ties or with_margin
-        part = 0.5 if with_margin else 1
-        share = round(part * (1 - _SAME_LABEL[precision]) * self.labels, 6)
-        allowed = math.floor(share) if is_strict or self.labels == 1 else math.ceil(share)
-        changed = self.changed if is_strict else self.changed_clear
-        return changed <= allowed and (self.cosine is None or 1 - self.cosine <= part * (1 - _COSINE[precision]))
+        share = round((1 - _SAME_LABEL[precision]) * self.labels, 6)
+        allowed = math.floor(share) if count_ties or self.labels == 1 else math.ceil(share)
+        changed = self.changed if count_ties else self.changed_clear
+        return changed <= allowed and (self.cosine is None or self.cosine >= _COSINE[precision])
+
+    def risk_at(self, precision: str, *, reads_text: bool) -> str | None:
+        """Why other inputs than the samples may break the promise, if they may.
+
+        A rare changed label or bad mean shows on a few samples only by luck. These signs of them show on any.
+        """
+        if self.lead_shifts > _MAX_LEAD_SHIFT * self.labels:
+            return f"the best logit's lead moves by {self.lead_shifts / self.labels:.2f} on average"
+        if self.cosine is not None and 1 - self.cosine > (1 - _COSINE[precision]) / 2:
+            return f"a cosine of {self.cosine:.4f} leaves no margin"
+        if reads_text and self.token_cosine < _COSINE[precision]:  # a short text's mean is little more than one token
+            return f"one token's vector has a cosine of {self.token_cosine:.3f}"
+        return None
 
     @property
     def summary(self) -> str:
@@ -92,7 +107,7 @@ def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
             if original[name].shape != other[name].shape or not np.isfinite(other[name]).all():
                 agreement.drift = math.inf
             elif name.endswith("logits"):
-                _compare_scores(agreement, _scores(original[name]), _scores(other[name]))
+                _compare_labels(agreement, _by_label(original[name]), _by_label(other[name]))
                 agreement.logit_drift = max(agreement.logit_drift, _relative_drift(original[name], other[name]))
             else:
                 # Further vectors, such as an untrained pooler's, are not what embeddings are made of.
@@ -100,28 +115,40 @@ def compare(expected: Sequence[Arrays], actual: Sequence[Arrays]) -> Agreement:
     return agreement
 
 
-def _scores(logits: NDArray[Any]) -> NDArray[Any]:
+def _by_label(logits: NDArray[Any]) -> NDArray[Any]:
     if logits.shape[-1] == 1:  # a softmax against zero is the sigmoid
         logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
-    powers = np.exp(logits - logits.max(-1, keepdims=True)).reshape(-1, logits.shape[-1])
+    return logits.reshape(-1, logits.shape[-1])
+
+
+def _scores(logits: NDArray[Any]) -> NDArray[Any]:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
     return powers / powers.sum(-1, keepdims=True)
 
 
-def _compare_scores(agreement: Agreement, original: NDArray[Any], other: NDArray[Any]) -> None:
-    changed = original.argmax(-1) != other.argmax(-1)
-    best_two = np.partition(original, -2, axis=-1)[:, -2:]
+def _compare_labels(agreement: Agreement, original: NDArray[Any], other: NDArray[Any]) -> None:
+    scores, changed = _scores(original), original.argmax(-1) != other.argmax(-1)
+    best_two = np.argpartition(original, -2, axis=-1)[:, -2:]
+    gap, lead, new_lead = (np.diff(np.take_along_axis(one, best_two, -1))[:, 0] for one in (scores, original, other))
     agreement.labels += len(original)
     agreement.changed += int(changed.sum())
-    agreement.changed_clear += int((changed & (best_two[:, 1] - best_two[:, 0] > _TIE)).sum())
-    agreement.drift = max(agreement.drift, float(np.abs(original - other).max()))
+    agreement.changed_clear += int((changed & (gap > _TIE)).sum())
+    agreement.drift = max(agreement.drift, float(np.abs(scores - _scores(other)).max()))
+    agreement.lead_shifts += float((np.abs(new_lead - lead) / np.maximum(1, lead / _WIDE_LEAD)).sum())
 
 
 def _compare_vectors(agreement: Agreement, original: NDArray[Any], other: NDArray[Any], *, is_embedding: bool) -> None:
     agreement.drift = max(agreement.drift, _relative_drift(original, other))
     if is_embedding:
-        left, right = (values.reshape(-1, values.shape[-1]).mean(0) for values in (original, other))
-        cosine = float(left @ right / max(np.linalg.norm(left) * np.linalg.norm(right), 1e-12))
+        left, right = (values.reshape(-1, values.shape[-1]) for values in (original, other))
+        cosine = _least_cosine(left.mean(0), right.mean(0))
         agreement.cosine = min(cosine, 1.0 if agreement.cosine is None else agreement.cosine)
+        agreement.token_cosine = min(agreement.token_cosine, _least_cosine(left, right))
+
+
+def _least_cosine(left: NDArray[Any], right: NDArray[Any]) -> float:
+    sizes = np.linalg.norm(left, axis=-1) * np.linalg.norm(right, axis=-1)
+    return float(np.where((left == right).all(-1), 1, (left * right).sum(-1) / np.maximum(sizes, 1e-12)).min())
 
 
 def _relative_drift(original: NDArray[Any], other: NDArray[Any]) -> float:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "engine.json"
-_GRAPH_VERSION = 3  # raised when the writers improve, so that the cache does not keep what they wrote before
+_GRAPH_VERSION = 4  # raised when the writers improve, so that the cache does not keep what they wrote before
 # They say where a model was loaded from and by what, not what it computes.
 _NOT_OF_THE_MODEL = {"_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype", "_commit_hash"}
 
@@ -103,7 +103,8 @@ class CacheEntry:
         if note and note.exists():
             raise CompileError(note.read_text())
         if self._shipped:
-            logger.warning("The folder's engines are for other weights, versions or settings, so it is compiled again")
+            other = "other weights, versions, settings or processors"
+            logger.warning("The folder's engines are for %s, so it is compiled again", other)
         try:
             with announced(f"Compiling for {self._runtime} at {self._precision}"):
                 work = partial(self._write, write, draft)

@@ -1,41 +1,55 @@
 """Compile an encoder to an ONNX graph and check it against the original, or open it from the cache.
 
 Its folder holds the graph, a manifest, and a few answers of the original by which it is checked each time it is opened.
+If several engines may run it, the one worker that compiles also times them, and the folder is the fastest one's.
 """
 
+import copy
+import logging
+import shutil
 import sys
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine
-from sagemaker_hf_inference.engines.backends.onnx import PaddedEngine, Session
+from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.engines import timing
+from sagemaker_hf_inference.engines.backends.eager import TorchEngine, eager_engine, halved_engine
+from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES, PaddedEngine, Session
 from sagemaker_hf_inference.engines.backends.packed import PackedEngine, Packing
-from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, Signature, first_line, length_of
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, CompileError, Engine, Signature, first_line, length_of
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare, log_passed, reference_answers
 from sagemaker_hf_inference.engines.checking.probing import computes_padding
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.compile import cache
+from sagemaker_hf_inference.engines.compile.graphs.rounding import Plan, plans
 from sagemaker_hf_inference.engines.options import EngineOptions
+
+logger = logging.getLogger(__name__)
 
 _GRAPH, _REFERENCE = "model.onnx", "reference.npz"
 _FP32_ROWS = 20  # a fault in an exact engine shows on any row; only rounding needs many to be measured
 _REFERENCE_ROWS = 3
-_CALIBRATION_ROWS = 32
+_CALIBRATION_ROWS = 24  # to fit to, and as many to try on; at most a third of the rows, so that most are unseen
+_TIMED_TOKENS = 384
 
 
 class Manifest(msgspec.Struct):
+    runtime: str
     signature: Signature
     packing: Packing | None
     agreement: Agreement = msgspec.field(default_factory=Agreement)
+    note: str = ""  # on the products that stay in fp32
+    rates: dict[str, float] = {}  # in rows a second, of the engines that it was chosen from
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -55,14 +69,31 @@ def open_engine(folder: Path, runtime: type[Session], precision: str, threads: i
     if not (agreement := compare(answers, outputs)).holds_for(precision):
         raise CompileError(f"it no longer gives the original's answers: {agreement}")
     log_passed(manifest.agreement, precision)
+    if manifest.note:
+        logger.warning("To keep the original's answers, %s. It is slower for that", manifest.note)
     return engine
+
+
+class _Fastest(NamedTuple):
+    """Stands for a runtime in the cache, which keeps the verdict for these releases and this kind of processor."""
+
+    engines: tuple[str, ...]
+    precision: str
+
+    @property
+    def name(self) -> str:
+        return "-or-".join(self.engines)
+
+    def version(self) -> str:
+        releases = [RUNTIMES[name].version() if name in RUNTIMES else metadata.version(name) for name in self.engines]
+        return " ".join([*releases, *hardware.fast_instructions(self.precision)])
 
 
 @dataclass(frozen=True)
 class Compiler:
-    """One encoder, for one runtime at one precision."""
+    """One encoder at one precision, for the fastest of `engines` that keeps its answers."""
 
-    runtime: type[Session]
+    engines: tuple[str, ...]  # the preferred one first; torch only at half
     model: Any
     samples: Samples
     precision: str
@@ -79,16 +110,24 @@ class Compiler:
     @property
     def _may_fork(self) -> bool:
         """A generator's OpenVINO threads do not survive a fork, and a child that opens a graph would wait for them."""
-        return self.runtime.name != "openvino" or "openvino_genai" not in sys.modules
+        return "openvino" not in self.engines or "openvino_genai" not in sys.modules
 
     def _cache_entry(self) -> cache.CacheEntry:
         # An engine that passed on other inputs says nothing about the user's samples.
         rows = (values.tobytes() for row in self.samples.rows for values in row.values())
         suffix = f"+{zlib.crc32(b''.join(rows)):08x}" if self.options.samples else ""
-        return cache.CacheEntry(self.model, self.runtime, self.precision, self.options, suffix)
+        only = RUNTIMES.get(self.engines[0]) if len(self.engines) == 1 else None
+        runtime: cache.Runtime = only or _Fastest(self.engines, self.precision)
+        return cache.CacheEntry(self.model, runtime, self.precision, self.options, suffix)
 
     def open(self, folder: Path) -> Engine:
-        return open_engine(folder, self.runtime, self.precision, self.options.threads)
+        manifest = Manifest.read(folder)
+        if manifest.rates:
+            rates = " and ".join(f"{rate:.0f} on {name}" for name, rate in manifest.rates.items())
+            logger.info("Taking %s. Rows a second on one thread of this kind of processor: %s", manifest.runtime, rates)
+        if manifest.runtime == "torch":
+            return halved_engine(self.model, self.samples.rows, count_ties=self.options.samples is not None)
+        return open_engine(folder, RUNTIMES[manifest.runtime], self.precision, self.options.threads)
 
     def _require_same_model(self, folder: Path) -> None:
         """See that an engine was made from this model, whose code a script may have changed with the same weights."""
@@ -99,46 +138,136 @@ class Compiler:
                 raise CompileError(f"it was made from a model with other answers: {agreement}")
 
     def _write(self, draft: Path) -> Manifest:
-        """Write the first graph that keeps the original's answers. It changes the model, so it runs in a child."""
+        """It changes the model, so it runs in a child."""
+        return _Trials(self, draft).keep_fastest()
+
+
+class _Disagreement(CompileError):
+    """An engine runs, but fails its check."""
+
+
+class _Candidate(NamedTuple):
+    engine: Engine
+    manifest: Manifest
+
+
+class _Trials:
+    """Make each of a compiler's engines in a folder of its own within `draft`, and check it."""
+
+    def __init__(self, compiler: Compiler, draft: Path) -> None:
+        self._compiler, self._draft, self._precision = compiler, draft, compiler.precision
+        self._threads = compiler.options.threads
+        self._original = eager_engine(compiler.model.float().eval(), compiler.samples.rows)
+        rows = compiler.samples.rows[: _FP32_ROWS if compiler.precision == "fp32" else None]
+        self._rows, self._answers = reference_answers(self._original, rows)
+        self._plan: Plan | None = None  # that has passed in int8
+        self._is_exported = False  # the latest graph
+
+    def keep_fastest(self) -> Manifest:
+        """Leave the files of the fastest engine that passes, and no others."""
+        passed: dict[str, _Candidate] = {}
+        failures = []
+        for name in self._compiler.engines:
+            cache.make_empty(self._draft / name)
+            try:
+                passed[name] = self._cast() if name == "torch" else self._compile(name)
+            except Exception as error:
+                failures.append(first_line(error))
+                if self._precision == "int8":  # another runtime would round no better
+                    break
+        if not passed:
+            raise CompileError(failures[0])
+        rates = self._rates(passed) if len(passed) > 1 else {}
+        engine, manifest = passed[timing.fastest(rates) if rates else next(iter(passed))]
+        if packing := manifest.packing:  # an exported graph is the model's own code
+            is_same = packing.computes_padding and computes_padding(engine, self._original, self._rows)
+            manifest.signature.computes_padding = is_same
+        folders = list(self._draft.iterdir())
+        _save_reference(self._draft, self._original, engine, self._compiler.samples.built_in)
+        for file in list((self._draft / manifest.runtime).iterdir()):
+            file.rename(self._draft / file.name)
+        for folder in folders:
+            shutil.rmtree(folder)
+        return msgspec.structs.replace(manifest, rates=rates)
+
+    def _rates(self, passed: dict[str, _Candidate]) -> dict[str, float]:
+        """By the processor time of one thread. The clock's would show what else runs, such as workers that start."""
+        for name, (_, manifest) in passed.items():
+            if name in RUNTIMES and self._threads > 1:  # in a child, torch has one already
+                passed[name] = _Candidate(self._open(manifest, threads=1), manifest)
+        engines = [one.engine for one in passed.values()]
+        seconds = timing.seconds_per_row(engines, self._rows, _TIMED_TOKENS, time.process_time)
+        return {name: 1 / one for name, one in zip(passed, seconds, strict=True)}
+
+    def _cast(self) -> _Candidate:
+        model, signature = copy.deepcopy(self._compiler.model).bfloat16(), self._original.signature
+        return self._checked(TorchEngine(model, signature), Manifest("torch", signature, None))
+
+    def _compile(self, name: str) -> _Candidate:
+        """The first graph that keeps the original's answers."""
         from sagemaker_hf_inference.engines.compile.graphs.builder import Target, UnlistedError
-        from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
         from sagemaker_hf_inference.engines.compile.graphs.writers import WRITERS
 
-        precision, threads, count_ties = self.precision, self.options.threads, self.options.samples is not None
-        original = eager_engine(self.model.float().eval(), self.samples.rows)
-        rows, answers = reference_answers(original, self.samples.rows[: _FP32_ROWS if precision == "fp32" else None])
-        target, failures = Target.of(self.runtime.name, precision), []
-        # Static int8 scales are quicker and coarser than a scale for each token, so they must pass with a margin.
-        for write, static_scales in product(WRITERS, [True, False] if precision == "int8" else [False]):
-            cache.make_empty(draft)
+        signature, target, failures = self._original.signature, Target.of(name, self._precision), []
+        graph = self._draft / ("fp32" if self._precision == "int8" else name) / _GRAPH
+        if self._plan is not None and self._is_exported:  # which takes long, and is the same for every runtime
+            return self._quantized(graph, Manifest(name, signature, None))
+        for write in WRITERS:
+            cache.make_empty(graph.parent)
             try:
-                packing = write(self.model, original.signature, rows, draft / _GRAPH, target)
-                manifest = Manifest(original.signature, packing)
-                if precision == "int8":
-                    quantize(draft / _GRAPH, threads, partial(_calibrate, manifest, rows), static_scales=static_scales)
-                engine = manifest.engine_on(self.runtime(draft / _GRAPH, precision, threads))
-                # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
-                manifest.agreement = compare(answers, [*engine.run_rows(rows[:1]), *run_all(engine, rows[1:])])
+                manifest = Manifest(name, signature, write(self._compiler.model, signature, self._rows, graph, target))
+                self._is_exported = not manifest.packing
+                if self._precision == "int8":
+                    return self._quantized(graph, manifest)
+                return self._checked(self._open(manifest, self._threads), manifest)
             except UnlistedError:
                 continue
             except Exception as error:
                 failures.append(first_line(error))
-                continue
-            if manifest.agreement.holds_for(precision, count_ties=count_ties, with_margin=static_scales):
-                if manifest.packing:  # an exported graph is the model's own code
-                    is_same = manifest.packing.computes_padding and computes_padding(engine, original, rows)
-                    manifest.signature.computes_padding = is_same
-                _save_reference(draft, original, engine, self.samples.built_in)
-                return manifest
-            failures.append(f"its answers differ from the original's ({manifest.agreement})")
-            if precision != "fp32" and not static_scales:  # another graph would be rounded no better
-                break
+                # Another graph would be rounded no better, and a plan is for the graph that it was made from.
+                if (isinstance(error, _Disagreement) and self._precision != "fp32") or self._plan is not None:
+                    break
         raise CompileError(failures[0])
 
+    def _quantized(self, source: Path, manifest: Manifest) -> _Candidate:
+        """By the quickest plan that passes, or the one that has for another runtime."""
+        from sagemaker_hf_inference.engines.compile.graphs.quantization import quantize
 
-def _calibrate(manifest: Manifest, rows: Sequence[Arrays], session: Session) -> None:
-    """Run a few rows, from the longest to the shortest, so that most of the check is on unseen ones."""
-    run_all(manifest.engine_on(session), rows[:: -max(4, len(rows) // _CALIBRATION_ROWS)])
+        for plan in self._plans(source, manifest) if self._plan is None else [self._plan]:
+            cache.make_empty(self._draft / manifest.runtime)
+            quantize(source, self._draft / manifest.runtime / _GRAPH, plan)
+            manifest.note = f"{plan.count(None)} of its {len(plan)} products stay in fp32" if None in plan else ""
+            try:
+                candidate, self._plan = self._checked(self._open(manifest, self._threads), manifest), plan
+                return candidate
+            except _Disagreement as error:
+                failure = f"{error}, though {manifest.note}" if manifest.note else str(error)
+        raise _Disagreement(failure)
+
+    def _plans(self, source: Path, manifest: Manifest) -> Iterator[Plan]:
+        from sagemaker_hf_inference.engines.compile.graphs.quantization import measure_products
+
+        def run(skipped: int, session: Session) -> None:
+            run_all(manifest.engine_on(session), rows[skipped::step] or rows)
+
+        rows, step = self._rows[::-1], max(6, len(self._rows) // _CALIBRATION_ROWS)
+        return plans(measure_products(source, self._threads, partial(run, 0), partial(run, step // 2)))
+
+    def _open(self, manifest: Manifest, threads: int) -> Engine:
+        runtime, graph = RUNTIMES[manifest.runtime], self._draft / manifest.runtime / _GRAPH
+        return manifest.engine_on(runtime(graph, self._precision, threads, is_packed=bool(manifest.packing)))
+
+    def _checked(self, engine: Engine, manifest: Manifest) -> _Candidate:
+        # The first row runs alone, since an exporter may have fixed a shape or dropped the mask.
+        outputs = [*engine.run_rows(self._rows[:1]), *run_all(engine, self._rows[1:])]
+        agreement = manifest.agreement = compare(self._answers, outputs)
+        if not agreement.holds_for(self._precision, count_ties=self._compiler.options.samples is not None):
+            raise _Disagreement(f"its answers differ from the original's ({agreement})")
+        if self._precision == "int8" and (risk := agreement.risk_at("int8", reads_text=TOKENS in self._rows[0])):
+            raise _Disagreement(
+                f"its answers would differ from the original's on other inputs than the samples: {risk}"
+            )
+        return _Candidate(engine, manifest)
 
 
 def _save_reference(folder: Path, original: Engine, engine: Engine, built_in: Sequence[Arrays]) -> None:
