@@ -16,7 +16,7 @@ _ACCELERATOR_TOKENS = 16384
 # Another forward pass costs about as much as this many tokens, for reading the weights once more.
 _CPU_PASS_TOKENS = 24
 _ACCELERATOR_PASS_TOKENS = 2048
-_PACKED_PADDING_SHARE = 1 / 16  # of the budget, for an engine in which only attention pays for padding
+_SCORES_IN_A_TOKEN = 170  # where only attention pays for padding, so many of its scores count as a token
 
 
 def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = None) -> Iterator[slice]:
@@ -36,7 +36,7 @@ def sub_batches(rows: Sequence[Arrays], engine: Engine, budget: int | None = Non
         elif engine.max_rows:  # with fixed shapes, every batch costs the same
             fits = True
         elif engine.skips_padding:
-            fits = tokens + length <= budget and padding <= budget * _PACKED_PADDING_SHARE
+            fits = tokens + length <= budget and padding * length <= pass_cost * _SCORES_IN_A_TOKEN
         else:
             fits = length * (count + 1) <= budget and padding <= pass_cost
         if not fits:
