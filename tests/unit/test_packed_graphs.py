@@ -59,6 +59,9 @@ def test_attention_is_fused_only_where_nothing_is_masked(tmp_path, name, output,
         ([row(200), row(201)], False),
         ([row(300, hidden=slice(5, 90))], False),
         ([row(2)], False),
+        ([row(9)], False),
+        ([row(9, hidden=slice(2, 5))], False),
+        ([row(9) | {"input_ids": np.array([5, 6, 1, 7, 8, 9, 10, 11, END])}], False),
     ]
     for rows, may_fuse in batches:
         outputs = engine.run_rows(rows)
@@ -70,5 +73,5 @@ def test_attention_is_fused_only_where_nothing_is_masked(tmp_path, name, output,
 
 def test_long_texts_run_alone_and_short_ones_together(tmp_path):
     _, engine, _ = write(tmp_path, "BertModel", "last_hidden_state", Target())
-    rows = [row(length) for length in (20, 21, 22, 260, 261, 300)]
-    assert [len(rows[part]) for part in sub_batches(rows, engine)] == [3, 1, 1, 1]
+    rows = [row(length) for length in (5, 10, 30, 100, 200, 260, 261)]
+    assert [len(rows[part]) for part in sub_batches(rows, engine)] == [3, 1, 1, 1, 1]

@@ -14,6 +14,7 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signatur
 MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
 _FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
 _MIN_FUSED_TOKENS = 192  # below this, the scores stay in the cache anyway, and plain attention copies less
+_MAX_KEPT_TOKENS = 64  # up to this, making the indices anew would be a few percent of a small model's call
 
 
 class Packing(msgspec.Struct):
@@ -35,6 +36,8 @@ class PackedEngine(Engine):
     def __init__(self, session: Session, signature: Signature, packing: Packing) -> None:
         self.name, self.precision, self.signature = session.name, session.precision, signature
         self._session, self._packing = session, packing
+        self._reads_ids = {packing.unnumbered_id, packing.picked_id, packing.decoder_start_id} != {None}
+        self._feeds: dict[int, Arrays] = {}  # for one short text with nothing masked, by its length
 
     def run(self, batch: Arrays) -> Arrays:
         texts, longest = batch[TOKENS].shape
@@ -61,7 +64,14 @@ class PackedEngine(Engine):
         ]
 
     def _run(self, tokens: Arrays, lengths: NDArray[Any]) -> Arrays:
-        feed = _feed(tokens, lengths, self._packing, self._session.inputs)
+        count, mask = len(tokens[TOKENS]), tokens.get("attention_mask")
+        if len(lengths) > 1 or count > _MAX_KEPT_TOKENS or self._reads_ids or (mask is not None and not mask.all()):
+            feed = _feed(tokens, lengths, self._packing, self._session.inputs)
+        else:
+            if count not in self._feeds:
+                blank = {TOKENS: np.zeros(count, np.int64)}
+                self._feeds[count] = _feed(blank, lengths, self._packing, self._session.inputs)
+            feed = self._feeds[count] | tokens
         return self._session.run({name: feed[name] for name in self._session.inputs}, self.signature.outputs)
 
 
