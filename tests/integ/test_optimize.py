@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import psutil
 import pytest
 
 from sagemaker_hf_inference.core import hardware
@@ -45,6 +46,9 @@ def test_the_folder_starts_without_compiling_and_can_be_benchmarked(optimized, t
         table = run_cli("bench", server.url, "--clients", 3, "--requests", 9).stdout.splitlines()
         assert (table[1].split()[0], table[1].split()[-1]) == ("3", "0")
         assert "status 400" in run_cli("bench", server.url, '{"inputs": 7}').stderr
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        libraries = " ".join(mapped.path for one in family for mapped in one.memory_maps())
+        assert ("tokenizers" in libraries, "libtorch" in libraries) == (True, False)
 
 
 def test_other_weights_are_compiled_again(optimized, tmp_path):

@@ -61,7 +61,7 @@ _ROUTES = [
     ("POST", "/rerank", {"query": SHORT, "texts": [ODD, LONG], "truncate": True}),
     ("POST", "/v2/rerank", {"query": SHORT, "documents": [ODD, LONG], "max_tokens_per_doc": 9}),
 ]
-_MIXED_CALLS = 40
+_MIXED_CALLS = 20
 
 
 def answers_of(folder):

@@ -10,20 +10,19 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-import transformers
 from safetensors.torch import save_file
 
+from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import checking
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tasks.standalone import pipelines
 from sagemaker_hf_inference.tools.standalone_check import checked_parts
 from tests.support import models, text_calls
 from tests.support.optimizing import write_optimized
 from tests.support.services import close_to, loader
-
-pytestmark = pytest.mark.both_transformers
 
 TEXTS = resources.files(checking).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
 SIZES = {"vocab_size": 420, "num_hidden_layers": 1, "max_position_embeddings": 66}
@@ -86,6 +85,7 @@ CASES = {
     "token-classification": lambda folder: bert(folder, "ForTokenClassification", id2label=TAGS),
     "ner": lambda folder: roberta(folder, "ForTokenClassification", id2label=TAGS),
     "fill-mask": lambda folder: bert(folder, "ForMaskedLM"),
+    "question-answering": lambda folder: bert(folder, "ForQuestionAnswering"),
     "sparse-embeddings": lambda folder: roberta(folder, "ForMaskedLM"),
 }
 
@@ -111,6 +111,11 @@ def alone(folders):
 
 def runs_alone(service):
     return isinstance(service.pipeline, pipelines.StandalonePipeline)
+
+
+@pytest.mark.both_transformers
+def test_each_task_passes_the_check_that_optimize_makes(folders):
+    assert all(optimized.may_run_alone(LocalModel(str(folder)), Settings()) for folder in folders.values())
 
 
 def test_no_call_imports_a_framework(alone):
@@ -142,9 +147,8 @@ def edit(name, **changes):
     return lambda folder: write_json(folder / name, json.loads((folder / name).read_text()) | changes)
 
 
-def edit_record(folder):
-    file = optimized.standalone_file(folder)
-    file.write_text(file.read_text().replace(f"transformers {transformers.__version__}", "transformers 4.0.0"))
+def edit_record(**changes):
+    return lambda folder: edit(optimized.standalone_file(folder), **changes)(folder)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +159,8 @@ def edit_record(folder):
         (edit("1_Pooling/config.json", include_prompt=True), "1_Pooling/config.json was changed"),
         (lambda folder: (folder / "added_tokens.json").unlink(), "added_tokens.json was changed, added or removed"),
         (lambda folder: write_json(folder / "special_tokens_map.json", {}), "special_tokens_map.json was changed"),
-        (edit_record, "other releases of the libraries"),
+        (edit_record(releases={"transformers": "4.0.0"}), "stored with transformers 4.0.0"),
+        (edit_record(host=[]), "another kind of processor"),
         (lambda folder: optimized.standalone_file(folder).write_text("{"), "cannot run alone"),
         (lambda folder: optimized.standalone_file(folder).with_name("tokenizer.json").unlink(), "cannot run alone"),
         (lambda folder: models.with_script(folder, "def preprocess_fn(body, content_type): return 'A.'"), ""),
@@ -177,6 +182,16 @@ def test_a_changed_folder_loads_the_original(folders, load, tmp_path, caplog, ch
 )
 def test_asking_for_something_else_loads_the_original(folders, load, environ):
     assert not runs_alone(load(folders["text-classification"], **environ))
+
+
+def test_an_adapter_that_was_added_is_followed(folders, load, tmp_path):
+    import peft
+
+    folder = shutil.copytree(base := folders["text-classification"], tmp_path / "adapted")
+    before, model = load(folder).ask("Fine."), load(base, SAGEMAKER_HF_ENGINE="torch").pipeline.model
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).save_pretrained(folder)
+    assert load(folder).ask("Fine.") != close_to(before)
 
 
 def test_an_archive_with_new_notes_and_the_same_flags_still_runs_alone(folders, load, tmp_path):

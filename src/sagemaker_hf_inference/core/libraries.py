@@ -1,10 +1,13 @@
 """What is installed, and the one place that sets what other libraries read from the environment as they load."""
 
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 from sagemaker_hf_inference.core.settings import is_writable
@@ -15,6 +18,11 @@ DISTRIBUTION = "sagemaker-hf-inference"
 @cache
 def own_version() -> str:
     return metadata.version(DISTRIBUTION)
+
+
+def releases_of(distributions: Iterable[str]) -> dict[str, str]:
+    """The version of each that is installed."""
+    return {name: found.version for name in distributions for found in islice(metadata.distributions(name=name), 1)}
 
 
 def switch_off_telemetry() -> None:
@@ -30,6 +38,17 @@ def is_transformers_before(major: int, minor: int = 0) -> bool:
     """Whether this process's transformers, which a script may have pinned, is an older release. It is not imported."""
     version = getattr(sys.modules.get("transformers"), "__version__", None) or metadata.version("transformers")
     return tuple(map(int, version.split(".")[:2])) < (major, minor)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects that stay; collecting among them slows the start, and every pause after it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def configure_worker(threads: int) -> None:

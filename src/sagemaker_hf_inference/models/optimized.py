@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.disk import atomic_folder
+from sagemaker_hf_inference.core.libraries import releases_of
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models import files
 from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, OPTIMIZED_NOTE, files_to_ship, is_junk
@@ -32,6 +33,22 @@ def with_stored_task(settings: Settings, folder: Path) -> Settings:
 
 def standalone_file(folder: Path) -> Path | None:
     return min((folder / ENGINES).glob(f"*/{STANDALONE}"), default=None)
+
+
+def may_run_alone(model: LocalModel, settings: Settings) -> bool:
+    """Whether a worker will do without the original model, as far as shows without reading the weights."""
+    if model.script or settings.samples or not (file := standalone_file(Path(model.folder))):
+        return False
+    try:
+        record = json.loads(file.read_bytes())
+        return (
+            settings.task in (None, record["parts"]["task"])
+            and settings.engine in (None, "auto", record["engine"])
+            and settings.precision in (None, record["precision"])
+            and releases_of(record["releases"]) == record["releases"]
+        )
+    except (OSError, ValueError, LookupError, TypeError):  # of which the worker warns
+        return False
 
 
 def checksums(folder: Path) -> dict[str, str]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
 from sagemaker_hf_inference.tasks.base import score_function
 from sagemaker_hf_inference.tasks.standalone.tokenizer import StandaloneTokenizer
+from sagemaker_hf_inference.tasks.text.spans import SpanFinder
 
 Options = dict[str, Any]
 Steps = tuple[Options, Options, Options]  # the parameters for preprocessing, the forward pass and postprocessing
@@ -87,6 +88,10 @@ class ZeroShotClassificationPipeline(StandalonePipeline):
         else:
             scores = softmax(logits[:, entailment])
         return {"labels": [chunk["candidate_label"] for chunk in chunks], "scores": scores.tolist()}
+
+
+class QuestionAnsweringPipeline(SpanFinder, StandalonePipeline):
+    pass
 
 
 class FillMaskPipeline(StandalonePipeline):

@@ -2,14 +2,14 @@
 
 import json
 import logging
-from importlib import metadata
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from sagemaker_hf_inference.core.libraries import DISTRIBUTION
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, releases_of
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
@@ -31,6 +31,7 @@ PIPELINES: dict[str, type[StandalonePipeline]] = {
         pipelines.TextClassificationPipeline,
         pipelines.ZeroShotClassificationPipeline,
         pipelines.FillMaskPipeline,
+        pipelines.QuestionAnsweringPipeline,
         entities.TokenClassificationPipeline,
     )
 }
@@ -58,6 +59,7 @@ class Parts(msgspec.Struct):
 class Record(msgspec.Struct):
     engine: str
     precision: str
+    releases: dict[str, str]
     host: list[Any]
     checksums: dict[str, str]
     parts: Parts
@@ -66,7 +68,8 @@ class Record(msgspec.Struct):
 def write(stand_ins: tuple[Parts, str], engine: str, precision: str, folder: Path, engine_folder: Path) -> None:
     """Complete an engine's folder, once the model's own files lie in `folder`."""
     parts, tokenizer = stand_ins
-    record = Record(engine, precision, _host(engine, precision), optimized.checksums(folder), parts)
+    releases = releases_of([*_LIBRARIES, RUNTIMES[engine].distribution])
+    record = Record(engine, precision, releases, _host(engine, precision), optimized.checksums(folder), parts)
     (engine_folder / _TOKENIZER).write_text(tokenizer, encoding="utf-8")
     (engine_folder / optimized.STANDALONE).write_text(json.dumps(msgspec.to_builtins(record), indent=2) + "\n")
 
@@ -80,8 +83,13 @@ def open_pipeline(task: str, folder: Path, settings: Settings, options: EngineOp
         if asked := _what_else_is_asked(record, task, settings, options):
             logger.info("The original model is loaded, for %s", asked)
             return None
-        _require_unchanged(record, folder)
-        engine = open_engine(file.parent, RUNTIMES[record.engine], record.precision, options.threads)
+        _require_same_host(record)
+        with ThreadPoolExecutor(1) as reader:  # opening an engine uses one core, and leaves the GIL free
+            check = reader.submit(_require_same_files, record, folder)
+            if record.engine == "openvino":  # whose threads would hang the fork that then compiles changed weights
+                check.result()
+            engine = open_engine(file.parent, RUNTIMES[record.engine], record.precision, options.threads)
+        check.result()
         pipeline = record.parts.pipeline_on(engine, file.with_name(_TOKENIZER).read_text(encoding="utf-8"), settings)
     except Exception as error:  # a damaged file fails in each library's own way
         advice = "Run `optimize` again for a quicker start"
@@ -103,13 +111,17 @@ def _what_else_is_asked(record: Record, task: str, settings: Settings, options: 
     return "checking the engine on the samples" if options.samples else None
 
 
-def _require_unchanged(record: Record, folder: Path) -> None:
-    if record.host != _host(record.engine, record.precision):
-        raise CompileError("it was stored with other releases of the libraries, or for another kind of processor")
+def _require_same_files(record: Record, folder: Path) -> None:
     if changed := record.checksums.items() ^ optimized.checksums(folder).items():
         raise CompileError(f"{min(changed)[0]} was changed, added or removed after it was stored")
 
 
+def _require_same_host(record: Record) -> None:
+    if others := record.releases.items() - releases_of(record.releases).items():
+        raise CompileError(f"it was stored with {' and '.join(map(' '.join, sorted(others)))}")
+    if record.host != _host(record.engine, record.precision):
+        raise CompileError("it was stored for another kind of processor")
+
+
 def _host(engine: str, precision: str) -> list[Any]:
-    releases = [f"{name} {metadata.version(name)}" for name in _LIBRARIES]
-    return [*releases, *host_facts(RUNTIMES[engine], precision), select.usable_precision(precision, on_cpu=True)]
+    return [*host_facts(RUNTIMES[engine], precision), select.usable_precision(precision, on_cpu=True)]
