@@ -7,14 +7,16 @@ from pathlib import Path
 import typer
 
 from sagemaker_hf_inference.cli import common
+from sagemaker_hf_inference.core.libraries import importing
 
 
 def serve() -> None:
     """Serve /opt/ml/model, or the Hub model in HF_MODEL_ID, on 0.0.0.0:8080. For flags, use `sagemaker-hf serve`."""
-    import uvloop
+    with importing():
+        import uvloop
 
-    from sagemaker_hf_inference.server import lifecycle
-    from sagemaker_hf_inference.server.models.specs import specs_for
+        from sagemaker_hf_inference.server import lifecycle
+        from sagemaker_hf_inference.server.models.specs import specs_for
 
     settings = common.start(sys.stdout)
     source = settings.model_id or str(Path(settings.base_dir, "model").absolute())
@@ -28,6 +30,9 @@ def serve() -> None:
 
 
 def main() -> None:
+    if not sys.argv[1:]:  # typer takes 0.1 s to get ready, and has only to print the help or refuse an argument
+        common.without_traceback(serve)()
+        return
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(common.without_traceback(serve))
     app()

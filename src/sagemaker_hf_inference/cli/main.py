@@ -13,7 +13,7 @@ from sagemaker_hf_inference.cli.call import bench, invoke
 from sagemaker_hf_inference.cli.prepare import check, optimize, package
 from sagemaker_hf_inference.cli.sagemaker import delete, deploy, logs, status, transform
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.libraries import DISTRIBUTION, own_version
+from sagemaker_hf_inference.core.libraries import DISTRIBUTION, importing, own_version
 from sagemaker_hf_inference.core.settings import FIELDS
 
 _MODELS_HELP = f"{common.MODEL_HELP} For several, write each as NAME=MODEL, or as NAME=MODEL,task=TASK,precision=int8."
@@ -25,10 +25,11 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve one model or several until stopped. Each flag is also a variable: --precision is SAGEMAKER_HF_PRECISION."""
-    import uvloop
+    with importing():
+        import uvloop
 
-    from sagemaker_hf_inference.server import lifecycle
-    from sagemaker_hf_inference.server.models.specs import specs_for
+        from sagemaker_hf_inference.server import lifecycle
+        from sagemaker_hf_inference.server.models.specs import specs_for
 
     settings, sources = common.start(sys.stdout, **flags), sources or []
     if settings.multi_model and sources:

@@ -1,4 +1,7 @@
-"""The default preprocessing: a body becomes one or several records."""
+"""The default preprocessing: a body becomes one or several records.
+
+The front imports this module too, and is quicker to start without NumPy. So the readers that need that import it.
+"""
 
 import io
 import math
@@ -10,13 +13,9 @@ from functools import partial
 from tokenize import TokenError
 from typing import Any
 
-import numpy as np
-from numpy.lib import format as npy
-
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.columns import without_columns
 from sagemaker_hf_inference.codecs.csv_reader import ANY_TASK_FIELDS, Fields, Header, read_csv
-from sagemaker_hf_inference.codecs.images import read_image
 from sagemaker_hf_inference.codecs.json_format import check_total_values, is_json_lines, read_json
 from sagemaker_hf_inference.codecs.media_types import MediaType
 from sagemaker_hf_inference.codecs.text import check_line_count, decode_text, split_lines
@@ -88,6 +87,8 @@ def decode(
     if kind == media_types.NPY:
         return Decoded([partial(read_npy, body)])
     if kind.startswith("image/"):
+        from sagemaker_hf_inference.codecs.images import read_image
+
         return Decoded([lambda: {"inputs": read_image(body, settings)}])
     if kind.startswith(("audio/", "video/")) or (takes_files and kind in (media_types.BYTES, media_types.FORM)):
         return Decoded([lambda: {"inputs": body}])
@@ -127,6 +128,9 @@ def _lines(text: str, settings: Settings, read: Callable[[str], Any]) -> Decoded
 
 def read_npy(data: bytes) -> Any:
     """An array, but never one of pickled objects: reading those runs code."""
+    import numpy as np
+    from numpy.lib import format as npy
+
     file = io.BytesIO(data)
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0

@@ -29,7 +29,6 @@ from sagemaker_hf_inference.server.models.served_model import Version
 from sagemaker_hf_inference.server.models.specs import ModelSpec
 from sagemaker_hf_inference.server.routes import Api
 from sagemaker_hf_inference.server.telemetry import open_exporter
-from sagemaker_hf_inference.tasks.spec import all_specs
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +71,6 @@ async def serve(models: Sequence[ModelSpec], settings: Settings, host: str, *, o
             others.append(([sockets.enter_context(listener)], Api.MANAGEMENT))
         if port := settings.metrics_port:
             others.append(([sockets.enter_context(_listen(host, port, "metrics-port"))], Api.METRICS))
-        all_specs()  # whose imports would otherwise hold up /ping when the first model is sized
         async with open_registry(settings) as registry:
             uploads, spans, servers = Uploads(settings), open_exporter(settings), {}
             for listeners, api in [(main, Api.SERVING), *others]:

@@ -3,8 +3,8 @@
 The handler is imported only once the process is set up, as NumPy reads its number of threads at import.
 """
 
+import ctypes
 import faulthandler
-import gc
 import io
 import logging
 import os
@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,13 +86,11 @@ def load_service(
         libraries.claim_neuron_cores(assignment.neuron_cores, assignment.index, assignment.settings.neuron_cores)
     if assignment.model.packages:
         requirements.activate(assignment.model.packages)
-    # Imports make millions of objects that stay; collecting among them slows the start, and every pause after it.
-    gc.disable()
-    try:
-        return open_service(assignment, server, manifest)
-    finally:
-        gc.freeze()
-        gc.enable()
+    with libraries.importing():
+        service = open_service(assignment, server, manifest)
+    with suppress(AttributeError):  # glibc would keep the memory that loading has freed
+        ctypes.CDLL(None).malloc_trim(0)
+    return service
 
 
 def open_service(

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models import optimized, snapshot
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.models.served_model import Deployment, Version
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.pool import Backend
@@ -56,6 +56,7 @@ class Deployer:
     ) -> Deployment:
         """Start a pool for a fetched version: all of it, or what fits beside the one that it `replaces`."""
         files = version.files
+        await in_thread(partial(_import_tasks_for, files, settings))
         machine = await in_thread(partial(Machine.this_one, settings))
         if self._live:
             machine = replace(machine, gpus=self._roomiest_first(machine.gpus))
@@ -92,6 +93,14 @@ class Deployer:
         pools = [deployment.pool for deployment in self._live]
         loaded = [pool.sizing.placement for pool in pools if not pool.is_starting]
         return roomiest_first(gpus, loaded, [pool.sizing.placement for pool in pools if pool.is_starting])
+
+
+def _import_tasks_for(model: LocalModel, settings: Settings) -> None:
+    """Import what sizing a model needs, which would otherwise hold up /ping."""
+    if not optimized.may_run_alone(model, settings):
+        from sagemaker_hf_inference.tasks.spec import all_specs
+
+        all_specs()
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:

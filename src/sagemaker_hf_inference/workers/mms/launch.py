@@ -23,7 +23,10 @@ INFERENCE_SOCKET, MANAGEMENT_SOCKET = "inference.sock", "management.sock"
 _INSTALL = "on Debian: apt-get install default-jre-headless"
 _JAVA_INT = 2**31 - 1
 # MMS only passes bytes along, so it is set up for a quick start and a small heap. No files are left in /tmp.
-_VMARGS = "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Xms32m"
+_VMARGS = (
+    "-XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData -Xms8m -Dlog4j2.disableJmx=true "
+    "-Dio.netty.allocator.maxOrder=6"  # its pools of buffers grow by 512 KiB at a time, where they would by 4 or 16 MiB
+)
 _LINES = {
     "text": "%d{ISO8601} [%-5p] %t %c - %m%n",
     "json": '{"time": "%d{ISO8601}", "level": "%p", "logger": "%c", "message": "%enc{%m %ex}{JSON}"}%n',
@@ -43,7 +46,7 @@ def require_mms(environ: Mapping[str, str]) -> None:
     if find_spec("mms") is None:
         raise MissingExtraError("--server mms", "mms")
     home = environ.get("JAVA_HOME")
-    if not shutil.which(f"{home}/bin/java" if home else "java", path=environ.get("PATH")):
+    if not shutil.which(_java(environ), path=environ.get("PATH")):
         where = f"in JAVA_HOME ({home}). Correct or unset that" if home else f"on the PATH. Install one ({_INSTALL})"
         raise StartupError(
             f"--server mms needs a Java runtime, and there is none {where}, "
@@ -64,7 +67,6 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
         "max_response_size": _JAVA_INT,
         "job_queue_size": 1000,
         "default_response_timeout_seconds": _JAVA_INT,  # a busy worker's call may stay open for as long as it serves
-        "vmargs": f"{_VMARGS} {settings.vmargs}" if "GC" not in settings.vmargs else settings.vmargs,
     }
     config, log_config = scratch / "mms.properties", scratch / "log4j2.xml"
     config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
@@ -84,8 +86,28 @@ def prepare(scratch: Path, settings: Settings) -> tuple[list[str], dict[str, str
     environ = {
         name: value for name, value in os.environ.items() if name not in ours and (value or not name.startswith("MMS_"))
     }
-    command = [sys.executable, "-m", "mms.model_server", "--start", "--foreground", "--model-store", str(scratch)]
-    return [*command, "--mms-config", str(config), "--log-config", str(log_config)], environ | {"TEMP": str(scratch)}
+    return _java_command(scratch, config, log_config, settings), environ | {"TEMP": str(scratch)}
+
+
+def _java_command(scratch: Path, config: Path, log_config: Path, settings: Settings) -> list[str]:
+    """What MMS's own launcher would run. That would cost a tenth of a second, and stay in memory only to wait."""
+    spec = find_spec("mms")
+    assert spec and spec.origin
+    package = Path(spec.origin).resolve().parent
+    vmargs = settings.vmargs if "GC" in settings.vmargs else f"{_VMARGS} {settings.vmargs}"
+    paths = {"model_server_home": package.parent, "java.io.tmpdir": scratch}
+    return [
+        _java(os.environ),
+        *(f"-D{name}={path}" for name, path in paths.items()),
+        *vmargs.split(),
+        f"-Dlog4j.configurationFile={log_config.as_uri()}",
+        *("-cp", f"{package}/frontend/*", "com.amazonaws.ml.mms.ModelServer"),
+        *("--python", sys.executable, "-f", str(config), "-s", str(scratch)),
+    ]
+
+
+def _java(environ: Mapping[str, str]) -> str:
+    return f"{home}/bin/java" if (home := environ.get("JAVA_HOME")) else "java"
 
 
 def processes_of(folder: Path) -> list[psutil.Process]:

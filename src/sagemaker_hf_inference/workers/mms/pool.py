@@ -21,7 +21,7 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 from sagemaker_hf_inference.workers.worker import GRACE_SECONDS, Entry, LostRequest, Worker
 
 HANDLER = f"{__package__}.handler:handle"
-_START_SECONDS = 120
+_START_SECONDS, _POLL_SECONDS = 120, 0.01
 _LINK_DELAY_SECONDS = 0.05
 _LINGER_SECONDS = 0.1  # for the next request, before a worker returns to MMS; the trip through that takes a millisecond
 _BYTES = {"Content-Type": "application/octet-stream"}
@@ -50,14 +50,14 @@ class MmsBackend(Backend):
             pool.give_up(self.failure.result())
 
     async def manage(self, method: str, target: str) -> None:
-        for _ in range(_START_SECONDS * 20):
+        for _ in range(int(_START_SECONDS / _POLL_SECONDS)):
             if self.failure.done():
                 raise self.failure.result()
             try:
                 with contextlib.closing(Connection(self.supervisor.scratch / launch.MANAGEMENT_SOCKET)) as connection:
                     status, body = await connection.call(method, target)
             except OSError:  # not listening yet
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(_POLL_SECONDS)
                 continue
             if status >= 300:
                 raise StartupError(f"Multi Model Server refused {method} {target}: {body.decode()}", 500)
