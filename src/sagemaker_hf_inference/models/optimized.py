@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.disk import atomic_folder
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import releases_of
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models import files
@@ -41,13 +43,15 @@ def may_run_alone(model: LocalModel, settings: Settings) -> bool:
         return False
     try:
         record = json.loads(file.read_bytes())
+        measured_on = read_note(Path(model.folder)).get("measured_on")
         return (
             settings.task in (None, record["parts"]["task"])
             and settings.engine in (None, "auto", record["engine"])
             and settings.precision in (None, record["precision"])
+            and measured_on in (None, hardware.fast_instructions(record["precision"]))
             and releases_of(record["releases"]) == record["releases"]
         )
-    except (OSError, ValueError, LookupError, TypeError):  # of which the worker warns
+    except (OSError, ValueError, LookupError, TypeError, StartupError):  # which the worker reports
         return False
 
 
