@@ -46,7 +46,7 @@ def test_an_int8_score_does_not_depend_on_its_batch_mates(load):
 
 
 def test_int8_keeps_its_promise_on_inputs_unlike_those_that_set_its_scales(load):
-    texts = ["!!!! ???? 12345 67890", "Привет, как дела?", "你好世界", "a", "def f(x): return x**2", "no " * 250]
+    texts = ["!!!! ???? 12345 67890", "Привет, как дела?", "你好世界", ".", "def f(x): return x**2", "no " * 250]
     folder = models.from_hub(models.EMBEDDINGS)
     vectors, original = (
         np.array(load(folder, SAGEMAKER_HF_ENGINE="onnx", SAGEMAKER_HF_PRECISION=one).ask(texts)["embeddings"])

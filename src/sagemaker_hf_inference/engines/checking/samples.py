@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, default_input
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, default_input, length_of
 
 _MAX_SAMPLE_TOKENS = 320  # longer rows cost more to check and show nothing new
 _PICTURES = _MADE_UP_ROWS = 16
@@ -50,6 +50,13 @@ def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> 
     rows = [as_row(tokenizer(*line.split("\t")[:2], truncation=True, max_length=longest)) for line in lines]
     takes_pairs = getattr(config, "type_vocab_size", None) != 1
     return [row for row in rows if takes_pairs or not np.any(row.get("token_type_ids"))]
+
+
+def bare_rows(rows: Sequence[Arrays]) -> list[Arrays]:
+    """The shortest text cut down to its full stop, and to nothing. Rounding moves these embeddings the most."""
+    row = min(rows, key=length_of)
+    cuts = ([0, -2, -1], [0, -1]) if length_of(row) > 2 else ()
+    return [{name: values[kept] for name, values in row.items()} for kept in cuts]
 
 
 def made_up_rows(config: Any) -> list[Arrays]:

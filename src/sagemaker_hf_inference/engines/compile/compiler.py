@@ -11,6 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -29,7 +30,7 @@ from sagemaker_hf_inference.engines.base import TOKENS, Arrays, CompileError, En
 from sagemaker_hf_inference.engines.batching import run_all
 from sagemaker_hf_inference.engines.checking.agreement import Agreement, compare, log_passed, reference_answers
 from sagemaker_hf_inference.engines.checking.probing import computes_padding
-from sagemaker_hf_inference.engines.checking.samples import Samples
+from sagemaker_hf_inference.engines.checking.samples import Samples, bare_rows
 from sagemaker_hf_inference.engines.compile import cache
 from sagemaker_hf_inference.engines.compile.graphs.rounding import Plan, plans
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -159,6 +160,10 @@ class _Trials:
         self._threads = compiler.options.threads
         self._original = eager_engine(compiler.model.float().eval(), compiler.samples.rows)
         rows = compiler.samples.rows[: _FP32_ROWS if compiler.precision == "fp32" else None]
+        if compiler.precision == "int8" and "last_hidden_state" in self._original.signature.per_token:
+            with suppress(Exception):  # a model that pools its tokens cannot read so few, and fails in its own way
+                self._original.run_each(bare := bare_rows(compiler.samples.built_in))
+                rows = [*bare, *rows]
         self._rows, self._answers = reference_answers(self._original, rows)
         self._plan: Plan | None = None  # that has passed in int8
         self._is_exported = False  # the latest graph
