@@ -21,6 +21,8 @@ def accelerate(model: _Model) -> _Model:
     """Run the encoders in `model` on the server's engine and precision, once checked, and return `model` itself.
 
     It may be a transformers model, a pipeline, a SentenceTransformer, or any tuple, dict or object that holds them.
+    The server finds a script's models without this. It is for a model that a request loads and must have its engine at
+    once, for naming a model's tokenizer, and for use outside the server.
     """
     from sagemaker_hf_inference.handler import acceleration
 

@@ -9,7 +9,7 @@ def test_an_exception_outside_any_hook_is_reported_as_itself(serve, tmp_path):
     script = f"""{ECHO}
 from sagemaker_hf_inference.handler import loading
 def load_fn(folder):
-    loading.describe = lambda script, hooks, task, namespaces: task.no_such_member
+    loading.describe = lambda script, hooks, task, *_: task.no_such_member
 """
     server = serve(with_script(tmp_path, script), "--workers", 1, wait=False)
     assert server.process.wait(120) == 1

@@ -12,14 +12,15 @@ import transformers
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.engines.compile.compiler import Compiler
 from sagemaker_hf_inference.engines.substitutes import engines_within
-from sagemaker_hf_inference.handler import later
+from sagemaker_hf_inference.handler import acceleration, later, loading
 from sagemaker_hf_inference.handler.default_use import Use, use_of_default
 from sagemaker_hf_inference.handler.hooks import find_hooks
 from sagemaker_hf_inference.handler.script import import_script
+from sagemaker_hf_inference.tools import engine_benchmarks
 from tests.support import models, reference
 from tests.support.services import close_to, request
 
-pytestmark = [pytest.mark.slow, pytest.mark.both_transformers]
+pytestmark = pytest.mark.slow
 
 TEXTS = ["A superb evening.", "The lift was broken, and the stairs were filthy from top to bottom."]
 HEAD = """
@@ -90,6 +91,7 @@ def engines(service, inputs=TEXTS, **parameters):
     return "; ".join(map(str, response.usage.running.engines))
 
 
+@pytest.mark.both_transformers
 @pytest.mark.parametrize("kept", KEPT)
 def test_a_model_is_compiled_and_batched_wherever_it_is_kept(script, saved, kept):
     service, original = script(KEPT[kept], BATCH_HOOKS=str("global" in kept))
@@ -98,7 +100,7 @@ def test_a_model_is_compiled_and_batched_wherever_it_is_kept(script, saved, kept
     assert (engines(service), service.mode.overlaps) == ("onnx, fp32", "global" in kept)
     assert service.ask(TEXTS) == close_to(original(TEXTS))
     together = service.handle([request({"inputs": [text]}) for text in TEXTS])
-    assert [one.status for one in together] == [200, 200]
+    assert [json.loads(one.body) for one in together] == close_to([original([text]) for text in TEXTS])
 
 
 def test_a_named_engine_is_honoured_or_refused(script):
@@ -200,6 +202,22 @@ def test_an_evicted_model_is_freed_and_compiles_are_bounded(script, monkeypatch)
         assert (engines(service, name=name)[: len(expected)], service.ask(TEXTS, name=name)[1]) == (expected, 1)
 
 
+def test_what_start_up_has_no_time_for_is_compiled_while_it_serves(script, monkeypatch):
+    monkeypatch.setattr(loading, "_SHARE_OF_LOAD", 0)
+    service, _ = script("MODEL = make()\ndef get(): return MODEL")
+    assert "once requests come" in str(service.description.models[0])
+    settle(service)
+    assert engines(service) == "onnx, fp32"
+
+
+def test_optimize_finds_a_model_that_the_samples_load(script, tmp_path):
+    (tmp_path / "samples.txt").write_text("\n".join(TEXTS))
+    service, _ = script(LAZY, ENGINE="torch", SAMPLES=str(tmp_path / "samples.txt"))
+    service.models.settle(lambda: engine_benchmarks._run_samples(service))
+    ((model, samples),), _ = service.models.for_optimize(acceleration.options())
+    assert (type(model).__name__, len(samples.own)) == ("BertModel", 2)
+
+
 def test_a_named_engine_that_a_later_model_cannot_have_fails_its_calls(script):
     service, _ = script(LAZY, ENGINE="ctranslate2")
     service.ask(TEXTS), settle(service)
@@ -280,6 +298,7 @@ def predict_fn(data, _):
 """
 
 
+@pytest.mark.both_transformers
 @pytest.mark.parametrize(("kind", "engine"), [("CLIP", "onnx"), ("Siglip", "torch")])
 def test_each_tower_of_clip_gets_an_engine(script, tmp_path_factory, kind, engine):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -41,7 +41,6 @@ logger = logging.getLogger(__name__)
 MAX_COMPILES = 32  # in a worker's life, as a script may go on loading models for ever
 _SHARE_OF_TIMEOUT = 1 / 3  # for which opening an engine may hold requests up
 _SHARE_FOR_COLLECTING = 0.05  # of the time, where that frees nothing
-_WITH_OWN_THREADS = ("openvino", "openvino_genai", "ctranslate2")  # which do not survive a fork
 
 
 @dataclass
@@ -66,7 +65,7 @@ class LaterModels:
         self._waiting = dict.fromkeys(found.postponed, 0.0)  # each with the time at which it was first seen
         self._running: _Compile | None = None
         self._compiles = 0
-        self._collects_after = 0.0
+        self._collects_after, self._may_have_dropped = 0.0, False
         made.before_load = weakref.WeakMethod(self.free_dropped)
 
     def advance(self, request_began: float) -> None:
@@ -74,7 +73,9 @@ class LaterModels:
 
         A model is compiled only if it outlives a request that began after it was loaded, and so is not made for one.
         """
-        if new := made.take():
+        if (new := made.take()) or self._may_have_dropped:
+            self.free_dropped()
+        if new:
             self._admit(new)
         if self._running and (self._running.child.is_done or self._seconds_left(self._running) <= 0):
             self._finish(self._running)
@@ -97,20 +98,21 @@ class LaterModels:
 
     def free_dropped(self) -> None:
         """Free the models that the script has dropped. An engine and its model are a cycle, which may be frozen."""
-        if (started := time.monotonic()) < self._collects_after:
+        self._may_have_dropped = (started := time.monotonic()) < self._collects_after  # so it is tried again
+        if self._may_have_dropped or not substitutes_within(self._found.models):
             return
-        hidden = [weakref.ref(one) for one in self._found.out_of_sight() if substitutes_within(one)]
-        if hidden:
+        if hidden := [weakref.ref(one) for one in self._found.out_of_sight() if substitutes_within(one)]:
             is_frozen = gc.get_freeze_count() > 0
             gc.unfreeze()
             gc.collect()
             if is_frozen:
                 gc.freeze()
-        if all(one() is not None for one in hidden):
-            self._collects_after = started + (time.monotonic() - started) / _SHARE_FOR_COLLECTING
+            if all(one() is not None for one in hidden):
+                self._collects_after = started + (time.monotonic() - started) / _SHARE_FOR_COLLECTING
+            else:
+                self.version += 1
 
     def _admit(self, made_models: list[weakref.ref[Any]]) -> None:
-        self.free_dropped()
         self.version += 1
         for model in self._found.add(one() for one in made_models):
             try:
@@ -144,13 +146,12 @@ class LaterModels:
         if model.device.type != "cpu" or options.choice.engine == "torch":  # so nothing is compiled
             self._open(model)
             return
-        may_fork = (options.choice.may_fall_back and not writers_of(model)) or sys.modules.keys().isdisjoint(
-            _WITH_OWN_THREADS
-        )
         try:
             select.cast_models(model, options.choice)
             watch, work = Watch(model), partial(_compile, self._holder_of(model), options)
-            self._running = _Compile(reference, watch, Child(work, may_fork=may_fork), time.monotonic())
+            self._running = _Compile(
+                reference, watch, Child(work, may_fork=_may_fork(model, options.choice)), time.monotonic()
+            )
             reasons[model] = "its engine is being compiled"
         except (CompileError, StartupError, OSError) as error:
             self._fail(model, str(error))
@@ -208,6 +209,12 @@ class LaterModels:
     def _leave(self, model: Any, reason: str) -> None:
         reasons[model] = reason
         logger.warning("Found %s", self._found.describe(model, self._options))
+
+
+def _may_fork(model: Any, choice: Choice) -> bool:
+    """A forked child that used OpenVINO or CTranslate2 would wait for the threads that they have started here."""
+    may_use_them = writers_of(model) or (select.allows(choice, "openvino") and not choice.may_fall_back)
+    return not may_use_them or sys.modules.keys().isdisjoint(("openvino", "openvino_genai", "ctranslate2"))
 
 
 def _compile(holder: list[Any], options: EngineOptions) -> _Outcome:

@@ -41,6 +41,7 @@ from sagemaker_hf_inference.tasks.spec import canonical, spec_named
 
 logger = logging.getLogger(__name__)
 
+_SHARE_OF_LOAD = 0.5  # of its time limit, after which no more is compiled that the script works without
 _OUR_PACKAGE = str(Path(__file__).parents[1])
 _IN_COMMON_EXTRA = re.compile(r"\b(timm|torchvision|pandas)\b", re.IGNORECASE)
 
@@ -99,8 +100,8 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
                 task.sole_tokenizer = tokenizers[0]
     options = options_for_found(options)
     with _blaming("Preparing the script's models"):
-        done = models_within(task.model)
-        found.accelerate([one for one in found.models if one not in done], options, started + settings.load_timeout / 2)
+        done, until = models_within(task.model), started + _SHARE_OF_LOAD * settings.load_timeout
+        found.accelerate([one for one in found.models if one not in done], options, until)
     if options.has_gpu and hooks.load:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
