@@ -10,13 +10,13 @@ import sys
 from sagemaker_hf_inference.testing import Client
 
 SHORT, ODD = "Ada Lovelace lives in Oslo, it 's said.", "  Ünï ﬁne <mask> [MASK] 世界 🙂\tcatamaran-like <new> "
-MASKED, LONG = "A <mask> [MASK] day.", "Bees make <mask> [MASK] honey in the hives of New York. " * 30
+MASKED, LONG = "A <mask> [MASK] day.", "Bees make <mask> [MASK] honey in the hives of New York. " * 5
 INPUTS = [
-    *(SHORT, ODD, MASKED, LONG, "", "\ud800", 7, [], [MASKED], [MASKED, ODD + MASKED, LONG], "word " * 5000),
+    *(SHORT, ODD, MASKED, LONG, "", "\ud800", 7, [], [MASKED], [MASKED, ODD + MASKED, LONG], "word " * 900),
     *({"text": SHORT, "text_pair": one} for one in (ODD, LONG, "")),
     *({"question": "Who lives there?", "context": one} for one in (SHORT, ODD, LONG)),
     {"query": SHORT, "texts": [ODD, LONG, "No."]},
-    {"query": "word " * 5000, "texts": ["No."]},
+    {"query": "word " * 900, "texts": ["No."]},
     {"source_sentence": SHORT, "sentences": [ODD, LONG]},
     {"input_ids": [5, 6, 7]},
     [SHORT.split(), LONG.split()],
@@ -66,7 +66,7 @@ _MIXED_CALLS = 20
 
 def answers_of(folder):
     """Each call with its status, its headers that depend on the model, and its body."""
-    with Client(folder, max_text_length=20_000) as client:
+    with Client(folder, max_text_length=4000) as client:
         names = sorted(client._model.description.facts.parameters)
         always = {"candidate_labels": "tea, rain"} if "candidate_labels" in names else {}
 

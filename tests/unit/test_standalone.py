@@ -12,7 +12,7 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.engines import checking
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.handler import acceleration
@@ -20,6 +20,7 @@ from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tasks.standalone import pipelines
 from sagemaker_hf_inference.tools.standalone_check import checked_parts
+from sagemaker_hf_inference.workers.sizing import Machine, size
 from tests.support import models, text_calls
 from tests.support.optimizing import write_optimized
 from tests.support.services import close_to, loader
@@ -202,6 +203,12 @@ def test_an_archive_with_new_notes_and_the_same_flags_still_runs_alone(folders, 
     service = load(tmp_path / "model.tar.gz", **flags)
     assert runs_alone(service)
     assert len(service.ask("Fine.")) == 2
+
+
+def test_an_engine_that_runs_alone_is_sized_without_the_libraries(folders):
+    model, machine = LocalModel(str(folders["fill-mask"])), Machine(16, 1000 * MIB)
+    assert size(model, Settings(), machine).workers == 4
+    assert size(model, Settings(engine="torch"), machine).workers == 1
 
 
 def refusal_to_run_alone(service):

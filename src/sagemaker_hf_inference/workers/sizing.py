@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.core.disk import bytes_in
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.schemas import TaskSchema
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import gpu_bytes, is_saved_in_half, read_json, weight_bytes
-from sagemaker_hf_inference.models.optimized import with_stored_task
+from sagemaker_hf_inference.models.optimized import may_run_alone, standalone_file, with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _THREADS_THAT_PAY = 4  # past this, one forward pass gains less from a core than another worker would
 _THREADS_FOR_DECODERS = 16  # one worker's batch reads the weights once for all its requests
 _LIBRARIES_BYTES, _KV_CACHE_BYTES = 700 * MIB, 512 * MIB
+_RUNTIME_BYTES = 150 * MIB  # in place of the libraries, for an engine that runs without the original model
 
 
 @dataclass(frozen=True)
@@ -65,21 +67,24 @@ class Sizing:
     threads: int
     placement: Placement = Placement()
     neuron_cores: int = 0  # for each worker
+    runs_alone: bool = False  # the engine does, without the original model
 
 
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
-    task = _task_of(model, settings)
+    runs_alone = may_run_alone(model, settings)
+    task = None if runs_alone else _task_of(model, settings)  # such an engine is an encoder's
     if machine.neuron_cores:
         return _by_neuron_cores(model, task, settings, machine)
     by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
-    by_memory = int(0.8 * machine.memory) // (_worker_bytes(model) + _generator_bytes(model, task))
+    by_memory = int(0.8 * machine.memory) // (_worker_bytes(model, runs_alone) + _generator_bytes(model, task))
     if Adapter.of(Path(model.folder)) and not model.script:  # the size of its base shows only in a worker
         by_memory = 1
     on_gpu = gpu_bytes(Path(model.folder), settings.precision) if machine.gpus else 0
     by_gpus = 1 if needs_several(on_gpu, machine.gpus) else len(machine.gpus)
     workers = by_gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     placement = place(on_gpu, workers, machine.gpus, shares_out_spare=not settings.multi_model)
-    return Sizing(workers, settings.threads or max(1, machine.cpus // max(workers, 1)), placement)
+    threads = settings.threads or max(1, machine.cpus // max(workers, 1))
+    return Sizing(workers, threads, placement, runs_alone=runs_alone)
 
 
 def _task_of(model: LocalModel, settings: Settings) -> "TaskSpec | None":
@@ -133,14 +138,17 @@ def workers_that_fit(model: LocalModel, sizing: Sizing, replaced: tuple[LocalMod
 
     Otherwise the model is refused, as the kernel might end another model's worker to make room.
     """
-    each, free = _worker_bytes(model), hardware.free_memory_bytes()
-    freed_later = _worker_bytes(replaced[0]) * replaced[1].workers if replaced and free >= each else 0
+    each, free, freed_later = _worker_bytes(model, sizing.runs_alone), hardware.free_memory_bytes(), 0
+    if replaced and free >= each:
+        freed_later = _worker_bytes(replaced[0], replaced[1].runs_alone) * replaced[1].workers
     if sizing.workers * each > free + freed_later:
         raise _no_room(sizing.workers * each, free)
     return min(sizing.workers, free // each)
 
 
-def _worker_bytes(model: LocalModel) -> int:
+def _worker_bytes(model: LocalModel, runs_alone: bool) -> int:
+    if runs_alone and (file := standalone_file(Path(model.folder))):
+        return _RUNTIME_BYTES + 2 * bytes_in(file.parent)
     return _LIBRARIES_BYTES + 2 * weight_bytes(Path(model.folder))
 
 
