@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core import hardware
@@ -38,6 +39,7 @@ from sagemaker_hf_inference.tools.optimize import COMPILED, Benchmark, Measureme
 from sagemaker_hf_inference.workers.loop import answer_whole
 
 _TIMED_TOKENS = 1024
+_QUIET_SECONDS, _BUSY_PERCENT = 0.25, 25
 _SAVED_MODEL_ROWS = 20
 _PROMPTS_ALONE = 3
 
@@ -68,10 +70,11 @@ def _benchmark_encoders(targets: Sequence[tuple[Any, Samples]], options: EngineO
     for engine, precision in [*COMPILED, *([("torch", "half")] if on_torch else [])]:
         compilers = (Compiler((engine,), model, samples, precision, options) for model, samples in targets)
         results.append(Benchmark(engine, precision).run(map(_compiled, compilers)))
+    threads, clock = _fair_timing(options.threads)
     for precision in dict.fromkeys(one.precision for one in results if not one.failure):
         rivals = [one for one in results if one.precision == precision and not one.failure]
         each = [
-            _timed([_opened(one, place, model, samples, options) for one in rivals], samples.rows)
+            _timed([_opened(one, place, model, samples, threads) for one in rivals], samples.rows, clock)
             for place, (model, samples) in enumerate(targets)
         ]
         for one, (seconds, in_batches) in zip(rivals, np.sum(each, axis=0).T.tolist(), strict=True):
@@ -86,6 +89,17 @@ def _run_samples(service: HandlerService) -> None:
         answer_whole(service, [Request("sample", body, {"content-type": kind}) for body, kind in bodies])
 
 
+def _fair_timing(threads: int) -> tuple[int, timing.Clock]:
+    """The threads and the clock to time with. Threads that wait for busy cores slow some runtimes more than others."""
+    import torch
+
+    if psutil.cpu_percent(_QUIET_SECONDS) < _BUSY_PERCENT:
+        return threads, time.perf_counter
+    print("Other programs are busy, so the figures are for one thread, by its processor time", file=sys.stderr)
+    torch.set_num_threads(1)
+    return 1, time.process_time
+
+
 def _compiled(compiler: Compiler) -> Measurement:
     """With no times yet."""
     if compiler.precision == "half" and not hardware.has_bf16():
@@ -97,9 +111,9 @@ def _compiled(compiler: Compiler) -> Measurement:
     return Measurement(math.inf, math.inf, manifest.agreement, folder if manifest.runtime in RUNTIMES else None)
 
 
-def _opened(benchmark: Benchmark, place: int, model: Any, samples: Samples, options: EngineOptions) -> Engine:
+def _opened(benchmark: Benchmark, place: int, model: Any, samples: Samples, threads: int) -> Engine:
     if benchmark.engine in RUNTIMES:
-        return open_engine(benchmark.folders[place], RUNTIMES[benchmark.engine], benchmark.precision, options.threads)
+        return open_engine(benchmark.folders[place], RUNTIMES[benchmark.engine], benchmark.precision, threads)
     signature = eager_engine(model, samples.rows).signature
     return TorchEngine(copy.deepcopy(model).bfloat16() if benchmark.precision == "half" else model, signature)
 
@@ -115,13 +129,13 @@ def _as_saved_model(model: Any, samples: Samples, options: EngineOptions) -> Ite
     if find_spec("torch") and options.folder and not any(options.folder.glob("tf_model*")):
         checkpoint = getattr(transformers, type(model).__name__.removeprefix("TF")).from_pretrained(options.folder)
         original = eager_engine(checkpoint, samples.rows)
-    (alone,), (batched,) = _timed([engine], rows)
+    (alone,), (batched,) = _timed([engine], rows, time.perf_counter)
     yield Measurement(alone, batched, check(engine, original, rows), folder)
 
 
-def _timed(engines: Sequence[Engine], rows: Sequence[Arrays]) -> tuple[list[float], list[float]]:
+def _timed(engines: Sequence[Engine], rows: Sequence[Arrays], clock: timing.Clock) -> tuple[list[float], list[float]]:
     """The seconds of each engine for a row of middle length alone, and for a row in batches."""
-    alone, batched = (timing.seconds_per_row(engines, rows, tokens, time.perf_counter) for tokens in (1, _TIMED_TOKENS))
+    alone, batched = (timing.seconds_per_row(engines, rows, tokens, clock) for tokens in (1, _TIMED_TOKENS))
     return alone, batched
 
 
