@@ -540,6 +540,23 @@ def test_model_calls_run_on_the_engine_and_share_a_batch_where_the_mode_says_so(
     assert (worker.service.mode.sharing, batches) == (sharing, sizes)
 
 
+def test_heavy_requests_whose_preprocess_fn_ends_at_once_are_answered(script, bert, monkeypatch):
+    worker = script("del load_fn\nasync def preprocess_fn(body): return json.loads(body)", bert, max_inputs="4")
+    worker.ask({"inputs": TEXTS[0]})
+    loop = worker.service.hooks.loop._loop
+    start = loop.call_soon_threadsafe
+
+    def start_and_let_it_end(*arguments, **keywords):
+        start(*arguments, **keywords)
+        worker.service.hooks.loop.sleep(20)
+
+    worker.service.hooks.loop.sleep(0)
+    monkeypatch.setattr(loop, "call_soon_threadsafe", start_and_let_it_end)
+    worker.ask({"inputs": TEXTS[:3]}, {"inputs": TEXTS[:3]}, {"inputs": TEXTS * 2})
+    monkeypatch.setattr(loop, "call_soon_threadsafe", start)
+    assert worker.statuses == {0: 200, 1: 200, 2: 413}
+
+
 def test_a_task_that_waits_at_its_model_call_can_be_cancelled_or_started_again(script, bert):
     source = """
 async def predict_fn(data, model):

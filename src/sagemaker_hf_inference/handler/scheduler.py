@@ -156,8 +156,12 @@ class Scheduler:
         return self._service.mode
 
     @property
+    def _opened(self) -> list[Job]:
+        return [*filter(None, (self._on_device, self._small)), *self._large, *self._generating]
+
+    @property
     def _jobs(self) -> list[Job]:
-        return [*filter(None, (self._on_device, self._small)), *self._large, *self._generating, *self._opening]
+        return self._opened + self._opening
 
     @property
     def _has_only_small(self) -> bool:
@@ -174,7 +178,7 @@ class Scheduler:
             return False
         if self._generating and not (self._mode.generates or self._mode.awaits):  # it is about to stream
             return False
-        return sum(one.estimate.used_share for job in self._jobs for one in job.numbers) <= _MAX_SHARE_OF_LARGE
+        return sum(one.estimate.used_share for job in self._opened for one in job.numbers) <= _MAX_SHARE_OF_LARGE
 
     @property
     def _may_take(self) -> bool:
