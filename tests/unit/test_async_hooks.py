@@ -9,6 +9,7 @@ import json
 import logging
 import queue
 import threading
+from itertools import pairwise
 
 import pytest
 
@@ -71,6 +72,11 @@ class Worker:
 
     def go(self):
         self.service.hooks.loop._loop.call_soon_threadsafe(self.script["GO"].set)
+        return self
+
+    def let_loop_run(self):
+        """Return once the tasks that can go on have done so."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), self.service.hooks.loop._loop).result(20)
         return self
 
     def ask(self, *bodies, **keywords):
@@ -341,6 +347,25 @@ async def postprocess_fn(prediction): await asyncio.Event().wait()
     worker.settle()
     # The first has had 100 s in preprocess_fn, 1000 in predict_fn, and 2000 in postprocess_fn.
     assert sorted(left for left, *_ in worker.scheduler._times_left()) == [500, 1500, 2500]
+
+
+@pytest.mark.parametrize("form", ["return block(data)", "yield from map(block, [data] * 2)"])
+@pytest.mark.parametrize("lines", [1, 3])
+def test_blocking_hooks_after_an_await_take_turns_with_one_call_in_a_step(script, form, lines):
+    worker = script(f"""{WAITS}
+predict_fn = wait
+def block(data):
+    WORKER.now += 1
+    return data
+def postprocess_fn(data): {form}
+""")
+    worker.script["WORKER"], times = worker, [0]
+    worker.submit(*["[1]\n" * lines] * 4, content_type=LINES if lines > 1 else "application/json")
+    assert [worker.settle().note() for _ in range(4 * lines)] == ["waits"] * 4 * lines
+    worker.go().let_loop_run()
+    worker.run(lambda: times.append(worker.now) or not len(worker.scheduler))
+    calls_at_once = 2 if "yield" in form and lines > 1 else 1  # a line is made whole
+    assert max(later - earlier for earlier, later in pairwise(times)) == calls_at_once
 
 
 def test_a_batch_goes_on_until_all_its_callers_have_left(script):

@@ -140,6 +140,7 @@ def gather(coros: Iterable[Coro[Result]], has_room: Callable[[], bool]) -> Coro[
             for index, (coro, future) in list(running.items()):
                 if future.done():
                     advance(index, coro)
+                    yield None
             if (not running or has_room()) and (following := next(pending, None)):
                 advance(*following)
                 yield None

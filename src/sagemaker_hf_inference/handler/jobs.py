@@ -19,6 +19,7 @@ class Job:
     seconds: float = 0  # of the worker's time that each request has had
     future: Future | None = None  # set once it has waited for a generator or a hook; READY if it need not wait now
     in_flight: Future | None = None  # while its last batch is on a device
+    ran_at: float = 0
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class StreamJob:
     seconds: float
     future: Future | None
     credit: int = STREAM_BUFFER_BYTES  # the bytes that it may make before its reader has read more
+    ran_at: float = 0
 
     def last_event(self, error: InferenceError | None = None) -> Event:
         head = self.stream.head

@@ -243,25 +243,33 @@ class Scheduler:
 
     def _generate(self) -> None:
         """Start the new jobs, take one step for all, and resume those whose futures are done."""
-        for job in [job for job in self._generating if job.future is READY]:
+        for job in [job for job in self._generating if job.future is READY and not self._mode.awaits]:
             if not self._is_exclusive:
                 self._advance(job)
-        self._drive([*self._generating, *(job for job in self._streams.values() if job.credit > 0)])
-        started = self._clock()
+        parked: list[Job | StreamJob] = [*self._generating, *(job for job in self._streams.values() if job.credit > 0)]
+        self._drive(parked)
+        if self._mode.awaits:  # each may run a blocking hook, and all in one step could pass the worker's timeout
+            started = self._clock()
+            for one in sorted((one for one in parked if one.future and one.future.done()), key=lambda one: one.ran_at):
+                self._advance(one) if isinstance(one, Job) else self._pull_ready(one)
+                one.ran_at = self._clock()
+                if one.ran_at - started >= _SLICE_SECONDS:
+                    break
+            return
         for job in list(self._generating):
             if job.future and job.future is not READY and job.future.done() and not self._is_exclusive:
                 self._advance(job)
-                if self._mode.awaits and self._clock() - started >= _SLICE_SECONDS:  # a blocking hook has run
-                    self._generating.sort(key=lambda other: other is job)
-                    break
             else:
                 self._check_deadline(job)
         for stream in list(self._streams.values()):
-            started = self._clock()
-            while self._streams.get(stream.number) and stream.credit > 0 and stream.future and stream.future.done():
-                self._pull(stream)
-                if self._clock() - started >= _SLICE_SECONDS:
-                    break
+            self._pull_ready(stream)
+
+    def _pull_ready(self, stream: StreamJob) -> None:
+        started = self._clock()
+        while self._streams.get(stream.number) and stream.credit > 0 and stream.future and stream.future.done():
+            self._pull(stream)
+            if self._clock() - started >= _SLICE_SECONDS:
+                break
 
     def _drive(self, jobs: Sequence[Job | StreamJob]) -> None:
         waiting, started = [job for job in jobs if job.future and not job.future.is_external], self._clock()
