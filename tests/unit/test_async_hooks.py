@@ -318,13 +318,13 @@ def test_a_deadline_or_a_caller_who_leaves_cancels_one_task(script, step, caplog
     worker = script(WAITS + WAITING[step])
     timeout, scheduler = worker.service.settings.timeout, worker.scheduler
     worker.submit(["late"])
-    worker.settle().now = 10
+    worker.settle().let_loop_run().now = 10
     worker.submit(["leaves"], ["stays"], first=1)
     assert [worker.settle().note() for _ in range(3)] == ["waits"] * 3
     assert (scheduler.has_work, scheduler.seconds_to_deadline, scheduler.room) == (False, timeout - 10, 32)
     scheduler.cancel(1)
     assert (worker.settle().note(), worker.events) == (["leaves"], [Ended(1)])
-    worker.now = timeout
+    worker.let_loop_run().now = timeout
     assert (worker.settle().note(), worker.statuses, scheduler.seconds_to_deadline) == (["late"], {0: 504}, 10)
     assert worker.go().run().body(2) == ["stays"]
     assert [record for record in caplog.records if record.levelno > logging.INFO] == []
@@ -335,12 +335,12 @@ def test_a_requests_waits_add_up_and_the_time_that_others_take_is_not_its_own(sc
 async def preprocess_fn(body):
     await GO.wait()
     return json.loads(body)
-def predict_fn(data, model): WORKER.now += 1000
+def predict_fn(data, model): WORKER.let_loop_run().now += 1000
 async def postprocess_fn(prediction): await asyncio.Event().wait()
 """)
     worker.script["WORKER"] = worker
     worker.submit({}, {}, {})
-    worker.settle().now = 100
+    worker.settle().let_loop_run().now = 100
     worker.go()
     while sum(job.future.done() for job in worker.scheduler._opening) < 3:
         worker.service.hooks.loop.sleep(20)
@@ -349,13 +349,34 @@ async def postprocess_fn(prediction): await asyncio.Event().wait()
     assert sorted(left for left, *_ in worker.scheduler._times_left()) == [500, 1500, 2500]
 
 
+def test_a_task_that_holds_the_loop_uses_only_its_own_requests_time(script):
+    worker = script("""
+MAY_END = threading.Event()
+async def block(seconds):
+    WORKER.now += seconds
+    NOTES.put("blocks")
+    if seconds > 3000: MAY_END.wait(20)
+async def predict_fn(data, model):
+    await GO.wait()
+    await asyncio.create_task(block(data[0]))
+    return data
+""")
+    worker.script["WORKER"] = worker
+    worker.submit([2000], [2000], [4000], [1])
+    worker.settle().let_loop_run().go()
+    assert [worker.note() for _ in range(3)] == ["blocks"] * 3
+    assert worker.settle().statuses == {2: 504}
+    worker.script["MAY_END"].set()
+    assert worker.run().statuses == {0: 200, 1: 200, 2: 504, 3: 200}
+
+
 @pytest.mark.parametrize("form", ["return block(data)", "yield from map(block, [data] * 2)"])
 @pytest.mark.parametrize("lines", [1, 3])
 def test_blocking_hooks_after_an_await_take_turns_with_one_call_in_a_step(script, form, lines):
     worker = script(f"""{WAITS}
 predict_fn = wait
 def block(data):
-    WORKER.now += 1
+    WORKER.let_loop_run().now += 1
     return data
 def postprocess_fn(data): {form}
 """)
@@ -444,7 +465,7 @@ def test_a_generator_is_no_further_ahead_than_the_buffer_and_is_closed_when_its_
     worker.run(lambda: len(worker.scheduler) == 1 and len(worker.events) >= 16 and not worker.scheduler.has_work)
     assert (worker.script["MADE"].count("a"), worker.note()) == (4, "b")
     assert "AssertionError" in next(one.error for one in worker.events if isinstance(one, Ended))
-    worker.now += 10**6  # the reader's time is not the hook's
+    worker.let_loop_run().now += 10**6  # the reader's time is not the hook's
     worker.scheduler.credit(0, piece_size(b"a" * size))
     worker.run(lambda: len(worker.events) == 17).scheduler.cancel(0)
     assert (worker.note(), worker.script["MADE"].count("a")) == ("a", 5)
@@ -453,7 +474,7 @@ def test_a_generator_is_no_further_ahead_than_the_buffer_and_is_closed_when_its_
 def test_each_piece_of_a_stream_has_a_deadline(script):
     worker = script(ECHO + STREAMS)
     worker.submit({"tag": "a", "count": 2, "waits": True})
-    worker.run(lambda: len(worker.events) == 2).settle().now += worker.service.settings.timeout
+    worker.run(lambda: len(worker.events) == 2).settle().let_loop_run().now += worker.service.settings.timeout
     assert (worker.run().events[-1].status, worker.note()) == (504, "a")
 
 

@@ -12,15 +12,15 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import Future, Result, ThreadSettings, hand_over
 from sagemaker_hf_inference.handler.context import RequestProcessor, processors_of_task
+from sagemaker_hf_inference.handler.waits import LoopClock, Wait, Waits
 from sagemaker_hf_inference.patches import registry, threads
 from sagemaker_hf_inference.tasks import caller
 
@@ -29,21 +29,14 @@ _GRACE_SECONDS = 1  # for the request that has blocked the loop to get its 504
 
 # What `--batch-hooks` puts around the coroutine of each task that is made in this context.
 wrap_task: contextvars.ContextVar[Callable[[Any], Any]] = contextvars.ContextVar("wrap_task", default=lambda coro: coro)
-
-
-@dataclass
-class Wait:
-    """A time for which the worker could do nothing but wait for a task."""
-
-    since: float
-    until: float | None = None
+_waits_of_task: contextvars.ContextVar[Sequence[Waits]] = contextvars.ContextVar("waits_of_task", default=())
 
 
 class EventLoop:
     """Starts no thread until a hook has returned something to await."""
 
     def __init__(self) -> None:
-        self.clock: Callable[[], float] = time.monotonic
+        self.clock = LoopClock()
         self.on_wake: Callable[[], None] = lambda: None  # called in the loop's thread, when a task needs the worker
         self.busy_since: float | None = None  # while a task has neither awaited nor had its first turn
         self.awaited_by: str | None = None  # the first hook that has had a request wait here
@@ -59,13 +52,14 @@ class EventLoop:
         awaitable: Awaitable[Result],
         whose: tuple[list[RequestProcessor], caller.Caller] | None = None,
         is_wanted: Callable[[], bool] = lambda: True,
-        on_wait: Callable[[Wait], None] = lambda wait: None,
+        waits: Sequence[Waits] = (),
     ) -> Generator[Any, None, Result | None]:
         """Await something in a task, and yield what it hands over. It is cancelled once it is closed or unwanted."""
         loop, task = self._started(), _HookTask(self)
         needs_worker = Future(lambda: task.has_ended or bool(task.handed) or not is_wanted(), is_external=True)
         variables = contextvars.copy_context()
         variables.run(hand_over.set, task.hand_over)
+        variables.run(_waits_of_task.set, waits)
         variables.run(processors_of_task.set, whose and whose[0])
         variables.run(caller.of_task.set, weakref.ref(whose[1]) if whose else lambda: None)
         self.busy_since = self.busy_since or time.monotonic()
@@ -78,11 +72,12 @@ class EventLoop:
                     work, reply = task.handed.popleft()
                     loop.call_soon_threadsafe(_resolve, reply, (yield from work))
                     continue
-                on_wait(wait := Wait(self.clock()))
-                task.wait = wait
+                task.wait = wait = Wait(self.clock.idle_time())
+                for one in waits:
+                    one.uncounted.append(wait)
                 if not needs_worker.done():  # else the task may have missed `wait`, and would never end it
                     yield needs_worker
-                wait.until = self.clock() if wait.until is None else wait.until
+                wait.until = self.clock.idle_time() if wait.until is None else wait.until
             return None
         finally:
             if not (task.has_ended or loop.is_closed()):
@@ -203,7 +198,7 @@ class _HookTask:
 
     def _wake(self) -> None:
         if self.wait.until is None:
-            self.wait.until = self._owner.clock()
+            self.wait.until = self._owner.clock.idle_time()
         self._owner.wake()
 
 
@@ -241,6 +236,7 @@ class _Steps(Coroutine[Any, Any, Any]):
 
     def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
         self._owner.busy_since = time.monotonic()
+        self._owner.clock.start_turn(_waits_of_task.get())
         with ExitStack() as stack:
             if hasattr(torch := sys.modules.get("torch"), "inference_mode") and torch:
                 is_inference, has_gradients, casts = self._modes
@@ -253,6 +249,7 @@ class _Steps(Coroutine[Any, Any, Any]):
                 return resume(*arguments)
             finally:
                 self._modes, self._owner.busy_since = _torch_modes(), None
+                self._owner.clock.end_turn()
 
 
 class _Executor(ThreadPoolExecutor):

@@ -24,7 +24,8 @@ from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.context import Context, RequestProcessor
-from sagemaker_hf_inference.handler.event_loop import EventLoop, Wait
+from sagemaker_hf_inference.handler.event_loop import EventLoop
+from sagemaker_hf_inference.handler.waits import Waits
 from sagemaker_hf_inference.patches import transformers4
 from sagemaker_hf_inference.patches.guards import layers
 from sagemaker_hf_inference.tasks import caller
@@ -67,20 +68,7 @@ class RequestState:
         self.is_dropped = False  # as its caller has gone, or its time is up
         self.passes = 0.0  # of a model, that its overlapped hooks have asked for so far
         self.error: InferenceError | None = None
-        self.waits: list[Wait] = []  # for its async hooks, oldest first, until they are over and counted
-        self._waited = self._counted_until = 0.0
-
-    def waited_until(self, now: float) -> float:
-        """The seconds for which it has waited for its async hooks. Lines that wait at the same time count once."""
-        for wait in self.waits:
-            until = now if wait.until is None else min(wait.until, now)
-            self._waited += max(0, until - max(wait.since, self._counted_until))
-            self._counted_until = max(self._counted_until, until)
-        self.waits = [wait for wait in self.waits if wait.until is None]
-        return self._waited
-
-    def forget_waits(self) -> None:
-        self._waited, self.waits = 0, []
+        self.waits = Waits()
 
     def split(self, decoded: Decoded) -> None:
         """Make a record for each of the body's readers."""
@@ -220,14 +208,11 @@ class Step:
         def is_wanted() -> bool:
             return not all(state.is_dropped for state in self.states)
 
-        def note(wait: Wait) -> None:
-            for state in self.states:
-                state.waits.append(wait)
-
+        waits = [state.waits for state in self.states]
         self._loop.awaited_by = self._loop.awaited_by or self._description.steps[self._name]
         layers.steps += 1
         try:
-            result = yield from self._loop.run(awaitable, (self._processors, self._caller), is_wanted, note)
+            result = yield from self._loop.run(awaitable, (self._processors, self._caller), is_wanted, waits)
         finally:
             layers.steps -= 1
         if not is_wanted():

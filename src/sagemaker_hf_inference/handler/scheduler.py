@@ -46,7 +46,7 @@ _Runnable = Job | StreamJob | Literal["generation"]  # the last stands for all t
 class Scheduler:
     def __init__(self, service: HandlerService, clock: Callable[[], float] = time.monotonic) -> None:
         self._service, self.settings, self._clock = service, service.settings, clock
-        service.hooks.loop.clock = clock
+        service.hooks.loop.clock.now = clock
         self._preprocesses_ahead = bool(service.hooks.preprocess and service.hooks.preprocess.is_async)
         self._waiting: dict[int, Request] = {}
         self._opening: list[Job] = []  # each has one request, which is in preprocess_fn or waits for a place after it
@@ -314,12 +314,12 @@ class Scheduler:
         """For each request of an async script. Its own waits count, and not the time that other requests take."""
         if not self._mode.awaits:
             return
-        now, timeout = self._clock(), self.settings.timeout
+        clock, timeout = self._service.hooks.loop.clock, self.settings.timeout
         for job in self._jobs:
             for state, number in job.numbers.items():
-                yield timeout - job.seconds - state.waited_until(now), job, number
+                yield timeout - job.seconds - state.waits.seconds(clock), job, number
         for one in filter(is_asleep, self._streams.values()):
-            yield timeout - (one.collected is not None) * one.seconds - one.state.waited_until(now), one, one.number
+            yield timeout - (one.collected is not None) * one.seconds - one.state.waits.seconds(clock), one, one.number
 
     def _time_out(self, job: Job | StreamJob, number: int) -> None:
         if isinstance(job, StreamJob):
@@ -365,7 +365,7 @@ class Scheduler:
                 self._events.append(job.last_event())
             elif job.collected is None:
                 job.credit -= piece_size(piece)
-                job.state.forget_waits()
+                job.state.waits.forget()
                 self._events.append(Streamed(job.number, piece))
             else:
                 job.collected += piece
