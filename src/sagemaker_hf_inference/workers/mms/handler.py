@@ -113,8 +113,7 @@ def _log_metrics(output: TextIO, metrics: Any, events: list[Event]) -> None:
     usages += [event.usage for event in events if isinstance(event, Ended) and event.usage]
     for name in (_TOOLKITS_TIME, _MMS_TIME) if usages else ():
         metrics.add_time(name, round(1000 * max(sum(usage.seconds.values()) for usage in usages), 2))
-    if metrics.store:
-        output.write("".join(f"[METRICS]{metric}\n" for metric in metrics.store))
+    if added := metrics.store:
+        metrics.store, metrics.cache = [], {}  # first, as an async hook may add more during the write
+        output.write("".join(f"[METRICS]{metric}\n" for metric in added))
         output.flush()
-        metrics.store.clear()
-        metrics.cache.clear()
