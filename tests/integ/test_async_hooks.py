@@ -48,5 +48,5 @@ def test_requests_wait_together_and_only_a_blocked_loop_ends_the_worker(serve, t
     assert eventually(lambda: "late" in server.invoke({}).json()["ended"]) and worker.is_running()
 
     assert server.invoke({"blocks": 60}).status_code == 504
-    assert eventually(lambda: server.invoke({}).json().get("pid")) != worker.pid
+    assert eventually(lambda: not worker.is_running())
     assert "in predict_fn" in server.log
