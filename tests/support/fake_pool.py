@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager, closing
 
+from msgspec.structs import replace
+
 from sagemaker_hf_inference.core.messages import (
     Answered,
     Description,
@@ -79,6 +81,7 @@ class FakeWorker:
                 self.send(link.Failed(backend.load_failure, 500))
                 return
             mode = Mode(Sharing.BATCHED if backend.batches else Sharing.ALONE, "the test says so")
+            mode = replace(mode, awaits=backend.awaits)
             self.send(link.Ready(Description(None, {}, None, None, mode), 32 if backend.batches else 1))
             while (message := await link.read(reader)) is not None:
                 self._receive(message)
@@ -152,6 +155,7 @@ class FakePool(NativePool):
 class FakeBackend(NativeBackend):
     def __init__(self, supervisor):
         super().__init__(supervisor)
+        self.awaits = False
         self.pools, self.batches, self.load_failure, self.may_load = [], True, None, asyncio.Event()
         self.may_load.set()
 

@@ -50,6 +50,19 @@ async def test_a_lost_batch_is_retried_singly_and_only_the_request_at_fault_fail
     assert [(await result_of(call)).status for call in calls] == [500, 200]
 
 
+@pytest.mark.parametrize(("deaths", "status"), [(1, 200), (2, 500)])
+async def test_a_request_of_an_async_script_is_not_blamed_for_one_death(front, deaths, status):
+    front.backend.awaits = True
+    worker, call = await front.load(), front.call("a")
+    for _ in range(deaths):
+        await until(lambda worker=worker: worker.held)
+        worker.die()
+        worker = front.backend.pools[0].add_worker()
+    await until(lambda: worker.held or call.done())
+    worker.answer_all()
+    assert (await result_of(call)).status == status
+
+
 async def test_a_silent_worker_is_given_up_after_the_timeout(front, clock):
     worker = await front.load(timeout=10)
     call = front.call("a")

@@ -169,12 +169,14 @@ class ServedModel(Listener):
 
     def on_losses(self, losses: Sequence[LostRequest]) -> None:
         """Try lost requests again. Only one that was alone when its worker died is at fault."""
+        # An async script's code may still run for a request that has had its 504, so there it takes a second death.
+        awaits = self.current.description and self.current.description.mode.awaits
         for loss in reversed(losses):
             entry = loss.entry
             entry.attempts += 1
             if entry.answer.done():
                 entry.refuse("The worker ended before the answer did.", 500)
-            elif entry.attempts < _MAX_ATTEMPTS and not loss.was_alone:
+            elif entry.attempts < _MAX_ATTEMPTS and not (loss.was_alone and (entry.is_suspect or not awaits)):
                 entry.is_suspect |= loss.had_begun
                 self.queue.put_back(entry, entry.size, alone=entry.is_suspect)
             elif loss.timed_out:
