@@ -147,7 +147,7 @@ def test_whole_weights_beside_an_adapter_are_never_just_ignored(load, tmp_path, 
 @pytest.mark.parametrize("beside", ["its base", "the merged model"])
 @pytest.mark.parametrize("task", ["SEQ_CLS", "FEATURE_EXTRACTION"])
 def test_with_its_base_gone_the_weights_beside_an_adapter_are_used(load, tmp_path, beside, task):
-    """A trained head tells the two apart, and without one the adapter's own change does."""
+    """Another head than the adapter's shows the base, and otherwise the adapter's own change tells."""
     model = models.tiny("BertModel" if task == "FEATURE_EXTRACTION" else "BertForSequenceClassification", tmp_path)
     adapted = trained(model, peft.LoraConfig(task_type=task, lora_alpha=64), tmp_path)
     output = adapted(**models.tokenizer()(TEXT, return_tensors="pt"))[0]
@@ -159,6 +159,24 @@ def test_with_its_base_gone_the_weights_beside_an_adapter_are_used(load, tmp_pat
         assert scores(service) == close_to(output[0].softmax(-1), 1e-4)
     else:
         assert service.ask(TEXT) == close_to(output, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["LoRA", "IA3"])
+def test_a_frozen_head_does_not_make_the_base_pass_for_the_merged_model(load, tmp_path, kind):
+    """Only a LoRA's change shows in the weights."""
+    lora = peft.LoraConfig(task_type="SEQ_CLS", lora_alpha=64)
+    config = lora if kind == "LoRA" else peft.IA3Config(task_type="SEQ_CLS")
+    adapted = trained(models.tiny("BertForSequenceClassification", tmp_path), config, tmp_path)
+    head = adapted.classifier
+    head.modules_to_save["default"].load_state_dict(head.original_module.state_dict())
+    adapted.save_pretrained(tmp_path)
+    expected = adapted(**models.tokenizer()(TEXT, return_tensors="pt")).logits[0].softmax(-1)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="/opt/ml/input/data/gone")
+    if kind == "LoRA":
+        assert scores(load(tmp_path, **ON_TORCH)) == close_to(expected, 1e-4)
+    else:
+        with pytest.raises(StartupError, match=r"is not here.*move them"):
+            load(tmp_path, **ON_TORCH)
 
 
 @pytest.mark.parametrize(

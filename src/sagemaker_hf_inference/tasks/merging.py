@@ -216,8 +216,10 @@ def _is_merged_already(adapter: Adapter, adapted: Any) -> bool:
     if acts_outside_layers(adapted):
         return False
     wrappers = (one for one in adapted.modules() if hasattr(one, "original_module"))
-    if trained := [one for one in wrappers if "default" in getattr(one, "modules_to_save", ())]:  # such as a head
-        return all(_is_same(one.original_module, one.modules_to_save["default"]) for one in trained)
+    trained = (one for one in wrappers if "default" in getattr(one, "modules_to_save", ()))  # such as a head
+    # An equal one proves nothing, as peft also saves a head that was frozen in training.
+    if not all(_is_same(one.original_module, one.modules_to_save["default"]) for one in trained):
+        return False
     if adapted.active_peft_config.peft_type == "LORA":
         share, noise = _share_of_change(adapted)
         for is_merged in (False, True):
