@@ -54,12 +54,13 @@ class SpanFinder:
         no_answer = 1.0
         for chunk in chunks:
             encoding, side = chunk["encoding"], chunk["side"]
-            is_context = np.array(encoding.sequence_ids) == side
+            parts = np.array(encoding.sequence_ids)
             # The leading token competes for probability: pointing at it is how a model says "not here".
-            is_candidate = is_context | (np.array(encoding.ids) == self.tokenizer.cls_token_id)
+            is_candidate = (parts == side) | (np.array(encoding.ids) == self.tokenizer.cls_token_id)
             starts, ends = (_probabilities(np.asarray(chunk[name])[0], is_candidate) for name in ("start", "end"))
             no_answer = min(no_answer, float(starts[0] * ends[0]))
             starts[0] = ends[0] = 0
+            starts[parts == 1 - side] = ends[parts == 1 - side] = 0  # the question may spell out that token too
             # Spans that widen to the same words pool their scores, so more are looked at than are wanted.
             wanted = 2 * top_k + 10 if align_to_words else top_k
             for first, last, score in _best_spans(starts, ends, max_answer_len, wanted):
