@@ -49,6 +49,7 @@ def test_patterns(tmp_path):
         (["model.safetensors"], ["model.fp16.safetensors", "pytorch_model.fp32.bin", "open_clip_model.safetensors"]),
         (["model.fp16.safetensors"], []),
         (["neuron_config.json", "model.pt", "model.safetensors"], ["pytorch_model.bin"]),
+        (["model.safetensors", *(f"sagemaker-hf-engines/a/{name}" for name in ("model.onnx", "weights.bin"))], []),
         (["weights-1.safetensors", "model.safetensors.index.json"], []),
         (["modules.json", "model.safetensors", "2_Dense/pytorch_model.bin"], ["pytorch_model.bin"]),
         (["model.safetensors", "alphabet.json", "language_model/5gram.bin"], []),

@@ -17,8 +17,10 @@ from sagemaker_hf_inference.engines import checking
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.models.contents import Selection
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tasks.standalone import pipelines
+from sagemaker_hf_inference.tools.packaging import package
 from sagemaker_hf_inference.tools.standalone_check import checked_parts
 from sagemaker_hf_inference.workers.sizing import Machine, size
 from tests.support import models, text_calls
@@ -203,6 +205,13 @@ def test_an_archive_with_new_notes_and_the_same_flags_still_runs_alone(folders, 
     service = load(tmp_path / "model.tar.gz", **flags)
     assert runs_alone(service)
     assert len(service.ask("Fine.")) == 2
+
+
+def test_packaging_from_inside_the_folder_leaves_both_running_alone(folders, load, tmp_path):
+    folder = shutil.copytree(folders["sentence-embeddings"], tmp_path / "copy")
+    archive = package(str(folder), folder / "model.tar.gz", Settings(), Selection(), checks=False)
+    assert runs_alone(load(archive))
+    assert runs_alone(load(folder))
 
 
 def test_an_engine_that_runs_alone_is_sized_without_the_libraries(folders):

@@ -16,6 +16,7 @@ from sagemaker_hf_inference.engines.stand_ins import has_adapter
 from sagemaker_hf_inference.engines.substitutes import engines_within
 from sagemaker_hf_inference.generation.loading import generators_within
 from sagemaker_hf_inference.models import optimized
+from sagemaker_hf_inference.models.contents import ENGINES
 from sagemaker_hf_inference.patches.engines.acceleration import (
     accelerate_within,
     as_if_traced,
@@ -33,7 +34,7 @@ def options_for(
     settings: Settings, threads: int, scratch: Path | None, folder: Path | None = None, *, has_gpu: bool = False
 ) -> EngineOptions:
     samples = read_samples(Path(settings.samples), settings) if settings.samples else None
-    prebuilt = folder / optimized.ENGINES if folder and (folder / optimized.ENGINES).is_dir() else None
+    prebuilt = folder / ENGINES if folder and (folder / ENGINES).is_dir() else None
     note = optimized.read_note(folder) if folder else {}
     choice = select.resolve(settings, note)
     return EngineOptions(

@@ -22,6 +22,7 @@ Files = dict[str, Path]  # by their names in an archive
 # By these notes, a later run knows what `package` and `optimize` have written.
 ARCHIVE_NOTE = "sagemaker-hf-archive.json"
 OPTIMIZED_NOTE = "sagemaker-hf.json"
+ENGINES = "sagemaker-hf-engines"  # the folder in which `optimize` stores what it has compiled
 
 CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+|last-checkpoint|checkpoints|global_step\d+")
 TRAINING_STATE = re.compile(

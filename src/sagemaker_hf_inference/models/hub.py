@@ -16,7 +16,7 @@ from sagemaker_hf_inference.core.disk import bytes_in
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.progress import announced
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models.contents import CHECKPOINT, TRAINING_STATE
+from sagemaker_hf_inference.models.contents import CHECKPOINT, ENGINES, TRAINING_STATE
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,8 @@ def _transfer_errors() -> tuple[type[Exception], ...]:
 
 def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool = False) -> list[str]:
     """All but the weights that would never be loaded. Code of the user's or the model's may load any by name."""
-    paths = [PurePosixPath(name) for name in names]
+    engines = [name for name in names if name.startswith(f"{ENGINES}/")]
+    paths = [PurePosixPath(name) for name in names if name not in engines]
     formats = [_SAFETENSORS, _PICKLES, _TENSORFLOW] if has_torch else [_TENSORFLOW, _SAFETENSORS, _PICKLES]
     formats.append(_ONNX)
     usable = [path for path in paths if path.parts[0] not in _EXPORT_FOLDERS and not _matches(path, _NEVER_LOADED)]
@@ -128,7 +129,7 @@ def files_to_load(names: Sequence[str], *, has_torch: bool, for_own_code: bool =
         kept = [p for p in _without_variants(kept) if not (_matches(p, _SAFETENSORS) and len(p.parts) == 1)]
     if not any(best.values()):
         kept += [p for p in paths if p.parts[0] == "onnx" and p.name.partition(".")[0] == "model"]
-    return [str(path) for path in kept]
+    return [*map(str, kept), *engines]
 
 
 def _without_spare_weights(paths: list[PurePosixPath], *, has_parts: bool) -> list[PurePosixPath]:

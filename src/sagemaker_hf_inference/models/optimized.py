@@ -13,15 +13,17 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import releases_of
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models import files
-from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, OPTIMIZED_NOTE, files_to_ship, is_junk
+from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, ENGINES, OPTIMIZED_NOTE, files_to_ship, is_junk
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.source import LocalModel
 
-ENGINES = "sagemaker-hf-engines"
 FIRST_VERSION = "1"  # the folder of a SavedModel, where TensorFlow Serving looks for it too
 STANDALONE = "standalone.json"  # in the folder of an engine that runs without the original model
 # No load of PyTorch's weights reads these. README.md can name the task, which is compared by itself.
-_UNREAD = (".md", ".png", ".jpg", ".csv", ".jsonl", ".log", ".out", ".h5", ".msgpack", ".ot", ".onnx", ".onnx_data")
+_UNREAD = (
+    *(".md", ".png", ".jpg", ".csv", ".jsonl", ".log", ".out", ".tar.gz"),
+    *(".h5", ".msgpack", ".ot", ".onnx", ".onnx_data"),
+)
 
 
 def read_note(folder: Path) -> dict[str, Any]:
