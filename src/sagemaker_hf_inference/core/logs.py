@@ -13,8 +13,11 @@ from sagemaker_hf_inference.core.settings import Settings
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
-# At INFO these log every HTTP call or graph rewrite, and at DEBUG their credentials.
-_NOISY_LIBRARIES = "httpx httpx2 httpcore httpcore2 urllib3 boto3 botocore s3transfer filelock onnxscript onnx_ir"
+# At INFO these report every HTTP call, graph rewrite or batch, and at DEBUG their credentials.
+_NOISY_LIBRARIES = (
+    "httpx httpx2 httpcore httpcore2 urllib3 boto3 botocore s3transfer filelock onnxscript onnx_ir "
+    "sentence_transformers"
+)
 # A line break in a caller's text must not start what looks like another entry, nor an escape drive a terminal.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), 127, 0x85, 0x9B) if code != 9} | {10: "\n    "}
 
