@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib import resources
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from sagemaker_hf_inference.core.settings import MIB, Settings
-from sagemaker_hf_inference.engines import checking
 from sagemaker_hf_inference.engines.base import CompileError
+from sagemaker_hf_inference.engines.checking.samples import built_in_texts
 from sagemaker_hf_inference.handler import acceleration
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import Selection
@@ -27,7 +26,7 @@ from tests.support import models, text_calls
 from tests.support.optimizing import write_optimized
 from tests.support.services import close_to, loader
 
-TEXTS = resources.files(checking).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
+TEXTS = built_in_texts()
 SIZES = {"vocab_size": 420, "num_hidden_layers": 1, "max_position_embeddings": 66}
 TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "MISC"]))
 ENTAILMENT = ["entailment", "neutral", "contradiction"]

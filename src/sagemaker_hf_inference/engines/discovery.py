@@ -42,7 +42,8 @@ def samples_for(model: Any, holder: Any, options: EngineOptions, whole: Any = No
             f"{type(model).__name__} cannot be checked on an engine without its tokenizer or image processor. "
             "Pass both, as in accelerate((model, tokenizer)), or save them in one folder."
         )
-    rows_of = partial(image_rows, preprocessor) if reads_pictures else partial(text_rows, preprocessor, model.config)
+    of_texts = partial(text_rows, preprocessor, model.config, prose_only=writes_text(model))
+    rows_of = partial(image_rows, preprocessor) if reads_pictures else of_texts
     built_in = rows_of()
     try:
         return Samples(built_in, options.samples and rows_of(options.samples))

@@ -8,7 +8,6 @@ import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ from sagemaker_hf_inference.codecs.json_format import write_json
 from sagemaker_hf_inference.core.coroutines import run_until_complete
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.engines import checking
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, CompileError, Engine, first_line, length_of
+from sagemaker_hf_inference.engines.checking.samples import built_in_texts
 from sagemaker_hf_inference.engines.lookups import position_table
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.stock import OUR_PACKAGE, is_stock
@@ -165,7 +164,7 @@ class _MadeUpEngine(Engine):
 
 
 def _require_same_answers(original: TextTask, task: TextTask) -> None:
-    lines = resources.files(checking).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
+    lines = built_in_texts()
     tokenizers = original.model.tokenizer, task.model.tokenizer
     added = " ".join(token.content for token in tokenizers[0].added_tokens_decoder.values())
     for text in [*lines, _ODD_TEXT, added[: task.settings.max_text_length], ""]:

@@ -36,13 +36,21 @@ def token_limit(tokenizer: Any, config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def text_rows(tokenizer: Any, config: Any, own: Sequence[Any] | None = None) -> list[Arrays]:
+def built_in_texts(*, prose_only: bool = False) -> list[str]:
+    """The lines of samples.txt: prose, and after a blank line odd texts, on which a generator has no clear choices."""
+    prose, odd = resources.files(__package__).joinpath("samples.txt").read_text(encoding="utf-8").split("\n\n")
+    return prose.splitlines() + ([] if prose_only else odd.splitlines())
+
+
+def text_rows(
+    tokenizer: Any, config: Any, own: Sequence[Any] | None = None, *, prose_only: bool = False
+) -> list[Arrays]:
     """The user's `own` requests as rows, or else the texts and pairs in samples.txt, with a few joined to be long."""
     limit = token_limit(tokenizer, config) or _MAX_SAMPLE_TOKENS
     if own is not None:
         texts = [_texts_in(request) for request in own]
         return [as_row(tokenizer(*one, truncation=True, max_length=limit)) for several in texts for one in several]
-    lines = resources.files(__package__).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
+    lines = built_in_texts(prose_only=prose_only)
     singles = [line for line in lines if "\t" not in line]
     for count in (3, 6, 12, 24):
         lines.insert(count // 3 * 2, " ".join(singles[count : 2 * count]))
