@@ -30,6 +30,12 @@ def test_each_step_gets_what_the_one_before_returned(script, tmp_path, names):
     assert json.loads(response.body) == ["a,b\n", "text/csv; header=present", str(tmp_path), "application/json"]
 
 
+@pytest.mark.parametrize(("parameters", "is_taken_for_a_hook"), [("", False), ("prediction", True)])
+def test_only_a_function_with_parameters_may_be_a_misnamed_hook(script, caplog, parameters, is_taken_for_a_hook):
+    script(LOAD + PREDICT + f"import functools\n@functools.cache\ndef output({parameters}): pass")
+    assert ("rename output to output_fn" in caplog.text) == is_taken_for_a_hook
+
+
 def test_the_incumbents_name_wins_with_a_warning(script, caplog):
     service = script(LOAD + "def model_fn(model_dir): return 'other'\ndef predict_fn(data, model): return model")
     assert service.ask(1) == "other"

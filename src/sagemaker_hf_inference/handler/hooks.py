@@ -135,6 +135,8 @@ def find_hooks(script: ModuleType) -> Hooks:
 
 def _report_near_misses(script: ModuleType, found: dict[str, str]) -> None:
     own = [name for name, value in vars(script).items() if getattr(value, "__module__", None) == script.__name__]
+    if found:  # every hook takes an argument, so a function with none is a helper, such as a cached `model()`
+        own = [name for name in own if _takes_arguments(getattr(script, name))]
     taken = [name for step in found for name in _KINDS[step].names]
     misses = {name: meant for name in own if name not in _NAMES and (meant := _meant_by(name)) and meant not in taken}
     advice = "; ".join(f"rename {name} to {meant}" for name, meant in misses.items())
@@ -144,6 +146,13 @@ def _report_near_misses(script: ModuleType, found: dict[str, str]) -> None:
         logger.warning("If the script means these as hooks, %s", advice)
     elif not found:
         logger.warning("%s has none of the hooks (%s)", script.__file__, ", ".join(_NAMES))
+
+
+def _takes_arguments(function: Any) -> bool:
+    try:
+        return bool(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return False
 
 
 def _meant_by(name: str) -> str | None:
