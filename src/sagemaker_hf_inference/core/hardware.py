@@ -81,13 +81,17 @@ def neuron_core_count(devices: Path = Path("/dev"), classes: Path = Path("/sys/c
     return sum((_numbers(classes / chip.name / "core_count") or [2])[0] for chip in devices.glob("neuron[0-9]*"))
 
 
+def is_x86() -> bool:
+    return platform.machine() in ("x86_64", "AMD64")
+
+
 def has_bf16() -> bool:
     return bool(fast_instructions("half"))
 
 
 def has_exact_int8() -> bool:
     """Whether int8 products are exact. Older x86 processors add pairs of them in 16 bits, which can overflow."""
-    return platform.machine() not in ("x86_64", "AMD64") or "vnni" in fast_instructions("int8")
+    return not is_x86() or "vnni" in fast_instructions("int8")
 
 
 def fast_instructions(precision: str) -> list[str]:

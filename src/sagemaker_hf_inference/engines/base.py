@@ -123,6 +123,12 @@ def default_input(name: str, input_ids: NDArray[Any]) -> NDArray[Any]:
     return np.ones_like(input_ids) if name == "attention_mask" else np.zeros_like(input_ids)
 
 
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    """Over the last axis."""
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
 class CompileError(Exception):
     """An engine could not be made, or failed its check. The message is a clause, for the caller's own sentence."""
 

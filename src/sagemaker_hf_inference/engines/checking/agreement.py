@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, length_of
+from sagemaker_hf_inference.engines.base import Arrays, CompileError, Engine, length_of, softmax
 from sagemaker_hf_inference.engines.batching import run_all
 
 logger = logging.getLogger(__name__)
@@ -121,19 +121,14 @@ def _by_label(logits: NDArray[Any]) -> NDArray[Any]:
     return logits.reshape(-1, logits.shape[-1])
 
 
-def _scores(logits: NDArray[Any]) -> NDArray[Any]:
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
 def _compare_labels(agreement: Agreement, original: NDArray[Any], other: NDArray[Any]) -> None:
-    scores, changed = _scores(original), original.argmax(-1) != other.argmax(-1)
+    scores, changed = softmax(original), original.argmax(-1) != other.argmax(-1)
     best_two = np.argpartition(original, -2, axis=-1)[:, -2:]
     gap, lead, new_lead = (np.diff(np.take_along_axis(one, best_two, -1))[:, 0] for one in (scores, original, other))
     agreement.labels += len(original)
     agreement.changed += int(changed.sum())
     agreement.changed_clear += int((changed & (gap > _TIE)).sum())
-    agreement.drift = max(agreement.drift, float(np.abs(scores - _scores(other)).max()))
+    agreement.drift = max(agreement.drift, float(np.abs(scores - softmax(other)).max()))
     agreement.lead_shifts += float((np.abs(new_lead - lead) / np.maximum(1, lead / _WIDE_LEAD)).sum())
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.engines.base import TOKENS
-from sagemaker_hf_inference.tasks.standalone.pipelines import Options, StandalonePipeline, Steps, softmax
+from sagemaker_hf_inference.engines.base import TOKENS, softmax
+from sagemaker_hf_inference.tasks.standalone.pipelines import Options, StandalonePipeline, Steps
 
 Member = TypeVar("Member")
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine
+from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, softmax
 from sagemaker_hf_inference.tasks.base import score_function
 from sagemaker_hf_inference.tasks.standalone.tokenizer import StandaloneTokenizer
 from sagemaker_hf_inference.tasks.text.spans import SpanFinder
@@ -126,8 +126,3 @@ class FillMaskPipeline(StandalonePipeline):
             return [filled(place, token, float(scores[token])) for token in best]
 
         return candidates(masks[0]) if len(masks) == 1 else list(map(candidates, masks))
-
-
-def softmax(logits: NDArray[Any]) -> NDArray[Any]:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)

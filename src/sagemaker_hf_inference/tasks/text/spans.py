@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sagemaker_hf_inference.engines.base import softmax
+
 _PREPROCESS = ("doc_stride", "max_seq_len")
 _POSTPROCESS = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
 _RULED_OUT = -10000.0
@@ -77,9 +79,7 @@ class SpanFinder:
 
 
 def _probabilities(logits: NDArray[Any], is_candidate: NDArray[Any]) -> NDArray[Any]:
-    logits = np.where(is_candidate, logits[: len(is_candidate)], _RULED_OUT)
-    powers = np.exp(logits - logits.max())
-    return powers / powers.sum()
+    return softmax(np.where(is_candidate, logits[: len(is_candidate)], _RULED_OUT))
 
 
 def _best_spans(starts: NDArray[Any], ends: NDArray[Any], longest: int, count: int) -> Iterator[tuple[int, int, float]]:

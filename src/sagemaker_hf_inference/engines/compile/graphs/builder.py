@@ -1,6 +1,5 @@
 """Write an ONNX graph node by node, with its weights in a file beside it that runtimes map into memory."""
 
-import platform
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -11,6 +10,8 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
+
+from sagemaker_hf_inference.core import hardware
 
 _OPSET, _IR_VERSION = 20, 9
 WEIGHTS = "weights.bin"
@@ -34,8 +35,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, runtime: str, precision: str) -> "Target":
-        is_x86 = platform.machine() in ("x86_64", "AMD64")
-        return cls(runtime == "onnx" and precision == "fp32" and is_x86, runtime == "onnx")
+        return cls(runtime == "onnx" and precision == "fp32" and hardware.is_x86(), runtime == "onnx")
 
 
 _PLAIN = Target()
