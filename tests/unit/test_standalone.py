@@ -188,12 +188,17 @@ def test_asking_for_something_else_loads_the_original(folders, load, environ):
 
 def test_an_adapter_that_was_added_is_followed(folders, load, tmp_path):
     import peft
+    import torch
 
     folder = shutil.copytree(base := folders["text-classification"], tmp_path / "adapted")
     before, model = load(folder).ask("Fine."), load(base, SAGEMAKER_HF_ENGINE="torch").pipeline.model
-    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False)
-    peft.get_peft_model(model, lora).save_pretrained(folder)
-    assert load(folder).ask("Fine.") != close_to(before)
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["value"], init_lora_weights=False, lora_alpha=64)
+    (adapted := peft.get_peft_model(model, lora).eval()).save_pretrained(folder)
+    service = load(folder)
+    expected = adapted(**service.pipeline.tokenizer("Fine.", return_tensors="pt")).logits.softmax(-1).max().item()
+    assert service.ask("Fine.") != close_to(before)
+    assert service.ask("Fine.")[0]["score"] == close_to(expected)
 
 
 def test_an_archive_with_new_notes_and_the_same_flags_still_runs_alone(folders, load, tmp_path):
