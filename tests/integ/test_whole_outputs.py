@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from sagemaker_hf_inference.core.disk import exit_on_stop_signals
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.source import LocalModel
@@ -52,6 +53,15 @@ def test_sigterm_while_writing(work, command):
         process.terminate()
     assert files_in(work / "out") == {"result": EARLIER}
     assert process.returncode == 128 + signal.SIGTERM
+
+
+def test_sigterm_in_code_that_turns_it_into_another_error():
+    with pytest.raises(SystemExit) as stopped, exit_on_stop_signals():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException as error:  # as Python does while it makes a class, before 3.12
+            raise RuntimeError from error
+    assert (stopped.value.code, signal.getsignal(signal.SIGTERM)) == (128 + signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.mark.parametrize(("command", "room"), [("transform", 1_000_000), ("transform", 10_000), ("package", 1_000_000)])

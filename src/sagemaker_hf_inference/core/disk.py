@@ -84,10 +84,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def exit_on_stop_signals() -> Iterator[None]:
     """Turn SIGTERM and SIGHUP into SystemExit, as by default they end the process with no clean-up."""
+
+    def stop(received: int, _: object) -> None:
+        # Again on leaving: this one may strike code that swallows it or raises another, as an import can.
+        restore.callback(sys.exit, 128 + received)
+        sys.exit(128 + received)
+
     with ExitStack() as restore:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                signal.signal(number, stop)
                 restore.callback(signal.signal, number, signal.SIG_DFL)
         yield
 

@@ -84,8 +84,8 @@ def write(files: Files, output: Path, title: str) -> None:
     """Write the model's archive. The same files give the same bytes."""
     note = json.dumps({"format": FORMAT}).encode()
     with (
-        atomic_file(output) as draft,
         progress_bar(f"Packing {title}", sum(path.stat().st_size for path in files.values())) as advance,
+        atomic_file(output) as draft,
         draft.open("wb") as file,
         # Weights hardly compress, so a higher level would only take longer.
         gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed,
