@@ -27,7 +27,8 @@ def print_share(server: Running, requests: Sequence[Any], clients: int, model: P
         peaks.append(matrix_rate(config.dim, config.hidden_dim))
         served.append(work * send(server, requests, clients).per_second / 1e9)
     share = median(one / peak for one, peak in zip(served, peaks, strict=True))
-    print(f"\nfp32 GFLOP/s: {median(served):.0f} served, {median(peaks):.0f} in a bare matrix product; {share:.0%}")
+    rates = f"{median(served):.0f} GFLOP/s served, {median(peaks):.0f} in a bare matrix product"
+    print(f"\n{server.contender.name}: {rates}; {share:.0%}")
 
 
 def _operations(config: Any, tokenizer: Any, inputs: str | dict[str, str]) -> float:

@@ -97,6 +97,12 @@ def precisions(model: Path) -> list[Contender]:
     return [ours(f"native, {precision}", model, "--precision", precision) for precision in offered]
 
 
+def worker_on_each_core(model: Path, precision: str, **environ: str) -> Contender:
+    """As the toolkit is tuned for throughput. Our default is fewer workers, which answer one client sooner."""
+    flags = ("--precision", precision, "--workers", str(hardware.cpu_count()))
+    return ours(f"native, {precision}, a worker on each core", model, *flags, **environ)
+
+
 def classifier(run: Run) -> None:
     model, requests = fetched(SENTIMENT), run.some(218)
     exported = peers.export(model, run.scratch / "exported")
@@ -155,8 +161,8 @@ def embeddings(run: Run) -> None:
         entrants = [
             *incumbents(with_script(model, "mean-pooling", run.scratch)),
             peers.infinity(model, run.scratch / Path(model_id).name, requests, CLIENTS),
-            ours("native", model),
-            ours("MMS", model, *MMS),
+            ours("MMS, fp32", model, *MMS),
+            *precisions(model),
         ]
         compare(f"{model_id}; the toolkit through mean-pooling", entrants, requests)
 
@@ -173,9 +179,11 @@ def reranking(run: Run) -> None:
 
 def questions(run: Run) -> None:
     model, asked = fetched("distilbert/distilbert-base-cased-distilled-squad"), [{"inputs": q} for q in run.questions]
-    with all_started([*incumbents(model), *precisions(model)], asked[0]) as servers:
+    tuned = [worker_on_each_core(model, precision) for precision in ("fp32", "int8")]
+    with all_started([*incumbents(model), *tuned, *precisions(model)], asked[0]) as servers:
         saturation("Question answering", servers, asked[::2], CLIENTS)
-        arithmetic.print_share(servers[2], asked[::2], CLIENTS, model)
+        for server in (servers[2], servers[4]):
+            arithmetic.print_share(server, asked[::2], CLIENTS, model)
 
 
 def zero_shot(run: Run) -> None:
@@ -192,9 +200,10 @@ def avx2(run: Run) -> None:
         return
     hidden, model = {"LD_PRELOAD": str(library)}, fetched(SENTIMENT)
     entrants = [*incumbents(model, **hidden), ours("native, int8", model, "--precision", "int8", **hidden)]
-    compare("Sentiment on AVX2", entrants, run.some(218))
+    compare("Sentiment on AVX2", [*entrants, worker_on_each_core(model, "int8", **hidden)], run.some(218))
     scripted = with_script(model := fetched(MPNET), "mean-pooling", run.scratch)
-    compare(f"{MPNET} on AVX2", [*incumbents(scripted, **hidden), ours("native", model, **hidden)], run.some(109))
+    entrants = [*incumbents(scripted, **hidden), ours("native, fp32", model, **hidden)]
+    compare(f"{MPNET} on AVX2", [*entrants, worker_on_each_core(model, "fp32", **hidden)], run.some(109))
 
 
 def costs(run: Run) -> None:

@@ -109,6 +109,8 @@ def infinity(model: Path, folder: Path, requests: list[Any], clients: int) -> Co
     speeds = {(runtime, first): _speed(contender(runtime, first), requests, clients) for runtime in runtimes}
     runtime, _ = max(speeds, key=speeds.__getitem__)
     speeds |= {(runtime, batch): _speed(contender(runtime, batch), requests, clients) for batch in others}
+    while (batch := max(speeds, key=speeds.__getitem__)[1]) == max(size for _, size in speeds) < clients:
+        speeds[runtime, 2 * batch] = _speed(contender(runtime, 2 * batch), requests, clients)
     return contender(*max(speeds, key=speeds.__getitem__))
 
 
