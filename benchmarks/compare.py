@@ -97,10 +97,10 @@ def precisions(model: Path) -> list[Contender]:
     return [ours(f"native, {precision}", model, "--precision", precision) for precision in offered]
 
 
-def worker_on_each_core(model: Path, precision: str, **environ: str) -> Contender:
+def worker_on_each_core(model: Path, precision: str) -> Contender:
     """As the toolkit is tuned for throughput. Our default is fewer workers, which answer one client sooner."""
     flags = ("--precision", precision, "--workers", str(hardware.cpu_count()))
-    return ours(f"native, {precision}, a worker on each core", model, *flags, **environ)
+    return ours(f"native, {precision}, a worker on each core", model, *flags)
 
 
 def classifier(run: Run) -> None:
@@ -192,20 +192,6 @@ def zero_shot(run: Run) -> None:
     compare("Zero-shot", [*incumbents(model, **task), ours("native, fp32", model, **task)], asked, 8)
 
 
-def avx2(run: Run) -> None:
-    """Two comparisons again, with AVX-512 and VNNI hidden from every server."""
-    library, source = run.scratch / "avx2_only.so", contenders.ROOT / "benchmarks/avx2_only.c"
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
-    if subprocess.run(["true"], env={"LD_PRELOAD": str(library)}).returncode:
-        return
-    hidden, model = {"LD_PRELOAD": str(library)}, fetched(SENTIMENT)
-    entrants = [*incumbents(model, **hidden), ours("native, int8", model, "--precision", "int8", **hidden)]
-    compare("Sentiment on AVX2", [*entrants, worker_on_each_core(model, "int8", **hidden)], run.some(218))
-    scripted = with_script(model := fetched(MPNET), "mean-pooling", run.scratch)
-    entrants = [*incumbents(scripted, **hidden), ours("native, fp32", model, **hidden)]
-    compare(f"{MPNET} on AVX2", [*entrants, worker_on_each_core(model, "fp32", **hidden)], run.some(109))
-
-
 def costs(run: Run) -> None:
     model, optimized, requests = fetched(SENTIMENT), run.scratch / "optimized", run.requests
     subprocess.run([contenders.PROGRAM, "optimize", model, "--output", optimized], check=True, stdout=sys.stderr)
@@ -231,7 +217,7 @@ def growth(run: Run) -> None:
     print(f"\nOne request at int8: {small:.1f} s for 1,000 rows, {large:.1f} s for 10,000; {large / small:.1f}x")
 
 
-_ALL = (scripts, waiting, embeddings, reranking, questions, avx2, costs, classifier, zero_shot, growth)
+_ALL = (scripts, waiting, embeddings, reranking, questions, costs, classifier, zero_shot, growth)
 PARTS = {part.__name__: part for part in _ALL}
 
 
