@@ -49,6 +49,15 @@ def run_example(path, *arguments):
     return subprocess.check_output([sys.executable, EXAMPLES / path, *arguments], text=True).splitlines()
 
 
+@pytest.mark.slow
+def test_adapters(serve, tmp_path):
+    run_example("adapters/train.py", tmp_path)
+    server, lines = serve(tmp_path), (EXAMPLES / "adapters/train.py").read_text().splitlines()
+    calls = [line.replace("localhost:8080", server.url) for line in lines if line.lstrip().startswith("curl")]
+    answers = [subprocess.check_output(call, shell=True, text=True) for call in calls]
+    assert ['"billing"' in answers[0], '"dentist"' in answers[1]] == [True, True], answers
+
+
 def test_the_pytest_example():
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "pytest"]
     assert "3 passed" in subprocess.check_output(command, text=True, env=os.environ | {"SAGEMAKER_HF_ENGINE": "torch"})

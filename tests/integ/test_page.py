@@ -6,7 +6,7 @@ import shutil
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
-from tests.support import every_task, models
+from tests.support import every_task, loras, models
 from tests.support.browser import Page, chromium
 from tests.support.media import file_of, in_base64, picture
 from tests.support.servers import Server, eventually
@@ -72,6 +72,7 @@ def server(folder):
     tasks = {"names": "token-classification", "pictures": "zero-shot-image-classification", "ranks": "text-ranking"}
     for name, task in tasks.items():
         every_task.CASES[task].save(folder / name)
+    loras.train(folder / "names", folder / "names/adapters/animals", labels=["cat", "dog"], task_type="TOKEN_CLS")
     names = ["echo", "chat", "looks", "names", "pictures", "ranks,task=text-ranking"]
     sources = [f"{name.split(',')[0]}={folder / name}" for name in names]
     flags = "--engine", "torch", "--workers", 1
@@ -316,6 +317,20 @@ def test_headers_reach_the_hook_from_the_page_and_from_its_lines(page, tmp_path)
 def test_a_header_that_cannot_be_sent_is_refused(page, line, message):
     page.send(headers=line)
     assert message in page.one(".error").text
+
+
+def test_an_adapter_is_chosen_from_a_list(page, server, folder, tmp_path):
+    def ask(**parameters):
+        return server.client.post("/models/names/invoke", json={"inputs": "Ada", "parameters": parameters}).json()
+
+    page.choose("names").one("#adapter").click()
+    page.one("#adapter [value=animals]").click()
+    page.send(text="Ada", parameters='{"ignore_labels": []}')
+    expected = ask(adapter_id="animals", ignore_labels=[])
+    assert {one["entity"] for one in expected} <= {"cat", "dog"} and expected != ask(ignore_labels=[])
+    assert json.loads(page.browser.find_element("id", "raw").get_property("textContent")) == close_to(expected)
+    assert list(map(json.loads, page.answers_of_its_lines(tmp_path))) == [close_to(expected)] * 2
+    assert not page.choose("echo").all("#adapter")
 
 
 def test_a_file_goes_with_its_parameters(page, server, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import AdapterSource
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.workers.sizing import Machine, Sizing, size
@@ -23,6 +24,13 @@ PLENTY = 64_000 * MIB
 )
 def test_workers_and_threads(tmp_path, machine, script, settings, expected):
     assert size(LocalModel(str(tmp_path), script), Settings(**settings), machine) == expected
+
+
+def test_adapters_take_memory_up_to_their_cache(tmp_path):
+    adapters = {name: AdapterSource(name, "", "", 4000 * MIB) for name in "ab"}
+    model, machine = LocalModel(str(tmp_path), "inference.py", adapters=adapters), Machine(16, 12_000 * MIB)
+    limits = [Settings(adapter_cache_bytes=count * MIB) for count in (3000, 8000, 50_000)]
+    assert [size(model, settings, machine).workers for settings in limits] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.codecs.text import decode_text, split_lines
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.messages import Request, Response, refusal
+from sagemaker_hf_inference.core.messages import ADAPTER_HEADER, Request, Response, refusal
 from sagemaker_hf_inference.core.settings import Settings
 
 _File = Annotated[
@@ -31,6 +31,7 @@ def invoke(
     accept: Annotated[str, Option(help="The type of the answer.", show_default="application/json")] = "*/*",
     endpoint: Annotated[bool, Option("--endpoint", help="Call the SageMaker endpoint of that name.")] = False,
     target_model: Annotated[str | None, Option(help="On a multi-model endpoint, such as one.tar.gz.")] = None,
+    adapter: Annotated[str | None, Option(metavar="NAME[=SOURCE]", help="The adapter to answer with.")] = None,
     region: common.Region = None,
     **flags: Any,
 ) -> None:
@@ -38,6 +39,9 @@ def invoke(
     settings = common.start(**flags)
     if target_model and not endpoint:
         raise StartupError("--target-model is for a SageMaker endpoint. Add --endpoint, or leave it out.")
+    is_url = target.startswith(("http://", "https://"))
+    if adapter and (endpoint or (is_url and "=" in adapter)):
+        raise StartupError('A server has its own adapters. Name one in "adapter_id" in "parameters", not in --adapter.')
     data = _read(body, file)
     content_type, accept = content_type or content_type_of_file(file, data), accept or "*/*"
     headers = {"content-type": content_type, "accept": accept}
@@ -46,10 +50,10 @@ def invoke(
         from sagemaker_hf_inference.aws.endpoints import invocation
 
         _write_out(invocation.invoke(Account(region), target, data, content_type, accept, target_model))
-    elif target.startswith(("http://", "https://")):
-        _invoke_server(target, data, headers, settings)
+    elif is_url:
+        _invoke_server(target, data, headers | ({ADAPTER_HEADER: adapter} if adapter else {}), settings)
     else:
-        _invoke_model(target, data, headers, settings)
+        _invoke_model(target, data, headers, common.with_chosen_adapter(settings, [adapter] if adapter else []))
     if sys.stdout.isatty():
         print()
 

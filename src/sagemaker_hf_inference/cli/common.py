@@ -70,6 +70,17 @@ def start(log_to: TextIO | None = None, **flags: object) -> Settings:
     return settings
 
 
+def with_chosen_adapter(settings: Settings, given: Sequence[str], *, chooses: bool = True) -> Settings:
+    """For an `--adapter` that is NAME, or NAME=SOURCE to add it too. With `chooses`, all requests get that one."""
+    if chooses and len(given) > 1:
+        raise StartupError("A run has one --adapter. To choose one for each row, add --adapter-column.")
+    if not chooses and (names := [one for one in given if "=" not in one]):
+        raise StartupError(f"--adapter-column chooses for each row. Leave out --adapter {names[0]}.")
+    sources = ",".join([*(settings.adapters or ()), *(one for one in given if "=" in one)])
+    chosen = given[0].partition("=")[0] if given and chooses else ""
+    return settings.overridden({"adapters": sources, "default_adapter": chosen}, "In --adapter")
+
+
 def without_traceback(command: Command) -> Command:
     """Make a command exit with our errors' messages alone, as a traceback would bury their advice."""
 

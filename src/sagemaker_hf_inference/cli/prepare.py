@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sagemaker_hf_inference.tools.optimize import Benchmark
 
 
-@common.with_settings(*common.MODEL_SETTINGS, "samples", "batch_hooks")
+@common.with_settings(*common.MODEL_SETTINGS, "samples", "batch_hooks", "adapters")
 def check(
     model: common.Model,
     content_type: Annotated[str | None, Option(help="Send each line of --samples as it is, with this type.")] = None,
@@ -28,7 +28,7 @@ def check(
     from sagemaker_hf_inference.tools.check import check_script, describe, findings, patch_table
 
     settings = common.start(**flags)
-    description = describe(model, replace(settings, samples=None) if content_type else settings)
+    description = describe(model, replace(settings, samples=None) if content_type else settings, with_each_adapter=True)
     lines, error = findings(model, description, settings), None
     if settings.samples and description.script:
         verdict = check_script(model, description, settings, content_type)
@@ -41,7 +41,7 @@ def check(
         sys.exit(f"Error: {error}")
 
 
-@common.with_settings(*common.MODEL_SETTINGS, "samples")
+@common.with_settings(*common.MODEL_SETTINGS, "samples", "adapters", "expect_adapters")
 def optimize(
     model: common.Model,
     output: Annotated[Path, Option(metavar="DIR", help="A new folder, to serve or package in the model's place.")],
@@ -65,7 +65,7 @@ def _print_results(results: list["Benchmark"]) -> None:
         print(f"{one.engine:<13}{one.precision:<11}{result}")
 
 
-@common.with_settings("revision", "task", "code")
+@common.with_settings("revision", "task", "code", "adapters")
 def package(
     model: Annotated[str, Argument(metavar="DIR", help="The model's folder, or a Hub id.", show_default=False)],
     output: Annotated[Path | None, Option(dir_okay=False, show_default="model.tar.gz")] = None,

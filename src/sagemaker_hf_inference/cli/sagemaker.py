@@ -94,10 +94,13 @@ def transform(
     sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
     with_columns: Annotated[bool, Option("--with-columns/--no-columns", help="Give a script the whole row.")] = True,
     resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
+    adapter: Annotated[list[str] | None, Option(metavar="NAME[=SOURCE]", help="The adapter for all rows.")] = None,
+    adapter_column: Annotated[str | None, Option(help="The column that names each row's adapter.")] = None,
     **flags: Any,
 ) -> None:
     """Predict for every row of a file: here for a local one, and as a SageMaker batch job for s3://."""
     settings = common.start(**{name: flags[name] for name in (*common.MODEL_SETTINGS, "batch_hooks", "csv_column")})
+    settings = common.with_chosen_adapter(settings, adapter or [], chooses=not adapter_column)
     if source.startswith("s3://"):
         from sagemaker_hf_inference.aws import batch_job
 
@@ -105,6 +108,12 @@ def transform(
             raise StartupError("--sheet, --no-columns and --resume are for a local file. Leave them out of a job.")
         if not (flags["role"] and flags["image"] and flags["instance_type"] and output.startswith("s3://")):
             raise StartupError("A SageMaker job needs --role, --image, --instance-type and an s3:// --output.")
+        if adapter_column or any("=" in one for one in adapter or ()):
+            raise StartupError(
+                "A job has the adapters in its model's adapters/. Name one with --adapter NAME, or on each line of "
+                'JSON Lines with "adapter_id".'
+            )
+        flags["env"] = [*(flags["env"] or ()), *(f"SAGEMAKER_HF_DEFAULT_ADAPTER={name}" for name in adapter or ())]
         batch_job.transform(JobOptions(model, source=source, output=output, **_as_options(flags)))
         if not flags["dry_run"]:
             print(f"Done. Each file's answers are under {output}, in JSON Lines, as its name with .out added.")
@@ -119,4 +128,4 @@ def transform(
             "variables in the shell. For a SageMaker job, upload the file and give its s3:// URI."
         )
     reading = Reading(flags["encoding"], sheet, with_columns)
-    score_file(model, Path(source), Path(output) if output else None, settings, reading, resumes=resume)
+    score_file(model, Path(source), Path(output) if output else None, settings, reading, adapter_column, resumes=resume)

@@ -9,6 +9,8 @@ import msgspec
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.schemas import TaskSchema
 
+ADAPTER_HEADER, ALIAS_HEADER = "x-amzn-sagemaker-adapter-identifier", "x-amzn-sagemaker-adapter-alias"
+ADAPTER_FIELD = "adapter_id"
 MAX_MESSAGE_LENGTH = 2000
 STREAM_BUFFER_BYTES = 2**20  # a worker makes no more of a stream while this much is unread
 _PIECE_OVERHEAD = 256
@@ -29,6 +31,33 @@ _ERROR_TYPES = {
 }
 
 
+class AdapterSource(msgspec.Struct, frozen=True, weakref=True):
+    """The files of an adapter that requests choose by name."""
+
+    name: str
+    folder: str
+    origin: str  # as the user gave it
+    size: int  # of its weights' file
+    is_pinned: bool = False
+
+
+AdapterChanges = dict[str, AdapterSource | None]  # those added while the server runs, and None for those removed
+
+
+class AdapterTable(msgspec.Struct, frozen=True, weakref=True):
+    """A model's `AdapterChanges` as they once were. The front keeps their files for as long as a request has this."""
+
+    number: int = 0
+    file: str | None = None
+
+
+class AdapterCheck(msgspec.Struct):
+    """The body of a request that asks whether an adapter fits."""
+
+    source: AdapterSource
+    preload: bool = True
+
+
 class Request(msgspec.Struct):
     id: str
     body: bytes
@@ -38,6 +67,8 @@ class Request(msgspec.Struct):
     is_generation: bool = False  # the body is a packed `GenerationRequest`
     query: str = ""  # of the URL, which may hold the parameters for a body that cannot
     only_tokenizes: bool = False  # no hook and no model then sees it
+    checks_adapter: bool = False  # the body is an `AdapterCheck`, and the answer `AdapterFacts`
+    adapters: AdapterTable | None = None  # as of its arrival
 
 
 class GenerationUsage(msgspec.Struct):
@@ -79,6 +110,16 @@ class FoundModel(msgspec.Struct):
 
     def __str__(self) -> str:
         return f"{self.name}: {'; '.join(map(str, self.engines))}"
+
+
+class AdapterFacts(msgspec.Struct):
+    rank: int  # the highest
+    labels: int | None
+    memory_bytes: int
+    engine: str
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}, " + (f"{self.labels} labels, " if self.labels else "") + f"on {self.engine}"
 
 
 class Sharing(str, Enum):
@@ -133,6 +174,8 @@ class Usage(msgspec.Struct):
     spent: dict[str, float] = {}  # of the request's budget
     generation: GenerationUsage = msgspec.field(default_factory=GenerationUsage)
     running: Running | None = None
+    adapters: list[str] = []  # that the request chose
+    adapter_loads: int = 0  # from disk, since the worker's last answer
 
 
 class Response(msgspec.Struct):
@@ -181,9 +224,11 @@ class Description(msgspec.Struct):
     tensors: dict[str, dict[str, int]] = {}  # for token ids: the inputs and outputs, with the rank of each
     takes_requests: bool = False  # whether a `GenerationRequest` reaches the task as it is, past no hook
     takes_chat_calls: bool = False  # whether an OpenAI body on /invocations is ours to read, and not a hook's
+    takes_adapters: bool = False
     facts: ModelFacts = msgspec.field(default_factory=ModelFacts)
     patches: list[PatchStatus] = []
     models: list[FoundModel] = []  # the script's own, as of the load
+    adapters: dict[str, AdapterFacts] = {}  # only `check` asks for these
 
     def uses_defaults(self, *steps: str) -> bool:
         return all(self.steps[step] == "default" for step in steps)

@@ -111,6 +111,13 @@ def _core_list(text: str) -> tuple[int, ...]:
     return tuple(core for span in spans for core in range(int(span[0]), int(span[-1]) + 1))
 
 
+def _named_sources(text: str) -> tuple[str, ...]:
+    pairs = tuple(part.strip() for part in re.split(r",(?=\s*[\w.-]+=)", text))  # a path may have commas too
+    if not all(re.fullmatch(r"[\w.-]+=.+", pair) for pair in pairs):
+        raise ValueError("NAME=SOURCE, such as billing=./billing-lora")
+    return pairs
+
+
 def _setting(
     default: Any, *variables: str, flag: Flag | None = None, secret: bool = False, **parsed_by: Callable[[str], Any]
 ) -> Any:
@@ -139,6 +146,18 @@ class Settings:
     submit_directory: str | None = _setting(None, "SAGEMAKER_SUBMIT_DIRECTORY")
     reload: bool = _setting(False, "SAGEMAKER_HF_RELOAD", flag=Flag("Load again when the script changes."))
     repository_arn: str | None = _setting(None, "CA_REPOSITORY_ARN")
+
+    # Adapters
+    adapters: tuple[str, ...] | None = _setting(
+        None,
+        flag=Flag("A LoRA adapter for requests to choose.", metavar="NAME=SOURCE", name="--adapter"),
+        SAGEMAKER_HF_ADAPTERS=_named_sources,
+    )
+    default_adapter: str | None = _setting(None, "SAGEMAKER_HF_DEFAULT_ADAPTER")
+    expect_adapters: bool = _setting(
+        False, "SAGEMAKER_HF_EXPECT_ADAPTERS", flag=Flag("Be ready for adapters that are added later.")
+    )
+    adapter_cache_bytes: Count = _setting(512 * MIB, "SAGEMAKER_HF_ADAPTER_CACHE_BYTES")
 
     # The server
     host: str | None = _setting(None, "SAGEMAKER_HF_HOST", flag=Flag("The address to listen on.", "127.0.0.1"))
@@ -256,6 +275,9 @@ class Settings:
     max_generated_pixels: Count = _setting(4096**2, "SAGEMAKER_HF_MAX_GENERATED_PIXELS")
     max_image_pixels: Count = _setting(128_000_000, "SAGEMAKER_HF_MAX_IMAGE_PIXELS")
     max_audio_seconds: Seconds = _setting(4 * 3600.0, "SAGEMAKER_HF_MAX_AUDIO_SECONDS")
+    max_adapters: Count = _setting(10_000, "SAGEMAKER_HF_MAX_ADAPTERS")
+    max_adapter_bytes: Count = _setting(512 * MIB, "SAGEMAKER_HF_MAX_ADAPTER_BYTES")
+    max_adapter_rank: Count = _setting(256, "SAGEMAKER_HF_MAX_ADAPTER_RANK")
     queue_size: Count = _setting(1024, "MMS_JOB_QUEUE_SIZE")
     queue_bytes: Count = _setting(1024 * MIB, "SAGEMAKER_HF_QUEUE_BYTES")
 

@@ -38,6 +38,10 @@ class Pending(Generic[Value]):
     is_done: Callable[[], bool]
     result: Callable[[], Value]  # waits for it
 
+    @staticmethod
+    def done(value: Converted) -> "Pending[Converted]":
+        return Pending(lambda: True, lambda: value)
+
     def then(self, convert: Callable[[Value], Converted]) -> "Pending[Converted]":
         return Pending(self.is_done, lambda: convert(self.result()))
 
@@ -67,8 +71,14 @@ class Engine(ABC):
 
     def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
         """Like `run_rows`, but an asynchronous engine returns while its device is still at work."""
-        outputs = self.run_rows(rows)
-        return Pending(lambda: True, lambda: outputs)
+        return Pending.done(self.run_rows(rows))
+
+    def imitate(self, inner: "Engine") -> None:
+        """Take on the traits of the engine that this one wraps."""
+        self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
+        self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
+        self.is_asynchronous, self.takes_any_shape = inner.is_asynchronous, inner.takes_any_shape
+        self.max_rows, self.max_tokens = inner.max_rows, inner.max_tokens
 
     def tokens_in(self, row: Arrays) -> int:
         """What a row costs."""

@@ -49,6 +49,7 @@ class EngineOptions:
     batch_size: int = 32
     kv_cache_tokens: int | None = None  # as the user set it
     prefix_cache: bool = False
+    is_adaptable: bool = False  # requests may choose adapters
     cache_bytes: int = Settings.cache_bytes
     # While a CUDA graph is captured, this has transformers leave out its shortcuts that read a mask's values.
     as_if_traced: Callable[[], AbstractContextManager[None]] = nullcontext

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.adapters.engine import AdaptedEngine
+from sagemaker_hf_inference.engines.adapters.selection import using
 from sagemaker_hf_inference.engines.backends import cuda, eager
 from sagemaker_hf_inference.engines.backends.onnx import RUNTIMES
 from sagemaker_hf_inference.engines.base import CompileError, Engine
@@ -156,6 +158,7 @@ def cast_models(holder: Any, choice: Choice) -> None:
             model.to(eager.half_dtype(on_cpu=False))
 
 
+@using(None)
 def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engine:
     """The fastest engine that keeps an encoder's answers."""
     stored = getattr(model, "stored_engine", None)
@@ -164,7 +167,11 @@ def choose_engine(model: Any, samples: Samples, options: EngineOptions) -> Engin
             entry_for(Kind.KERAS, options.choice)  # which refuses any other engine
         return stored or eager.eager_engine(model, samples.rows)
     with eager.evaluating(model):
-        return engine_of(model) or stored or _open_encoder(model, samples, options)
+        if ready := engine_of(model) or stored:
+            return ready
+        engine = _open_encoder(model, samples, options)
+    skips_layers = not isinstance(engine, eager.TorchEngine)  # through which an adapter acts on torch
+    return AdaptedEngine(engine, model, samples.rows) if options.is_adaptable and skips_layers else engine
 
 
 def _open_encoder(model: Any, samples: Samples, options: EngineOptions) -> Engine:

@@ -14,7 +14,11 @@ _TOWERS = ("text_model", "vision_model")
 
 def has_adapter(model: Any) -> bool:
     """Whether peft's layers are all that keeps a model from being stock."""
-    return "peft" in sys.modules and any(map(_is_pefts, model.modules())) and is_stock(model, with_peft=True)
+    return has_peft_layers(model) and is_stock(model, with_peft=True)
+
+
+def has_peft_layers(model: Any) -> bool:
+    return "peft" in sys.modules and any(map(_is_pefts, model.modules()))
 
 
 def merged(model: Any) -> Any:

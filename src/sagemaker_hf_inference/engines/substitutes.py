@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sagemaker_hf_inference.core.messages import EngineUse
+from sagemaker_hf_inference.engines.adapters.mixing import with_current_adapter
 from sagemaker_hf_inference.engines.backends.eager import TorchEngine, placed
 from sagemaker_hf_inference.engines.base import Arrays, Engine, Pending
 from sagemaker_hf_inference.engines.batching import run_all
@@ -103,10 +104,7 @@ class WatchedEngine(Substitute, Engine):
     def __init__(self, inner: Engine, model: Any, batch_tokens: int | None) -> None:
         super().__init__(model, "forward pass")
         self.inner, self.batch_tokens = inner, batch_tokens
-        self.name, self.precision, self.signature = inner.name, inner.precision, inner.signature
-        self.skips_padding, self.on_accelerator = inner.skips_padding, inner.on_accelerator
-        self.is_asynchronous, self.takes_any_shape = inner.is_asynchronous, inner.takes_any_shape
-        self.max_rows, self.max_tokens = inner.max_rows, inner.max_tokens
+        self.imitate(inner)
 
     def run(self, batch: Arrays) -> Arrays:
         if self.is_current():
@@ -126,7 +124,8 @@ class WatchedEngine(Substitute, Engine):
 
     def run_shared(self, rows: Sequence[Arrays]) -> list[Arrays]:
         """The outputs of an unchanged model: from a shared batch if this thread is a request's, else at once."""
-        outputs = this_thread.sharer.wait_for(self, rows) if this_thread.sharer and not is_loading else None
+        sharer = None if is_loading else this_thread.sharer
+        outputs = sharer.wait_for(self, with_current_adapter(rows, self.model)) if sharer else None
         if outputs is None and len(rows) == 1:
             return self.run_unchecked(self.inner.run_rows, rows)
         if outputs is None:

@@ -14,6 +14,8 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.messages import EngineUse, GenerationUsage
+from sagemaker_hf_inference.engines.adapters import selection
+from sagemaker_hf_inference.engines.adapters.lora import Lora
 from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.stock import has_own_method
 from sagemaker_hf_inference.engines.substitutes import Substitute, note_use, report_change
@@ -53,6 +55,7 @@ class GenerateCall:
     output: OutputProcessor | None = None
     may_overlap: bool = False  # other requests run while this one waits
     has_shown_tokens: bool = False
+    adapter: Lora | None = None
 
     @property
     def seed(self) -> int | None:
@@ -83,6 +86,7 @@ class Generators(Substitute):
         """What `generate` would return. Closing the coroutine frees the call's place."""
         if call.output and is_transformers_before(4, 28):
             raise InferenceError("transformers before 4.28 can neither stream tokens nor list them. Pin a later one.")
+        call.adapter = selection.current().adapter_on(self.model)
         for processor in call.kwargs.get("logits_processor") or ():
             if isinstance(processor, Constraint):
                 yield from processor.until_compiled()
@@ -137,7 +141,7 @@ class Generators(Substitute):
         params = resolved.seqs[0].params
         for generator in self._candidates(call):
             for row, seq in enumerate(resolved.seqs):
-                seq.logprobs, seq.stream = call.logprobs, call.output is not None
+                seq.logprobs, seq.stream, seq.adapter = call.logprobs, call.output is not None, call.adapter
                 seq.params = replace(
                     params, seed=call.seed + row if params.do_sample and call.seed is not None else None
                 )
@@ -165,7 +169,7 @@ class Generators(Substitute):
             with Randomness(call.seed, self.model.device).in_use():
                 return call.generate(**call.kwargs)
         generator = shared or StepwiseGenerator(self.model, Resources(threads=1, cache_tokens=1, batch_size=1))
-        seq = WholeCall(logprobs=call.logprobs, generate=call.generate, kwargs=call.kwargs)
+        seq = WholeCall(logprobs=call.logprobs, adapter=call.adapter, generate=call.generate, kwargs=call.kwargs)
         seq.params.seed = call.seed
         with running(generator, [seq], call.usage):
             count = 0

@@ -13,6 +13,7 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.settings import MIB
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.adapters.selection import using
 from sagemaker_hf_inference.engines.base import CompileError, first_line
 from sagemaker_hf_inference.engines.checking.agreement import log_passed
 from sagemaker_hf_inference.engines.checking.samples import Samples
@@ -63,6 +64,7 @@ def generators_within(holder: Any) -> list[Generators]:
     return list(filter(None, map(generators_of, modules_within(holder))))
 
 
+@using(None)
 def open_generators(model: Any, holder: Any, options: EngineOptions) -> None:
     """Give a model that writes text its generators. An engine or a precision that was named must work."""
     from sagemaker_hf_inference.engines.watch import Watch
@@ -97,7 +99,7 @@ def original_of(model: Any, holder: Any, options: EngineOptions) -> Original:
 
 def resources_for(model: Any, options: EngineOptions) -> Resources:
     cache_tokens = options.kv_cache_tokens or _cache_tokens(model)
-    return Resources(options.threads, cache_tokens, options.batch_size, options.prefix_cache)
+    return Resources(options.threads, cache_tokens, options.batch_size, options.prefix_cache, options.is_adaptable)
 
 
 def _cache_tokens(model: Any) -> int:
@@ -134,6 +136,7 @@ def _open_converted(
         return None
 
 
+@using(None)
 def _open_continuous(original: Callable[[], Original], resources: Resources) -> Generator | None:
     try:
         target = original()

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from sagemaker_hf_inference.engines.adapters import selection
+
 logger = logging.getLogger(__name__)
 
 # The requests of an async hook, which runs beside the worker's own step.
@@ -108,6 +110,12 @@ class Context:
     @request_processor.setter
     def request_processor(self, processors: list[RequestProcessor] | None) -> None:
         self._processors = processors
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of the request's adapter, or None for the base model."""
+        (current := selection.current()).note_use()  # a script that asks may answer for it in its own way
+        return current.source.name if current.source else None
 
     @property
     def request_ids(self) -> dict[int, str] | None:

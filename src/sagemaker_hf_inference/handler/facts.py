@@ -29,7 +29,7 @@ def describe(script: str | None, hooks: Hooks, task: Task, found: ScriptModels, 
     """The model as the script has left it at the end of the load."""
     chosen, facts = mode.decide(hooks, ModelTraits.of(task, found)), _facts_of(task)
     description = Description(script, hooks.steps, task.name, task.engine_name, chosen, facts=facts)
-    description.tensors = task.tensors()
+    description.tensors, description.takes_adapters = task.tensors(), options.is_adaptable
     description.patches = [PatchStatus(one.target, one.reason, one.releases, one.guard, one.state) for one in PATCHES]
     if isinstance(task, Generation) and not hooks.own_prediction:
         description.streams = task.can_stream and (hooks.chat_aware or not hooks.postprocess)

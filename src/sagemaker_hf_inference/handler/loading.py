@@ -13,12 +13,15 @@ from typing import Any
 
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, is_out_of_memory
+from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description, Sharing
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines import devices, select
 from sagemaker_hf_inference.engines.discovery import models_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.handler import acceleration, compat, mode, script
+from sagemaker_hf_inference.handler.adapter_choice import without_choice
+from sagemaker_hf_inference.handler.adapter_store import AdapterStore
 from sagemaker_hf_inference.handler.compat import torchserve
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.default_use import Use, use_of_default
@@ -26,7 +29,7 @@ from sagemaker_hf_inference.handler.facts import describe
 from sagemaker_hf_inference.handler.found import ScriptModels, options_for_found
 from sagemaker_hf_inference.handler.hooks import Hooks, find_hooks, has_hooks, with_switches
 from sagemaker_hf_inference.handler.later import LaterModels
-from sagemaker_hf_inference.models import archive
+from sagemaker_hf_inference.models import archive, named_adapters
 from sagemaker_hf_inference.models.files import torch_weights
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.patches import registry, transformers4, worker
@@ -54,10 +57,12 @@ class Loaded:
     namespaces: list[dict[str, Any]]  # the globals of the script and its sibling modules
     found: ScriptModels
     later: LaterModels
+    adapters: AdapterStore | None  # if it takes any
 
 
 def load(model: LocalModel, settings: Settings, options: EngineOptions, context: Context) -> Loaded:
     started = time.monotonic()
+    settings, options = _for_adapters(model, settings, options)
     worker.install(model, settings, has_gpu=options.has_gpu)
     acceleration.current = replace(options, sharing=Sharing.OVERLAPPED) if _may_ask_overlap(settings) else options
     script.enter(model)
@@ -82,6 +87,8 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     load_hook = hooks.load.name if hooks.load else None
     with _blaming("Checking the script's models"):
         found = ScriptModels(own_model, modules, load_hook)
+        for one in found.models if settings.expect_adapters else ():
+            weights.leave_head_to_adapters(one)
         weights.require_trained([*incomplete.models(), own_model, *namespaces], settings, from_script=True)
         training.require_eval(own_model, modules, load_hook)
         move_generation_settings(found.models)
@@ -110,7 +117,20 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
     description = describe(model.script, hooks, task, found, options)
     for one in description.models:
         logger.info("Found %s", one)
-    return Loaded(hooks, task, description, namespaces, found, LaterModels(found, options, settings))
+    adapters = None
+    if settings.expect_adapters:
+        bases = [one for one in models_within([task.model, *found.models]) if not hasattr(one, "stored_engine")]
+        adapters = AdapterStore(model, bases, settings, may_load_later=found.may_load_later)
+        logger.info("Adapters: %s", listed(list(model.adapters), 10) or "none yet")
+    return Loaded(hooks, task, description, namespaces, found, LaterModels(found, options, settings), adapters)
+
+
+def _for_adapters(model: LocalModel, settings: Settings, options: EngineOptions) -> tuple[Settings, EngineOptions]:
+    if not (settings := named_adapters.expecting(settings, model)).expect_adapters:
+        return settings, options
+    samples = options.samples and [without_choice(one)[0] for one in options.samples]
+    task = settings.task or named_adapters.task_for_heads(model)
+    return replace(settings, task=task), replace(options, is_adaptable=True, samples=samples)
 
 
 def _default_task(model: LocalModel, use: Use, settings: Settings, options: EngineOptions) -> Task:

@@ -8,6 +8,7 @@ from typing import Any
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.decoding import Decoded, Reader, read_blank_line
 from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES, read_attributes, read_query
+from sagemaker_hf_inference.core.messages import ADAPTER_FIELD
 from sagemaker_hf_inference.core.validation import warn_of_unknown
 from sagemaker_hf_inference.handler.request import RequestState
 from sagemaker_hf_inference.tasks.base import Task
@@ -41,7 +42,7 @@ def _parameters_of(query: str, headers: dict[str, str], task: Task, *, is_defaul
     if known is None:
         return marked | in_query
     options = option_names(task) if is_default else known.keys()
-    warn_of_unknown(in_query, options, "In a query, the parameter")
+    warn_of_unknown(in_query, [*options, ADAPTER_FIELD], "In a query, the parameter")
     return marked | {name: value for name, value in (attributes | in_query).items() if name in options}
 
 

@@ -23,6 +23,7 @@ from sagemaker_hf_inference.core.generation import GenerationRequest
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.adapters.selection import Selection, chosen
 from sagemaker_hf_inference.handler.context import Context, RequestProcessor
 from sagemaker_hf_inference.handler.event_loop import EventLoop
 from sagemaker_hf_inference.handler.waits import Waits
@@ -69,6 +70,9 @@ class RequestState:
         self.passes = 0.0  # of a model, that its overlapped hooks have asked for so far
         self.error: InferenceError | None = None
         self.waits = Waits()
+        self.adapter_name: str | None = None  # if it was named for all the records
+        self.selection: Selection | None = None  # likewise; there is none in a worker that takes no adapters
+        self.selections: dict[str | None, Selection] = {}  # that any record has, by name
 
     def split(self, decoded: Decoded) -> None:
         """Make a record for each of the body's readers."""
@@ -111,6 +115,11 @@ class RequestState:
         """Let go of the records and the error, whose cycles with this object would keep large bodies alive."""
         self.records, self.decoded, self.error = [], Decoded([]), None
 
+    def close(self) -> None:
+        """Let go of its adapters, once it has had its last event."""
+        for selection in self.selections.values():
+            selection.close()
+
 
 @dataclass
 class Record:
@@ -124,6 +133,7 @@ class Record:
     is_predicted: bool = False
     error: InferenceError | None = None
     reply: tuple[Body, str] | None = None  # what postprocess_fn has made of it, with the content type
+    selection: Selection | None = None
 
     @property
     def is_blank(self) -> bool:
@@ -145,11 +155,19 @@ class Stream:
 
 
 class Step:
-    """One step of some requests. Inside it, the context, the log and the guards point at them."""
+    """One step of some requests. Inside it, the context, the log, the guards and the adapter are theirs."""
 
     def __init__(
-        self, description: Description, context: Context, loop: EventLoop, name: str, *states: RequestState
+        self,
+        description: Description,
+        context: Context,
+        loop: EventLoop,
+        name: str,
+        *states: RequestState,
+        selection: Selection | None = None,
     ) -> None:
+        """`selection` is for records that may have another than their request."""
+        self._selection = selection or states[0].selection
         self._description, self._context, self._loop, self._name = description, context, loop, name
         self._processors = [state.processor for state in states]
         self.states = list(dict.fromkeys(states))
@@ -164,10 +182,12 @@ class Step:
         self._caller.thread = threading.current_thread()
         layers.steps += bool(self._description.script)
         self._token, self._started = logs.request_id.set(self._log_id), time.monotonic()
+        self._selected = chosen.set(self._selection)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Add up the time, and give any failure its status. sys.exit() in a hook must not end the worker either."""
         self._add_time(self._started)
+        chosen.reset(self._selected)
         layers.steps -= bool(self._description.script)
         try:
             raise_if_interrupted()

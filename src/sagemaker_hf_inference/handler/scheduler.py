@@ -49,6 +49,7 @@ class Scheduler:
         service.hooks.loop.clock.now = clock
         self._preprocesses_ahead = bool(service.hooks.preprocess and service.hooks.preprocess.is_async)
         self._waiting: dict[int, Request] = {}
+        self._states: dict[int, RequestState] = {}  # of all that have been opened, until their last events
         self._opening: list[Job] = []  # each has one request, which is in preprocess_fn or waits for a place after it
         self._small: Job | None = None
         self._on_device: Job | None = None  # the small job before that one, whose batch has gone to the device
@@ -116,6 +117,7 @@ class Scheduler:
             self._events.append(Ended(number, usage=job.stream.head.usage))
         elif self._waiting.pop(number, None) or any(self._drop(job, number) for job in self._jobs):
             self._events.append(Ended(number))
+        self._close(number)
 
     def step(self) -> list[Event]:
         """Run one time slice, and give the events since the last."""
@@ -145,6 +147,8 @@ class Scheduler:
             self._service.on_idle()
         events, self._events = self._events, []
         for event in events:
+            if isinstance(event, Answered | Ended):
+                self._close(event.number)
             if isinstance(event, Answered):
                 self._service.report_running(event.response.usage, has_succeeded=event.response.status < 400)
             elif isinstance(event, Ended) and event.usage:
@@ -188,7 +192,7 @@ class Scheduler:
 
     def _take(self) -> Job:
         number = next(iter(self._waiting))
-        state = self._service.open(self._waiting.pop(number))
+        state = self._states[number] = self._service.open(self._waiting.pop(number))
         self._opening.append(job := Job({state: number}, self._service.preprocess(state), future=READY))
         return job
 
@@ -376,6 +380,10 @@ class Scheduler:
         except InferenceError as error:
             self._close_stream(job.number)
             self._events.append(job.last_event(error))
+
+    def _close(self, number: int) -> None:
+        if state := self._states.pop(number, None):
+            state.close()
 
     def _close_stream(self, number: int) -> StreamJob | None:
         if job := self._streams.pop(number, None):

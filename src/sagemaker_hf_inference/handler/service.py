@@ -16,8 +16,10 @@ from sagemaker_hf_inference.core.generation import DELTAS
 from sagemaker_hf_inference.core.limits import Limit
 from sagemaker_hf_inference.core.messages import Mode, Request, Response, Usage, error_response
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines.adapters.selection import BASE, Selection, using
 from sagemaker_hf_inference.generation.output import TokenStream
 from sagemaker_hf_inference.handler import generation, replies
+from sagemaker_hf_inference.handler.adapter_choice import AdapterChooser
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.hooks import Hook
 from sagemaker_hf_inference.handler.loading import Loaded
@@ -49,6 +51,9 @@ class HandlerService:
         self.batcher = HookBatcher(settings, context, self.hooks.loop, holders) if self.mode.overlaps else None
         self._step = partial(Step, self.description, context, self.hooks.loop)
         self._lines_under_way = 0
+        self._store = loaded.adapters
+        self._adapters = AdapterChooser(loaded.adapters, self.hooks, settings, context.model_name)
+        self._mixes_adapters = bool(loaded.adapters) and self.task.mixes_adapters and not self.hooks.own_prediction
         self.models = RunningModels(loaded, self.batcher.find_locks if self.batcher else lambda: None)
 
     @property
@@ -73,8 +78,11 @@ class HandlerService:
         """Preprocess a request, as far as is needed to tell its cost. It yields only in an async hook. Never raises."""
         request, hook = state.request, self.hooks.preprocess
         try:
+            if request.checks_adapter:
+                return
             if request.is_generation:
                 generation.accept(state, self.description, self.hooks, self.task)
+            self._adapters.open(state)
             if self.hooks.transform or request.only_tokenizes:
                 return
             state.split(Decoded([partial(self._call_on_body, hook, state)]) if hook else self._decode(state))
@@ -112,7 +120,10 @@ class HandlerService:
 
     def report_running(self, usage: Usage, *, has_succeeded: bool) -> None:
         """Tell the front, with an answer, how the worker runs now."""
-        usage.running = self.models.after_answer(usage, self.changed_mode, has_succeeded=has_succeeded)
+        with using(None):
+            usage.running = self.models.after_answer(usage, self.changed_mode, has_succeeded=has_succeeded)
+        if self._store:
+            usage.adapter_loads, self._store.loads = self._store.loads, 0
 
     def on_idle(self) -> None:
         """Forget the last request, which may be large. It is called once no other is held."""
@@ -192,9 +203,11 @@ class HandlerService:
                 record.read()
             elif record.is_live():
                 record.value = yield from self._step("preprocess", record.state).call(record.read)
+                self._adapters.read(record)
                 if not self.hooks.own_prediction:
-                    with self._step("predict", record.state):
+                    with self._step("predict", record.state, selection=record.selection):
                         record.value = self._checked_call(record.value, record.state)
+                    record.value.selection = record.selection if self._mixes_adapters else None
         except InferenceError as error:
             record.fail(error)
 
@@ -215,10 +228,13 @@ class HandlerService:
         size = max(len(records), 1)  # our tasks make their own sub-batches, by length
         if self.hooks.own_prediction or not self.task.batches:
             size = self.settings.batch_size if self.hooks.predict_batch else 1
-        for start in range(0, len(records), size):
-            if start:
+        groups = self._adapters.groups(records, may_mix=self._mixes_adapters)
+        for place, batch in enumerate(
+            one[start : start + size] for one in groups for start in range(0, len(one), size)
+        ):
+            if place:
                 yield None
-            yield from self._predict_batch(records[start : start + size])
+            yield from self._predict_batch(batch)
 
     def _predict_batch(self, records: list[Record]) -> Coro[None]:
         """Predict in one call. If that fails as a whole, the halves are tried in turn."""
@@ -226,7 +242,7 @@ class HandlerService:
             return
         spent = {state: dict(state.budget.spent) for state in {record.state for record in records}}
         try:
-            step = self._step("predict", *(record.state for record in records))
+            step = self._step("predict", *(record.state for record in records), selection=self._selection_of(records))
             if self.hooks.own_prediction:
                 outcomes = yield from self._own_outcomes([record.value for record in records], step)
             else:
@@ -247,6 +263,11 @@ class HandlerService:
         for half in (records[: len(records) // 2], records[len(records) // 2 :]):
             yield None
             yield from self._predict_batch(half)
+
+    def _selection_of(self, records: list[Record]) -> Selection | None:
+        """For a batch. Where adapters are mixed, each call has its own."""
+        selections = list(dict.fromkeys(record.selection for record in records if record.selection))
+        return BASE if self._mixes_adapters else Selection.of_all(selections) if selections else None
 
     def _own_outcomes(self, batch: list[Any], step: Step) -> Coro[list[Prediction | BaseException]]:
         hook, count = self.hooks.own_prediction, len(batch)
@@ -281,6 +302,9 @@ class HandlerService:
                 raise state.error
             if state.request.only_tokenizes:
                 body, content_type = (yield from tokenize(self.task, state)), media_types.JSON
+            elif state.request.checks_adapter:
+                assert self._store, "the front asks only a worker that expects adapters"
+                body, content_type = self._store.check(state.request.body), media_types.JSON
             elif self.hooks.transform:
                 body, content_type = yield from self._transform(self.hooks.transform, state)
             else:
@@ -301,14 +325,19 @@ class HandlerService:
             body, content_type = for_hook(state.request.body, state.content_type), state.content_type.without("charset")
             return hook(self.task.model, body, content_type, state.accept, context=self.context)
 
+        self._adapters.require_answerable(state.selection)
         result = yield from (step := self._step("predict", state)).call(call)
         with step:
-            return replies.read_reply(result, state.accept, step)
+            reply = replies.read_reply(result, state.accept, step)
+        self._adapters.require_used(state, state.selection, reply[0])
+        return reply
 
     def _postprocess(self, state: RequestState) -> Coro[tuple[Body, str]]:
         records, decoded = state.records, state.decoded
         if self.hooks.postprocess or self.hooks.own_prediction:
             yield from self._each(self._finish, records)
+        for record in filter(Record.is_live, records):
+            self._adapters.require_used(state, record.selection, record.reply[0] if record.reply else record.value)
         if state.error or state.is_dropped:
             raise state.error or InferenceError("The request was dropped.", 500)
         if not decoded.is_lines and records[0].reply:
@@ -350,7 +379,9 @@ class HandlerService:
             if hook:
                 record.reply = yield from self._reply_of(hook, record)
             elif isinstance(record.value, AsyncIterator) and not isinstance(record.value, TokenStream):
-                yield from replies.read_async_prediction(record, self._step("predict", state))
+                yield from replies.read_async_prediction(
+                    record, self._step("predict", state, selection=record.selection)
+                )
         except InferenceError as error:
             record.fail(error)
         try:
@@ -359,7 +390,7 @@ class HandlerService:
             state.error = InferenceError(error.message, error.status)
 
     def _reply_of(self, hook: Hook, record: Record) -> Coro[tuple[Body, str]]:
-        step = self._step("postprocess", state := record.state)
+        step = self._step("postprocess", state := record.state, selection=record.selection)
         result = yield from step.call(partial(hook, record.value, state.accept, context=self.context))
         with step:
             body, content_type = replies.read_reply(result, state.accept, step)

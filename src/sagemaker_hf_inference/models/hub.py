@@ -27,7 +27,7 @@ _TENSORFLOW = ("tf_model*",)
 _ONNX = ("*.onnx", "*.onnx_data", "*.onnx.data")
 _OTHER_WEIGHTS = ("*.pt", "*.pth", "*.bin", "*.h5", "*.keras", "*.npz", "*.pdparams", "*.engine", "*.pte")
 _NEVER_LOADED = ("flax_model*", "*.msgpack", "*.ot", "*.tflite", "*.mlmodel", "*.gguf", "*.ckpt*", "*.tar.gz", "*.nemo")
-_PART_FOLDERS = ("base", "language_model")  # of an adapter, and of a CTC speech model
+_PART_FOLDERS = ("base", "adapters", "language_model")  # the first of an adapter, the last of a CTC speech model
 _EXPORT_FOLDERS = ("onnx", "openvino", "coreml", "original", "runs")
 # The names that transformers, diffusers and peft look for, with a shard's number and a variant such as fp16.
 _USUAL_NAME = re.compile(

@@ -14,6 +14,7 @@ from sagemaker_hf_inference.core.libraries import releases_of
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models import files
 from sagemaker_hf_inference.models.contents import ARCHIVE_NOTE, ENGINES, OPTIMIZED_NOTE, files_to_ship, is_junk
+from sagemaker_hf_inference.models.named_adapters import with_given_adapters
 from sagemaker_hf_inference.models.sentence_layout import Layout
 from sagemaker_hf_inference.models.source import LocalModel
 
@@ -41,7 +42,12 @@ def standalone_file(folder: Path) -> Path | None:
 
 def may_run_alone(model: LocalModel, settings: Settings) -> bool:
     """Whether a worker will do without the original model, as far as shows without reading the weights."""
-    if model.script or settings.samples or not (file := standalone_file(Path(model.folder))):
+    if (
+        model.script
+        or settings.samples
+        or settings.expect_adapters
+        or not (file := standalone_file(Path(model.folder)))
+    ):
         return False
     try:
         record = json.loads(file.read_bytes())
@@ -87,7 +93,7 @@ def write(
     engines: Iterable[Path],
     without: Iterable[Path] = (),
     complete: Callable[[Path, Path], None] | None = None,
-    **choice: str | None,
+    **choice: object,
 ) -> None:
     """Write the folder. The original weights stay, so that another runtime or processor can compile from them.
 
@@ -95,6 +101,7 @@ def write(
     """
     folder = Path(model.folder)
     shipped = files_to_ship(folder, model.script, [output, folder / OPTIMIZED_NOTE, folder / ENGINES, *without])
+    shipped = with_given_adapters(shipped, model)
     with atomic_folder(output) as draft:
         for name, path in shipped.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)

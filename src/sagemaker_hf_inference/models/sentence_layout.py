@@ -16,6 +16,15 @@ COLBERT_METADATA = "artifact.metadata"
 DENSE_FUNCTIONS = ("Identity", "Tanh", "ReLU")
 
 _OTHER_NAMES = {"MLMTransformer": "Transformer", "pylate.models.Dense.Dense": "Dense"}
+# Older files have a switch for each mode of pooling.
+_POOLING_SWITCHES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
 _ANY = object()
 
 
@@ -92,6 +101,13 @@ class Module:
     @property
     def config(self) -> dict[str, Any]:
         return read_settings(self.folder / "config.json")
+
+    @property
+    def pooling_modes(self) -> list[str]:
+        config = self.config
+        old = [mode for mode, switch in _POOLING_SWITCHES.items() if config.get(f"pooling_mode_{switch}")]
+        modes = config.get("pooling_mode") or old or "mean"
+        return [modes] if isinstance(modes, str) else modes
 
     @property
     def activation(self) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sagemaker_hf_inference.core.disk import walk
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import AdapterSource
 from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
@@ -33,6 +34,7 @@ class LocalModel:
     version: str = "1"
     commit: str | None = None  # of a Hub model
     sources: dict[str, bytes] = field(default_factory=dict, repr=False)  # Python files by path, as they once were
+    adapters: dict[str, AdapterSource] = field(default_factory=dict, repr=False)
 
     @property
     def is_from_hub(self) -> bool:
@@ -41,18 +43,29 @@ class LocalModel:
 
 def fetch(source: str, settings: Settings, scratch: Path) -> LocalModel:
     """Make `source` local. Archives are unpacked under `scratch`; the user's own files are only read."""
+    if folder := as_folder(source, settings, scratch):
+        if settings.revision:
+            logger.warning("The revision %r is ignored, as %s is no Hub id", settings.revision, source)
+        read_note(folder / ARCHIVE_NOTE)  # which refuses a later format
+        return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
+    return _from_hub(require_hub_id(source), settings)
+
+
+def as_folder(source: str, settings: Settings, scratch: Path) -> Path | None:
+    """The folder that a path, an archive or an s3:// URI stands for. None leaves a Hub id."""
     path = Path(source).expanduser()
     if source.startswith("s3://"):
         path = download_from_s3(source, Path(tempfile.mkdtemp(prefix="download-", dir=scratch)))
     if path.is_file():
         path = archive.unpack(path, Path(tempfile.mkdtemp(prefix="model-", dir=scratch)))
-    if path.is_dir():
-        if settings.revision:
-            logger.warning("The revision %r is ignored, as %s is no Hub id", settings.revision, source)
-        folder = unwrap(path.resolve(), settings)
-        read_note(folder / ARCHIVE_NOTE)  # which refuses a later format
-        return _from_mar(folder, settings) or _with_script(folder, find_script(folder, settings))
-    return _from_hub(require_hub_id(source), settings)
+    return unwrap(path.resolve(), settings) if path.is_dir() else None
+
+
+def hub_id_in(name: str) -> str | None:
+    """The Hub id of a model that was loaded by this name, as far as that shows."""
+    if cached := _IN_HUB_CACHE.search(name):
+        return cached[1].replace("--", "/")
+    return name if is_hub_id(name) and not os.path.exists(name) else None
 
 
 def fetch_base(adapter: Adapter, settings: Settings) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.patches import media, registry
+from sagemaker_hf_inference.patches import adapters, media, registry
 from sagemaker_hf_inference.patches.engines import generate as generators  # noqa: F401
 from sagemaker_hf_inference.patches.guards import device, generate, inputs, layers, neuron  # noqa: F401
 from sagemaker_hf_inference.patches.registry import Scope
@@ -23,6 +23,8 @@ def install(model: LocalModel, settings: Settings, *, has_gpu: bool) -> None:
     media.allow_pixels(settings.max_image_pixels)
     scopes = {Scope.ALWAYS: True, Scope.SCRIPT: model.script, Scope.GPU: has_gpu}
     registry.install(*(scope for scope, is_wanted in scopes.items() if is_wanted))
+    if settings.expect_adapters:
+        adapters.install()
 
 
 def guard_default_model(model: object) -> None:

@@ -78,6 +78,7 @@ class Call:
         self.headers, self.path_params = http.headers, http.path_params
         self._http, self._body_type, self._uploads = http, body_type, uploads
         self._pin, self._upload = ExitStack(), ExitStack()
+        self._named: str | None = None  # by the "model" that it was chosen with
 
     def close(self) -> None:
         self._pin.close()
@@ -86,6 +87,11 @@ class Call:
     @property
     def path(self) -> str:
         return self._http.scope["path"]
+
+    @property
+    def peer(self) -> str | None:
+        """The caller's address, if it came through a socket."""
+        return self._http.client.host if self._http.client else None
 
     @property
     def description(self) -> Description:
@@ -108,14 +114,19 @@ class Call:
             return registry.named(in_path if in_path in registry.models else in_path.removesuffix("/"))
         if (in_path := self.path_params.get("name")) is not None:
             return registry.named(in_path, self.path_params.get("version"))
-        name = self.target_model or name
+        if target := self.target_model:
+            return (
+                registry.named(target)
+                if target in registry.models or not registry.main_name
+                else registry.default_model()
+            )
         if name and (name in registry.models or not registry.main_name):
-            return registry.named(name)
+            return registry.models.get(name) or registry.with_adapter(name) or registry.named(name)
         return registry.default_model(suits)
 
     def choose(self, name: str | None = None, suits: Callable[[Description], bool] | None = None) -> None:
         """Find the model, and keep its current version running, so that one version answers all of the call."""
-        self.model = self.find_model(name, suits)
+        self.model, self._named = self.find_model(name, suits), name
         self.deployment = self._pin.enter_context(self.model.pinned())
         self.settings = self.deployment.settings
 
@@ -150,7 +161,8 @@ class Call:
             if own := headers.get(f"x-amzn-sagemaker-{name}"):
                 headers[name] = own
         query = self._http.scope["query_string"].decode(errors="replace")
-        return Request(logs.request_id.get(), body, headers, query=query)
+        request = Request(logs.request_id.get(), body, headers, query=query)
+        return self.model.choosing(request, self._named) if self._named else request
 
     def json_request(self, body: bytes = b"") -> Request:
         """The request for JSON that a protocol has written, and whose answer it will read."""

@@ -76,7 +76,7 @@ async def _all_choices(model: ServedModel, empty: Request, asked: Asked) -> Inde
     """The deltas of all choices, from one version, as they come."""
     with model.pinned() as deployment:
         count = len(asked.prompts) * asked.each
-        empty = replace(empty, parts=count, is_generation=True)
+        empty = replace(empty, parts=count, is_generation=True, adapters=model.adapters.table)
         ask = partial(_ask, model, deployment.version, empty, Budget(deployment.settings))
         arrived: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue(1)
 

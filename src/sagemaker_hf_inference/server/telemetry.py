@@ -52,11 +52,17 @@ class Metrics:
         self._between_tokens = histogram("between_tokens_seconds", "A request's mean time between tokens")
         self._waiting = gauge("queue_length", "Requests that wait")
         self._workers = gauge("ready_workers", "Workers that can answer")
+        self.adapter_requests = counter("adapter_requests", "Requests that chose an adapter", "adapter")
+        self._adapter_loads = counter("adapter_loads", "Times that a worker read an adapter from disk")
+        self._adapters = gauge("adapters", "Adapters that requests can choose")
 
-    def follow(self, model: str, waiting: Callable[[], int], workers: Callable[[], int]) -> None:
+    def follow(
+        self, model: str, waiting: Callable[[], int], workers: Callable[[], int], adapters: Callable[[], int]
+    ) -> None:
+        self._adapters.labels(model).set_function(adapters)
         self._waiting.labels(model).set_function(waiting)
         self._workers.labels(model).set_function(workers)
-        for counter in (self.restarts, self._truncations, self._prompt_tokens, self._new_tokens):
+        for counter in (self.restarts, self._truncations, self._prompt_tokens, self._new_tokens, self._adapter_loads):
             counter.labels(model)  # a series that starts at its first event hides that event from rate()
 
     def record(self, model: str, usage: Usage) -> None:
@@ -64,6 +70,8 @@ class Metrics:
             self._step_seconds.labels(model, step).observe(seconds)
         for hook, kind in usage.exceptions:
             self._exceptions.labels(model, hook, kind).inc()
+        if usage.adapter_loads:
+            self._adapter_loads.labels(model).inc(usage.adapter_loads)
         if usage.truncated:
             self._truncations.labels(model).inc(usage.truncated)
         if (generation := usage.generation).new_tokens:

@@ -19,6 +19,7 @@ from sagemaker_hf_inference.core.messages import GenerationUsage
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.adapters.selection import Selection
 from sagemaker_hf_inference.engines.checking.samples import Samples
 from sagemaker_hf_inference.engines.discovery import encoders_within, find_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -49,6 +50,7 @@ class Call:
     generation: GenerationRequest | None = None  # what a protocol has filled in; the parameters add to it
     is_callers: Callable[[str], bool] = lambda name: True  # whether a parameter came from the request, not a hook
     usage: GenerationUsage = field(default_factory=GenerationUsage)
+    selection: Selection | None = None  # its adapter, for a task that mixes them
 
 
 class WrongInputError(InferenceError):
@@ -67,7 +69,6 @@ class Task:
     csv_fields: Sequence[tuple[str, ...]] = ANY_TASK_FIELDS
     input_fields: Sequence[str] = ()  # that it reads of an input which is an object; if none, the model is the judge
     request_fields: Sequence[str] = ()  # that it reads beside "inputs"
-    scaling: str | None = None  # a classifier's `score_function`
     example = '"some text"'  # of `inputs`, for error messages
 
     def __init__(
@@ -87,6 +88,16 @@ class Task:
         self.engine_name: str | None = None
         self.engine_options: EngineOptions | None = None  # for the models in `model`, if they are to get engines
         self.engine_model: Any = None  # the one for which the task has opened an engine or generators itself
+
+    @property
+    def scaling(self) -> str | None:
+        """A classifier's `score_function`."""
+        return None
+
+    @property
+    def mixes_adapters(self) -> bool:
+        """Whether one prediction may have calls for several adapters."""
+        return False
 
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict. It only calls its model, into which the handler may then put engines."""

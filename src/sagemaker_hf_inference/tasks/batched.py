@@ -13,6 +13,8 @@ from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.limits import Budget, Limit
+from sagemaker_hf_inference.engines.adapters.mixing import AdaptedRow
+from sagemaker_hf_inference.engines.adapters.selection import with_selection
 from sagemaker_hf_inference.engines.backends.eager import eager_engine
 from sagemaker_hf_inference.engines.backends.media import TOKENS_IN_A_SECOND
 from sagemaker_hf_inference.engines.base import Arrays, Engine, UnusualModelError, length_of
@@ -86,6 +88,10 @@ class BatchedTask(Task, ABC):
         is_foreign = any(kind.__module__.startswith("optimum.") for kind in type(pipeline.model).__mro__)
         return not is_foreign and not is_transformers_before(*cls.oldest_transformers)
 
+    @property
+    def mixes_adapters(self) -> bool:
+        return self.batches and self.engine_model is not None
+
     @abstractmethod
     def built_in_samples(self) -> list[Arrays]:
         """Rows to check an engine on."""
@@ -156,9 +162,11 @@ class BatchedTask(Task, ABC):
             return calls[index].is_wanted() and (index == len(outcomes) or isinstance(outcomes[index], Items))
 
         for index, call in enumerate(calls):
-            for item in self._each_item(call, outcomes.append):
+            items = self._each_item(call, outcomes.append)
+            while item := with_selection(call.selection, next, items, None):
                 for position, row in enumerate(item.rows):
-                    runner.add(Row(row, partial(item.add, position), partial(is_wanted, index)))
+                    take = partial(with_selection, call.selection, item.add, position)
+                    runner.add(Row(row, take, partial(is_wanted, index)))
                 yield None
         yield from runner.finish()
         return [_outcome(one) if isinstance(one, Items) else one for one in outcomes]
@@ -170,11 +178,14 @@ class BatchedTask(Task, ABC):
                 report(self.answer(call))
                 return
             items: list[Item] = []
+            adapter = call.selection.adapter_on(self.engine_model) if call.selection else None
             try:
                 made = self.items_of(replace(call, parameters=dict(call.parameters)))
                 for item in made.items:
                     for row in item.rows:
                         check_ids(row, self.table_sizes)
+                    if call.selection:
+                        item.rows = [AdaptedRow(row, adapter) for row in item.rows]
                     items.append(item)
                     yield item
                 report(Items(items, made.assemble))

@@ -122,6 +122,10 @@ class Operator:
     def names(self, name: str) -> bool:
         return name in self._text
 
+    def script_names(self, word: str) -> bool:
+        """Whether there is a script, and it has this word in any case."""
+        return self.code is not None and word in self._text.lower()
+
     @cached_property
     def _text(self) -> str:
         if self.code is None:

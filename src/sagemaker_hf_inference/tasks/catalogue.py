@@ -39,7 +39,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
             _require_neuron_support(name, folder)
         adapter_folder = adapter.folder if adapter and unmerged is not None else None
         # Any script may change what the libraries do, or count on the model's own object.
-        is_untouched = not (adapter or (caller.operator and caller.operator.code))
+        is_untouched = not (adapter or options.is_adaptable or (caller.operator and caller.operator.code))
         stand_in = record.open_pipeline(name, folder, settings, options) if is_untouched else None
         source = Source(name, folder, settings, options, is_from_hub, is_on_neuron, adapter_folder, unmerged, stand_in)
         task = load_task(source)

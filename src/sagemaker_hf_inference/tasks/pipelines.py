@@ -56,6 +56,8 @@ def load_pipeline(task: str, folder: Path, settings: Settings, *, on_tensorflow:
     with needing_trust(folder, settings):
         pipeline = pipelines.pipeline(task, model, **keywords)
     require_own_code(pipeline.model, folder, settings)
+    if settings.expect_adapters:
+        weights.leave_head_to_adapters(pipeline.model)
     weights.require_trained(pipeline, settings)
     return pipeline
 

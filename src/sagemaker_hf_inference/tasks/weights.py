@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 HOW_TO_ALLOW = "If your answers do not depend on them, set SAGEMAKER_HF_ALLOW_MISSING_WEIGHTS=true."
 
 _REPORT = "_sagemaker_hf_untrained"
+_LEFT_TO_ADAPTERS = "_sagemaker_hf_left_to_adapters"
+_TRAINED_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering)$")
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token", "num_batches_tracked")
 _POOLER = re.compile(r"(^|\.)pooler\.")
 _READS_POOLER = re.compile(r"For(Sequence|Image)Classification|ForMultipleChoice|ViltFor|NextSentence")
@@ -141,6 +143,27 @@ def _attach(model: Any, report: _LoadReport) -> None:
 def is_incomplete(layer: Any) -> bool:
     """Whether a module's checkpoint did not fit it. That may have been mended since."""
     return layer.__dict__.get(_REPORT) is not None
+
+
+def leave_head_to_adapters(model: Any) -> None:
+    """If a model lacks only its head, note that each adapter must bring one. No request then gets the model's own."""
+    import torch
+
+    if not (is_incomplete(model) and _TRAINED_HEAD.search(type(model).__name__) and (names := _missing_in(model))):
+        return
+    in_base = (name for name in names if name.startswith(f"{model.base_model_prefix}.") and not _POOLER.search(name))
+    if any(in_base) or (vars(model)[_REPORT].unused and _describe_unused(model, script_calls_it=False)):
+        return
+    random = torch.Generator().manual_seed(0)  # the same at each start, so that its engine is found in the cache
+    for weight in [one for one in map(_tensors_of(model).get, names) if one is not None and one.ndim > 1]:
+        weight.data.copy_(0.02 * torch.randn(weight.shape, generator=random))
+    for part in model.modules():
+        vars(part).pop(_REPORT, None)
+    vars(model)[_LEFT_TO_ADAPTERS] = tuple(names)
+
+
+def left_to_adapters(model: Any) -> tuple[str, ...]:
+    return vars(model).get(_LEFT_TO_ADAPTERS, ())
 
 
 def require_trained(holder: Any, settings: Settings, *, from_script: bool = False) -> None:

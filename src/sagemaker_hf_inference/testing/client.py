@@ -20,6 +20,7 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.models.registry import Registry
@@ -61,6 +62,8 @@ class Client:
         with ExitStack() as resources:
             supervisor = resources.enter_context(closing(Supervisor()))
             files = snapshot.with_sources(fetch(os.fspath(model_or_folder), settings, supervisor.scratch))
+            files = with_adapters(files, settings, supervisor.scratch)
+            settings = expecting(settings, files)
             threads = settings.threads or hardware.cpu_count()
             assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)
             self._state, self._lock = ScriptState(files, variables), threading.Lock()

@@ -1,7 +1,7 @@
 """Say how a model would be served, and whether its script repeats its answers and keeps them under `--batch-hooks`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +11,9 @@ import uvloop
 
 from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
-from sagemaker_hf_inference.core.messages import Description, FoundModel, Mode, PatchStatus, Response, message_in
+from sagemaker_hf_inference.core.messages import AdapterCheck, Description, Mode, PatchStatus, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.models.named_adapters import with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.tools.differences import Answers, Comparison
@@ -32,11 +33,14 @@ class Verdict:
     error: str | None = None
 
 
-def describe(source: str, settings: Settings) -> Description:
+def describe(source: str, settings: Settings, *, with_each_adapter: bool = False) -> Description:
     async def load() -> Description:
         async with local_model(source, settings) as model:
-            assert model.description
-            return model.description
+            description = model.description
+            assert description
+            for adapter in model.adapters.all() if with_each_adapter else ():
+                description.adapters[adapter.name] = await model.facts_of(AdapterCheck(adapter))
+            return description
 
     return uvloop.run(load())
 
@@ -56,15 +60,16 @@ def findings(source: str, description: Description, settings: Settings) -> dict[
         **{step.capitalize(): function for step, function in description.steps.items()},
         "Task": description.task or "the script's own",
         "Engine": engine,
-        **_model_lines(description.models),
+        **_lines("Found", description.models),
+        **_lines("Adapters", [f"{name}: {facts}" for name, facts in description.adapters.items()]),
         "Mode": str(mode),
         "Batching": f"up to {settings.batch_size} requests" if mode.batches else unbatched,
         "Patches": _patch_summary(description.patches),
     }
 
 
-def _model_lines(models: list[FoundModel]) -> dict[str, str]:
-    return {"Found": f"\n{'':<13}".join(map(str, models))} if models else {}
+def _lines(title: str, items: Sequence[object]) -> dict[str, str]:
+    return {title: f"\n{'':<13}".join(map(str, items))} if items else {}
 
 
 def _patch_summary(patches: list[PatchStatus]) -> str:
@@ -87,7 +92,8 @@ def check_script(source: str, description: Description, settings: Settings, cont
     may_overlap = bool(description.mode.overlaps or description.mode.advice)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
-        local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
+        local = with_adapters(fetch(source, settings, scratch), settings, scratch)
+        local = with_packages(local, settings, scratch, supervisor.watching)
         sizing = size(local, settings, Machine.this_one(settings))
 
         def trial(batch_hooks: bool, is_timed: bool) -> Answers:
@@ -109,7 +115,7 @@ def _verdict(trial: Callable[[bool, bool], Answers], mode: Mode) -> Verdict:
     engines = (other if mode.overlaps else alone).engines
     found = {"Engine": "; ".join(map(str, engines))} if engines else {}
     latest = (other if mode.overlaps else alone).responses[-1].usage.running
-    found |= _model_lines(latest.models or []) if latest else {}
+    found |= _lines("Found", latest.models or []) if latest else {}
     if refusal := _refusal(alone.responses[: alone.count], found):
         # For a script that is batched already, the samples may be meant only for the engine's check.
         is_fault = mode.overlaps or mode.advice or any(one.status >= 500 for one in alone.responses)

@@ -18,6 +18,7 @@ from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.options import Choice
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
+from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.tasks.standalone import record
@@ -75,7 +76,8 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
     choice = select.resolve(settings)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
-        local = with_packages(fetch(source, settings, scratch), settings, scratch, supervisor.watching)
+        local = with_adapters(fetch(source, settings, scratch), settings, scratch)
+        local = with_packages(local, settings, scratch, supervisor.watching)
         framework: EngineName = "tensorflow" if select.wants_tensorflow(choice) else "torch"
         as_saved = replace(settings, cache=str(scratch), engine=framework, precision="fp32", batch_hooks=False)
         threads = settings.threads or hardware.cpu_count()
@@ -87,6 +89,8 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
         report(results)
         best = _best(results, choice)
         note: dict[str, Any] = {"engine": best.engine, "precision": best.precision, "task": settings.task}
+        if expecting(settings, local).expect_adapters:
+            note["expect_adapters"] = True
         if not (choice.engine or best.generates or best.precision == "fp32"):
             note["measured_on"] = hardware.fast_instructions(best.precision)
         without = [scratch, Path(source).expanduser(), *_samples_in(local, settings)]

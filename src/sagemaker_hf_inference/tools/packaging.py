@@ -9,6 +9,7 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.contents import Selection, files_to_ship, is_packaged
+from sagemaker_hf_inference.models.named_adapters import with_adapters, with_given_adapters
 from sagemaker_hf_inference.models.source import fetch, require_outside
 from sagemaker_hf_inference.tools.check import describe
 
@@ -22,13 +23,14 @@ def package(source: str, named: Path | None, settings: Settings, selection: Sele
     if not named and output.exists() and not is_packaged(output):
         raise StartupError(f"{output} is here already, and `package` did not write it. Name another in --output.")
     with tempfile.TemporaryDirectory() as scratch:
-        model = fetch(source, settings, Path(scratch))
+        model = with_adapters(fetch(source, settings, Path(scratch)), settings, Path(scratch))
         if not is_packaged(output):
             require_outside(output, source, model)
         if checks and not selection.exclude:
             _check(source, settings)
         given = Path(source).expanduser()  # an archive may lie in the folder of --code
         files = files_to_ship(Path(model.folder), model.script, [output, given], selection)
+        files = with_given_adapters(files, model)
         if checks and selection.exclude:  # which may have taken what the model needs
             if model.script and Path(model.script) not in files.values():
                 raise StartupError(
@@ -40,7 +42,7 @@ def package(source: str, named: Path | None, settings: Settings, selection: Sele
             for name, path in files.items():
                 (view / name).parent.mkdir(parents=True, exist_ok=True)
                 (view / name).symlink_to(path.absolute())
-            _check(str(view), replace(settings, code=None, revision=None))
+            _check(str(view), replace(settings, code=None, revision=None, adapters=None))
         archive.write(files, output, Path(model.folder).name)
     return output
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import uvloop
 
 from sagemaker_hf_inference.codecs import sheets
-from sagemaker_hf_inference.codecs.columns import ScriptColumns
+from sagemaker_hf_inference.codecs.columns import ScriptColumns, normal_name
 from sagemaker_hf_inference.codecs.tables import Format, Reading, Row, TableFile, json_value
 from sagemaker_hf_inference.core.disk import require_apart
 from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
-from sagemaker_hf_inference.core.messages import Request, message_in, value_in
+from sagemaker_hf_inference.core.messages import ADAPTER_HEADER, Request, message_in, value_in
 from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models import snapshot
+from sagemaker_hf_inference.models import lora_files, snapshot
 from sagemaker_hf_inference.models.source import LocalModel, require_outside
 from sagemaker_hf_inference.tools import journal
 from sagemaker_hf_inference.tools.local_model import local_model
@@ -32,7 +32,14 @@ _SETTINGS_THAT_COUNT = ("task", "parameters", "engine", "precision", "csv_column
 
 
 def score_file(
-    model: str, source: Path, output: Path | None, settings: Settings, reading: Reading, *, resumes: bool = False
+    model: str,
+    source: Path,
+    output: Path | None,
+    settings: Settings,
+    reading: Reading,
+    adapter_column: str | None = None,
+    *,
+    resumes: bool = False,
 ) -> None:
     if not source.is_file():
         raise StartupError(
@@ -49,7 +56,7 @@ def score_file(
         sheets.require_parquet()
     if not (total := sum(1 for _ in table.rows())):  # a fault on the last line should show now, not after an hour
         raise StartupError(f"{source} has no rows of data.")
-    scoring = _Scoring(model, table, total, output, settings)
+    scoring = _Scoring(model, table, total, output, settings, adapter_column and _key_of(adapter_column, table))
     try:
         with journal.opened(journal_path) as outcomes:
             uvloop.run(scoring.predict(outcomes, resumes=resumes))
@@ -73,6 +80,15 @@ def score_file(
         raise StartupError(f"{summary}; row {row}: {message}{scoring.advice_on(message)}")
 
 
+def _key_of(column: str, table: TableFile) -> str:
+    keys = {normal_name(key): key for key in table.titles} | {key: key for key in table.titles}
+    if (key := keys.get(column, keys.get(normal_name(column)))) is None:
+        raise StartupError(
+            f"{table.path} has no column {column!r}. Give --adapter-column one of: {', '.join(table.titles)}."
+        )
+    return key
+
+
 @dataclass
 class _Scoring:
     source: str  # of the model
@@ -80,6 +96,7 @@ class _Scoring:
     total: int
     output: Path | None
     settings: Settings
+    adapter_key: str | None  # of the column that names each row's
     reads_parameters: bool = False  # from the settings, as the default prediction does
     columns: ScriptColumns | None = None  # if a script is given them
 
@@ -114,9 +131,10 @@ class _Scoring:
 
     def _request_for(self, row: Row) -> Request:
         value = self.columns.added_to(row.request, row.record) if self.columns else row.request
-        return Request(
-            "transform", json.dumps(value, default=json_value).encode(), {"content-type": "application/json"}
-        )
+        headers = {"content-type": "application/json"}
+        if self.adapter_key and (name := row.record.get(self.adapter_key)) is not None and name == name:  # not NaN
+            headers[ADAPTER_HEADER] = str(int(name) if isinstance(name, float) and name.is_integer() else name)
+        return Request("transform", json.dumps(value, default=json_value).encode(), headers)
 
     def _is_earlier_output(self, output: Path, model: LocalModel) -> bool:
         """Whether the output is a table with the input's columns and more, and not one that the script names."""
@@ -137,7 +155,11 @@ class _Scoring:
         code = [text for path, text in model.sources.items() if path.startswith(os.path.dirname(model.script or ""))]
         tables = {os.path.realpath(path) for path in (self.table.path, self.output or self.table.path)}
         stamps = [item for item in snapshot.data_stamps(model).items() if os.path.realpath(item[0]) not in tables]
-        return {
+        files = ((one.name, Path(one.folder, name)) for one in model.adapters.values() for name in lora_files.FILES)
+        adapters = [(name, file.stat().st_size, file.stat().st_mtime_ns) for name, file in files if file.exists()]
+        return (
+            {"the adapters": _digest(adapters, self.adapter_key, self.settings.default_adapter)} if adapters else {}
+        ) | {
             "the input": content.hexdigest(),
             "the script": _digest(sorted(code)),
             "the model's files": _digest(

@@ -111,7 +111,7 @@ def checked_parts(service: HandlerService, options: EngineOptions) -> tuple[Part
 
 def _usual_task(service: HandlerService, folder: Path) -> TextTask:
     task, encoder_folder = service.task, Layout(folder).encoder_folder
-    if service.description.script or Adapter.of(folder):
+    if service.description.script or service.description.takes_adapters or Adapter.of(folder):
         raise CompileError("it has a script or an adapter")
     is_plain = isinstance(task, TextTask) and not isinstance(task, TemplateClassifier | MultiVectorEmbeddings)
     if not (is_plain and task.batches and type(task.model).__name__ in PIPELINES):

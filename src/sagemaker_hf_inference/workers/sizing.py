@@ -68,6 +68,7 @@ class Sizing:
     placement: Placement = Placement()
     neuron_cores: int = 0  # for each worker
     runs_alone: bool = False  # the engine does, without the original model
+    adapter_bytes: int = 0  # that each worker may hold
 
 
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
@@ -76,7 +77,9 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     if machine.neuron_cores:
         return _by_neuron_cores(model, task, settings, machine)
     by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
-    by_memory = int(0.8 * machine.memory) // (_worker_bytes(model, runs_alone) + _generator_bytes(model, task))
+    adapter_bytes = min(sum(one.size for one in model.adapters.values()), settings.adapter_cache_bytes)
+    each = _worker_bytes(model, runs_alone) + adapter_bytes + _generator_bytes(model, task)
+    by_memory = int(0.8 * machine.memory) // each
     if Adapter.of(Path(model.folder)) and not model.script:  # the size of its base shows only in a worker
         by_memory = 1
     on_gpu = gpu_bytes(Path(model.folder), settings.precision) if machine.gpus else 0
@@ -84,7 +87,7 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     workers = by_gpus or max(1, min(by_cpus, by_memory)) if settings.workers is None else settings.workers
     placement = place(on_gpu, workers, machine.gpus, shares_out_spare=not settings.multi_model)
     threads = settings.threads or max(1, machine.cpus // max(workers, 1))
-    return Sizing(workers, threads, placement, runs_alone=runs_alone)
+    return Sizing(workers, threads, placement, runs_alone=runs_alone, adapter_bytes=adapter_bytes)
 
 
 def _task_of(model: LocalModel, settings: Settings) -> "TaskSpec | None":
@@ -138,9 +141,11 @@ def workers_that_fit(model: LocalModel, sizing: Sizing, replaced: tuple[LocalMod
 
     Otherwise the model is refused, as the kernel might end another model's worker to make room.
     """
-    each, free, freed_later = _worker_bytes(model, sizing.runs_alone), hardware.free_memory_bytes(), 0
+    each = _worker_bytes(model, sizing.runs_alone) + sizing.adapter_bytes
+    free, freed_later = hardware.free_memory_bytes(), 0
     if replaced and free >= each:
-        freed_later = _worker_bytes(replaced[0], replaced[1].runs_alone) * replaced[1].workers
+        old_model, old = replaced
+        freed_later = (_worker_bytes(old_model, old.runs_alone) + old.adapter_bytes) * old.workers
     if sizing.workers * each > free + freed_later:
         raise _no_room(sizing.workers * each, free)
     return min(sizing.workers, free // each)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from sagemaker_hf_inference.core.settings import MIB
+from sagemaker_hf_inference.engines.adapters.mixing import AdaptedRow, start_mixed
 from sagemaker_hf_inference.engines.base import (
     Arrays,
     CompileError,
@@ -60,7 +61,12 @@ class TorchEngine(Engine):
         """Launch a batch's kernels on a GPU, which is then left to work through them."""
         return download(self.outputs_for(batch), self._model.device)
 
+    def run_rows(self, rows: Sequence[Arrays]) -> list[Arrays]:
+        return self.start_rows(rows).result() if isinstance(rows[0], AdaptedRow) else super().run_rows(rows)
+
     def start_rows(self, rows: Sequence[Arrays]) -> Pending[list[Arrays]]:
+        if isinstance(rows[0], AdaptedRow):
+            return start_mixed(lambda some: self.start_rows(list(map(dict, some))), rows, self._model)
         if not self.is_asynchronous:
             return super().start_rows(rows)
         return self.start(stack(rows, self.signature)).then(lambda outputs: split(outputs, rows, self.signature))

@@ -1,10 +1,12 @@
 """Running a graph that takes the texts of a batch end to end, with no padding."""
 
+import copy
 from collections.abc import Container, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from sagemaker_hf_inference.core.errors import InputError
@@ -12,6 +14,8 @@ from sagemaker_hf_inference.engines.backends.onnx import Session
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, Engine, Signature, default_input
 
 MASKED = np.float32(-1e9)  # added to the attention score of a position that must not be seen
+# An adaptable graph has two inputs for each linear layer, named by its path, and a switch for each product's layers.
+DOWN, UP, SWITCH, HEAD_INPUT = ".down", ".up", "adapts ", "head_input"
 _FULLY_MASKED = np.float32(-1e30)  # so large that adding any score to it changes nothing
 _MIN_FUSED_TOKENS = 192  # below this, the scores stay in the cache anyway, and plain attention copies less
 _MAX_KEPT_TOKENS = 64  # up to this, making the indices anew would be a few percent of a small model's call
@@ -26,6 +30,9 @@ class Packing(msgspec.Struct):
     picked_id: int | None = None  # a classifier reads the last such token; without one, the first token
     decoder_start_id: int | None = None
     computes_padding: bool = True  # as far as the graph's writer knows
+    head: list[
+        tuple[str, str]
+    ] = []  # of an adaptable graph: the path of each layer after `HEAD_INPUT`, and its activation
 
 
 class PackedEngine(Engine):
@@ -35,9 +42,22 @@ class PackedEngine(Engine):
 
     def __init__(self, session: Session, signature: Signature, packing: Packing) -> None:
         self.name, self.precision, self.signature = session.name, session.precision, signature
-        self._session, self._packing = session, packing
+        self._session, self.packing = session, packing
+        self.switches = {name: name.split()[1:] for name in session.inputs if name.startswith(SWITCH)}
+        unused = {name: np.zeros((1, 1, 1, 1), np.float32) for name in session.inputs if name.endswith((DOWN, UP))}
+        self._for_adapters: Arrays = unused | dict.fromkeys(self.switches, np.array(False))
         self._reads_ids = {packing.unnumbered_id, packing.picked_id, packing.decoder_start_id} != {None}
         self._feeds: dict[int, Arrays] = {}  # for one short text with nothing masked, by its length
+
+    def with_inputs(self, for_adapters: Arrays, *, gives_head_input: bool) -> "PackedEngine":
+        """The same engine, with some adapters' matrices and switches."""
+        twin, signature = copy.copy(self), self.signature
+        twin._for_adapters = self._for_adapters | for_adapters
+        if gives_head_input:
+            is_per_token = any(name.endswith("logits") for name in signature.per_token)
+            per_token = [*signature.per_token, *[HEAD_INPUT] * is_per_token]
+            twin.signature = replace(signature, outputs=[*signature.outputs, HEAD_INPUT], per_token=per_token)
+        return twin
 
     def run(self, batch: Arrays) -> Arrays:
         texts, longest = batch[TOKENS].shape
@@ -66,12 +86,13 @@ class PackedEngine(Engine):
     def _run(self, tokens: Arrays, lengths: NDArray[Any]) -> Arrays:
         count, mask = len(tokens[TOKENS]), tokens.get("attention_mask")
         if len(lengths) > 1 or count > _MAX_KEPT_TOKENS or self._reads_ids or (mask is not None and not mask.all()):
-            feed = _feed(tokens, lengths, self._packing, self._session.inputs)
+            feed = _feed(tokens, lengths, self.packing, self._session.inputs)
         else:
             if count not in self._feeds:
                 blank = {TOKENS: np.zeros(count, np.int64)}
-                self._feeds[count] = _feed(blank, lengths, self._packing, self._session.inputs)
+                self._feeds[count] = _feed(blank, lengths, self.packing, self._session.inputs)
             feed = self._feeds[count] | tokens
+        feed |= self._for_adapters
         return self._session.run({name: feed[name] for name in self._session.inputs}, self.signature.outputs)
 
 
@@ -94,6 +115,7 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Conta
         "mask": _bias(is_seen)[:, None, None, :],
         "picked": starts,
         "columns": columns,
+        "places": text * longest + place,
         "is_fused": np.array(longest >= _MIN_FUSED_TOKENS and is_seen.all()),
     }
     if "pair_mask" in wanted:
@@ -101,7 +123,7 @@ def _feed(tokens: Arrays, lengths: NDArray[Any], packing: Packing, wanted: Conta
         is_pair = is_seen[:, :, None] & is_seen[:, None, :]
         masked = np.where(is_real, _FULLY_MASKED, _FULLY_MASKED + _FULLY_MASKED)
         feed["pair_mask"] = np.where(is_pair, np.float32(0), masked[:, None, :])[:, None]
-        feed["kept"], feed["places"] = is_seen[text, place, None].astype(np.float32), text * longest + place
+        feed["kept"] = is_seen[text, place, None].astype(np.float32)
     if packing.unnumbered_id is not None:
         is_numbered = ids != packing.unnumbered_id
         counts = np.cumsum(is_numbered[spread], axis=1)[text, place]

@@ -53,12 +53,14 @@ class Runtime(Protocol):
 class CacheEntry:
     """The folder for one model's engine, which is not evicted for as long as this process runs."""
 
-    def __init__(self, model: Any, runtime: Runtime, precision: str, options: EngineOptions, suffix: str = "") -> None:
-        """An engine with a `suffix` is kept apart, and never taken from a folder that `optimize` wrote."""
+    def __init__(
+        self, model: Any, runtime: Runtime, precision: str, options: EngineOptions, suffix: str = "", kind: str = ""
+    ) -> None:
+        """An engine with a `suffix` is never taken from a folder that `optimize` wrote. A `kind` is only kept apart."""
         self._runtime, self._precision, self._options = runtime.name, precision, options
         # In a child, since hashing reads every weight, and this process need never have them in memory.
         find_key = partial(_key_of, model, runtime, precision)
-        key = run_in_child(find_key, options.timeout) if can_fork() else find_key()
+        key = (run_in_child(find_key, options.timeout) if can_fork() else find_key()) + kind
         self._shipped = options.prebuilt / key if options.prebuilt and not suffix else None
         self.folder = options.cache / "engines" / f"{key}+{_variant_of(model)}{suffix}"
         self.folder.parent.mkdir(parents=True, exist_ok=True)

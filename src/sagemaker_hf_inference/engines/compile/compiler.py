@@ -119,7 +119,8 @@ class Compiler:
         suffix = f"+{zlib.crc32(b''.join(rows)):08x}" if self.options.samples else ""
         only = RUNTIMES.get(self.engines[0]) if len(self.engines) == 1 else None
         runtime: cache.Runtime = only or _Fastest(self.engines, self.precision)
-        return cache.CacheEntry(self.model, runtime, self.precision, self.options, suffix)
+        kind = "-adaptable" * self.options.is_adaptable
+        return cache.CacheEntry(self.model, runtime, self.precision, self.options, suffix, kind)
 
     def open(self, folder: Path) -> Engine:
         manifest = Manifest.read(folder)
@@ -213,7 +214,8 @@ class _Trials:
         from sagemaker_hf_inference.engines.compile.graphs.builder import Target, UnlistedError
         from sagemaker_hf_inference.engines.compile.graphs.writers import WRITERS
 
-        signature, target, failures = self._original.signature, Target.of(name, self._precision), []
+        signature, failures = self._original.signature, []
+        target = Target.of(name, self._precision, is_adaptable=self._compiler.options.is_adaptable)
         graph = self._draft / ("fp32" if self._precision == "int8" else name) / _GRAPH
         if self._plan is not None and self._is_exported:  # which takes long, and is the same for every runtime
             return self._quantized(graph, Manifest(name, signature, None))
@@ -256,7 +258,10 @@ class _Trials:
             run_all(manifest.engine_on(session), rows[skipped::step] or rows)
 
         rows, step = self._rows[::-1], max(6, len(self._rows) // _CALIBRATION_ROWS)
-        return plans(measure_products(source, self._threads, partial(run, 0), partial(run, step // 2)))
+        products = measure_products(source, self._threads, partial(run, 0), partial(run, step // 2))
+        if self._compiler.options.is_adaptable:  # a static scale would clip what an adapter makes larger
+            products = [[one for one in ways if one[0].least_peak is not None] for ways in products]
+        return plans(products)
 
     def _open(self, manifest: Manifest, threads: int) -> Engine:
         runtime, graph = RUNTIMES[manifest.runtime], self._draft / manifest.runtime / _GRAPH
@@ -272,6 +277,13 @@ class _Trials:
             raise _Disagreement(
                 f"its answers would differ from the original's on other inputs than the samples: {risk}"
             )
+        if self._precision == "fp32" and isinstance(engine, PackedEngine) and engine.switches:
+            from sagemaker_hf_inference.engines.adapters.graph import AdaptableGraph  # it imports torch
+
+            if not (tried := AdaptableGraph(engine, self._compiler.model).trial(self._original, self._rows)).holds_for(
+                "fp32"
+            ):
+                raise _Disagreement(f"its answers with an adapter differ from the original's ({tried})")
         return _Candidate(engine, manifest)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sagemaker_hf_inference.core.generation import SamplingParams, Token, set_fields
+from sagemaker_hf_inference.engines.adapters.lora import Lora
 from sagemaker_hf_inference.engines.backends.eager import is_fp32
 from sagemaker_hf_inference.engines.base import first_line
 
@@ -45,6 +46,7 @@ class Sequence:
     padding: list[int] = field(default_factory=list)  # before the prompt, where only logits processors see it
     logprobs: int | None = None  # None if they are not wanted, or else for how many alternatives too
     stream: bool = False  # someone reads each token as it comes
+    adapter: Lora | None = None
     # For the generators on torch: the logits processors that do what `params` says, and the call that they came from.
     processors: tuple[Any, ...] = ()
     generate: Callable[..., Any] | None = None
@@ -114,7 +116,11 @@ class Generator(ABC):
 
     def accepts(self, seq: Sequence) -> bool:
         """Whether it would give a sequence exactly the tokens that `generate` would."""
-        return (self.honours is None or seq.options <= self.honours) and self._fits(seq)
+        is_honoured = self.honours is None or seq.options <= self.honours
+        return is_honoured and (seq.adapter is None or self._takes(seq.adapter)) and self._fits(seq)
+
+    def _takes(self, adapter: Lora) -> bool:
+        return False
 
     @abstractmethod
     def _fits(self, seq: Sequence) -> bool:
@@ -197,6 +203,7 @@ class Resources:
     cache_tokens: int
     batch_size: int
     prefix_cache: bool = False  # with it, an answer's speed shows whether another prompt began in the same way
+    is_adaptable: bool = False
 
 
 class ConvertedGenerator(Generator):

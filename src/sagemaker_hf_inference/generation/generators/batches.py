@@ -41,7 +41,7 @@ class BatchGenerator(Generator):
         return True
 
     def _key_of(self, seq: Sequence) -> Hashable:
-        return repr(replace(seq.params, seed=None)), len(seq.prompt)
+        return repr(replace(seq.params, seed=None)), len(seq.prompt), seq.adapter
 
     def _step(self) -> None:
         self._start_batches()

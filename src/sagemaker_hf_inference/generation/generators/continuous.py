@@ -4,11 +4,15 @@ Its manager has a thread, and one way of sampling for all. So we take its steps 
 the processors that `generate` would use. This follows its inner workings; the check at start-up shows if they change.
 """
 
+import logging
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from sagemaker_hf_inference.core.generation import Token
+from sagemaker_hf_inference.engines.adapters.lora import Lora
+from sagemaker_hf_inference.engines.adapters.mixing import layers_reading_each_token, mixed_by_token
+from sagemaker_hf_inference.engines.adapters.selection import using
 from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.generation.generators.base import (
     Generator,
@@ -20,6 +24,8 @@ from sagemaker_hf_inference.generation.generators.base import (
     waits_for_prefix,
 )
 from sagemaker_hf_inference.generation.processors import is_self_contained
+
+logger = logging.getLogger(__name__)
 
 _PAGE_TOKENS = 32
 _STEP_TOKENS = {"cpu": 256, "accelerator": 4096}
@@ -41,12 +47,17 @@ class ContinuousGenerator(Generator):
         super().__init__(resources.cache_tokens - resources.cache_tokens % _PAGE_TOKENS)
         self._model = model
         self._batch_size = 2 * resources.batch_size
-        self._prefix_cache = resources.prefix_cache
+        # transformers finds a block by its tokens alone, so one adapter would read another's keys and values.
+        self._prefix_cache = resources.prefix_cache and not resources.is_adaptable
+        if resources.prefix_cache and resources.is_adaptable:
+            logger.warning("Prefix caching is off for the requests that run on torch, as the model takes adapters")
+        self._mixable = layers_reading_each_token(model) if resources.is_adaptable else set()
         self.precision = precision_of(model)
         self._numbers = count()
         self._states: dict[str, _State] = {}
         # The sequences that get a token in this step. Their rows of scores come before those of unfinished prompts.
         self._in_step: list[str] = []
+        self._adapters: list[Lora | None] = []  # for each token that the model reads in this step
         self._manager, self._batches = self._open()
 
     @staticmethod
@@ -63,6 +74,10 @@ class ContinuousGenerator(Generator):
         is_in_range = all(0 <= token < self._model.config.vocab_size for token in seq.prompt)
         return is_in_range and len(seq.prompt) + seq.params.max_new_tokens <= self.cache_tokens
 
+    def _takes(self, adapter: Lora) -> bool:
+        return all(layer in self._mixable and not change.saved for layer, change in adapter.changes.items())
+
+    @using(None)
     def _open(self) -> tuple[Any, Any]:
         import transformers
         from transformers.generation.continuous_batching import ContinuousBatchingManager
@@ -108,7 +123,9 @@ class ContinuousGenerator(Generator):
                 started.add(seq)
         with torch.no_grad():
             if self._batches.prepare_next_batch():
-                self._batches._generation_step(self._model)
+                with mixed_by_token(self._adapters):
+                    self._batches._generation_step(self._model)
+                self._adapters = []  # which may then leave memory
                 self._batches.update_batch()
         outputs = self._manager.output_router.output_queue
         while not outputs.empty():
@@ -118,6 +135,8 @@ class ContinuousGenerator(Generator):
 
     def _note_order(self, requests_in_batch: list[Any], arg_storage: Any) -> Any:
         self._in_step = [request.state.request_id for request in requests_in_batch if request.has_new_token]
+        states = ((self._states.get(one.state.request_id), one.query_length) for one in requests_in_batch)
+        self._adapters = [state.seq.adapter if state else None for state, length in states for _ in range(length)]
         return arg_storage
 
     def _choose(self, scores: Any) -> Any:
@@ -146,6 +165,8 @@ class ContinuousGenerator(Generator):
 def _next_token(state: _State, raw: Any) -> Token:
     import torch
 
+    if raw.isnan().any():  # attention over all sequences at once lets one's overflow reach the others
+        raise RuntimeError("The model's scores are not numbers.")
     scores = raw.clone()
     for processor in state.seq.processors:
         scores = processor(state.ids, scores)

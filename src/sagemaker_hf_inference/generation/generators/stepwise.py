@@ -14,6 +14,8 @@ from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import READY, Coro, block_on, to_thread
 from sagemaker_hf_inference.core.generation import Token
+from sagemaker_hf_inference.engines.adapters.lora import Lora
+from sagemaker_hf_inference.engines.adapters.selection import using
 from sagemaker_hf_inference.generation.generators.base import (
     ResolvedParams,
     Resources,
@@ -52,6 +54,9 @@ class StepwiseGenerator(BatchGenerator):
         can_pad = seq.source is not None and self._model.config.model_type in _PADDABLE_TYPES
         return can_pad and not seq.params.has_state and seq.params.seed is None  # rows share one random sequence
 
+    def _takes(self, adapter: Lora) -> bool:
+        return True
+
     def _key_of(self, seq: Sequence) -> Hashable:
         return seq if isinstance(seq, WholeCall) else super()._key_of(seq)
 
@@ -85,7 +90,8 @@ class StepwiseGenerator(BatchGenerator):
         keywords = dict(first.kwargs) if is_whole else self._padded(seqs)
         hook = _StepHook(seqs, partial(self._held.__setitem__, first))
         has_beams = not _is_one_sequence(self._model, keywords) if is_whole else bool(first.params.num_beams)
-        output = first.generate(**hook.added_to(keywords, streams=not has_beams))
+        with using(first.adapter):
+            output = first.generate(**hook.added_to(keywords, streams=not has_beams))
         if isinstance(first, WholeCall):
             first.output, first.has_ended = output, True
         elif has_beams:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sagemaker_hf_inference.core.coroutines import can_suspend, run_until_complete
 from sagemaker_hf_inference.core.messages import GenerationUsage
+from sagemaker_hf_inference.engines.adapters import selection
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation.detokenizer import StopCriterion
 from sagemaker_hf_inference.generation.generate import (
@@ -72,6 +73,7 @@ def detect_language(original: Any, model: Any, /, *arguments: Any, **keywords: A
         "generation_config",
         "num_segment_frames",
     }
+    is_plain = is_plain and not selection.current().adapter_on(model)
     if generators and isinstance(generator := generators.preferred, WhisperGenerator) and is_plain:
         frames = given.get("num_segment_frames", 2 * model.config.max_source_positions)
         seqs = list(map(language_sequence, given["input_features"][:, :, :frames].detach().float().numpy()))

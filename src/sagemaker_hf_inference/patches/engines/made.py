@@ -14,6 +14,7 @@ _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _STARTS_THREADS = ("Thread", "async def")
 
 before_load: "weakref.WeakMethod[Any] | None" = None
+after_load: "weakref.WeakMethod[Any] | None" = None  # is given a model that the script has loaded in a request
 _made: list[weakref.ref[Any]] = []
 _loads: list[None] = []  # one for each that is under way
 
@@ -36,10 +37,13 @@ def note_load(load: Any, /, *arguments: Any, **keywords: Any) -> Any:
     _loads.append(None)
     try:
         loaded = load(*arguments, **keywords)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if is_later and after_load and (admit := after_load()):
+            admit(model)
         if is_later and caller.operator and any(map(caller.operator.names, _STARTS_THREADS)):
             from sagemaker_hf_inference.engines.watch import own_weights
 
-            own_weights(loaded[0] if isinstance(loaded, tuple) else loaded)  # now, while no thread is reading them
+            own_weights(model)  # now, while no thread is reading them
         return loaded
     finally:
         _loads.pop()

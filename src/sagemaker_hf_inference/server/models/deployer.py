@@ -13,6 +13,7 @@ from typing import TypeVar
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import optimized, snapshot
+from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import LocalModel, fetch
 from sagemaker_hf_inference.server.models.served_model import Deployment, Version
@@ -39,7 +40,7 @@ class Deployer:
         scratch, watch = self._backend.supervisor.new_folder(), self._backend.supervisor.watching
 
         def prepare() -> Version:
-            files = fetch(source, settings, scratch)
+            files = with_adapters(fetch(source, settings, scratch), settings, scratch)
             stamps = snapshot.code_stamps(files)
             return Version(
                 source, with_packages(snapshot.with_sources(files), settings, scratch, watch), scratch, stamps
@@ -55,7 +56,7 @@ class Deployer:
         self, name: str, version: Version, settings: Settings, replaces: Deployment | None = None
     ) -> Deployment:
         """Start a pool for a fetched version: all of it, or what fits beside the one that it `replaces`."""
-        files = version.files
+        files, settings = version.files, expecting(settings, version.files)
         await in_thread(partial(_import_tasks_for, files, settings))
         machine = await in_thread(partial(Machine.this_one, settings))
         if self._live:

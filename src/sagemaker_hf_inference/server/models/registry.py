@@ -103,6 +103,7 @@ class Registry:
         """Switch a model to a new version once that is ready, so that answers go on, and a failure changes nothing."""
         model = self.named(name)
         async with self._change(name):
+            settings = replace(settings, expect_adapters=settings.expect_adapters or model.settings.expect_adapters)
             deployment = await self._deployer.deploy(name, source, settings, replaces=model.current)
             retiring = self._switch(model, deployment)
         _log_steps(deployment)
@@ -132,6 +133,25 @@ class Registry:
             settings = replace(model.settings, workers=workers)
             retiring = self._switch(model, await self._deployer.start(name, model.current.version, settings))
         await asyncio.wait([retiring], timeout=_SWITCH_SECONDS)
+
+    async def expect_adapters(self, model: ServedModel) -> None:
+        """Switch a model to workers that take adapters, unless it has those."""
+        if not model.settings.expect_adapters:
+            await self._until_settled(model.name)
+        if not model.settings.expect_adapters and self.named(model.name) is model:
+            logger.warning("%r is loaded again, for its first adapter. --expect-adapters saves that", model.name)
+            async with self._change(model.name):
+                settings = replace(model.settings, expect_adapters=True)
+                self._switch(
+                    model, await self._deployer.start(model.name, model.current.version, settings, model.current)
+                )
+
+    def with_adapter(self, name: str) -> ServedModel | None:
+        """The model that has an adapter of this name."""
+        owners = [model for model in self.models.values() if model.adapters.get(name)]
+        if len(owners) > 1:
+            raise InferenceError(f"Several models have an adapter {name!r}. Put /models/NAME before the route's path.")
+        return owners[0] if owners else None
 
     async def unload(self, name: str) -> None:
         """Remove a model, and wait until its memory is free."""

@@ -11,13 +11,26 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
+from sagemaker_hf_inference.core import logs
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
-from sagemaker_hf_inference.core.messages import Description, Request, Response, Usage
+from sagemaker_hf_inference.core.messages import (
+    ADAPTER_HEADER,
+    ALIAS_HEADER,
+    AdapterCheck,
+    AdapterFacts,
+    Description,
+    Request,
+    Response,
+    Usage,
+    message_in,
+)
 from sagemaker_hf_inference.core.settings import LONGER_TIMEOUT, Settings
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.source import LocalModel
+from sagemaker_hf_inference.server.models.adapters import Adapters
 from sagemaker_hf_inference.server.models.queue import Queue
 from sagemaker_hf_inference.server.telemetry import Metrics, current_trace
 from sagemaker_hf_inference.workers.pool import Listener, Pool
@@ -25,6 +38,7 @@ from sagemaker_hf_inference.workers.worker import Answer, Entry, LostRequest, Wo
 
 _MAX_ATTEMPTS = 5  # on workers that died before they began; it bounds what no rule below foresees
 _SMALL_BYTES = 2**16
+_ANY_MODEL = ("tgi", "tei")  # as those servers' clients call the model
 _PASSING_SHARE = 0.25  # a larger body joins a busy worker only if it is at most this much of one that is there
 
 
@@ -69,12 +83,15 @@ class ServedModel(Listener):
         self.loaded_at = int(time.time())
         self.queue: Queue[Entry] = Queue(first.settings.queue_size, first.settings.queue_bytes)
         self.deployments: list[Deployment] = []  # the current one, then those that are finishing their requests
+        self.adapters = Adapters(lambda: self.current.version.files.adapters)
         self._pins: Counter[Version] = Counter()
         self._changed = asyncio.Event()
         self._closed_because: str | None = None
         self._reported_failure: StartupError | None = None
         self._metrics, self._on_failure = metrics, on_failure
-        metrics.follow(name, lambda: len(self.queue), lambda: len(self.current.pool.ready))
+        metrics.follow(
+            name, lambda: len(self.queue), lambda: len(self.current.pool.ready), lambda: len(self.adapters.all())
+        )
         self.switch_to(first)
 
     @property
@@ -97,6 +114,26 @@ class ServedModel(Listener):
     def is_healthy(self) -> bool:
         return bool(self.current.pool.ready) and self.current.can_answer and not self._closed_because
 
+    def choosing(self, request: Request, name: str | None) -> Request:
+        """The request, with the adapter that OpenAI's "model" names. Without adapters, any name is the model's."""
+        if not (name and self.adapters.have_been_used) or request.headers.get(ADAPTER_HEADER):
+            return request
+        is_base = name in (self.name, self.current.version.source, *_ANY_MODEL) and not self.adapters.get(name)
+        return request if is_base else replace(request, headers=request.headers | {ADAPTER_HEADER: name})
+
+    def name_for(self, request: Request) -> str:
+        """For the "model" of a reply."""
+        adapter = request.headers.get(ADAPTER_HEADER)
+        return (adapter and (request.headers.get(ALIAS_HEADER) or adapter)) or self.name
+
+    async def facts_of(self, check: AdapterCheck) -> AdapterFacts:
+        """Have a worker fit an adapter to the model. Raises InferenceError with the reason if it does not."""
+        answer = await self.answer(Request(logs.request_id.get(), msgspec.json.encode(check), checks_adapter=True))
+        assert isinstance(answer, Response)
+        if answer.status != 200:
+            raise InferenceError(message_in(answer.body), answer.status)
+        return msgspec.json.decode(answer.body, type=AdapterFacts)
+
     async def answer(self, request: Request, pin: Version | None = None) -> Answer:
         """Queue a request, and wait for its answer. Cancel this when the caller has gone, and the work stops."""
         with self._queued([request], pin) as (entry,):
@@ -106,7 +143,8 @@ class ServedModel(Listener):
         self, requests: Iterable[Request], pin: Version | None = None
     ) -> AsyncGenerator[Response, None]:
         """Whole answers, in order, for any number of requests. They take only part of the queue at a time."""
-        remaining = (replace(request, wants_whole=True) for request in requests)
+        table = self.adapters.table
+        remaining = (replace(request, wants_whole=True, adapters=table) for request in requests)
         at_once = max(
             1, min(self.settings.batch_size * self.current.pool.sizing.workers, self.settings.queue_size // 4)
         )
@@ -166,6 +204,8 @@ class ServedModel(Listener):
     def on_usage(self, usage: Usage) -> None:
         if not self._closed_because:  # its series may have been removed
             self._metrics.record(self.name, usage)
+            for name in filter(self.adapters.get, usage.adapters):
+                self._metrics.adapter_requests.labels(self.name, name).inc()
 
     def on_losses(self, losses: Sequence[LostRequest]) -> None:
         """Try lost requests again. Only one that was alone when its worker died is at fault."""
@@ -191,7 +231,7 @@ class ServedModel(Listener):
     @contextmanager
     def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Entry]]:
         self._require_open(pin)
-        entries = [Entry(request, pin) for request in requests]
+        entries = [Entry(replace(one, adapters=one.adapters or self.adapters.table), pin) for one in requests]
         if trace := current_trace.get():
             trace.follow(self.name, [entry.timing for entry in entries])
         try:

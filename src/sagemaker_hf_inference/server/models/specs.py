@@ -54,6 +54,8 @@ def specs_for(arguments: Sequence[str], settings: Settings) -> list[ModelSpec]:
     """The models in the arguments of `serve`, and in the file that the settings name."""
     for file in [one for one in arguments if one.endswith((".yaml", ".yml")) and os.path.isfile(one)]:
         raise StartupError(f"For a list of models, use --models {file}.")
+    if settings.adapters and (len(arguments) != 1 or settings.models or settings.multi_model):
+        raise StartupError("--adapter is for a server with one model. Put each model's in adapters/ in its folder.")
     if len(arguments) == 1 and not _is_named(arguments[0]) and not settings.models:
         return [ModelSpec(settings.name, arguments[0], settings)]
     entries = [*map(_read_argument, arguments), *(_read_file(settings.models) if settings.models else ())]

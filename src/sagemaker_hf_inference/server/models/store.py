@@ -76,7 +76,9 @@ def requested_spec(name: str, source: str, given: Mapping[str, Any], shared: Set
 
 
 def _requested_settings(given: Mapping[str, Any], shared: Settings, store: Store) -> Settings:
-    settings = own_settings(given, among_others(shared), "In POST /models")
+    settings = replace(
+        own_settings(given, among_others(shared), "In POST /models"), adapters=None, default_adapter=None
+    )
     if settings.program != shared.program and ("/" in settings.program or not settings.program.isprintable()):
         raise InferenceError('"program" must be the name of a file. Give its folder as "code".')
     if settings.code and settings.code != shared.code:

@@ -54,11 +54,14 @@ async def scrape(call: Call) -> Response:
 
 @Route("GET", "/v1/models", "List the models, as OpenAI does", errors=OpenAIError)
 async def list_models(call: Call) -> dict[str, Any]:
-    return {"object": "list", "data": [openai_entry(model) for model in call.registry.models.values()]}
+    models = call.registry.models.values()
+    adapters = [openai_entry(model, one.name) for model in models for one in model.adapters.all()]
+    return {"object": "list", "data": [*map(openai_entry, models), *adapters]}
 
 
-def openai_entry(model: ServedModel) -> dict[str, Any]:
-    return {"id": model.name, "object": "model", "created": model.loaded_at, "owned_by": "sagemaker-hf-inference"}
+def openai_entry(model: ServedModel, adapter: str | None = None) -> dict[str, Any]:
+    entry = {"id": model.name, "object": "model", "created": model.loaded_at, "owned_by": "sagemaker-hf-inference"}
+    return entry | {"id": adapter, "parent": model.name} if adapter else entry
 
 
 @Route("GET", "/openapi.json", None, per_model=True)
@@ -100,6 +103,7 @@ def _about_model(model: ServedModel) -> dict[str, Any]:
         "precision": engine.precision,
         "engine_note": engine.note,
         "script_models": [{"name": one.name, "engines": list(map(str, one.engines))} for one in found],
+        "adapters": [one.name for one in model.adapters.all()],
         "script": version.files.script,
         "steps": description and description.steps,
         "batched": mode and mode.batches,

@@ -128,7 +128,8 @@ async def complete(call: Call) -> Reply:
 
 async def answer(model: ServedModel, empty: Request, asked: Asked, pin: Version | None = None) -> Reply:
     """A chat pins a version itself."""
-    return await reply(model, empty, asked, _Writer(asked, model.name, empty.id))
+    empty = model.choosing(empty, asked.model)
+    return await reply(model, empty, asked, _Writer(asked, model.name_for(empty), empty.id))
 
 
 class _Writer:

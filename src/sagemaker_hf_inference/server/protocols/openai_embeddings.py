@@ -65,7 +65,7 @@ async def embeddings(call: Call) -> Response:
     call.choose(name)
     require_vectors(call.description, embeds_densely, 400)
     responses = await call.invoke_all([body])
-    return await reply_from(responses, write, call.model.name, responses[0].usage.tokens)
+    return await reply_from(responses, write, call.model.name_for(call.json_request()), responses[0].usage.tokens)
 
 
 def _write(shaped: Callable[..., list[Any]], encoding: str, answers: list[Any], model: str, tokens: int) -> Embeddings:

@@ -214,7 +214,8 @@ def read_invocation(fields: dict[str, Any], query: str, settings: Settings, mode
 
 async def answer(model: ServedModel, empty: Request, read: tuple[Asked, bytes], pin: Version | None = None) -> Reply:
     asked, repeated = read
-    return await reply(model, empty, asked, _Writer(repeated, model.name, empty.id))
+    empty = model.choosing(empty, asked.model)
+    return await reply(model, empty, asked, _Writer(repeated, model.name_for(empty), empty.id))
 
 
 class _Writer:

@@ -70,7 +70,13 @@ class RerankBody(tei.RankingOptions, kw_only=True):
             self.max_tokens_per_doc = self.max_tokens_per_doc or (None if reads_all else _V2_TOKENS_PER_DOC)
         body = self.invocation([self._text_of(place) for place in range(len(self.documents))], settings, model)
         echoes = version is None if self.return_documents is None else self.return_documents
-        return body, _Form(len(self.documents), self.top_n, json.dumps(self.documents) if echoes else None, version)
+        return body, _Form(
+            len(self.documents),
+            self.top_n,
+            json.dumps(self.documents) if echoes else None,
+            version,
+            str(self.model or ""),
+        )
 
     def _text_of(self, place: int) -> str:
         if isinstance(document := self.documents[place], str):
@@ -92,6 +98,7 @@ class _Form:
     top_n: int | None
     documents_as_json: str | None
     version: int | None
+    model: str
 
 
 _Asked = tuple[bytes, _Form]  # with the body for the model
@@ -143,10 +150,11 @@ def read_invocation(fields: dict[str, Any], query: str, settings: Settings, mode
 
 async def answer(model: ServedModel, empty: Request, asked: _Asked, pin: Version | None) -> Response:
     body, form = asked
+    empty = model.choosing(empty, form.model)
     ranks = await model.answer(replace(empty, body=body, query="", wants_whole=True), pin)
     assert isinstance(ranks, Response)
     require_answer(ranks)
-    reply = await reply_from([ranks], _write, form, empty.id, model.name, ranks.usage.tokens)
+    reply = await reply_from([ranks], _write, form, empty.id, model.name_for(empty), ranks.usage.tokens)
     return tei.within_limit(reply, model.settings)
 
 

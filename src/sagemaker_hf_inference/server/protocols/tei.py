@@ -21,6 +21,7 @@ from sagemaker_hf_inference.server.calls import (
     reply_from,
     without_nulls,
 )
+from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.server.protocols import tgi
 from sagemaker_hf_inference.server.protocols.tei_answers import (
     WRONG_MODEL,
@@ -70,10 +71,13 @@ class _Truncation(_TeiBody, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
     long_text: Literal["mean", "max"] | None = None
+    adapter_id: str | None = None
 
     def parameters(self) -> dict[str, Any]:
         side = "left" if self.truncation_direction in ("Left", "left") else None
-        return without_nulls(truncation=self.truncate, truncation_side=side, long_text=self.long_text)
+        return without_nulls(
+            truncation=self.truncate, truncation_side=side, long_text=self.long_text, adapter_id=self.adapter_id
+        )
 
     def truncating_parameters(self, settings: Settings) -> dict[str, Any]:
         """These routes truncate by default, unless the settings say otherwise. Not every task does."""
@@ -194,6 +198,8 @@ class Predict(_Truncation, kw_only=True):
             raise InferenceError('"inputs" is a text, a pair ["a", "b"], or a batch such as [["a"], ["b", "c"]].')
         inputs = [row[0] if len(row) == 1 else {"text": row[0], "text_pair": row[1]} for row in rows]
         activation = without_nulls(function_to_apply="none" if self.raw_scores else model.facts.activation)
+        if model.takes_adapters and not self.raw_scores:  # each of which has its own
+            activation = {"raw_scores": False} if model.uses_defaults("preprocess", "predict") and activation else {}
         parameters = self.scoring_parameters(settings, model) | {"top_k": None} | activation
         return invocation(inputs, parameters), partial(write_labels, len(rows), is_single)
 
@@ -312,7 +318,8 @@ async def tokenize(call: Call) -> Response:
 
 async def _relay(call: Call, kind: type[Any], suits: Callable[[Description], bool], needs: str) -> Response:
     name = await model_named(call, body := await call.body())
-    call.choose(name if name in call.registry.models else None, suits)
+    is_known = name and (name in call.registry.models or any(map(_has_adapters, call.registry.models.values())))
+    call.choose(name if is_known else None, suits)
     if kind in (Embed, EmbedSparse, EmbedAll):
         require_vectors(call.description, suits)
     if call.description.task and not suits(call.description):  # what a script's own model does shows only in its answer
@@ -327,7 +334,12 @@ def _translate(body: bytes, kind: type[Any], settings: Settings, model: Descript
 
 async def model_named(call: Call, body: bytes) -> str | None:
     """A body's "model", if there is a choice. It is read apart, as the rest of the body depends on the model."""
-    return None if call.registry.main_name else await offload(len(body), _model_in, body, call.settings)
+    is_only_one = call.registry.main_name and not any(map(_has_adapters, call.registry.models.values()))
+    return None if is_only_one else await offload(len(body), _model_in, body, call.settings)
+
+
+def _has_adapters(model: ServedModel) -> bool:
+    return model.adapters.have_been_used
 
 
 def _model_in(body: bytes, settings: Settings) -> str | None:

@@ -45,6 +45,9 @@ _of_a_model = partial(with_any_version, "/v1/models/{name}")
 
 @_route("GET", _of_a_model(), "A model's state, as TensorFlow Serving and OpenAI give it")
 async def status(call: Call) -> dict[str, Any]:
+    name = call.path_params["name"]
+    if name not in call.registry.models and (base := call.registry.with_adapter(name)):
+        return openai_entry(base, name)
     model = call.find_model()
     state = "AVAILABLE" if model.is_healthy else "LOADING"
     version = {"version": model.version, "state": state, "status": {"error_code": "OK", "error_message": ""}}

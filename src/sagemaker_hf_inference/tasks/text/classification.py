@@ -47,10 +47,12 @@ class TextClassification(Ranker, TextTask):
     own_parameters = struct(TRUNCATION_SIDE, LONG_TEXT)
     oldest_transformers = (4, 0)
 
+    @property
+    def scaling(self) -> str:
+        return score_function(self.model.model.config.num_labels, self.model.model.config.problem_type)
+
     def prepare(self, options: EngineOptions) -> None:
-        config = self.model.model.config
-        self.scaling = score_function(config.num_labels, config.problem_type)
-        if config.num_labels == 1:
+        if self.model.model.config.num_labels == 1:
             self.input_fields, self.own_parameters = RANKING_FIELDS, struct(self.own_parameters, RANKING_PARAMETERS)
         super().prepare(options)
 
@@ -145,8 +147,11 @@ class LibraryCrossEncoder(Ranker, InLibrary):
         _require_one_score(self.name if self.settings.task else None, self.model.num_labels)
         parameters = struct(COMMON, PROMPTS, RANKING_PARAMETERS, SCORING, LONG_TEXT, truncation=bool)
         self.known_parameters = fields_of(parameters)
-        self.scaling = score_function(self.model.num_labels, self.layout.model_config.get("problem_type"))
         super().prepare(options)
+
+    @property
+    def scaling(self) -> str:
+        return score_function(self.model.num_labels, self.layout.model_config.get("problem_type"))
 
     def estimate(self, call: Call, budget: Budget) -> None:
         self._spend(self._pairs(call.inputs), len(self.prompt_for(call.parameters)), budget)

@@ -14,14 +14,14 @@ from sagemaker_hf_inference.models.sentence_layout import Layout, Module
 Vectors = NDArray[Any]
 Step = Callable[[Vectors], Vectors]
 
-# Each takes the vectors of the tokens that count, and their positions from 1. Older files have a switch for each.
-_MODES: dict[str, tuple[str, Callable[[Vectors, Vectors], Vectors]]] = {
-    "cls": ("cls_token", lambda tokens, _: tokens[0]),
-    "max": ("max_tokens", lambda tokens, _: tokens.max(axis=0)),
-    "mean": ("mean_tokens", lambda tokens, _: tokens.mean(axis=0)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda tokens, _: tokens.sum(axis=0) / len(tokens) ** 0.5),
-    "weightedmean": ("weightedmean_tokens", lambda tokens, positions: positions @ tokens / positions.sum()),
-    "lasttoken": ("lasttoken", lambda tokens, _: tokens[-1]),
+# Each takes the vectors of the tokens that count, and their positions from 1.
+_MODES: dict[str, Callable[[Vectors, Vectors], Vectors]] = {
+    "cls": lambda tokens, _: tokens[0],
+    "max": lambda tokens, _: tokens.max(axis=0),
+    "mean": lambda tokens, _: tokens.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda tokens, _: tokens.sum(axis=0) / len(tokens) ** 0.5,
+    "weightedmean": lambda tokens, positions: positions @ tokens / positions.sum(),
+    "lasttoken": lambda tokens, _: tokens[-1],
 }
 _WEIGHT, _BIAS = "linear.weight", "linear.bias"
 _ROUNDING = 1e-3  # of a real change; a mixture of experts rounds differently in another batch
@@ -45,16 +45,14 @@ class PoolingConfig:
         if module.kind == "Pooling":
             if not config:
                 raise StartupError(f"{module.folder / 'config.json'} is missing. Copy the model with all its folders.")
-            old = [mode for mode, (switch, _) in _MODES.items() if config.get(f"pooling_mode_{switch}")]
-            modes = config.get("pooling_mode") or old or "mean"
-            self._modes = [modes] if isinstance(modes, str) else modes
+            self._modes = module.pooling_modes
             self.pools_prompt = config.get("include_prompt", True)
         self._steps += steps_of(module)
 
     def embed(self, tokens: Vectors, skipped: int = 0, *, is_raw: bool = False) -> Vectors:
         skipped = min(skipped, len(tokens) - 1)
         positions = np.arange(skipped + 1, len(tokens) + 1, dtype=np.float32)
-        vector = np.concatenate([_MODES[mode][1](tokens[skipped:], positions) for mode in self._modes])
+        vector = np.concatenate([_MODES[mode](tokens[skipped:], positions) for mode in self._modes])
         return after_steps(vector, self._steps, is_raw=is_raw)
 
 

@@ -17,6 +17,7 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.messages import Answered, Ended, Event, Request
 from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_variables
 from sagemaker_hf_inference.models.files import gpu_bytes
+from sagemaker_hf_inference.models.named_adapters import with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
 from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.workers import link, process
@@ -75,7 +76,8 @@ def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
     warn_of_unknown_variables(os.environ)
     scratch = Path(tempfile.gettempdir())
-    model = with_packages(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
+    model = with_adapters(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
+    model = with_packages(model, settings, scratch)
     gpus = _gpus_for(properties["gpu_id"], Path(model.folder), settings)
     return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, gpus)
 

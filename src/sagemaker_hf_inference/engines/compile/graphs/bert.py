@@ -77,14 +77,14 @@ def write_head(model: Any, tokens: str, graph: PackedGraph) -> None:
             graph.output("pooler_output", graph.dense(graph.pick(tokens), model.pooler.dense, "tanh"))
     elif head == "SequenceClassification":
         hidden, activation, last = _classifier(model)
-        graph.output("logits", graph.linear(graph.dense(tokens, hidden, activation), last))
+        graph.output("logits", graph.head(tokens, (hidden, activation), (last, "")))
     elif head == "TokenClassification":
-        graph.output("logits", graph.linear(tokens, model.classifier))
+        graph.output("logits", graph.head(tokens, (model.classifier, "")))
     elif head == "QuestionAnswering":
-        write_spans(graph.linear(tokens, model.qa_outputs), graph)
+        write_spans(graph.head(tokens, (model.qa_outputs, "")), graph)
     elif head == "MaskedLM":
         hidden, activation, norm, last = _word_predictor(model)
-        graph.output("logits", graph.linear(graph.layer_norm(graph.dense(tokens, hidden, activation), norm), last))
+        graph.output("logits", graph.head(tokens, (hidden, activation), (norm, ""), (last, "")))
     else:
         raise UnlistedError(f"the head {head}")
 

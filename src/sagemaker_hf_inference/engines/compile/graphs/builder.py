@@ -12,6 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from sagemaker_hf_inference.core import hardware
+from sagemaker_hf_inference.engines.backends.packed import DOWN, HEAD_INPUT, SWITCH, UP
 
 _OPSET, _IR_VERSION = 20, 9
 WEIGHTS = "weights.bin"
@@ -32,10 +33,11 @@ class Target(NamedTuple):
     # Products as convolutions of one pixel. On x86, ONNX Runtime's kernel for those is faster than that for matrices.
     convolutions: bool = False
     fused_attention: bool = False  # ONNX Runtime's own operator, which never holds all the scores at once
+    is_adaptable: bool = False  # a packed graph then takes adapters as inputs
 
     @classmethod
-    def of(cls, runtime: str, precision: str) -> "Target":
-        return cls(runtime == "onnx" and precision == "fp32" and hardware.is_x86(), runtime == "onnx")
+    def of(cls, runtime: str, precision: str, *, is_adaptable: bool = False) -> "Target":
+        return cls(runtime == "onnx" and precision == "fp32" and hardware.is_x86(), runtime == "onnx", is_adaptable)
 
 
 _PLAIN = Target()
@@ -53,7 +55,7 @@ class GraphBuilder:
         self._outputs: list[Any] = []
         path.with_name(WEIGHTS).write_bytes(b"")
 
-    def input(self, name: str, shape: Sequence[str | int], *, is_float: bool = False) -> str:
+    def input(self, name: str, shape: Sequence[str | int | None], *, is_float: bool = False) -> str:
         kind = TensorProto.FLOAT if is_float else TensorProto.INT64
         self._inputs[name] = helper.make_tensor_value_info(name, kind, shape)
         return name
@@ -119,7 +121,7 @@ class GraphBuilder:
 
     def perceptron(self, value: str, up: Any, activation: str, down: Any) -> str:
         """Two linear layers with an activation between them."""
-        if not self._convolves(up, down):
+        if self.target.is_adaptable or not self._convolves(up, down):
             return self.linear(self.dense(value, up, activation), down)
         wide = self.activate(self._convolve(self._as_picture(value, up.in_features), *_joined([up])), activation)
         return self._as_rows(self._convolve(wide, *_joined([down])), down.out_features)
@@ -193,16 +195,66 @@ class PackedGraph(GraphBuilder):
     """Transformer layers over packed tokens: all texts of a batch end to end, with no padding between them.
 
     Only attention needs to know where a text ends. It gathers each text's tokens into a padded row, and collects
-    the result again, so padding costs a few percent of a layer instead of all of it.
+    the result again, so padding costs a few percent of a layer instead of all of it. So does an adapter's update,
+    as each text has its own matrices.
     """
 
-    def __init__(self, path: Path, heads: int, width: int, target: Target) -> None:
+    def __init__(self, path: Path, model: Any, target: Target) -> None:
         super().__init__(path, target)
+        heads, width = model.config.num_attention_heads, model.config.hidden_size
+        self._paths = {layer: name for name, layer in model.named_modules()}
+        self._by_text: set[str] = set()  # the values that have a row for each text, and not for each token
+        self.head_layers: list[tuple[str, str]] = []
         self.heads, self._width, self._head_size = heads, width, width // heads
         self._spread = self.input("spread", ["texts", 1, "longest"])  # for each padded place, its token
         self._collect = self.input("collect", ["tokens", heads])  # for each token and head, its padded place
         self.mask = self.input("mask", ["texts", 1, 1, "longest"], is_float=True)
         self._indices_by_parts: dict[int, list[str]] = {}
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = super().op(kind, *inputs, **attributes)
+        if not self._by_text.isdisjoint(inputs):
+            self._by_text.add(name)
+        return name
+
+    def linear(self, value: str, *layers: Any, scale: float = 1.0) -> str:
+        product = super().linear(value, *layers, scale=scale)
+        by_text, width = value in self._by_text, sum(layer.out_features for layer in layers)
+
+        def update() -> str:
+            rows = self.reshape(value, 0, 1, 1, -1) if by_text else self.spread(value)
+            each = [self.low_rank(rows, layer, 1.0 if place else scale) for place, layer in enumerate(layers)]
+            padded = self.reshape(self.op("Concat", *each, axis=-1) if len(each) > 1 else each[0], -1, width)
+            return padded if by_text else self.op("Gather", padded, self.input("places", ["tokens"]))
+
+        result = self.adapted(product, layers, update)
+        self._by_text |= {result} if by_text else set()
+        return result
+
+    def adapted(self, value: str, layers: Sequence[Any], update: Callable[[], str]) -> str:
+        """`value`, plus an update that is only computed for a batch in which an adapter changes one of the layers."""
+        if not self.target.is_adaptable:
+            return value
+        switch = SWITCH + " ".join(self._paths[layer] for layer in layers)
+        return self.either(switch, lambda: self.op("Add", value, update()), lambda: self.op("Identity", value))
+
+    def low_rank(self, rows: str, layer: Any, scale: float) -> str:
+        """What each text's adapter adds to a layer's output, for rows of [texts, 1, any, inputs]."""
+        down, up = (self.input(self._paths[layer] + end, [None] * 4, is_float=True) for end in (DOWN, UP))
+        narrow = self.op("MatMul", rows, self.op("Transpose", down, perm=[0, 1, 3, 2]))
+        return self.op("MatMul", narrow if scale == 1 else self.op("Mul", narrow, self.constant(np.float32(scale))), up)
+
+    def head(self, value: str, *steps: tuple[Any, str]) -> str:
+        """The last layers, each with its activation or "". An adapter may have its own, which then run outside."""
+        if self.target.is_adaptable:
+            self.output(HEAD_INPUT, value)
+            self.head_layers = [(self._paths[layer], activation) for layer, activation in steps]
+        for layer, activation in steps:
+            value = (
+                self.layer_norm(value, layer) if isinstance(layer, torch.nn.LayerNorm) else super().linear(value, layer)
+            )
+            value = self.activate(value, activation) if activation else value
+        return value
 
     def embed(self, layer: Any, name: str, kind: type = torch.nn.Embedding) -> str:
         """An embedding layer's rows for the input of this name."""
@@ -210,7 +262,8 @@ class PackedGraph(GraphBuilder):
 
     def pick(self, tokens: str) -> str:
         """Of each text, the one token that a classifier reads."""
-        return self.op("Gather", tokens, self.input("picked", ["texts"]))
+        self._by_text.add(picked := self.op("Gather", tokens, self.input("picked", ["texts"])))
+        return picked
 
     def self_attention(self, tokens: str, layer: Attention, bias: Bias, picked: bool = False) -> str:
         """An attention block. With `picked`, it computes only the token of each text that a classifier reads."""

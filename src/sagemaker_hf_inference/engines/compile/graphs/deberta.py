@@ -77,19 +77,28 @@ def _bias(
     inner: Any, vectors: Any, scale: float, distances: _Distances, graph: PackedGraph, query: str, key: str
 ) -> str:
     """The scores of queries against distances and of distances against keys. `vectors` has one for each bucket."""
+    heads = inner.num_attention_heads
 
-    def scores(tokens: str, projected: Any, indices: str) -> str:
-        table = graph.constant(projected.reshape(len(projected), inner.num_attention_heads, -1).permute(1, 2, 0))
-        used = graph.op("Slice", table, distances.first, distances.end, graph.integers(2))
+    def used_part(table: Any, axis: int) -> str:
+        return graph.op("Slice", graph.constant(table), distances.first, distances.end, graph.integers(axis))
+
+    def scores(tokens: str, layer: Any, factor: float, indices: str) -> str:
+        def update() -> str:
+            added = graph.low_rank(used_part(vectors[None, None], 2), layer, factor)
+            by_head = graph.reshape(graph.op("Transpose", added, perm=[0, 2, 1, 3]), 0, 0, heads, -1)
+            return graph.op("Transpose", by_head, perm=[0, 2, 3, 1])
+
+        projected = (layer(vectors) * factor).reshape(1, len(vectors), heads, -1).permute(0, 2, 3, 1)
+        used = graph.adapted(used_part(projected, 3), [layer], update)
         return graph.op("GatherElements", graph.op("MatMul", tokens, used), indices, axis=3)
 
     bias = distances.mask
     if "c2p" in inner.pos_att_type:
-        as_keys = (inner.key_proj if inner.share_att_key else inner.pos_key_proj)(vectors)
-        bias = graph.op("Add", scores(query, as_keys, distances.by_query), bias)
+        as_keys = inner.key_proj if inner.share_att_key else inner.pos_key_proj
+        bias = graph.op("Add", scores(query, as_keys, 1.0, distances.by_query), bias)
     if "p2c" in inner.pos_att_type:
-        as_queries = (inner.query_proj if inner.share_att_key else inner.pos_query_proj)(vectors) * scale
-        transposed = scores(key, as_queries, distances.by_key)
+        as_queries = inner.query_proj if inner.share_att_key else inner.pos_query_proj
+        transposed = scores(key, as_queries, scale, distances.by_key)
         bias = graph.op("Add", graph.op("Transpose", transposed, perm=[0, 1, 3, 2]), bias)
     return bias
 

@@ -75,9 +75,8 @@ def _write_head(model: Any, tokens: str, graph: PackedGraph) -> None:
     elif head == "SequenceClassification":  # the softmax of a mask gives each token that it shows an equal share
         mean = graph.op("MatMul", graph.op("Softmax", graph.mask, axis=-1), graph.spread(tokens))
         tokens = graph.reshape(mean, -1, config.hidden_size)
-    tokens = graph.dense(tokens, model.head.dense, config.classifier_activation)
     last = model.decoder if head == "MaskedLM" else model.classifier
-    logits = graph.linear(graph.layer_norm(tokens, model.head.norm), last)
+    logits = graph.head(tokens, (model.head.dense, config.classifier_activation), (model.head.norm, ""), (last, ""))
     if head == "QuestionAnswering":
         write_spans(logits, graph)
     else:

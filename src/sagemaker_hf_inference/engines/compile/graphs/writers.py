@@ -27,8 +27,9 @@ Writer = Callable[[Any, Signature, Sequence[Arrays], Path, Target], Packing | No
 def write_packed(model: Any, signature: Signature, samples: Sequence[Arrays], path: Path, target: Target) -> Packing:
     if model.config.model_type not in _PACKED or not type(model).__module__.startswith("transformers.models."):
         raise UnlistedError(type(model).__name__)
-    graph = PackedGraph(path, model.config.num_attention_heads, model.config.hidden_size, target)
+    graph = PackedGraph(path, model, target)
     packing = _PACKED[model.config.model_type](model, graph)
+    packing.head = graph.head_layers
     graph.save()
     return packing
 

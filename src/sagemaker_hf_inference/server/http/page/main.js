@@ -25,6 +25,7 @@ function show(model) {
   shown = model;
   $("about").hidden = $("modes").hidden = !model;
   $("title").textContent = document.title = model?.info.model_id ?? "Try the model";
+  if (!model) $("adapter-choice").hidden = true;
   if (!model) return $("tab").replaceChildren();
   $("modes").replaceChildren(...model.tabs.map((tab) => element("button", { type: "button", onclick: () => openTab(model, tab) }, tab.mode.name)));
   openTab(model, model.openTab ?? model.tabs[0]);
@@ -54,7 +55,7 @@ async function describe(name, server) {
   const [modes, chats] = [modesOf(facts), "/v1/chat/completions" in paths];
   const layout = JSON.stringify([chats, facts.info.task, modes.map(({ fields }) => fields.map((field) => field.outerHTML))]);
   if (models.get(name)?.layout !== layout) {
-    const model = { ...facts, layout };
+    const model = { ...facts, layout, adapter: models.get(name)?.adapter };
     model.tabs = [...(chats ? [new ChatTab(model)] : []), ...modes.map((mode) => new Tab(model, mode))];
     models.set(name, model);
   }
@@ -69,6 +70,16 @@ function showFacts({ info, prefix, documents }) {
     if (hasKey()) linkTo($(id), new Blob([indented(documents[id])], { type: "application/json" }));
     else $(id).href = prefix + path;
   }
+}
+
+/** An adapter that was removed stays while it is chosen, so that the base does not answer in its place. */
+function showAdapters({ info, adapter }) {
+  const names = [...new Set([...info.adapters, adapter].filter(Boolean))];
+  if (String(["", ...names]) !== String([...$("adapter").options].map(({ value }) => value))) {
+    $("adapter").replaceChildren(new Option("none: the base model", ""), ...names.map((name) => new Option(name, name)));
+  }
+  $("adapter").value = adapter ?? "";
+  $("adapter-choice").hidden = !names.length;
 }
 
 /** Lists the server's models, and shows the chosen one. A later call overrules one that is still waiting. */
@@ -94,6 +105,7 @@ async function load() {
     const model = Object.assign(models.get(name), facts);
     $("status").textContent = "";
     showFacts(model);
+    showAdapters(model);
     if (model !== shown) show(model);
   } catch (error) {
     if (number !== loads) return;
@@ -111,6 +123,10 @@ $("model").onchange = () => {
   $("status").textContent = "Asking the server…";
   $("status").className = "";
   load();
+};
+$("adapter").onchange = () => {
+  shown.adapter = $("adapter").value;
+  shown.openTab.refresh();
 };
 $("unlock").onsubmit = (event) => {
   event.preventDefault();

@@ -3,6 +3,8 @@
 import { shortened } from "./dom.js";
 import { parsed } from "./json.js";
 
+export const ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier";
+
 let key = "";
 export const setKey = (text) => (key = text.trim());
 export const hasKey = () => key !== "";
@@ -29,7 +31,7 @@ export function requestFor(model, call, typed) {
   const query = new URLSearchParams(call.query ?? []).toString();
   const url = new URL(model.prefix + (call.path ?? "invocations") + (query && `?${query}`), location.href).href;
   const accept = Object.keys(model.answers).find((type) => /^(image|audio)\//.test(type));
-  const usual = [["Content-Type", call.type ?? "application/json"], ["Accept", accept]];
+  const usual = [["Content-Type", call.type ?? "application/json"], ["Accept", accept], [ADAPTER_HEADER, model.adapter]];
   const headers = [...usual.filter(([name, value]) => value && headerOf(typed, name) === undefined), ...typed];
   return { ...call, url, headers };
 }

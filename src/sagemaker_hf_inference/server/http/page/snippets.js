@@ -1,7 +1,7 @@
 // The same call, for a shell and for Python.
 
 import { objectOf } from "./json.js";
-import { hasKey, headerOf } from "./server.js";
+import { ADAPTER_HEADER, hasKey, headerOf } from "./server.js";
 
 const MAX_INLINE = 30000; // characters; Linux allows an argument 128 KiB
 const BOTO3_OPTIONS = {
@@ -43,13 +43,15 @@ export function boto3Lines(request, model) {
   const needsTarget = !model.isDefault && (model.hasDefault || model.name.includes("/"));
   const streams = !needsTarget && /"stream":\s*true/.test(request.body ?? "");
   const options = { EndpointName: model.name.replaceAll("/", "-"), ...(needsTarget && { TargetModel: model.name }) };
+  const parameters = [...(request.query ?? [])]; // boto3 has neither a query nor an adapter's header
   for (const [name, value] of request.headers) {
     if (Object.hasOwn(BOTO3_OPTIONS, name.toLowerCase())) options[BOTO3_OPTIONS[name.toLowerCase()]] = value;
+    else if (name.toLowerCase() === ADAPTER_HEADER.toLowerCase()) parameters.push(["adapter_id", JSON.stringify(value)]);
     else comments.push(`boto3 cannot send the header ${name}. Use CustomAttributes.`);
   }
-  if (request.query?.length) {
-    if (options.CustomAttributes) comments.push("boto3 has no query, so add the parameters to CustomAttributes yourself.");
-    else options.CustomAttributes = ascii(`{"parameters":${objectOf(request.query)}}`);
+  if (parameters.length) {
+    if (options.CustomAttributes) comments.push(`Add these parameters to CustomAttributes yourself: ${parameters.map(([name]) => name).join(", ")}.`);
+    else options.CustomAttributes = ascii(`{"parameters":${objectOf(parameters)}}`);
   }
   return [
     "import boto3",

@@ -71,7 +71,8 @@ export class Tab {
   }
 
   #values() {
-    return [...this.form].map((one) => one.files?.[0] ?? (one.type === "checkbox" ? one.checked : one.value));
+    const fields = [...this.form].map((one) => one.files?.[0] ?? (one.type === "checkbox" ? one.checked : one.value));
+    return [...fields, this.model.adapter || ""];
   }
 
   /** Takes away what no longer fits the fields. An error stays, since its advice is being followed. */

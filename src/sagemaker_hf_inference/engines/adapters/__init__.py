@@ -1,0 +1,1 @@
+"""Many LoRA adapters on one base model, chosen for each request. The base's own weights never change."""
