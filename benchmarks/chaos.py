@@ -10,9 +10,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import uvloop
@@ -68,6 +69,20 @@ _TIMEOUT_SECONDS = 120
 _FAULTS = ("CROSSED", "LOST", "STALE")
 
 
+async def call_beside(
+    troubles: Iterable[Callable[[], Coroutine[Any, Any, None]]],
+    caller: Callable[[Iterator[int]], Awaitable[None]],
+    count: int,
+) -> None:
+    """Have callers share out the numbers of `count` requests. The troubles go on until they are done."""
+    tasks, numbers = [asyncio.create_task(work()) for work in troubles], iter(range(count))
+    await asyncio.gather(*(caller(numbers) for _ in range(CLIENTS)))
+    for task in tasks:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
 class Chaos:
     """Callers who check each reply, beside one who kills workers and one who reloads and scales."""
 
@@ -81,13 +96,7 @@ class Chaos:
         self._killed_at = 0.0
 
     async def run(self, count: int, *, kills: bool) -> Counter[str]:
-        troubles = [asyncio.create_task(work()) for work in ([self._change, self._kill] if kills else [self._change])]
-        numbers = iter(range(count))
-        await asyncio.gather(*(self._call(numbers) for _ in range(CLIENTS)))
-        for task in troubles:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
+        await call_beside([self._change, self._kill] if kills else [self._change], self._call, count)
         return self.outcomes
 
     async def _call(self, numbers: Iterator[int]) -> None:

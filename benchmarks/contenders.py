@@ -51,6 +51,10 @@ class Running:
         """Proportional set size, which counts shared pages once."""
         return sum(one.memory_full_info().pss for one in [self.process, *self.process.children(recursive=True)]) / 1e6
 
+    def own_memory_mb(self) -> float:
+        """Resident set size. Unlike the proportional one, it does not shrink as other servers map the same files."""
+        return sum(one.memory_info().rss for one in [self.process, *self.process.children(recursive=True)]) / 1e6
+
 
 def environment(name: str, *requirements: str) -> str:
     """The Python of an environment with these in it."""
@@ -63,8 +67,8 @@ def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
     return Contender(name, lambda port, _: [PROGRAM, "serve", str(model), "--port", str(port), *flags], environ)
 
 
-def incumbent_python() -> str:
-    return environment("incumbent", "torch", *_INCUMBENT)
+def incumbent_python(*more: str) -> str:
+    return environment("-".join(["incumbent", *more]), "torch", *_INCUMBENT, *more)
 
 
 def body_for(contender: Contender, request: Any) -> tuple[bytes, dict[str, str]]:
@@ -74,9 +78,9 @@ def body_for(contender: Contender, request: Any) -> tuple[bytes, dict[str, str]]
     return json.dumps(contender.to_body(request)).encode(), JSON
 
 
-def incumbent(model: Path, workers: int, threads: int, **environ: str) -> Contender:
+def incumbent(model: Path, workers: int, threads: int, *packages: str, **environ: str) -> Contender:
     """Its handler under MMS, configured as its own launcher does, which would listen on every address."""
-    python = incumbent_python()
+    python = incumbent_python(*packages)
 
     def command(port: int, scratch: Path) -> list[str]:
         (scratch / "model").symlink_to(model)
