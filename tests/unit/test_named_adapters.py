@@ -34,6 +34,7 @@ def folder(tmp_path_factory):
     models.tiny(
         "DistilBertForSequenceClassification", base := tmp_path_factory.mktemp("base"), id2label={0: "no", 1: "yes"}
     )
+    models.save_tokenizer(base, models.SENTIMENT)  # which makes no token types, as DistilBERT takes none
     usual = {"task_type": "SEQ_CLS", "target_modules": ["q_lin", "v_lin"]}
     loras.train(base, base / "adapters/topics", 1, ["billing", "travel", "food"], **usual)
     loras.train(base, base / "adapters/tone", 2, r=2, **usual)

@@ -72,7 +72,7 @@ def check(load, saved, tmp_path, monkeypatch, capfd):
         return pkgutil.resolve_name(function)(service_for(assignment.model.folder, assignment.settings), *more)
 
     monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.setattr(tool, "describe", lambda folder, settings: service_for(folder, settings).description)
+    monkeypatch.setattr(tool, "describe", lambda folder, settings, **_: service_for(folder, settings).description)
     monkeypatch.setattr(tool, "run_in_process", in_this_process)
     monkeypatch.setattr(check_trial, "_TIMED_REQUESTS", 8)
 

@@ -3,6 +3,7 @@
 import enum
 import importlib
 import pkgutil
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -118,7 +119,7 @@ def openapi_document(routes: Sequence[Route], models: Mapping[str, Description],
         suited = {prefix: model for prefix, model in models.items() if route.suits and route.suits(model)}
         for prefix in suited if route.suits else [""]:
             own = route.describe(suited[prefix], schemas) if route.describe else {}
-            for path in (prefix + path.replace(":path}", "}") for path in route.all_paths):
+            for path in (prefix + re.sub(r":\w+}", "}", path) for path in route.all_paths):
                 for method in route.methods.lower().split():
                     paths.setdefault(path, {})[method] = _merged(_operation(route, method, path, schemas), own)
     return {
