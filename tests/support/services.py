@@ -14,8 +14,7 @@ from sagemaker_hf_inference.handler import acceleration, loading
 from sagemaker_hf_inference.handler.context import Context
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from sagemaker_hf_inference.handler.service import HandlerService
-from sagemaker_hf_inference.models.named_adapters import with_adapters
-from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.models.named_adapters import fetch_with_adapters
 
 
 def request(body, content_type="application/json", **headers):
@@ -53,7 +52,7 @@ class Service(HandlerService):
 
 def load_service(folder, has_gpu=False, **environ):
     settings = Settings.read(os.environ | environ)
-    model = with_adapters(fetch(str(folder), settings, Path(settings.cache)), settings, Path(settings.cache))
+    model = fetch_with_adapters(str(folder), settings, Path(settings.cache))
     options = acceleration.options_for(settings, 1, None, Path(model.folder), has_gpu=has_gpu)
     context = Context("model", {"model_dir": model.folder, "gpu_id": 0 if has_gpu else None})
     with contextlib.ExitStack() as stack:

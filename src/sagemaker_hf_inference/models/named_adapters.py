@@ -12,7 +12,7 @@ from sagemaker_hf_inference.models import lora_files
 from sagemaker_hf_inference.models.adapter import CONFIG, Adapter
 from sagemaker_hf_inference.models.contents import OPTIMIZED_NOTE, Files, is_junk
 from sagemaker_hf_inference.models.files import read_note, read_settings
-from sagemaker_hf_inference.models.source import LocalModel, as_folder, require_hub_id
+from sagemaker_hf_inference.models.source import LocalModel, as_folder, fetch, require_hub_id
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,9 @@ _TASKS = {"SEQ_CLS": "text-classification", "TOKEN_CLS": "token-classification",
 _WITHOUT_HEAD = ("ForMaskedLM", "ForPreTraining", "ForCausalLM", "Model")
 
 
-def with_adapters(model: LocalModel, settings: Settings, scratch: Path) -> LocalModel:
-    """The model with its adapters. Whether their weights fit shows only in a worker."""
+def fetch_with_adapters(model_source: str, settings: Settings, scratch: Path) -> LocalModel:
+    """Make a model and its adapters local. Whether their weights fit shows only in a worker."""
+    model = fetch(model_source, settings, scratch)
     folders = {folder.name: (folder, str(folder)) for folder in _in_folder(model, settings)}
     given = [pair.partition("=")[::2] for pair in settings.adapters or ()]
     if len(dict(given)) < len(given):

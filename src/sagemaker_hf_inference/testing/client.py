@@ -20,8 +20,7 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
-from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
-from sagemaker_hf_inference.models.source import fetch
+from sagemaker_hf_inference.models.named_adapters import expecting, fetch_with_adapters
 from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel, Version
@@ -61,8 +60,7 @@ class Client:
         settings = Settings.read({**os.environ, **variables}, code=code, **texts).with_absolute_paths()
         with ExitStack() as resources:
             supervisor = resources.enter_context(closing(Supervisor()))
-            files = snapshot.with_sources(fetch(os.fspath(model_or_folder), settings, supervisor.scratch))
-            files = with_adapters(files, settings, supervisor.scratch)
+            files = snapshot.with_sources(fetch_with_adapters(os.fspath(model_or_folder), settings, supervisor.scratch))
             settings = expecting(settings, files)
             threads = settings.threads or hardware.cpu_count()
             assignment = Assignment(settings.name, files, settings, str(supervisor.scratch), threads)

@@ -13,9 +13,8 @@ from sagemaker_hf_inference.codecs.samples import read_sample_bodies
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import AdapterCheck, Description, Mode, PatchStatus, Response, message_in
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models.named_adapters import with_adapters
+from sagemaker_hf_inference.models.named_adapters import fetch_with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.tools.differences import Answers, Comparison
 from sagemaker_hf_inference.tools.local_model import local_model, run_in_process
 from sagemaker_hf_inference.workers import link
@@ -92,7 +91,7 @@ def check_script(source: str, description: Description, settings: Settings, cont
     may_overlap = bool(description.mode.overlaps or description.mode.advice)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
-        local = with_adapters(fetch(source, settings, scratch), settings, scratch)
+        local = fetch_with_adapters(source, settings, scratch)
         local = with_packages(local, settings, scratch, supervisor.watching)
         sizing = size(local, settings, Machine.this_one(settings))
 

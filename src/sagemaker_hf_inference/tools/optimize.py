@@ -18,9 +18,9 @@ from sagemaker_hf_inference.engines.base import CompileError
 from sagemaker_hf_inference.engines.options import Choice
 from sagemaker_hf_inference.models import optimized
 from sagemaker_hf_inference.models.contents import is_junk
-from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
+from sagemaker_hf_inference.models.named_adapters import expecting, fetch_with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import LocalModel, fetch
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tasks.standalone import record
 from sagemaker_hf_inference.tools.local_model import run_in_process
 from sagemaker_hf_inference.workers import link
@@ -76,7 +76,7 @@ def optimize(source: str, output: Path, settings: Settings, report: Callable[[li
     choice = select.resolve(settings)
     with closing(Supervisor(output=sys.stderr.fileno())) as supervisor:
         scratch = supervisor.scratch
-        local = with_adapters(fetch(source, settings, scratch), settings, scratch)
+        local = fetch_with_adapters(source, settings, scratch)
         local = with_packages(local, settings, scratch, supervisor.watching)
         framework: EngineName = "tensorflow" if select.wants_tensorflow(choice) else "torch"
         as_saved = replace(settings, cache=str(scratch), engine=framework, precision="fp32", batch_hooks=False)

@@ -9,8 +9,8 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
 from sagemaker_hf_inference.models.contents import Selection, files_to_ship, is_packaged
-from sagemaker_hf_inference.models.named_adapters import with_adapters, with_given_adapters
-from sagemaker_hf_inference.models.source import fetch, require_outside
+from sagemaker_hf_inference.models.named_adapters import fetch_with_adapters, with_given_adapters
+from sagemaker_hf_inference.models.source import require_outside
 from sagemaker_hf_inference.tools.check import describe
 
 DEFAULT_OUTPUT = Path("model.tar.gz")
@@ -23,7 +23,7 @@ def package(source: str, named: Path | None, settings: Settings, selection: Sele
     if not named and output.exists() and not is_packaged(output):
         raise StartupError(f"{output} is here already, and `package` did not write it. Name another in --output.")
     with tempfile.TemporaryDirectory() as scratch:
-        model = with_adapters(fetch(source, settings, Path(scratch)), settings, Path(scratch))
+        model = fetch_with_adapters(source, settings, Path(scratch))
         if not is_packaged(output):
             require_outside(output, source, model)
         if checks and not selection.exclude:

@@ -13,9 +13,9 @@ from typing import TypeVar
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import optimized, snapshot
-from sagemaker_hf_inference.models.named_adapters import expecting, with_adapters
+from sagemaker_hf_inference.models.named_adapters import expecting, fetch_with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import LocalModel, fetch
+from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.server.models.served_model import Deployment, Version
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.pool import Backend
@@ -40,7 +40,7 @@ class Deployer:
         scratch, watch = self._backend.supervisor.new_folder(), self._backend.supervisor.watching
 
         def prepare() -> Version:
-            files = with_adapters(fetch(source, settings, scratch), settings, scratch)
+            files = fetch_with_adapters(source, settings, scratch)
             stamps = snapshot.code_stamps(files)
             return Version(
                 source, with_packages(snapshot.with_sources(files), settings, scratch, watch), scratch, stamps

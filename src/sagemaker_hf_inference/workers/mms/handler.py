@@ -17,9 +17,8 @@ from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.messages import Answered, Ended, Event, Request
 from sagemaker_hf_inference.core.settings import Settings, warn_of_unknown_variables
 from sagemaker_hf_inference.models.files import gpu_bytes
-from sagemaker_hf_inference.models.named_adapters import with_adapters
+from sagemaker_hf_inference.models.named_adapters import fetch_with_adapters
 from sagemaker_hf_inference.models.requirements import with_packages
-from sagemaker_hf_inference.models.source import fetch
 from sagemaker_hf_inference.workers import link, process
 from sagemaker_hf_inference.workers.loop import WorkerLoop, answer_whole
 from sagemaker_hf_inference.workers.sizing import needs_several
@@ -76,7 +75,7 @@ def _assignment_from_environment(context: Any, folder: Path) -> link.Assignment:
     settings = Settings.read(os.environ, batch_size=properties["batch_size"] if properties["batch_size"] > 1 else None)
     warn_of_unknown_variables(os.environ)
     scratch = Path(tempfile.gettempdir())
-    model = with_adapters(fetch(settings.model_id or str(folder), settings, scratch), settings, scratch)
+    model = fetch_with_adapters(settings.model_id or str(folder), settings, scratch)
     model = with_packages(model, settings, scratch)
     gpus = _gpus_for(properties["gpu_id"], Path(model.folder), settings)
     return link.Assignment(context.model_name, model, settings, None, settings.threads or 1, gpus)
