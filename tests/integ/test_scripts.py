@@ -1,7 +1,7 @@
 """Batch jobs, streams and requirements, on both servers."""
 
 from tests.support.models import with_script, write_wheel
-from tests.support.servers import eventually
+from tests.support.servers import Server, eventually
 
 UPPER = (
     "def load_fn(model_dir): return lambda texts: [t.upper() for t in texts] if type(texts) is list else texts.upper()"
@@ -17,6 +17,12 @@ def test_a_batch_job(serve, tmp_path):
     assert [line[:8] for line in lines] == ['"A"', '{"error"', '{"error"', '"B"']
     rows = server.invoke(content="a\n\nb\n", headers={"Content-Type": "text/csv", "Accept": "text/csv"}).text
     assert rows == 'A\r\n""\r\nB\r\n'
+
+
+def test_a_job_of_single_records_is_asked_for_enough_to_fill_a_batch(tmp_path):
+    job = {"SAGEMAKER_BATCH": "True", "SAGEMAKER_MAX_PAYLOAD_IN_MB": 10, "SAGEMAKER_BATCH_STRATEGY": "SingleRecord"}
+    with Server(with_script(tmp_path, UPPER), "--workers", 1, **job) as server:
+        assert server.client.get("/execution-parameters").json()["MaxConcurrentTransforms"] == 10
 
 
 def test_an_iterator_streams_until_its_caller_leaves(serve, tmp_path):

@@ -127,13 +127,20 @@ class SageMaker:
                 assert "EnableNetworkIsolation" not in request, "which is for inference components"
             if "ServerlessConfig" in variant:
                 assert variant.keys() <= {"VariantName", "ModelName", "ServerlessConfig", "InitialVariantWeight"}
+            if "DataCaptureConfig" in request and "ModelName" in variant:
+                is_multi = self.models[variant["ModelName"]].get("PrimaryContainer", {}).get("Mode") == "MultiModel"
+                if is_multi or "AsyncInferenceConfig" in request:
+                    raise error("ValidationException", "Data capture is not supported for this kind of endpoint")
         name = request["EndpointConfigName"]
         arn = self._store("endpoint-config", self.configs, name, {"EnableNetworkIsolation": False} | request)
         self.configs[name]["EndpointConfigArn"] = arn
         return {"EndpointConfigArn": arn}
 
     def describe_endpoint_config(self, EndpointConfigName):
-        return self._get("endpoint configuration", self.configs, EndpointConfigName)
+        config = self._get("endpoint configuration", self.configs, EndpointConfigName)
+        variants = config["ProductionVariants"]
+        variants = [one | {"VolumeSizeInGB": 5} if "ServerlessConfig" in one else one for one in variants]
+        return config | {"ProductionVariants": variants}
 
     def delete_endpoint_config(self, EndpointConfigName):
         for endpoint in self.endpoints.values():
@@ -158,6 +165,13 @@ class SageMaker:
         (old,), (new,) = self._variants(EndpointName), config["ProductionVariants"]
         if "ServerlessConfig" in new and "ServerlessConfig" not in old:
             raise error("ValidationException", "Cannot update to a serverless endpoint")
+        if "ServerlessConfig" in old and "ServerlessConfig" not in new and old["VariantName"] == new["VariantName"]:
+            raise error("ValidationException", "A serverless variant cannot become one with instances")
+        if (
+            "AsyncInferenceConfig" in self.configs[endpoint["EndpointConfigName"]]
+            and "AsyncInferenceConfig" not in config
+        ):
+            raise error("ValidationException", "Cannot update an asynchronous endpoint to a synchronous one")
         is_scaled = f"endpoint/{EndpointName}/variant/{old['VariantName']}" in self.scaling.targets
         if is_scaled and any(old.get(key) != new.get(key) for key in ("InstanceType", "VariantName")):
             raise error("ValidationException", "The variant is a scalable target")
@@ -226,6 +240,7 @@ class SageMaker:
     def create_transform_job(self, **request):
         name = request["TransformJobName"]
         self.describe_model(request["ModelName"])
+        assert request.get("MaxPayloadInMB", 6) * request.get("MaxConcurrentTransforms", 1) <= 100
         arn = self._store("transform-job", self.jobs, name, request)
         self.jobs[name] |= {"TransformJobArn": arn, "TransformJobStatus": "InProgress", "polls": 2}
         write_log("/aws/sagemaker/TransformJobs", f"{name}/i-0", f"scoring for {name}")

@@ -90,7 +90,10 @@ def inspect(account: Account, options: JobOptions) -> Inputs:
     lines = {"SAGEMAKER_HF_TEXT_LINES": "true"} if media.kind == media_types.TEXT else {}
     settings = Settings.read(lines | options.variables, batch_job=True)
     if media.kind not in _BY_LINE or (lines and not settings.text_lines):
-        return inputs
+        # A small limit lets SageMaker send many files at once. How large a compressed one becomes is not known.
+        largest = MAX_PAYLOAD_MB * _MB if inputs.is_gzip or not sizes else max(sizes.values())
+        _require_fit(largest, "file", source)
+        return replace(inputs, payload_megabytes=_megabytes_for(largest))
     is_csv = media.kind == media_types.CSV
     needs_header = is_csv and not settings.csv_header
     try:
@@ -114,10 +117,13 @@ def inspect(account: Account, options: JobOptions) -> Inputs:
     else:
         longest = max((scan.longest_line for scan in scans), default=0)
         # No more than the longest line needs: a megabyte of short texts is already ten thousand of them.
-        megabytes = min(longest // _MB + 1, MAX_PAYLOAD_MB)
-        return replace(inputs, is_split=True, payload_megabytes=megabytes, variables=variables)
+        return replace(inputs, is_split=True, payload_megabytes=_megabytes_for(longest), variables=variables)
     _require_fit(max([*sizes.values(), *(scan.size for scan in scans)]), f"file whose {why_whole},", source)
     return replace(inputs, variables=variables)
+
+
+def _megabytes_for(size: int) -> int:
+    return min(size // _MB + 1, MAX_PAYLOAD_MB)
 
 
 def _is_gzip(uri: str) -> bool:

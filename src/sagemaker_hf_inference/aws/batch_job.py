@@ -20,6 +20,7 @@ from sagemaker_hf_inference.core.errors import AwsError
 logger = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_REQUEST = 3600  # the most allowed
+_MAX_FILES_AT_ONCE = 64  # a batch that runs, and one that waits
 
 
 def transform(options: JobOptions) -> None:
@@ -61,8 +62,12 @@ def _fields(options: JobOptions, inputs: batch_inputs.Inputs) -> Fields:
     if 0 < inputs.files < count:
         print(f"SageMaker shares out whole files, so only {inputs.files} instances are started", file=sys.stderr)
         count = inputs.files
+    payload = options.max_payload or inputs.payload_megabytes
+    # A whole file is one input, so only those that arrive together make a batch. SageMaker limits their size in all.
+    at_once = min(batch_inputs.MAX_PAYLOAD_MB // payload, _MAX_FILES_AT_ONCE)
     return given(
-        MaxPayloadInMB=options.max_payload or inputs.payload_megabytes,
+        MaxPayloadInMB=payload,
+        MaxConcurrentTransforms=None if inputs.is_split else at_once,
         BatchStrategy="MultiRecord" if inputs.is_split else "SingleRecord",
         ModelClientConfig={"InvocationsTimeoutInSeconds": _SECONDS_FOR_A_REQUEST},
         TransformInput={

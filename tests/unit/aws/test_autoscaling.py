@@ -1,7 +1,7 @@
 import boto3
 import pytest
 
-from sagemaker_hf_inference import AwsError, delete, deploy
+from sagemaker_hf_inference import delete, deploy
 from tests.support.accounts import USUAL, their_autoscaling, their_endpoint
 
 LARGER = USUAL | {"instance_type": "ml.m5.2xlarge"}
@@ -141,16 +141,14 @@ def test_zero_alone_means_up_to_one(aws):
     assert (scaling(aws)[0], len(scaling(aws)[1])) == ((0, 1), 2)
 
 
-def test_going_back_to_real_time_changes_the_metric_and_needs_an_instance(aws):
-    deploy("an/id", **USUAL, asynchronous=True, min_instances=0, max_instances=2, scaling_target=3)
-    with pytest.raises(AwsError, match="scales to zero"):
-        deploy(name="reviews", unset=["async"])
-    deploy(name="reviews", unset=["async"], min_instances=1)
+def test_becoming_asynchronous_changes_the_metric(aws):
+    deploy("an/id", **USUAL, max_instances=2, scaling_target=3)
+    deploy(name="reviews", asynchronous=True)
     (policy,) = scaling(aws)[1].values()
     assert policy[TRACKING].keys() & {"CustomizedMetricSpecification", "PredefinedMetricSpecification"} == {
-        "PredefinedMetricSpecification"
+        "CustomizedMetricSpecification"
     }
-    assert (policy[TRACKING]["TargetValue"], aws.state()["alarms"]) == (3, {})
+    assert policy[TRACKING]["TargetValue"] == 3
 
 
 def test_unsetting_it_beside_new_bounds_leaves_nothing_of_the_old(aws, model):

@@ -178,6 +178,13 @@ def test_the_production_flags_reach_the_job(aws, transform, tmp_path, instance_t
     assert all({"Key": "team", "Value": "search"} in one["Tags"] for one in (job, model))
 
 
+@pytest.mark.parametrize(("size", "payload", "at_once"), [(100, 1, 64), (7_500_000, 8, 12)])
+def test_whole_files_are_sent_many_at_once(aws, transform, size, payload, at_once):
+    assert transform({"0.jpg": b"a", "1.jpg": bytes(size)}).exit_code == 0
+    job = aws.last("CreateTransformJob")
+    assert (job["MaxPayloadInMB"], job["MaxConcurrentTransforms"]) == (payload, at_once)
+
+
 def test_the_host_image_can_be_chosen(aws, transform):
     transform({"a.txt": b"a"}, "--ami-version", "al2-ami-sagemaker-batch-gpu-535", instance_type="ml.g5.xlarge")
     assert aws.last("CreateTransformJob")["TransformResources"]["TransformAmiVersion"].endswith("535")

@@ -32,10 +32,7 @@ def ours(aws, model):
 SCENARIOS = {
     "creation": (lambda *_: None, EVERYTHING | {"asynchronous": True, "min_instances": 0}),
     "another instance type": (theirs, EVERYTHING | {"instance_type": "ml.c5.large", "unset": ["tag:team"]}),
-    "the same instance type": (
-        ours,
-        EVERYTHING | {"min_instances": 1, "alarm_latency": 3, "scaling_target": 2, "unset": ["async"]},
-    ),
+    "the same instance type": (ours, EVERYTHING | {"min_instances": 1, "alarm_latency": 3, "scaling_target": 2}),
     "the model kept": (ours, {"model": None, "name": "reviews", "image": "image:2"}),
 }
 

@@ -69,7 +69,7 @@ ENDPOINTS = {
     "multi-model": lambda model: deploy(f"{model}/..", **USUAL, multi_model=True),
     "theirs": lambda _: (their_endpoint(container={"Mode": "SingleModel"}), their_autoscaling()),
     "theirs, asynchronous": lambda _: their_endpoint(
-        config={"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://theirs/out/"}}}
+        config={"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://theirs/out/"}}, "DataCaptureConfig": None}
     ),
     "theirs, serverless": lambda _: their_endpoint(
         model={"VpcConfig": None, "EnableNetworkIsolation": None},
@@ -146,8 +146,6 @@ def test_a_serverless_size_stays_until_it_is_unset(aws):
         (SERVERLESS, True, {"instance_type": "ml.m5.large", "unset": ["serverless"]}, {}),
         (SERVERLESS | {"server": "native"}, False, {"instance_type": "ml.m5.large"}, {"SAGEMAKER_HF_SERVER": "native"}),
         (SERVERLESS | {"server": "mms"}, True, {"instance_type": "ml.m5.large"}, {"SAGEMAKER_HF_SERVER": "mms"}),
-        (USUAL | {"asynchronous": True}, True, {"unset": ["async"]}, {}),
-        (USUAL | {"asynchronous": True}, False, {"asynchronous": False}, {}),
     ],
 )
 def test_the_variables_of_a_kind_go_with_it_and_the_users_stay(aws, first, is_old, then, left):
@@ -156,9 +154,9 @@ def test_the_variables_of_a_kind_go_with_it_and_the_users_stay(aws, first, is_ol
         as_the_last_release_made_it(aws)
     deploy(name="reviews", image="image:2")
     deploy(name="reviews", **then)
-    config, variant, _ = aws.live()
+    variant = aws.live()[1]
     assert environment(aws) == {"HF_MODEL_ID": "an/id", "A": "b"} | left
-    assert "AsyncInferenceConfig" not in config and "ServerlessConfig" not in variant and "RoutingConfig" in variant
+    assert "ServerlessConfig" not in variant and "RoutingConfig" in variant
 
 
 def test_what_belonged_to_a_hub_model_goes_with_it(aws, model):

@@ -45,15 +45,17 @@ def test_each_row_has_what_its_feature_needs_and_no_more(new_account, model, cli
     check("A KMS key")
 
     deploy(model, **USUAL, asynchronous=True, test_request=request_file)
+    delete("reviews")
+    deploy(model, **USUAL)
     aws.sagemaker.resize("reviews", 2)
     aws.sagemaker.answer = (500, "no")
     with pytest.raises(AwsError):
-        deploy(model, **USUAL, min_instances=3, test_request=request_file, unset=["async"])
+        deploy(model, **USUAL, min_instances=3, test_request=request_file)
     assert cli("invoke", "--endpoint", "reviews", "Good").stdout == "[]"
     check("`--test-request` and `invoke`")
 
     deploy(model, **USUAL, asynchronous=True, min_instances=0)
-    deploy(model, **USUAL, min_instances=1, max_instances=2, unset=["async"])
+    deploy(model, **USUAL, min_instances=1, max_instances=2)
     delete("reviews")
     their_endpoint(config={"KmsKeyId": None})
     their_autoscaling()

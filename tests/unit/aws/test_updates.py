@@ -133,20 +133,20 @@ def test_an_asynchronous_endpoint_keeps_its_places_and_notifications(aws, model)
         "NotificationConfig": {"ErrorTopic": "arn:aws:sns:us-east-1:123456789012:t"},
     }
     queue = {"OutputConfig": output, "ClientConfig": {"MaxConcurrentInvocationsPerInstance": 2}}
-    their_endpoint(config={"AsyncInferenceConfig": queue})
+    their_endpoint(config={"AsyncInferenceConfig": queue, "DataCaptureConfig": None})
     deploy(model, **USUAL, asynchronous=True)
     assert aws.live()[0]["AsyncInferenceConfig"] == queue | {
         "OutputConfig": output | {"S3FailurePath": "s3://theirs/out/failures/"}
     }
     deploy(model, **USUAL, async_output="s3://new/")
     assert aws.live()[0]["AsyncInferenceConfig"]["OutputConfig"]["S3FailurePath"] == "s3://new/failures/"
-    deploy(model, **USUAL, unset=["async"])
-    assert "AsyncInferenceConfig" not in aws.live()[0] and "MMS_MAX_REQUEST_SIZE" not in environment(aws)
+    deploy(model, **USUAL)
+    assert aws.live()[0]["AsyncInferenceConfig"]["ClientConfig"] == queue["ClientConfig"]
 
 
 def test_a_serverless_endpoint_keeps_its_provisioned_concurrency_and_can_get_instances(aws, caplog):
     provisioned = {"EndpointConfig": {"ProductionVariants": [{"ServerlessConfig": {"ProvisionedConcurrency": 4}}]}}
-    deploy("an/id", **SERVERLESS, override=provisioned)
+    deploy("an/id", **SERVERLESS, override=provisioned, create_alarms=True)
     deploy("an/id", **SERVERLESS, memory=6144)
     assert aws.live()[1]["ServerlessConfig"] == {
         "MemorySizeInMB": 6144,
@@ -155,7 +155,9 @@ def test_a_serverless_endpoint_keeps_its_provisioned_concurrency_and_can_get_ins
     }
     deploy("an/id", **USUAL)
     assert (environment(aws), aws.live()[1]["InitialInstanceCount"]) == ({"HF_MODEL_ID": "an/id"}, 1)
-    assert "cannot be made serverless again" in caplog.text
+    assert "cannot make reviews serverless again" in caplog.text
+    watched = {alarm["Dimensions"][1]["Value"] for alarm in aws.state()["alarms"].values()}
+    assert watched == {aws.live()[1]["VariantName"]} == {"AllTraffic-instances"}
 
 
 def test_the_changes_are_printed_before_the_first_is_made(aws, model, capsys):

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 WAKE_METRIC = "HasBacklogWithoutCapacity"
 
+_HEALTH = ("errors", "latency")
 _ERROR_RATE = 0.01
 _LATENCY_SECONDS, _ASYNC_LATENCY_SECONDS = 10, 600
 _COMMON = {
@@ -39,7 +40,7 @@ def name_of(endpoint: str, kind: str) -> str:
 
 
 def all_names(endpoint: str) -> list[str]:
-    return [name_of(endpoint, kind) for kind in ("errors", "latency", "wake")]
+    return [name_of(endpoint, kind) for kind in (*_HEALTH, "wake")]
 
 
 def watched_by(deployment_config: Fields) -> list[str]:
@@ -50,7 +51,7 @@ def watched_by(deployment_config: Fields) -> list[str]:
 def for_health(account: Account, options: EndpointOptions, variant: str, kind: Kind) -> dict[str, Fields]:
     """The alarms of --create-alarms, by name. One that exists keeps what its operator has made of it."""
     endpoint, latency = options.name, options.alarm_latency
-    dimensions = [{"Name": "EndpointName", "Value": endpoint}, {"Name": "VariantName", "Value": variant}]
+    dimensions = _dimensions(endpoint, variant)
     microseconds = 1e6 * (latency or (_ASYNC_LATENCY_SECONDS if kind is Kind.ASYNC else _LATENCY_SECONDS))
     own = {
         name_of(endpoint, "errors"): {"MetricName": "Invocation5XXErrors", "Threshold": _ERROR_RATE},
@@ -61,6 +62,18 @@ def for_health(account: Account, options: EndpointOptions, variant: str, kind: K
     if latency:
         wanted[name_of(endpoint, "latency")]["Threshold"] = microseconds
     return wanted
+
+
+def for_renamed_variant(
+    account: Account, endpoint: str, variant: str, wanted: Mapping[str, Fields]
+) -> dict[str, Fields]:
+    """Our health alarms, those that exist and those `wanted`, set to watch the variant under its new name."""
+    ours = definitions(account, [name_of(endpoint, kind) for kind in _HEALTH]) | dict(wanted)
+    return {name: alarm | {"Dimensions": _dimensions(endpoint, variant)} for name, alarm in ours.items()}
+
+
+def _dimensions(endpoint: str, variant: str) -> list[Fields]:
+    return [{"Name": "EndpointName", "Value": endpoint}, {"Name": "VariantName", "Value": variant}]
 
 
 def for_waking(endpoint: str) -> Fields:

@@ -12,7 +12,7 @@ from sagemaker_hf_inference.aws.endpoints.config import check_config, new_config
 from sagemaker_hf_inference.aws.endpoints.existing import RESOURCES, Existing
 from sagemaker_hf_inference.aws.endpoints.hosting import WAKE, Hosting
 from sagemaker_hf_inference.aws.endpoints.invocation import SmokeTest
-from sagemaker_hf_inference.aws.endpoints.scaling import Scaling
+from sagemaker_hf_inference.aws.endpoints.scaling import Scaling, Target
 from sagemaker_hf_inference.aws.model import Model, variables_for
 from sagemaker_hf_inference.aws.options import EndpointOptions, Kind, overlaid
 from sagemaker_hf_inference.aws.version import BUCKET_TAG, CHOSEN_TAG, OWNER_TAG, UNGUARDED_TAG, UPLOAD_TAG, Version
@@ -37,7 +37,7 @@ class ChangeSet:
         kept = before.without(options.unset)
         self._require_essentials(kept["Model"])
         hosting = Hosting(options, before, kept)
-        self.scaling = hosting.scaling
+        self.scaling, self.target = hosting.scaling, Target(account, name, hosting.variant)
         if not options.bucket and "bucket" not in options.unset:
             version.bucket = self._earlier_bucket()
         self.model = self._new_model(kept, hosting, override["Model"])
@@ -49,8 +49,10 @@ class ChangeSet:
 
         self.alarms: dict[str, Fields] = {}  # ours, that must exist
         if options.create_alarms:
-            self.alarms = alarms.for_health(account, options, before.target.variant, hosting.kind)
+            self.alarms = alarms.for_health(account, options, hosting.variant, hosting.kind)
         rules = alarms.deployment_config(options, kept["Endpoint"].pop("DeploymentConfig", {}), self.alarms)
+        if hosting.variant != before.target.variant:
+            self.alarms = alarms.for_renamed_variant(account, name, hosting.variant, self.alarms)
         own = given(DeploymentConfig=rules) | {"Tags": options.tags}
         self.endpoint = merged(kept["Endpoint"], own, override["Endpoint"])
         self.smoke_test = SmokeTest(version, options, hosting.kind) if options.test_request else None

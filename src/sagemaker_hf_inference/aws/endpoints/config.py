@@ -24,7 +24,7 @@ _CAPTURE = {
 def new_config(options: EndpointOptions, before: Existing, kept: Fields, hosting: Hosting, model: Model) -> Fields:
     """`kept` is the earlier configuration, less what is unset."""
     config = merged(kept, given(KmsKeyId=options.kms_key, Tags=options.tags))
-    variant = {"VariantName": before.target.variant} | config.get(VARIANT, {})
+    variant = config.get(VARIANT, {}) | {"VariantName": hosting.variant}
     if hosting.kind is Kind.SERVERLESS:
         size = given(MemorySizeInMB=options.memory, MaxConcurrency=options.max_concurrency)
         variant["ServerlessConfig"] = _SERVERLESS_SIZE | variant.get("ServerlessConfig", {}) | size
@@ -90,6 +90,10 @@ def _outputs_in_the_model(config: Fields, container: Fields) -> set[tuple[str, s
     return {(flag, uri) for flag, uri in outputs.items() if prefix and uri and f"{uri}/".startswith(prefix)}
 
 
+def _has_unsupported_capture(config: Fields, container: Fields) -> bool:
+    return "DataCaptureConfig" in config and ("AsyncInferenceConfig" in config or is_multi_model(container))
+
+
 def check_config(before: Existing, config: Fields, model: Model) -> None:
     """Refuse what SageMaker would refuse only after the upload, or after minutes of starting."""
     as_before = _outputs_in_the_model(before.resources["EndpointConfig"], before.container)
@@ -106,6 +110,13 @@ def check_config(before: Existing, config: Fields, model: Model) -> None:
         raise AwsError(
             f"The disk of {instance.type} has a fixed size. "
             "Leave out --volume-size and, in an update, add --unset volume-size."
+        )
+    if _has_unsupported_capture(config, model.container) and not _has_unsupported_capture(
+        before.resources["EndpointConfig"], before.container
+    ):
+        raise AwsError(
+            "SageMaker captures no data with --async or --multi-model. "
+            "Leave out --capture and, in an update, add --unset capture."
         )
     if not (size := variant.get("ServerlessConfig")):
         return

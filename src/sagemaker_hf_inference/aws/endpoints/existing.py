@@ -75,6 +75,8 @@ class Existing:
         _refuse_if(others or config.get("ShadowProductionVariants"), name, "several variants")
         _refuse_if(not variant.get("ModelName"), name, "inference components")
         _refuse_if(variant.get("InstancePools"), name, "pools of several instance types")
+        if "ServerlessConfig" in variant:  # its description gives the disk's fixed size, which a request may not
+            variant.pop("VolumeSizeInGB", None)
         model = account.describe("Model", variant.pop("ModelName"))
         _refuse_if(not model, name, "a model that was deleted, so its network and variables cannot be read")
         container, *others = model.get("Containers") or [model["PrimaryContainer"]]

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 TRACKING, WAKE = "sagemaker-hf", "sagemaker-hf-wake"  # the names of our policies
 
+_ONE_WAY_KINDS = {Kind.SERVERLESS, Kind.ASYNC}  # an endpoint can only leave the first, and only become the second
 _DEFAULT_TARGET = 8.0
 _CONFIGURATION = "TargetTrackingScalingPolicyConfiguration"
 _PREDEFINED_METRIC, _CUSTOM_METRIC = "PredefinedMetricSpecification", "CustomizedMetricSpecification"
@@ -40,6 +41,9 @@ class Hosting:
         self.is_new_kind = not before or self.is_kind_given or self.kind != self.earlier_kind
         self.instance = Instance(options.instance_type or before.variant.get("InstanceType", ""))
         self._check(before)
+        self.variant = before.target.variant
+        if self.earlier_kind is Kind.SERVERLESS and self.kind is not Kind.SERVERLESS:
+            self.variant = f"{self.variant[:50]}-instances"  # SageMaker refuses to convert a variant under one name
 
         earlier = None if "autoscaling" in options.unset else before.scaling
         bounds = _bounds(options, earlier, before.instances)
@@ -56,6 +60,8 @@ class Hosting:
 
     def _check(self, before: Existing) -> None:
         options, name = self._options, self._options.name
+        if self.earlier_kind is Kind.ASYNC and self.kind is not Kind.ASYNC:
+            raise AwsError(f"{name} is asynchronous, which SageMaker cannot change. Deploy under another name.")
         if self.kind is Kind.SERVERLESS:
             if "InstanceType" in before.variant:
                 raise AwsError(f"SageMaker cannot make {name} serverless from instances. Deploy under another name.")
@@ -73,13 +79,14 @@ class Hosting:
         if options.min_instances is not None and options.min_instances < (0 if self.kind is Kind.ASYNC else 1):
             way = "" if self.kind is Kind.MULTI_MODEL else ", or 0 with --async"
             raise AwsError(f"--min-instances must be 1 or more{way}.")
-        if self.earlier_kind is Kind.SERVERLESS:
+        if before and self.kind != self.earlier_kind and {self.kind, self.earlier_kind} & _ONE_WAY_KINDS:
+            one_way = f"SageMaker cannot make {name} {self.earlier_kind.value} again after this update"
             if options.test_request:
                 raise AwsError(
-                    f"Once {name} has instances it cannot be made serverless again, so a failed --test-request could "
-                    "not be rolled back. Leave that out, or deploy under another name."
+                    f"{one_way}, so a failed --test-request could not be rolled back. "
+                    "Leave that out, or deploy under another name."
                 )
-            logger.warning("Once %s has instances, it cannot be made serverless again", name)
+            logger.warning("%s", one_way)
 
     def _scaling(self, scaling: Scaling) -> Scaling:
         """Add our policies to the autoscaling that is kept, which has the new bounds."""
@@ -90,8 +97,6 @@ class Hosting:
                 f"{self.instance.type} is burstable, and SageMaker cannot scale those. Choose another instance type, "
                 "or leave out the flags for scaling and, in an update, add --unset autoscaling."
             )
-        if scaling.min_instances == 0 and was_async and not is_async:
-            raise AwsError(f"{options.name} scales to zero, which only --async can. Add --min-instances 1.")
         metric = _metric(options.name, is_async=is_async)
         if TRACKING in policies and is_async != was_async:
             without_metric = dict.fromkeys([_PREDEFINED_METRIC, _CUSTOM_METRIC])
@@ -135,7 +140,7 @@ def _new_kind(options: EndpointOptions, kept: Kind) -> Kind:
     chosen = next(filter(options.kinds.get, options.kinds), kept)
     if kept not in (chosen, Kind.REAL_TIME):
         ways = {Kind.SERVERLESS: "give --instance-type", Kind.MULTI_MODEL: "give one MODEL and --unset multi-model"}
-        way = ways.get(kept, f"add --unset {kept.value}")
+        way = ways.get(kept, "deploy under another name")
         raise AwsError(f"The endpoint is {kept.value}, and cannot be {chosen.value} too. To change its kind, {way}.")
     return chosen
 

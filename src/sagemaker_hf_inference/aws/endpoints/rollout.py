@@ -113,7 +113,7 @@ class _Rollout:
             self._switch(undo)
             if changes.smoke_test and (reason := changes.smoke_test.run()):
                 raise self._failure(f"{self._name} failed its test request: {reason}")
-            before.target.change(undo, changes.scaling_meanwhile, changes.scaling)
+            changes.target.change(undo, changes.scaling_meanwhile, changes.scaling)
         try:
             alarms.remove(self._account, changes.obsolete_alarms)
             if before:
@@ -159,7 +159,7 @@ class _Rollout:
         return self._account.wait("Endpoint", self._name, lambda now: stale is not None and _is_same(now, stale))
 
     def _failure(self, message: str) -> AwsError:
-        group, prefix = monitoring.ENDPOINTS + self._name, f"{self._before.target.variant}/"
+        group, prefix = monitoring.ENDPOINTS + self._name, f"{self._changes.target.variant}/"
         return AwsError(f"{message}\n{monitoring.last_lines(self._account, group, prefix, self._started)}")
 
     def _delete(self) -> None:

@@ -88,8 +88,10 @@ async def execution_parameters(call: Call) -> dict[str, Any]:
     settings, payload = model.settings, model.settings.payload_megabytes
     if payload is None:
         payload = max(1, min(_DEFAULT_PAYLOAD_MB, settings.max_request_bytes // MIB))
+    # A request of one record, such as an image, fills no batch by itself.
+    each = settings.batch_size if settings.batch_strategy == "SINGLE_RECORD" else 1
     at_once = settings.concurrent_transforms or max(
-        1, min(model.current.pool.sizing.workers, _MAX_MB_AT_ONCE // (payload or 1))
+        1, min(model.current.pool.sizing.workers * each, _MAX_MB_AT_ONCE // (payload or 1))
     )
     return {"MaxConcurrentTransforms": at_once, "BatchStrategy": settings.batch_strategy, "MaxPayloadInMB": payload}
 
