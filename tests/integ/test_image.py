@@ -5,6 +5,7 @@ IMAGE_BUILD_FLAGS is added to the build command. The GPU image is given no GPU.
 
 import contextlib
 import functools
+import json
 import os
 import shlex
 import shutil
@@ -14,9 +15,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sagemaker_hf_inference import deploy
 from tests.support import models
+from tests.support.accounts import USUAL
+from tests.support.fake_codebuild import DOCKER_V2
 from tests.support.fake_driver import nvidia_smi
 from tests.support.servers import Server
+from tests.unit.aws.conftest import aws, moto_on_loopback, new_account  # noqa: F401  (fixtures)
 
 pytestmark = pytest.mark.image
 
@@ -39,11 +44,10 @@ def built(kind):
 
 
 @contextlib.contextmanager
-def command_in(kind, flags, *command):
+def command_in(tag, flags, *command, by_docker=True):
     """What runs a command in the image, through its entry point, on this machine's loopback."""
-    tag = built(kind)
     flags = [*flags, *(f"--env={name}={value}" for name, value in os.environ.items() if name.startswith("AWS_"))]
-    if has_docker():
+    if by_docker and has_docker():
         yield ["docker", "run", "--rm", "--network", "host", *flags, tag, *command]
         return
     name = subprocess.check_output(["buildah", "from", "--pull-never", tag], text=True).strip()
@@ -53,6 +57,13 @@ def command_in(kind, flags, *command):
         yield ["buildah", "run", "--isolation", "chroot", *flags, name, "--", entrypoint, *command]
     finally:
         subprocess.run(["buildah", "rm", name], check=True)
+
+
+def stop(container):
+    """buildah passes no signal on, so there it goes to the process that the entry point became."""
+    inside = [one for one in psutil.Process(container.process.pid).children(True) if one.name() == "serve"]
+    next(iter(inside), container.process).terminate()
+    return container.process.wait(30)
 
 
 @pytest.fixture
@@ -68,21 +79,36 @@ def serving(tmp_path):
 @pytest.mark.parametrize(("kind", "engine"), [("cpu", "onnx"), ("tensorflow", "tensorflow"), ("gpu", "onnx")])
 def test_an_image_serves(serving, kind, engine, server, user):
     flags = [*serving, *user, *[f"--env=SAGEMAKER_HF_SERVER={server}"] * bool(server)]
-    with command_in(kind, flags, "serve") as command, Server(None, command=command, TMPDIR="/tmp") as container:
+    with command_in(built(kind), flags, "serve") as command, Server(None, command=command, TMPDIR="/tmp") as container:
         assert container.invoke({"inputs": "Lovely."}).json() == {"said": "POSITIVE"}
         assert f"on {engine}" in container.log
         assert ("com.amazonaws.ml.mms" in container.log) == (server is None)
-        # buildah passes no signal on, so there it goes to the process that the entry point became.
-        inside = [one for one in psutil.Process(container.process.pid).children(True) if one.name() == "serve"]
-        next(iter(inside), container.process).terminate()
-        assert container.process.wait(30) == 0
+        assert stop(container) == 0
         assert "Stopping" in container.log
+
+
+@pytest.mark.skipif(not shutil.which("buildah"), reason="the stand-in for CodeBuild builds with buildah")
+def test_the_image_that_a_deployment_builds_serves(aws, serving):  # noqa: F811
+    aws.codebuild.variables = {"BUILDAH": os.environ.get("IMAGE_BUILD_FLAGS", "")}
+    deploy(models.SENTIMENT, **USUAL | {"image": None})
+    image = aws.live()[2]["PrimaryContainer"]["Image"]
+    about = subprocess.check_output(["buildah", "inspect", "--type=image", image])
+    assert json.loads(json.loads(about)["Manifest"])["mediaType"] == DOCKER_V2
+    with (
+        command_in(image, serving, "serve", by_docker=False) as command,
+        Server(None, command=command, TMPDIR="/tmp") as container,
+    ):
+        try:
+            assert container.invoke({"inputs": "Lovely."}).json() == {"said": "POSITIVE"}
+            assert "on onnx" in container.log and container.client.get("/page/main.js").status_code == 200
+        finally:
+            stop(container)
 
 
 def test_the_gpu_image_stops_where_it_cannot_use_the_gpu(serving, tmp_path):
     nvidia_smi(tmp_path / "bin", [16_000])
     flags = [*serving, "-v", f"{tmp_path}/bin/nvidia-smi:/usr/local/bin/nvidia-smi:ro"]
-    with command_in("gpu", flags, "serve") as command:
+    with command_in(built("gpu"), flags, "serve") as command:
         container = Server(None, command=command, TMPDIR="/tmp")
         try:
             assert container.process.wait(120) == 1
@@ -97,5 +123,5 @@ def test_in_the_gpu_image_triton_compiles_its_c():
         "build('#include <Python.h>\\nstatic PyModuleDef it = {PyModuleDef_HEAD_INIT, \"it\"};\\n'\n"
         "      'PyMODINIT_FUNC PyInit_it(void) { return PyModule_Create(&it); }', 'it')"
     )
-    with command_in("gpu", NOT_ROOT, "python", "-c", program) as command:
+    with command_in(built("gpu"), NOT_ROOT, "python", "-c", program) as command:
         subprocess.run(command, check=True)

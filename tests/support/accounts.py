@@ -7,6 +7,7 @@ from pathlib import Path
 import boto3
 
 from tests.support.fake_aws import DIMENSION, NUMBER, ROLE
+from tests.support.fake_codebuild import PUSH
 
 USUAL = {"name": "reviews", "role": ROLE, "image": "image:1", "instance_type": "ml.m5.xlarge"}
 SERVERLESS = USUAL | {"instance_type": None, "serverless": True}
@@ -87,15 +88,28 @@ def documented_permissions():
 def permissions_for(calls):
     """The IAM actions that calls take, with those that AWS asks for because of what is in a request."""
     renamed = {"HeadBucket": "ListBucket", "ListObjectsV2": "ListBucket", "HeadObject": "GetObject"}
-    tagging = {"sagemaker": "AddTags", "cloudwatch": "TagResource", "application-autoscaling": "TagResource"}
+    tagging = {
+        "sagemaker": "AddTags",
+        "cloudwatch": "TagResource",
+        "application-autoscaling": "TagResource",
+        "iam": "TagRole",
+        "ecr": "TagResource",
+    }
     actions = set()
     for service, operation, request in calls:
         actions.add(f"{service.removesuffix('-runtime')}:{renamed.get(operation, operation)}")
-        actions |= {f"{service}:{tagging[service]}"} if "Tags" in request else set()
-        actions |= {"iam:PassRole"} if "ExecutionRoleArn" in request else set()
+        actions |= (
+            {f"{service}:{tagging[service]}"}
+            if "Tags" in request or (service == "ecr" and "tags" in request)
+            else set()
+        )
+        actions |= {"iam:PassRole"} if {"ExecutionRoleArn", "serviceRole"} & {*request} else set()
+        actions |= {f"ecr:{action}" for action in PUSH} if operation == "GetAuthorizationToken" else set()
         actions |= {"kms:GenerateDataKey", "kms:Decrypt"} if "SSEKMSKeyId" in request else set()
         actions |= {"kms:CreateGrant", "kms:DescribeKey"} if "KmsKeyId" in request else set()
         if operation == "RegisterScalableTarget":
-            actions |= {"iam:CreateServiceLinkedRole", "sagemaker:UpdateEndpointWeightsAndCapacities"}
+            is_variant = request["ScalableDimension"] == DIMENSION
+            resizing = "UpdateEndpointWeightsAndCapacities" if is_variant else "UpdateInferenceComponentRuntimeConfig"
+            actions |= {"iam:CreateServiceLinkedRole", f"sagemaker:{resizing}"}
             actions |= {f"cloudwatch:{one}" for one in ("PutMetricAlarm", "DescribeAlarms", "DeleteAlarms")}
     return actions - {"sts:GetCallerIdentity"}  # which needs none

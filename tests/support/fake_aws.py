@@ -1,4 +1,4 @@
-"""A stand-in for AWS: moto, and our own SageMaker and autoscaling, as moto drops their fields and cannot update.
+"""A stand-in for AWS: moto, and our own services where moto drops fields, cannot update or has none.
 
 It keeps the rules that AWS documents, and holds each request and each of its own replies to botocore's models.
 """
@@ -8,29 +8,22 @@ import io
 import itertools
 import json
 import tarfile
-import time
-from datetime import datetime, timezone
 from email.utils import format_datetime
 
 import boto3
 import regex
 from botocore import xform_name
-from botocore.exceptions import ClientError
 from botocore.validate import validate_parameters
 
-NUMBER = "123456789012"
+from tests.support.aws_basics import NUMBER, error, now, place, write_log
+from tests.support.fake_codebuild import CodeBuild
+from tests.support.fake_components import Components
+
 ROLE = f"arn:aws:iam::{NUMBER}:role/Hosting"
 DIMENSION = "sagemaker:variant:DesiredInstanceCount"
+COPIES = "sagemaker:inference-component:DesiredCopyCount"
 ACTIONS = ("AlarmActions", "OKActions", "InsufficientDataActions")
 JAVAS_ASTRAL_RANGE = r"\uD800\uDC00-\uDBFF\uDFFF"
-
-
-def error(code, message="no", **more):
-    return ClientError({"Error": {"Code": code, "Message": message}, **more}, "the operation")
-
-
-def now():
-    return datetime.now(timezone.utc)
 
 
 def check_limits(value, shape):
@@ -48,20 +41,12 @@ def check_limits(value, shape):
         check_limits(member, shape.member)
 
 
-def write_log(group, stream, *lines):
-    logs = boto3.client("logs")
-    if not logs.describe_log_groups(logGroupNamePrefix=group)["logGroups"]:
-        logs.create_log_group(logGroupName=group)
-    if not logs.describe_log_streams(logGroupName=group, logStreamNamePrefix=stream)["logStreams"]:
-        logs.create_log_stream(logGroupName=group, logStreamName=stream)
-    events = [{"timestamp": int(time.time() * 1000), "message": line} for line in lines]
-    logs.put_log_events(logGroupName=group, logStreamName=stream, logEvents=events)
-
-
-class SageMaker:
+class SageMaker(Components):
     def __init__(self, scaling):
         self.scaling = scaling
         self.models, self.configs, self.endpoints, self.jobs, self.tags = {}, {}, {}, {}, {}
+        self.components, self.component_failures = {}, {}  # the reason for which each next fails to start
+        self.container = None  # a function that answers requests, as (status, body)
         self.failure = None  # the reason for which the next start fails
         self.stale_reads = 0  # after each change, how many reads still show the state before it
         self.answer = None  # (status, body) of a container that refuses the next request
@@ -117,6 +102,7 @@ class SageMaker:
 
     def delete_model(self, ModelName):
         assert ModelName not in [one.get("ModelName") for name in self.endpoints for one in self._variants(name)]
+        assert ModelName not in [one["Specification"].get("ModelName") for one in self.components.values()]
         del self.tags[self.describe_model(ModelName)["ModelArn"]], self.models[ModelName]
         return {}
 
@@ -125,6 +111,8 @@ class SageMaker:
             if "ModelName" in variant:
                 self.describe_model(variant["ModelName"])
                 assert "EnableNetworkIsolation" not in request, "which is for inference components"
+            else:
+                assert request["ExecutionRoleArn"] and "AsyncInferenceConfig" not in request
             if "ServerlessConfig" in variant:
                 assert variant.keys() <= {"VariantName", "ModelName", "ServerlessConfig", "InitialVariantWeight"}
             if "DataCaptureConfig" in request and "ModelName" in variant:
@@ -263,10 +251,12 @@ class SageMaker:
 
     def invoke_endpoint(self, EndpointName, **request):
         self.requests.append(request | {"config": self._idle(EndpointName)["EndpointConfigName"]})
+        self._check_called_component(EndpointName, request.get("InferenceComponentName"))
         answer, self.answer = self.answer, None
-        if answer:
-            raise error("ModelError", OriginalStatusCode=answer[0], OriginalMessage=answer[1])
-        return {"Body": io.BytesIO(b"[]")}
+        status, body = answer or (self.container(request) if self.container else (200, "[]"))
+        if status != 200:
+            raise error("ModelError", OriginalStatusCode=status, OriginalMessage=body)
+        return {"Body": io.BytesIO(body.encode())}
 
     def invoke_endpoint_async(self, EndpointName, InputLocation, **request):
         s3, config = boto3.client("s3"), self.configs[self._idle(EndpointName)["EndpointConfigName"]]
@@ -283,16 +273,13 @@ class SageMaker:
         return places
 
 
-def place(uri):
-    return dict(zip(("Bucket", "Key"), uri.removeprefix("s3://").split("/", 1), strict=True))
-
-
 class Autoscaling:
     def __init__(self):
         self.targets, self._ids = {}, itertools.count()
 
     def _get(self, where):
-        assert (where.pop("ServiceNamespace"), where.pop("ScalableDimension")) == ("sagemaker", DIMENSION)
+        dimension = COPIES if where["ResourceId"].startswith("inference-component/") else DIMENSION
+        assert (where.pop("ServiceNamespace"), where.pop("ScalableDimension")) == ("sagemaker", dimension)
         if (resource := where.pop("ResourceId")) not in self.targets:
             raise error("ObjectNotFoundException", "No scalable target registered")
         return self.targets[resource]
@@ -359,12 +346,42 @@ class Autoscaling:
         return {"ScheduledActions": list(self._get(where)["schedules"].values())}
 
 
+class PriceList:
+    """A few rows in the form of AWS's, with made-up prices. Each page has one."""
+
+    def __init__(self):
+        hosting = {"component": "Hosting", "productFamily": "ML Instance"}
+        self.rows = [
+            (
+                0.5,
+                hosting
+                | {"instanceName": "ml.m5.xlarge", "usagetype": "EU-Host:ml.m5.xlarge", "regionCode": "eu-west-1"},
+            ),
+            (0.7, {"component": "Training", "instanceName": "ml.m5.xlarge", "usagetype": "USE1-Train:ml.m5.xlarge"}),
+            (0.25, hosting | {"instanceName": "ml.m5.xlarge", "usagetype": "USE1-Host:ml.m5.xlarge"}),
+            (0.00004, {"productFamily": "ML Serverless", "usagetype": "USE1-ServerlessInf:Mem-2GB"}),
+            (0.00008, {"productFamily": "ML Serverless", "usagetype": "USE1-ServerlessInf:Mem-4GB"}),
+        ]
+
+    def get_products(self, ServiceCode, Filters, NextToken="0"):
+        assert ServiceCode == "AmazonSageMaker" and {one["Type"] for one in Filters} == {"TERM_MATCH"}
+        found, terms, start = [], {one["Field"]: one["Value"] for one in Filters}, int(NextToken)
+        for dollars, attributes in self.rows:
+            if terms.items() <= (attributes := {"regionCode": "us-east-1"} | attributes).items():
+                term = {"priceDimensions": {"SKU.TERM.RATE": {"pricePerUnit": {"USD": f"{dollars:.10f}"}}}}
+                found.append(
+                    json.dumps({"product": {"attributes": attributes}, "terms": {"OnDemand": {"SKU.TERM": term}}})
+                )
+        return {"PriceList": found[start : start + 1]} | ({"NextToken": str(start + 1)} if found[start + 1 :] else {})
+
+
 class Aws:
     """Takes every call of every boto3 client. `calls` has the product's, as (service, operation, request)."""
 
     def __init__(self, pass_on):
         self._pass_on, self.autoscaling = pass_on, Autoscaling()
         self.sagemaker = SageMaker(self.autoscaling)
+        self.codebuild, self.price_list = CodeBuild(), PriceList()
         self.composite_alarms = {}  # the state of each, as moto cannot create them
         self.product_clients, self.calls = [], []
         self.before = self.after = lambda operation: None  # may raise, in place of a call or of its answer
@@ -382,13 +399,16 @@ class Aws:
             "sagemaker": self.sagemaker,
             "sagemaker-runtime": self.sagemaker,
             "application-autoscaling": self.autoscaling,
+            "codebuild": self.codebuild,
+            "pricing": self.price_list,
         }
+        assert service != "pricing" or client.meta.region_name == "us-east-1"
         if client.meta.region_name != "us-east-1":  # where nothing was ever made
             ours["sagemaker"] = SageMaker(Autoscaling())
         if service in ours:
             accepted = now()  # before its instances write their logs, which here they do within the call
             reply = copy.deepcopy(getattr(ours[service], xform_name(operation))(**copy.deepcopy(request)))
-            if model.output_shape:
+            if model.output_shape and service != "pricing":  # whose texts botocore would take for values to encode
                 validate_parameters(reply, model.output_shape)
             reply["ResponseMetadata"] = {"HTTPHeaders": {"date": format_datetime(accepted, usegmt=True)}}
         else:
@@ -409,7 +429,11 @@ class Aws:
 
     @property
     def changes(self):
-        return [one for one in self.operations if not one.startswith(("Describe", "List", "Get", "Head", "Filter"))]
+        return [
+            one
+            for one in self.operations
+            if not one.startswith(("Describe", "List", "Get", "BatchGet", "Head", "Filter"))
+        ]
 
     def live(self, name="reviews"):
         """The configuration that an endpoint runs, its one variant, and that variant's model."""
@@ -434,6 +458,10 @@ class Aws:
             "endpoints": {name: [one.get(key) for key in kept] for name, one in sagemaker.endpoints.items()},
             "configs": sagemaker.configs,
             "models": sagemaker.models,
+            "components": {
+                name: [one.get(key) for key in ("InferenceComponentStatus", "Specification", "RuntimeConfig")]
+                for name, one in sagemaker.components.items()
+            },
             "tags": {arn: tags for arn, tags in sagemaker.tags.items() if ":transform-job/" not in arn},
             "scaling": self.autoscaling.targets,
             "alarms": {one["AlarmName"]: one for one in boto3.client("cloudwatch").describe_alarms()["MetricAlarms"]},

@@ -15,7 +15,7 @@ def moto_on_loopback(monkeypatch):
 
     def by_signature(stubber, request):
         region, service = re.search(r"/([\w-]+)/([\w-]+)/aws4_request", str(request.headers["Authorization"])).groups()
-        host = {"iam": "iam", "sagemaker": f"api.sagemaker.{region}"}.get(service, f"{service}.{region}")
+        host = "iam" if service == "iam" else f"{'api.' * (service in ('sagemaker', 'ecr'))}{service}.{region}"
         request = copy.copy(request)
         request.url = request.url.replace(endpoint, f"https://{host}.amazonaws.com")
         return answer(stubber, request)

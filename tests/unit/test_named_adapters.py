@@ -319,6 +319,9 @@ def test_adding_replacing_and_removing(folder, expected, store, tmp_path):
 
         assert send("POST", "/models/model/adapters", {"name": "acme", "src": "wide"}).status_code == 200
         assert client.invoke(asking(TEXTS[0], "acme")).json() == expected["wide"][0]
+        assert send("POST", "/adapters/acme/update", {"src": "topics"}).status_code == 200
+        assert client.invoke(asking(TEXTS[0], "acme")).json() == expected["topics"][0]
+        assert send("POST", "/adapters/absent/update", {"src": "topics"}).status_code == 404
         assert send("DELETE", "/adapters/acme").json() == {"status": "Adapter acme unregistered"}
         assert (client.invoke(asking("a", "acme")).status_code, send("DELETE", "/adapters/acme").status_code) == (
             404,

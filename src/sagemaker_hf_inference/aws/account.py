@@ -8,6 +8,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
+from functools import cached_property
 from itertools import count, islice
 from typing import IO, Any, TypeVar
 
@@ -15,6 +18,7 @@ import boto3
 from botocore import xform_name
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.loaders import create_loader
 
 from sagemaker_hf_inference.aws import api
 from sagemaker_hf_inference.aws.api import Fields
@@ -32,6 +36,11 @@ BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting", "In
 _MAX_STALE_POLLS, _CONSISTENCY_ATTEMPTS = 12, 7
 # SageMaker gives a model 60 s to answer.
 _CLIENTS = Config(connect_timeout=10, read_timeout=70, retries={"mode": "standard", "total_max_attempts": 5})
+_OTHERWISE = {
+    "sagemaker-runtime": Config(max_pool_connections=1024),  # for the clients of `bench` and `compare`
+    # Few regions have the price list, and a command should not wait long for a mere note.
+    "pricing": Config(region_name="us-east-1", connect_timeout=3, read_timeout=10, retries={"total_max_attempts": 2}),
+}
 _ABSENT = re.compile(r"Could not find|does not exist|Not ?Found|NoSuch|^404", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL", re.IGNORECASE)
 
@@ -61,10 +70,33 @@ class Account:
             with self.offline_if_unreadable():
                 raise CallError("No AWS region is set. Add --region, or set AWS_DEFAULT_REGION.")
 
+    @cached_property
+    def id(self) -> str:
+        return self.find("sts", "get_caller_identity").get("Account", "0" * 12)
+
+    @cached_property
+    def partition(self) -> Fields:
+        """The "name" and "dnsSuffix" of the part of AWS that has the region, such as China."""
+        known = create_loader().load_data("partitions")["partitions"]
+        return next((one for one in known if re.match(one["regionRegex"], self.region)), known[0])["outputs"]
+
+    def arn(self, service: str, resource: str) -> str:
+        return f"arn:{self.partition['name']}:{service}:{self.region}:{self.id}:{resource}"
+
+    def role_arn(self, role: str, assumed_by: str = "SageMaker") -> str:
+        if role.startswith("arn:"):
+            return role
+        if self.is_offline:
+            return f"arn:aws:iam::{self.id}:role/{role}"
+        if found := self.find("iam", "get_role", RoleName=role):
+            return found["Role"]["Arn"]
+        raise AwsError(f"There is no role {role!r}. Give the name or ARN of a role that {assumed_by} may assume.")
+
     def client(self, service: str) -> Any:
         if service not in self._clients:
-            self._clients[service] = client = self._session.client(service, config=_CLIENTS)
-            for operation in ("DescribeModel", "DescribeEndpointConfig"):
+            config = _CLIENTS.merge(_OTHERWISE.get(service, Config()))
+            self._clients[service] = client = self._session.client(service, config=config)
+            for operation in ("DescribeModel", "DescribeEndpointConfig", "DescribeInferenceComponent"):
                 client.meta.events.register(f"after-call.sagemaker.{operation}", api.warn_of_newer_fields)
         return self._clients[service]
 
@@ -162,6 +194,12 @@ class Account:
 
 def s3_object(uri: str) -> Fields:
     return dict(zip(("Bucket", "Key"), split_s3_uri(uri), strict=True))
+
+
+def accepted_at(reply: Fields) -> datetime:
+    """When AWS took a call, by its own clock, which is that of the logs."""
+    date = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date")
+    return parsedate_to_datetime(date) if date else datetime.now(timezone.utc).replace(microsecond=0)
 
 
 def polls(most: int | None = None) -> Iterator[int]:

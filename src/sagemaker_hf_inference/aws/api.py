@@ -28,7 +28,9 @@ Fields = dict[str, Any]
 
 VARIANT = "ProductionVariants"
 
-_OUR_NAMES = {"ModelName", "EndpointConfigName", "EndpointName", "TransformJobName", "VariantName"}
+_OUR_NAMES = {
+    f"{one}Name" for one in ("Model", "EndpointConfig", "Endpoint", "InferenceComponent", "TransformJob", "Variant")
+}
 
 
 def merged(fields: Mapping[str, Any], *patches: Mapping[str, Any]) -> Fields:

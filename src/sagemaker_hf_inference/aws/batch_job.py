@@ -8,6 +8,7 @@ from sagemaker_hf_inference.aws import api, batch_inputs, monitoring
 from sagemaker_hf_inference.aws.account import Account, patiently
 from sagemaker_hf_inference.aws.api import Fields, as_request, given, merged
 from sagemaker_hf_inference.aws.artifacts import Source
+from sagemaker_hf_inference.aws.images.image import Image
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.model import Model, remove_model, variables_for
 from sagemaker_hf_inference.aws.model_checks import MAX_VARIABLE_BYTES
@@ -34,20 +35,27 @@ def transform(options: JobOptions) -> None:
                 f"this one writes. Give {flag} a prefix that starts otherwise."
             )
     with tempfile.TemporaryDirectory() as scratch:
-        version = Version(options, scratch)
+        version = Version.of(options, scratch)
         name, source = version.name, Source(version, options)
         inputs = batch_inputs.inspect(version.account, options)
         variables = inputs.variables | variables_for(source)
         # A job's own variables may be ten times as long as a model's, but it can have only a few.
         long = {key: value for key, value in variables.items() if len(value.encode()) > MAX_VARIABLE_BYTES}
-        model = Model(source, {}, merged(variables, dict.fromkeys(long)), override["Model"])
+        is_given = options.image or override["Model"].get("PrimaryContainer", {}).get("Image")
+        image = None if is_given else Image.needed_by(version.account, options, Instance(str(options.instance_type)))
+        ours = {"PrimaryContainer": {"Image": image.uri}} if image else {}
+        model = Model(source, ours, merged(variables, dict.fromkeys(long)), override["Model"])
         if "ModelDataSource" in model.container:
             raise AwsError("SageMaker cannot run a batch job on a model in an S3 prefix. Give a .tar.gz or a folder.")
         if (uri := model.container.get("ModelDataUrl", "")).startswith(options.source):
             raise AwsError(f"The model at {uri} would be taken for an input. Give the files a prefix of their own.")
-        fields = merged(_fields(options, inputs), given(Environment=long), override["TransformJob"])
+        fields = merged(
+            _fields(options, inputs, model.container["Image"]), given(Environment=long), override["TransformJob"]
+        )
         request = as_request(fields, TransformJobName=name, ModelName=name, Tags={OWNER_TAG: version.owner})
         api.check("TransformJob", request)
+        if image:
+            image.build_if_missing()
         with undone_on_failure() as undo:
             model.create(undo, options.kms_key)
             _run(version.account, undo, request)
@@ -57,7 +65,7 @@ def transform(options: JobOptions) -> None:
         logger.warning("The job is done, but its model %s was not removed. %s", name, error)
 
 
-def _fields(options: JobOptions, inputs: batch_inputs.Inputs) -> Fields:
+def _fields(options: JobOptions, inputs: batch_inputs.Inputs, image: str) -> Fields:
     instance, count, key = Instance(str(options.instance_type)), options.instances or 1, options.kms_key
     if 0 < inputs.files < count:
         print(f"SageMaker shares out whole files, so only {inputs.files} instances are started", file=sys.stderr)
@@ -84,7 +92,7 @@ def _fields(options: JobOptions, inputs: batch_inputs.Inputs) -> Fields:
             InstanceType=instance.type,
             InstanceCount=count,
             VolumeKmsKeyId=None if instance.has_local_storage else key,  # refused for a disk that encrypts itself
-            TransformAmiVersion=options.ami_version or instance.batch_ami(str(options.image)),
+            TransformAmiVersion=options.ami_version or instance.batch_ami(image),
         ),
         DataCaptureConfig=options.capture and given(DestinationS3Uri=options.capture, KmsKeyId=key),
         Tags=options.tags,

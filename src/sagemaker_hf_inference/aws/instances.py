@@ -16,6 +16,9 @@ class Instance:
     def __init__(self, instance_type: str) -> None:
         self.type, self.family = instance_type, instance_type.removeprefix("ml.").partition(".")[0]
         self.has_gpu = bool(re.match(r"[gp]\d", self.family))
+        self.has_neuron = self.family.startswith(("inf", "trn"))
+        self.has_accelerator = self.has_gpu or self.has_neuron
+        self.is_arm = bool(re.match(r"[a-z]+\d+g", self.family))  # Graviton
         self.is_burstable = bool(re.match(r"t\d", self.family))
         # A disk of its own, which has a fixed size and encrypts itself.
         self.has_local_storage = bool(_LOCAL_STORAGE.match(self.family))

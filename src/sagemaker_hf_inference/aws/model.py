@@ -23,7 +23,7 @@ class Model:
         self.version, options, account = source.version, source.options, source.version.account
         own = given(
             PrimaryContainer=given(Image=options.image) | {"Environment": variables},
-            ExecutionRoleArn=options.role and _role_arn(account, options.role),
+            ExecutionRoleArn=options.role and account.role_arn(options.role),
             VpcConfig=given(Subnets=options.subnets, SecurityGroupIds=options.security_groups),
             EnableNetworkIsolation=options.network_isolation or None,
             Tags=options.tags,
@@ -93,16 +93,6 @@ def _data_fields(uri: str | None, *, multi_model: bool) -> Fields:
     prefix = {"S3DataSource": {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}}
     place = {"ModelDataSource": prefix} if uri and uri.endswith("/") else given(ModelDataUrl=uri)
     return place | {"MultiModelConfig": None}
-
-
-def _role_arn(account: Account, role: str) -> str:
-    if role.startswith("arn:"):
-        return role
-    if account.is_offline:
-        return f"arn:aws:iam::{'0' * 12}:role/{role}"
-    if found := account.find("iam", "get_role", RoleName=role):
-        return found["Role"]["Arn"]
-    raise AwsError(f"There is no role {role!r}. Give the name or ARN of a role that SageMaker may assume.")
 
 
 def remove_model(account: Account, owner: str, name: str, successor: Model | None = None) -> None:

@@ -1,38 +1,58 @@
 """Say how an endpoint or a batch job is doing: its state, and its containers' logs from CloudWatch."""
 
-import re
+import heapq
 import time
 from collections.abc import Iterator
 from datetime import datetime, timezone
+from itertools import chain
+from operator import itemgetter
 
+from sagemaker_hf_inference.aws import prices
 from sagemaker_hf_inference.aws.account import Account, CallError, patiently, polls
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, given
 from sagemaker_hf_inference.aws.artifacts import uri_in
-from sagemaker_hf_inference.aws.endpoints import alarms
+from sagemaker_hf_inference.aws.endpoints import alarms, components
+from sagemaker_hf_inference.aws.endpoints.components import Component
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
+from sagemaker_hf_inference.codecs.text import printable
 from sagemaker_hf_inference.core.errors import AwsError
 
 Facts = Iterator[tuple[str, object]]
 
-FAILED = ("Failed", "OutOfService", "UpdateRollbackFailed", "Stopped")
-JOBS, ENDPOINTS = "/aws/sagemaker/TransformJobs", "/aws/sagemaker/Endpoints/"  # an endpoint has a group of its own
+JOBS = "/aws/sagemaker/TransformJobs"
+ENDPOINTS, COMPONENTS = "/aws/sagemaker/Endpoints/", "/aws/sagemaker/InferenceComponents/"  # each has its own group
 
+_FAILED = {"Failed", "OutOfService", "UpdateRollbackFailed", "Stopped"}
+_NEEDS = {
+    "MinMemoryRequiredInMb": "MB",
+    "NumberOfCpuCoresRequired": "CPUs",
+    "NumberOfAcceleratorDevicesRequired": "accelerators",
+}
 _LAST_LINES, _MAX_PAGES = 30, 10
 _DEFAULT_MINUTES = 60
 _LATE_MILLISECONDS = 120_000  # instances send their lines in batches, and so out of order
-_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a log may hold what a caller sent
 
 
-def status(account: Account, name: str) -> tuple[str, Facts]:
-    """SageMaker's word for the state, and titled facts, of which some are empty."""
+def status(account: Account, name: str, component: str | None = None) -> tuple[Facts, bool]:
+    """Titled facts, of which some are empty, and whether it or any of its components has failed."""
+    if component is not None:
+        one = components.existing(account, name, component)
+        return _of_component(account, name, one), one.status in _FAILED
     if endpoint := account.describe("Endpoint", name):
-        return endpoint["EndpointStatus"], _of_endpoint(account, endpoint)
+        try:
+            its = components.if_any(account, endpoint)
+            listed = [("Component", _summary(one)) for one in its]
+        except CallError as error:
+            its, listed = [], [("Components", f"cannot be read. {error}")]
+        states = {endpoint["EndpointStatus"], *(one.status for one in its)}
+        return chain(_of_endpoint(account, endpoint), listed), bool(states & _FAILED)
     if job := account.describe("TransformJob", name):
-        return job["TransformJobStatus"], _of_job(job)
+        return _of_job(job), job["TransformJobStatus"] in _FAILED
     raise AwsError(f"There is no endpoint or batch job {name} in {account.region}. Check the name and --region.")
 
 
 def _of_job(job: Fields) -> Facts:
+    yield "Status", job["TransformJobStatus"]
     yield "Failure", job.get("FailureReason")
     yield "Instances", "{InstanceCount} x {InstanceType}".format_map(job["TransformResources"])
     yield "Input", job["TransformInput"]["DataSource"]["S3DataSource"]["S3Uri"]
@@ -40,6 +60,7 @@ def _of_job(job: Fields) -> Facts:
 
 
 def _of_endpoint(account: Account, endpoint: Fields) -> Facts:
+    yield "Status", endpoint["EndpointStatus"]
     yield "Last failure", endpoint.get("FailureReason")
     yield "Changed", f"{endpoint['LastModifiedTime']:%Y-%m-%d %H:%M %z}"
     yield "Configuration", endpoint.get("EndpointConfigName")
@@ -64,15 +85,49 @@ def _of_config(account: Account, endpoint: Fields) -> Facts:
 def _of_variant(account: Account, endpoint: Fields, variant: Fields) -> Facts:
     name = variant["VariantName"]
     live: Fields = next((one for one in endpoint.get(VARIANT, []) if one["VariantName"] == name), {})
+    running, wanted = live.get("CurrentInstanceCount", 0), live.get("DesiredInstanceCount", 0)
     yield "Variant", name
     if size := variant.get("ServerlessConfig"):
         yield "Serverless", "{MemorySizeInMB} MB, {MaxConcurrency} requests at once".format_map(size)
     else:
-        running, wanted = live.get("CurrentInstanceCount", 0), live.get("DesiredInstanceCount", 0)
         yield "Instances", f"{running} x {variant.get('InstanceType', 'several types')}, {wanted} wanted"
         yield "Host image", variant.get("InferenceAmiVersion")
+        if (managed := variant.get("ManagedInstanceScaling", {})).get("Status") == "ENABLED":
+            bounds = f"{managed.get('MinInstanceCount')} to {managed.get('MaxInstanceCount')}"
+            yield "Autoscaling", f"{bounds}, as the components' copies need"
         yield from _if_readable("Autoscaling", _of_scaling(Target(account, endpoint["EndpointName"], name)))
-    model = account.describe("Model", variant["ModelName"]) if "ModelName" in variant else {}
+    yield "Price", prices.of_variant(account, variant, running, running)
+    if "ModelName" in variant:
+        yield from _of_model(account, variant["ModelName"])
+
+
+def _summary(component: Component) -> str:
+    size = f"an adapter of {component.base}" if component.base else _copies(component)
+    return f"{component.name}: {component.status}, {size}"
+
+
+def _copies(component: Component) -> str:
+    running = component.description.get("RuntimeConfig", {}).get("CurrentCopyCount", 0)
+    return f"{running} of {component.copies} copies running"
+
+
+def _of_component(account: Account, endpoint: str, component: Component) -> Facts:
+    yield "Status", component.status
+    yield "Last failure", component.description.get("FailureReason")
+    yield "Changed", f"{component.description['LastModifiedTime']:%Y-%m-%d %H:%M %z}"
+    if component.base:
+        yield from [("Adapter of", component.base), ("Model", component.source)]
+        return
+    needs = component.specification.get("ComputeResourceRequirements", {})
+    yield "Copies", _copies(component)
+    yield "Each has", ", ".join(f"{needs[name]:g} {unit}" for name, unit in _NEEDS.items() if name in needs)
+    yield from _if_readable("Autoscaling", _of_scaling(Target(account, endpoint, "", component.name)))
+    if model := component.specification.get("ModelName"):
+        yield from _if_readable("Model", _of_model(account, model))
+
+
+def _of_model(account: Account, name: str) -> Facts:
+    model = account.describe("Model", name)
     for container in model.get("Containers") or [model.get("PrimaryContainer", {})]:
         yield "Image", container.get("Image")
         yield "Model", container.get("Environment", {}).get("HF_MODEL_ID") or uri_in(container)
@@ -109,7 +164,7 @@ def last_lines(account: Account, group: str, prefix: str, since: datetime | None
     """
     start, ends = since.timestamp() * 1000 if since else 0, []
     try:
-        where = {"logGroupName": group, "logStreamNamePrefix": prefix}
+        where = given(logGroupName=group, logStreamNamePrefix=prefix)
         streams = account.find_all("logs", "describe_log_streams", "logStreams", **where)
         new = sorted((one["creationTime"], one["logStreamName"]) for one in streams if one["creationTime"] >= start)
         for stream in {name.endswith("/data-log"): name for _, name in new}.values():
@@ -132,15 +187,22 @@ def _end_of(account: Account, group: str, stream: str) -> list[str]:
     return [printable(event["message"]) for event in events[-_LAST_LINES:]]
 
 
-def log_lines(account: Account, name: str, minutes: float | None, *, follow: bool) -> Iterator[str]:
-    """The lines of all instances of an endpoint or a batch job, in order of time."""
-    where = _place_of(account, name)
-    minutes = minutes or (None if where["logGroupName"] == JOBS else _DEFAULT_MINUTES)
+def log_lines(
+    account: Account, name: str, component: str | None, minutes: float | None, *, follow: bool
+) -> Iterator[str]:
+    """The lines of all instances of an endpoint, a component or a batch job, in order of time."""
+    places = _places_of(account, name, component)
+    minutes = minutes or (None if places[0]["logGroupName"] == JOBS else _DEFAULT_MINUTES)
     start = max(0, int((time.time() - 60 * minutes) * 1000)) if minutes else 0
     seen: dict[str, int] = {}
 
+    def events_in(where: Fields) -> Iterator[Fields]:
+        whose = f"{where['logGroupName'].removeprefix(COMPONENTS)} " if len(places) > 1 else ""
+        for event in account.find_all("logs", "filter_log_events", "events", startTime=start, **where):
+            yield event | {"eventId": whose + event["eventId"], "whose": whose}
+
     def events() -> Iterator[Fields]:
-        return account.find_all("logs", "filter_log_events", "events", startTime=start, **where)
+        return heapq.merge(*map(events_in, places), key=itemgetter("timestamp"))
 
     for number in polls(None if follow else 1):
         for event in patiently(lambda: list(events()), name) if number else events():
@@ -148,21 +210,26 @@ def log_lines(account: Account, name: str, minutes: float | None, *, follow: boo
                 seen[event["eventId"]] = event["timestamp"]
                 when = datetime.fromtimestamp(event["timestamp"] / 1000, timezone.utc)
                 instance = event["logStreamName"].partition("/")[2] or event["logStreamName"]
-                yield f"{when:%Y-%m-%dT%H:%M:%SZ} {instance} {printable(event['message'])}"
+                yield f"{when:%Y-%m-%dT%H:%M:%SZ} {event['whose']}{instance} {printable(event['message'])}"
         start = max(start, max(seen.values(), default=0) - _LATE_MILLISECONDS)
         seen = {event: when for event, when in seen.items() if when >= start}
 
 
-def _place_of(account: Account, name: str) -> Fields:
-    """The log group and streams for a name. A log outlasts its endpoint, and one that is starting has none yet."""
+def _places_of(account: Account, name: str, component: str | None) -> list[Fields]:
+    """The log groups and streams for a name. A log outlasts its endpoint, and one that is starting has none yet."""
+
+    def has_log(where: Fields) -> bool:
+        return bool(account.find("logs", "describe_log_streams", limit=1, **where).get("logStreams"))
+
+    if component is not None:
+        own = {"logGroupName": COMPONENTS + component}
+        base = None if has_log(own) else components.existing(account, name, component).base
+        return [{"logGroupName": COMPONENTS + (base or component)}]  # an adapter writes to its base's
     of_endpoint = {"logGroupName": ENDPOINTS + name}
-    for where in (of_endpoint, {"logGroupName": JOBS, "logStreamNamePrefix": f"{name}/"}):
-        if account.find("logs", "describe_log_streams", limit=1, **where).get("logStreams"):
-            return where
-    if account.describe("Endpoint", name):
-        return of_endpoint
+    if endpoint := account.describe("Endpoint", name):
+        models = [one.name for one in components.if_any(account, endpoint) if not one.base]
+        return [{"logGroupName": COMPONENTS + one} for one in models] or [of_endpoint]
+    of_job = {"logGroupName": JOBS, "logStreamNamePrefix": f"{name}/"}
+    for where in filter(has_log, (of_endpoint, of_job, {"logGroupName": COMPONENTS + name})):
+        return [where]
     raise AwsError(f"No endpoint or batch job {name} has a log in {account.region}. Check the name and --region.")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub("", text).rstrip()

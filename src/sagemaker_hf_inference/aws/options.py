@@ -1,6 +1,7 @@
 """The options of `deploy` and `transform`. Each field is an argument in Python, a flag, its help and its check."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
@@ -16,6 +17,7 @@ from sagemaker_hf_inference.core.validation import expected
 File = str | os.PathLike[str]
 S3Prefix = Annotated[str, Meta(pattern="^s3://", description="an s3:// prefix")]
 Positive = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=1)]
 
 # The options that reach the container as variables.
 OPTION_VARIABLES = {
@@ -27,6 +29,8 @@ OPTION_VARIABLES = {
 }
 _JOB_VARIABLES = {"csv_column": "SAGEMAKER_HF_CSV_COLUMN", "batch_hooks": "SAGEMAKER_HF_BATCH_HOOKS"}
 _CONTROLS, _KIND, _UPDATE = "Network, encryption and tags", "Kind of endpoint", "Updates and roll-outs"
+_COMPONENTS = "Inference components: several models on one endpoint"
+_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 
 
 class Kind(Enum):
@@ -64,7 +68,9 @@ class Options:
     precision: Precision | None = _setting("precision")
 
     role: str | None = _option("The name or ARN of the role that SageMaker runs the model as.")
-    image: str | None = _option("The URI of an image built from docker/, in your registry.")
+    image: str | None = _option("The URI of an image in your registry.", default="ours, built in your account")
+    base_image: str | None = _option("To build ours on. Inferentia needs it.", default="from Docker Hub")
+    build_role: str | None = _option("The role that CodeBuild builds ours as.", default="a temporary one")
     instance_type: str | None = _option("Such as ml.c7i.xlarge.")
     ami_version: str | None = _option("The host's image, with its drivers.", default="by the instance type")
     server: Server | None = _option("What runs the workers.", default="mms, as in the images; native if serverless")
@@ -88,6 +94,9 @@ class Options:
         for flag, text in {"MODEL": self.model, "--role": self.role, "--image": self.image}.items():
             if text == "":
                 raise AwsError(f"{flag} is empty. Give it a value, or leave it out.")
+        if self.image and (self.base_image or self.build_role):
+            raise AwsError("--base-image and --build-role are for building an image. Leave them out, or --image.")
+        _check_name(self.name)
         for option in fields(self):
             has_check = any(get_origin(kind) in (Annotated, Literal) for kind in get_args(option.type))
             # The variables are checked later, as the container will read them.
@@ -100,6 +109,13 @@ class Options:
             raise AwsError(f"The tag {reserved[0]} starts with a prefix that AWS or we keep. Give it another name.")
 
     @property
+    def given(self) -> dict[str, str]:
+        """The flag of each option that has a value, by the option's name."""
+        values = ((one, getattr(self, one.name)) for one in fields(self) if one.name != "name")
+        chosen = (one for one, value in values if value is not False and value not in (None, [], {}))
+        return {one.name: flag_name(one) if one.metadata else one.name.upper() for one in chosen}
+
+    @property
     def variables(self) -> dict[str, str]:
         """For the container: `env`, and the options that are variables there. Those win."""
         values = {name: getattr(self, option, None) for option, name in (OPTION_VARIABLES | _JOB_VARIABLES).items()}
@@ -109,20 +125,29 @@ class Options:
 
 @dataclass(kw_only=True)
 class EndpointOptions(Options):
-    min_instances: int | None = _option("0 needs --async.", _KIND, default="1")
+    min_instances: int | None = _option("With 0, an idle endpoint has none.", _KIND, default="1")
     max_instances: int | None = _option("Scale with the load up to this.", _KIND)
     scaling_target: Positive | None = _option("Requests in progress on each instance.", _KIND, default="8")
     volume_size: int | None = _option("Of each instance's disk.", _KIND, metavar="GB")
     startup_timeout: int | None = _option("For the container to load.", _KIND, default="1200", metavar="SECONDS")
     download_timeout: int | None = _option("For the model to come from S3.", _KIND, metavar="SECONDS")
     serverless: bool | None = _option("Pay by the request, with no instances.", _KIND)
-    memory: Literal[1024, 2048, 3072, 4096, 5120, 6144] | None = _option("MB, if serverless.", _KIND, default="4096")
+    memory: Count | None = _option("MB, if serverless or a component.", _KIND, default="4096; 1024 for a component")
     max_concurrency: Annotated[int, Meta(ge=1, le=200)] | None = _option("If serverless.", _KIND, default="10")
     asynchronous: bool | None = _option("Queue requests; answer to S3.", _KIND, name="--async")
     async_output: S3Prefix | None = _option("The place for those answers.", _KIND, metavar="S3_URI")
     multi_model: bool | None = _option("MODEL holds many models.", _KIND)
 
-    unset: Sequence[str] = _option("Remove code, task, async, vpc, env:NAME and so on.", _UPDATE, metavar="SETTING")
+    component: str | None = _option("The one to add or update.", _COMPONENTS, metavar="NAME")
+    adapter_of: str | None = _option("MODEL is a LoRA adapter for this one.", _COMPONENTS, metavar="COMPONENT")
+    min_copies: Annotated[int, Meta(ge=0)] | None = _option(
+        "Of its model.", _COMPONENTS, default="1, or 0 as instances"
+    )
+    max_copies: Count | None = _option("Scale with the load up to this.", _COMPONENTS)
+    cpus: Annotated[float, Meta(ge=0.25)] | None = _option("Set aside for each copy.", _COMPONENTS)
+    accelerators: Count | None = _option("GPUs or chips for each copy.", _COMPONENTS, default="1, if there are any")
+
+    unset: Sequence[str] = _option("Remove code, task, image, vpc, env:NAME and so on.", _UPDATE, metavar="SETTING")
     canary: Annotated[int, Meta(ge=1, le=50)] | None = _option("The percent of instances to update first.", _UPDATE)
     alarms: Sequence[str] = _option("Roll back if this alarm fires.", _UPDATE, name="--alarm", metavar="NAME")
     create_alarms: bool = _option("Make CloudWatch alarms for errors and latency.", _UPDATE)
@@ -138,6 +163,13 @@ class EndpointOptions(Options):
             raise AwsError("Choose one of --serverless, --async and --multi-model.")
         if self.max_instances is not None and self.max_instances < (self.min_instances or 1):
             raise AwsError("--max-instances must be 1 or more, and not below --min-instances.")
+        if self.max_copies is not None and self.max_copies < (self.min_copies or 1):
+            raise AwsError("--max-copies must not be below --min-copies.")
+        for name in (self.component, self.adapter_of):
+            if name is not None:
+                _check_name(name)
+        if self.adapter_of and self.component in (None, self.adapter_of):
+            raise AwsError("--adapter-of needs a name of its own for the adapter. Add --component NAME.")
         if self.alarm_latency and not self.create_alarms:
             raise AwsError("--alarm-latency needs --create-alarms.")
         if self.target_model and not self.test_request:
@@ -159,9 +191,14 @@ class JobOptions(Options):
     batch_hooks: bool | None = _setting("batch_hooks")
     encoding: str | None = _option("Of the input.", panel=None, default="UTF-8")
     name: str = field(default="transform", metadata={"flag": Flag("The start of the job's name.", panel="SageMaker")})
-    instances: Annotated[int, Meta(ge=1)] | None = _option("They share out the files.", default="1")
+    instances: Count | None = _option("They share out the files.", default="1")
     content_type: str | None = _option("Of the input.", default="by the first file")
     max_payload: Annotated[int, Meta(ge=1, le=100)] | None = _option("MB in a request.", default="by the longest line")
+
+
+def _check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise AwsError(f"The name {name!r} must be up to 63 letters, digits and inner hyphens.")
 
 
 def overlaid(variables: Mapping[str, str], over: Mapping[str, str]) -> dict[str, str]:

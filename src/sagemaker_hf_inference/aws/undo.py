@@ -36,9 +36,10 @@ class Undo:
         """Add a step that deletes `what`. It is skipped once an `add` step has failed, as `what` may be in use."""
         self._steps.append(_Step(f"delete {what}", step, is_removal=True))
 
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
     def run(self) -> None:
-        if self._steps:
-            print("Taking back what was done so far", file=sys.stderr)
         is_stuck = False
         for step in reversed(self._steps):
             if is_stuck and step.is_removal:
@@ -60,5 +61,17 @@ def undone_on_failure() -> Iterator[Undo]:
     except LostContactError:
         raise
     except BaseException:
+        if undo:
+            print("Taking back what was done so far", file=sys.stderr)
         undo.run()
         raise
+
+
+@contextmanager
+def temporarily() -> Iterator[Undo]:
+    """For what is taken back whether or not the work succeeds."""
+    undo = Undo()
+    try:
+        yield undo
+    finally:
+        undo.run()

@@ -1,16 +1,16 @@
-"""One deployment or batch job: its name, its uploads, and the tags by which we know later what we may remove."""
+"""One deployment, job or build: its name, its uploads, and the tags by which we know later what we may remove."""
 
 import re
 import secrets
 import time
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from sagemaker_hf_inference.aws.account import Account, s3_object, translated_errors
+from sagemaker_hf_inference.aws.api import as_request
 from sagemaker_hf_inference.aws.options import Options
 from sagemaker_hf_inference.aws.undo import Undo
-from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.core.progress import progress_bar
 
 OWNER_TAG = "sagemaker-hf:made-for"
@@ -21,36 +21,32 @@ BUCKET_TAG = "sagemaker-hf:bucket"  # --bucket, or "" for the default
 CHOSEN_TAG = "sagemaker-hf:chosen-variables"  # those that the endpoint's kind would have set, had its user not
 
 _OUR_UPLOAD = {"uploaded-by": "sagemaker-hf"}
-_NAME = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?")
 _VERSION_NAME = re.compile(r".+-\d{8}-\d{6}-[0-9a-f]{4}")
 
 
 class Version:
     """Models and configurations cannot be changed, so each deployment makes its own, under a new `name`."""
 
-    def __init__(self, options: Options, scratch: str) -> None:
-        self.owner = owner = options.name  # the endpoint's name, or the start of the job's
-        if not _NAME.fullmatch(owner):
-            raise AwsError(f"The name {owner!r} must be up to 63 letters, digits and inner hyphens.")
+    def __init__(self, owner: str, account: Account, bucket: str | None, scratch: str) -> None:
+        self.owner = owner  # the endpoint's name, or the start of the job's
         self.name = f"{owner[:40].rstrip('-')}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-        self.account = Account(options.region, options.dry_run, options.variables)
-        self.scratch = Path(scratch)
-        self.bucket = options.bucket  # None for the default
+        self.account, self.scratch = account, Path(scratch)
+        self.bucket = bucket  # None for the default
         self._needs_default_bucket = False
 
-    @cached_property
-    def _account_id(self) -> str:
-        return self.account.find("sts", "get_caller_identity").get("Account", "ACCOUNT")
+    @classmethod
+    def of(cls, options: Options, scratch: str) -> "Version":
+        return cls(options.name, Account(options.region, options.dry_run, options.variables), options.bucket, scratch)
 
     @property
     def default_bucket(self) -> str:
         """That of SageMaker's SDK, which its usual role may read."""
-        return f"sagemaker-{self.account.region}-{self._account_id}"
+        return f"sagemaker-{self.account.region}-{self.account.id}"
 
     @property
     def _bucket_owner(self) -> dict[str, str]:
         """Whose the default bucket must be, as anyone could have taken a name so easy to guess."""
-        return {} if self.bucket else {"ExpectedBucketOwner": self._account_id}
+        return {} if self.bucket else {"ExpectedBucketOwner": self.account.id}
 
     def uri(self, key: str) -> str:
         """The address of `key` among the owner's files. Asking for one makes nothing yet."""
@@ -88,3 +84,15 @@ def remove_uploads(account: Account, prefix: str) -> None:
     for uri, _ in account.objects(prefix):
         if account.find("s3", "head_object", **s3_object(uri)).get("Metadata") == _OUR_UPLOAD:
             account.call("s3", "delete_object", **s3_object(uri))
+
+
+def change_tags(account: Account, undo: Undo, arn: str, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    def change(old: Mapping[str, str], new: Mapping[str, str]) -> None:
+        if gone := sorted(old.keys() - new.keys()):
+            account.call("sagemaker", "delete_tags", ResourceArn=arn, TagKeys=gone)
+        if changed := {key: value for key, value in new.items() if old.get(key) != value}:
+            account.call("sagemaker", "add_tags", **as_request({"ResourceArn": arn, "Tags": changed}))
+
+    if old != new:
+        undo.add(f"put back the tags of {arn}", partial(change, new, old))
+        change(old, new)

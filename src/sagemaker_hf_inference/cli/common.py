@@ -22,6 +22,7 @@ MODEL_HELP = "A folder, a model.tar.gz, an s3:// URI or a Hub id."
 MODEL_SETTINGS = ("revision", "task", "code", "engine", "precision")
 
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
+Component = Annotated[str | None, Option(metavar="NAME", help="One of the endpoint's inference components.")]
 Region = Annotated[str | None, Option(help="Of AWS.", show_default="your profile's")]
 
 

@@ -9,9 +9,11 @@ import typer
 from typer import Argument
 
 from sagemaker_hf_inference.cli import common
-from sagemaker_hf_inference.cli.call import bench, invoke
+from sagemaker_hf_inference.cli.bench import bench
+from sagemaker_hf_inference.cli.call import invoke
+from sagemaker_hf_inference.cli.compare import compare
 from sagemaker_hf_inference.cli.prepare import check, optimize, package
-from sagemaker_hf_inference.cli.sagemaker import delete, deploy, logs, status, transform
+from sagemaker_hf_inference.cli.sagemaker import build, delete, deploy, logs, status, transform
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import DISTRIBUTION, importing, own_version
 from sagemaker_hf_inference.core.settings import FIELDS
@@ -50,7 +52,21 @@ def serve(
 
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, invoke, check, optimize, package, deploy, transform, status, logs, delete, bench):
+for command in (
+    serve,
+    invoke,
+    check,
+    optimize,
+    package,
+    build,
+    deploy,
+    transform,
+    status,
+    logs,
+    delete,
+    bench,
+    compare,
+):
     app.command()(common.without_traceback(command))
 
 

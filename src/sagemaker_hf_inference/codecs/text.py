@@ -12,6 +12,7 @@ WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # 
 # Python knows these as codecs, but they are no charsets, and some take quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 _LINES_PER_ROW = 8
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 CHARSET_ADVICE = "Send UTF-8, or name the charset in the Content-Type, as in 'text/csv; charset=cp1252' or utf-16."
 
 # str.splitlines would also split at characters that may stand inside a JSON string or a cell.
@@ -46,6 +47,11 @@ def codec_for(charset: str, start: bytes) -> str:
 def split_lines(text: str) -> list[str]:
     lines = LINE_END.split(text)
     return lines[:-1] if not lines[-1] else lines
+
+
+def printable(text: str) -> str:
+    """Less the characters that would steer a terminal, for text that may hold what a caller sent."""
+    return _CONTROL.sub("", text).rstrip()
 
 
 def check_line_count(text: str, settings: Settings) -> None:

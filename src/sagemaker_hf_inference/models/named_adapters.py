@@ -32,7 +32,7 @@ def fetch_with_adapters(model_source: str, settings: Settings, scratch: Path) ->
         raise StartupError("Two adapters have the same name. Give each --adapter its own.")
     for name, source in given:
         with lora_files.refusing(name):
-            folders[name] = _fetched(source, settings, scratch), source
+            folders[name] = fetch_adapter(source, replace(settings, revision=None), scratch), source
     require_room(len(folders), settings)
     adapters = {name: checked(name, folder, origin, model, settings) for name, (folder, origin) in folders.items()}
     if settings.default_adapter and settings.default_adapter not in adapters:
@@ -104,9 +104,9 @@ def _script_handles_adapters(model: LocalModel) -> bool:
     return any(_HANDLES_ADAPTERS.search(file.read_bytes()) for file in files if file.is_file())
 
 
-def _fetched(source: str, settings: Settings, scratch: Path) -> Path:
+def fetch_adapter(source: str, settings: Settings, scratch: Path) -> Path:
     if folder := as_folder(source, settings, scratch):
         return folder
     from sagemaker_hf_inference.models import hub  # huggingface_hub takes a while to import
 
-    return hub.download(require_hub_id(source), replace(settings, revision=None))
+    return hub.download(require_hub_id(source), settings)

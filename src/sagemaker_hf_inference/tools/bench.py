@@ -5,27 +5,22 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from sagemaker_hf_inference.core.http_connection import Connection
-
-
-class Reply(NamedTuple):
-    status: int  # 0 if there was none
-    body: bytes
-    seconds: float
+from sagemaker_hf_inference.tools.targets import Reply, Server, Target
 
 
 @dataclass
 class Measurement:
     replies: list[Reply]  # in the order of the requests
     seconds: float
+    own_seconds: float = 0  # of this process's CPU time
 
     @property
     def failures(self) -> list[Reply]:
@@ -35,6 +30,10 @@ class Measurement:
     def per_second(self) -> float:
         """Answers per second. Refusals are quick, so they do not count."""
         return (len(self.replies) - len(self.failures)) / self.seconds
+
+    @property
+    def mean_seconds(self) -> float:
+        return statistics.fmean(reply.seconds for reply in self.replies)
 
     def milliseconds(self, percentile: int = 50) -> float:
         times = [reply.seconds * 1000 for reply in self.replies if reply.status == 200]
@@ -76,19 +75,21 @@ async def _metrics(url: str, headers: Mapping[str, str]) -> Counter[str]:
 
 
 async def measure(url: str, bodies: Sequence[bytes], headers: Mapping[str, str], clients: int) -> Measurement:
-    target = urlsplit(url)._replace(scheme="", netloc="", fragment="").geturl()
+    with closing(Server(url, {})) as server:
+        return await measure_target(server, [(body, headers) for body in bodies], clients)
+
+
+async def measure_target(
+    target: Target, requests: Sequence[tuple[bytes, Mapping[str, str]]], clients: int
+) -> Measurement:
+    """Each request is a body and its headers."""
     replies: dict[int, Reply] = {}
 
-    async def client(work: Iterator[tuple[int, bytes]]) -> None:
-        with closing(Connection(url)) as connection:
-            for index, body in work:
-                sent = time.perf_counter()
-                try:
-                    status, answer = await connection.call("POST", target, body, headers)
-                except OSError as error:
-                    status, answer = 0, str(error).encode()
-                replies[index] = Reply(status, answer, time.perf_counter() - sent)
+    async def client() -> None:
+        for index, request in work:
+            replies[index] = await target.send(*request)
 
-    work, started = enumerate(bodies), time.perf_counter()
-    await asyncio.gather(*(client(work) for _ in range(clients)))
-    return Measurement([replies[index] for index in range(len(bodies))], time.perf_counter() - started)
+    work, started, busy = enumerate(requests), time.perf_counter(), time.process_time()
+    await asyncio.gather(*(client() for _ in range(clients)))
+    in_order = [replies[index] for index in range(len(requests))]
+    return Measurement(in_order, time.perf_counter() - started, time.process_time() - busy)

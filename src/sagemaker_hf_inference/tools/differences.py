@@ -1,29 +1,17 @@
 """Compare a script's answers to the same requests, and tell which differences are no part of the answer."""
 
-import io
-import json
 import math
 import re
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from typing import Any
 
 from sagemaker_hf_inference.core.messages import Description, EngineUse, Mode, Response
-
-Path = tuple[str | int, ...]  # into an answer's "status", "headers" or "body"
+from sagemaker_hf_inference.tools.answers import Difference, Path, drift_of, is_now, unstamped, value_at, value_of
 
 _NUMBER = re.compile(r"(-?\d+\.\d+(?:[eE][-+]?\d+)?)")
-_UUID = r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b"
-_DATE_AND_TIME = r"\b\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?|\b\d\d:\d\d:\d\d(?:[.,]\d+)?"
-_STAMP = re.compile(f"{_UUID}|{_DATE_AND_TIME}", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_TIME_WORDS = {"time", "timing", "timings", "timestamp", "latency", "elapsed", "duration", "took", "ms", "seconds"}
-_DAY_SECONDS, _BEFORE_NOW = 86_400, 1e9
-_DRIFT = {"half": 0.02, "int8": 0.05}  # the other rows of a batch change a score by rounding
-_FP32_DRIFT = 1e-3
+_BEFORE_NOW = 1e9
 _SAMPLED = "sampled"
 
 
@@ -48,28 +36,13 @@ class Answers:
         return [use for use in uses if use.name] or list(uses)
 
 
-@dataclass(frozen=True)
-class Difference:
-    path: Path
-    one: Any
-    other: Any
-
-    @property
-    def place(self) -> str:
-        """In words, and the same for all the items of a list."""
-        part, *names = (step for step in self.path if isinstance(step, str))
-        if part == "headers":
-            return f"the header {names[0]}" if names else "the headers"
-        return f'the field "{".".join(names)}"' if names else f"the {part}"
-
-
 class Comparison:
     """Compares later runs with the script's first run alone, and learns what varies even without overlapping."""
 
     def __init__(self, alone: Answers) -> None:
         self._has_sampled = any(response.usage.generation.has_sampled for response in alone.responses)
         precisions = {use.precision for use in alone.engines or [alone.description.facts.engine]}
-        self.drift = max(_DRIFT.get(precision or "", _FP32_DRIFT) for precision in precisions)
+        self.drift = max(map(drift_of, precisions))
         self._in_order = list(map(_parts_of, alone.responses))
         self._first = self._in_order[: alone.count]
         self._paths_left_out: set[Path] = set()
@@ -114,7 +87,7 @@ class Comparison:
 
 
 def _parts_of(response: Response) -> dict[str, Any]:
-    return {"status": response.status, "headers": response.headers, "body": _value_of(response.body)}
+    return {"status": response.status, "headers": response.headers, "body": value_of(response.body)}
 
 
 def _differences(one: Any, other: Any, drift: float, path: Path = ()) -> Iterator[Difference]:
@@ -135,16 +108,16 @@ def _incidental_kind(difference: Difference, in_order: Sequence[Any], drift: flo
     one, other = difference.one, difference.other
     if difference.path == ("status",):
         return None
-    if _is_now(one) and _is_now(other):
+    if is_now(one) and is_now(other):
         return "a timestamp"
-    if isinstance(one, str) and isinstance(other, str) and _is_close(_unstamped(one), _unstamped(other), drift):
+    if isinstance(one, str) and isinstance(other, str) and _is_close(unstamped(one), unstamped(other), drift):
         return "a timestamp or an id in it"
-    words = [word.lower() for step in difference.path[1:] if isinstance(step, str) for word in _WORD.findall(step)]
-    if not _TIME_WORDS.isdisjoint(words) and all(re.fullmatch(r"[\d.e-]+ ?\w{0,7}", str(it)) for it in (one, other)):
+    words = difference.words
+    if difference.is_of_durations:
         return "a duration"
     if words[-1:] == ["pid"]:
         return "a process id"
-    values = [_at(answer, difference.path) for answer in in_order if answer["status"] < 400]
+    values = [value_at(answer, difference.path) for answer in in_order if answer["status"] < 400]
     if all(type(value) in (int, float) for value in values) and all(a < b for a, b in pairwise(values)):
         return "a counter or a clock"
     # A label's id would repeat.
@@ -152,51 +125,19 @@ def _incidental_kind(difference: Difference, in_order: Sequence[Any], drift: flo
     return "an id" if is_unique and words[-1:] == ["id"] else None
 
 
-def _unstamped(text: str) -> str:
-    return _STAMP.sub("", text)
-
-
 def _has_more_than(value: Any, left_out: set[Path], path: Path = ("body",)) -> bool:
     """Whether any of a body is left to compare."""
     if path in left_out:
-        return isinstance(value, str) and _unstamped(value).strip() not in ("", value.strip())
+        return isinstance(value, str) and unstamped(value).strip() not in ("", value.strip())
     if isinstance(value, dict | list) and value:
         steps = value if isinstance(value, dict) else range(len(value))
         return any(_has_more_than(value[step], left_out, (*path, step)) for step in steps)
     return True
 
 
-def _value_of(body: bytes) -> Any:
-    """An array, JSON, lines or events of JSON, or else text in which every byte counts."""
-    with suppress(ValueError):
-        if body.startswith(b"\x93NUMPY"):
-            import numpy as np
-
-            return np.load(io.BytesIO(body), allow_pickle=False).tolist()
-        return json.loads(body)
-    with suppress(ValueError):
-        return [json.loads(line.removeprefix(b"data:")) for line in body.splitlines() if line]
-    return body.decode(errors="surrogateescape")
-
-
-def _at(value: Any, path: Path) -> Any:
-    with suppress(LookupError, TypeError):
-        for step in path:
-            value = value[step]
-        return value
-    return None
-
-
-def _is_now(value: Any) -> bool:
-    """Whether a value is today's Unix time, in seconds or down to nanoseconds."""
-    with suppress(TypeError, ValueError, OverflowError):
-        return any(abs(float(value) / 1000**power - time.time()) < _DAY_SECONDS for power in range(4))
-    return False
-
-
 def _is_close(one: Any, other: Any, drift: float) -> bool:
     if isinstance(one, float) and isinstance(other, float):
-        if one > _BEFORE_NOW and _is_now(one):  # which would be close to any other time
+        if one > _BEFORE_NOW and is_now(one):  # which would be close to any other time
             return one == other
         return math.isclose(one, other, rel_tol=drift, abs_tol=drift) or (math.isnan(one) and math.isnan(other))
     if one == other or not (isinstance(one, str) and isinstance(other, str)):

@@ -28,6 +28,8 @@ BARE = f"{UPDATE} an/id {WHO}"
 CPU, GPU = "--instance-type ml.m5.large", "--instance-type ml.g5.xlarge"
 NEW, SERVERLESS = f"{BARE} {CPU}", f"{BARE} --serverless"
 MANY = f"{UPDATE} s3://data/models/ {WHO} --multi-model"
+FIRST, SECOND = f"{NEW} --component a", f"{UPDATE} an/id --image image:1 --component b"
+ADAPTER = f"{UPDATE} adapter --component one --adapter-of a"
 VPC = "--subnet subnet-1 --security-group sg-1"
 UNGUARDED = "--unset alarm --unset canary"
 JOB = f"transform an/id {WHO} {CPU} --output s3://data/out"
@@ -36,6 +38,8 @@ FILES = {
     "request.json": "{}",
     "model/config.json": "{}",
     "many/one/config.json": "{}",
+    "adapter/adapter_config.json": '{"peft_type": "LORA"}',
+    "adapter/adapter_model.safetensors": "weights",
     "number.yaml": "Model: {PrimaryContainer: {Environment: {A: 1}}}",
     "text.yaml": "Model: {PrimaryContainer: {Environment: {A: '1'}}}",
     "top.yaml": "KmsKeyId: key",
@@ -60,6 +64,10 @@ def failed(aws):
     aws.sagemaker.endpoints["reviews"]["EndpointStatus"] = "Failed"
 
 
+def component_failed(aws):
+    aws.sagemaker.components["a"]["InferenceComponentStatus"] = "Failed"
+
+
 # What is there first, the command, words of its error, and the commands that follow the advice.
 CASES = [
     ([], f"{UPDATE} --image image:1 {CPU}", "give MODEL and --role to create it", [NEW]),
@@ -68,7 +76,7 @@ CASES = [
     ([NEW], "logs reviews --region eu-west-1", "and --region", ["logs reviews --region us-east-1"]),
     ([NEW], "delete reviews --region eu-west-1", "and --region", ["delete reviews --region us-east-1"]),
     ([NEW], f"{UPDATE} ''", "MODEL is empty", [UPDATE]),
-    ([NEW], f"{UPDATE} --unset Model.PrimaryContainer", "without --image",
+    ([NEW], f"{UPDATE} --unset Model.PrimaryContainer", "without MODEL",
      [f"{UPDATE} an/id --unset Model.PrimaryContainer --image image:1"]),
     ([NEW, failed], UPDATE, "Delete it first", [f"delete reviews; {NEW}"]),
     ([], f"{NEW} --role Absent", "Give the name or ARN of a role", [f"{NEW} --role Hosting"]),
@@ -109,7 +117,7 @@ CASES = [
     ([SERVERLESS], f"{UPDATE} --max-instances 2", "size it with --memory, or give --instance-type without",
      [f"{UPDATE} --memory 2048", f"{UPDATE} --max-instances 2 {CPU}"]),
     ([], f"{SERVERLESS} --memory 1000", "one of 1024.*6144", [f"{SERVERLESS} --memory {mb}" for mb in (1024, 6144)]),
-    ([NEW], f"{UPDATE} --memory 2048", "only for a serverless endpoint. Leave them out", [UPDATE]),
+    ([NEW], f"{UPDATE} --memory 2048", "only for a serverless endpoint.* Leave them out", [UPDATE]),
     ([], f"{SERVERLESS} --ami-version al2-ami-sagemaker-inference-gpu-2", "Leave it out", [SERVERLESS]),
     *(([SERVERLESS], f"{UPDATE} model {flags}", "Give --instance-type instead", [f"{UPDATE} model {flags} {CPU}"])
       for flags in (VPC, "--network-isolation", "--capture s3://audit/")),
@@ -120,7 +128,8 @@ CASES = [
     ([f"{NEW} --volume-size 50"], f"{UPDATE} {GPU} --volume-size 50", "out --volume-size and.*--unset volume-size",
      [f"{UPDATE} {GPU} --unset volume-size"]),
     # Autoscaling
-    ([], f"{NEW} --min-instances 0", "1 or more, or 0 with --async", [f"{NEW} --min-instances 0 --async"]),
+    ([NEW], f"{UPDATE} --min-instances 0", "deploy under another name, or add --async",
+     [f"{NEW} --min-instances 0 --name other", f"{UPDATE} --min-instances 0 --async"]),
     ([], f"{MANY} {CPU} --min-instances 0", r"must be 1 or more\.$", [f"{MANY} {CPU} --min-instances 1"]),
     ([], f"{NEW} --min-instances 2 --max-instances 1", "not below", [f"{NEW} --min-instances 2 --max-instances 2"]),
     ([f"{NEW} --min-instances 3"], f"{UPDATE} --max-instances 3 --scaling-target 2", "--max-instances above the number",
@@ -128,6 +137,38 @@ CASES = [
     ([f"{NEW} --max-instances 3"], f"{UPDATE} --instance-type ml.t2.large --max-instances 3",
      "leave out the flags for scaling and.*--unset autoscaling",
      [f"{UPDATE} --instance-type ml.t2.large --unset autoscaling"]),
+    # Components
+    ([NEW], f"{NEW} --component a", "Leave out --component, or deploy under",
+     [NEW, f"{NEW} --component a --name other"]),
+    ([], f"{NEW} --cpus 1", "Add --component NAME, or leave it out", [f"{NEW} --cpus 1 --component a"]),
+    ([FIRST], f"{UPDATE} --component b", "no component b to update.*give MODEL", [f"{UPDATE} an/id --component b"]),
+    ([FIRST, SECOND], f"{UPDATE} --cpus 1", "Name one with --component: a, b", [f"{UPDATE} --cpus 1 --component b"]),
+    ([FIRST], f"{FIRST} --name other", "is on the endpoint reviews", [f"{NEW} --name other --component b"]),
+    ([], f"{FIRST} --capture s3://audit", "--capture cannot be used with inference components", [FIRST]),
+    ([], f"{FIRST} --accelerators 1", "Leave out --accelerators", [f"{BARE} {GPU} --component a --accelerators 1"]),
+    ([FIRST], f"{UPDATE} {GPU}", "would not suit", [f"{UPDATE} --instance-type ml.c5.large"]),
+    ([FIRST], f"{SECOND} {VPC}", "share its network", [f"{FIRST} {VPC} --name other --component b"]),
+    ([], f"{NEW} --min-instances 0 --max-instances 3", "add --cpus",
+     [f"{NEW} --min-instances 0 --max-instances 3 --cpus 1.5"]),
+    ([f"{BARE} {GPU} --component a --image a:cu124"], SECOND, "add --ami-version al2023.*gpu-4-1",
+     [f"{SECOND} --ami-version al2023-ami-sagemaker-inference-gpu-4-1"]),
+    ([FIRST], f"{UPDATE} adapter --adapter-of a", "Add --component NAME", [ADAPTER]),
+    ([FIRST], f"{ADAPTER} --precision int8", "Give --precision to --component a",
+     [f"{UPDATE} --precision int8 --component a"]),
+    ([FIRST], f"{ADAPTER} --adapter-of b", "status reviews` lists", ["status reviews"]),
+    ([FIRST, ADAPTER], f"{ADAPTER} --component two --adapter-of one", "Give --adapter-of a",
+     [f"{ADAPTER} --component two"]),
+    ([FIRST, SECOND], f"{ADAPTER} --component b", "a model of its own",
+     [f"delete reviews --component b; {ADAPTER} --component b"]),
+    ([FIRST, ADAPTER], "delete reviews --component a", "First delete those: one",
+     ["delete reviews --component one; delete reviews --component a"]),
+    ([FIRST, component_failed], FIRST, "delete reviews --component a", [f"delete reviews --component a; {FIRST}"]),
+    # Images
+    ([], f"{NEW} --build-role Hosting", "Leave them out, or --image", [NEW]),
+    ([], "build --for ml.inf2.xlarge", "Add --base-image REGISTRY/neuron/",
+     ["build --for ml.inf2.xlarge --base-image a/b:1"]),
+    ([], "build --for ml.g5.xlarge --tensorflow", "Choose another type", ["build --for ml.c5.large --tensorflow"]),
+    ([], "build --for g5.xlarge", "such as ml.g5.xlarge", ["build --for ml.g5.xlarge"]),
     # Roll-outs
     ([NEW], f"{UPDATE} --canary 25", "Add --alarm NAME or --create-alarms",
      [f"{UPDATE} --canary 25 --alarm theirs", f"{UPDATE} --canary 25 --create-alarms"]),

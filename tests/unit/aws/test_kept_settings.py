@@ -69,7 +69,7 @@ ENDPOINTS = {
     "multi-model": lambda model: deploy(f"{model}/..", **USUAL, multi_model=True),
     "theirs": lambda _: (their_endpoint(container={"Mode": "SingleModel"}), their_autoscaling()),
     "theirs, asynchronous": lambda _: their_endpoint(
-        config={"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://theirs/out/"}}, "DataCaptureConfig": None}
+        config={"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://out/"}}, "DataCaptureConfig": None}
     ),
     "theirs, serverless": lambda _: their_endpoint(
         model={"VpcConfig": None, "EnableNetworkIsolation": None},

@@ -13,6 +13,7 @@ from tests.support.accounts import (
     their_endpoint,
 )
 from tests.support.fake_aws import ROLE
+from tests.support.fake_codebuild import OCI
 
 ROWS = documented_permissions()
 
@@ -62,6 +63,24 @@ def test_each_row_has_what_its_feature_needs_and_no_more(new_account, model, cli
     deploy(model, **USUAL | {"instance_type": "ml.c5.large"})
     check("Autoscaling")
 
+    deploy("an/id", **(other := USUAL | {"name": "other"}), component="a")
+    deploy("an/id", **other)
+    deploy(name="other", min_copies=2)
+    delete("other")
+    check("Inference components")
+    deploy("an/id", **other, dry_run=True)
+    check("Prices")
+
+    def interrupt_a_build(operation):
+        if operation == "BatchGetBuilds":
+            raise KeyboardInterrupt
+
+    aws.codebuild.manifest_type = OCI
+    cli("build", "--tag", "a=b")
+    aws.before = interrupt_a_build
+    cli("build")
+    check("Building the image")
+
     def interrupt(operation):
         if aws.operations[-2:] == ["CreateTransformJob", "DescribeTransformJob"]:
             raise KeyboardInterrupt
@@ -75,4 +94,4 @@ def test_each_row_has_what_its_feature_needs_and_no_more(new_account, model, cli
 
     for name in ("reviews", *aws.sagemaker.jobs):
         assert cli("status", name).stdout and cli("logs", name).stdout
-    assert needed(aws) == ROWS["`status` and `logs`"]
+    assert needed(aws) == ROWS["`status` and `logs`"] | ROWS["Prices"]

@@ -80,7 +80,7 @@ def test_following_gives_each_line_once_through_failed_polls(aws):
 
     write_log(GROUP, "blue/i-1", "first")
     aws.before = later
-    lines = monitoring.log_lines(Account(), "reviews", None, follow=True)
+    lines = monitoring.log_lines(Account(), "reviews", None, None, follow=True)
     assert [next(lines).split(" ", 2)[2] for _ in range(3)] == ["first", "poll 2", "poll 6"]
 
 

@@ -9,7 +9,7 @@ from botocore.awsrequest import AWSResponse
 from sagemaker_hf_inference import AwsError, deploy
 from sagemaker_hf_inference.aws.account import Account
 from tests.support.accounts import CAPTURE, KEY, SERVERLESS, USUAL, VPC, their_autoscaling, their_endpoint
-from tests.support.fake_aws import ROLE, place
+from tests.support.fake_aws import place
 
 GPU = USUAL | {"instance_type": "ml.g5.xlarge"}
 OPEN = {"EnableNetworkIsolation": None, "VpcConfig": None}
@@ -204,7 +204,6 @@ VARIANT = {"VariantName": "green", "ModelName": "theirs", "InstanceType": "ml.m5
     [
         ({"config": {"ProductionVariants": [VARIANT, VARIANT | {"VariantName": "blue"}]}}, "several variants"),
         ({"config": {"ShadowProductionVariants": [VARIANT]}}, "several variants"),
-        ({"variant": {"ModelName": None}, "config": {"ExecutionRoleArn": ROLE}}, "inference components"),
         ({"variant": {"InstancePools": [{"InstanceType": "ml.m5.large", "Priority": 1}]}}, "pools"),
         ({"model": {"PrimaryContainer": None, "Containers": [{"Image": "a"}, {"Image": "b"}]}}, "several containers"),
         ({"container": {"ModelPackageName": "package"}}, "a model package"),

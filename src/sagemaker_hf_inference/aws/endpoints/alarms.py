@@ -14,8 +14,6 @@ from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
 
-WAKE_METRIC = "HasBacklogWithoutCapacity"
-
 _HEALTH = ("errors", "latency")
 _ERROR_RATE = 0.01
 _LATENCY_SECONDS, _ASYNC_LATENCY_SECONDS = 10, 600
@@ -76,11 +74,18 @@ def _dimensions(endpoint: str, variant: str) -> list[Fields]:
     return [{"Name": "EndpointName", "Value": endpoint}, {"Name": "VariantName", "Value": variant}]
 
 
-def for_waking(endpoint: str) -> Fields:
+def wake_name(endpoint: str, component: str | None = None) -> str:
+    return name_of(endpoint, f"{component}/wake" if component else "wake")
+
+
+def for_waking(endpoint: str, component: str | None = None) -> Fields:
+    """The alarm that fires when a request finds no instance of an asynchronous endpoint, or no copy of a component."""
+    dimension = {"Name": "InferenceComponentName" if component else "EndpointName", "Value": component or endpoint}
     return _COMMON | {
-        "AlarmName": name_of(endpoint, "wake"),
-        "MetricName": WAKE_METRIC,
-        "Dimensions": [{"Name": "EndpointName", "Value": endpoint}],
+        "AlarmName": wake_name(endpoint, component),
+        "MetricName": "NoCapacityInvocationFailures" if component else "HasBacklogWithoutCapacity",
+        "Statistic": "Maximum" if component else "Average",
+        "Dimensions": [dimension],
         "Threshold": 1.0,
         "ComparisonOperator": "GreaterThanOrEqualToThreshold",
         "EvaluationPeriods": 1,

@@ -2,16 +2,18 @@
 
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.aws.artifacts import is_multi_model, uri_in
-from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS, Existing
-from sagemaker_hf_inference.aws.endpoints.hosting import Hosting
+from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS, NETWORK, Existing
+from sagemaker_hf_inference.aws.endpoints.hosting import MANAGED, Hosting
+from sagemaker_hf_inference.aws.images.image import leaves_the_toolkit
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.model import Model
 from sagemaker_hf_inference.aws.options import EndpointOptions, Kind
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import AwsError
 
+STARTUP_TIMEOUT = {"ContainerStartupHealthCheckTimeoutInSeconds": 1200}  # to download, install and compile
+
 _SERVERLESS_SIZE = {"MemorySizeInMB": 4096, "MaxConcurrency": 10}
-_START_SECONDS = 1200  # room to download, install requirements and compile
 _ROUTING = {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}  # the default, at random, queues behind long requests
 _CAPTURE = {
     "InitialSamplingPercentage": 100,
@@ -30,12 +32,10 @@ def new_config(options: EndpointOptions, before: Existing, kept: Fields, hosting
         variant["ServerlessConfig"] = _SERVERLESS_SIZE | variant.get("ServerlessConfig", {}) | size
     else:
         variant = _on_instances(variant, before, hosting, model.container["Image"])
-    config[VARIANT] = variant | given(
-        InferenceAmiVersion=options.ami_version,
-        VolumeSizeInGB=options.volume_size,
-        ContainerStartupHealthCheckTimeoutInSeconds=options.startup_timeout,
-        ModelDataDownloadTimeoutInSeconds=options.download_timeout,
-    )
+    config[VARIANT] = variant | given(InferenceAmiVersion=options.ami_version, VolumeSizeInGB=options.volume_size)
+    if before.has_components:
+        return _for_components(options, before, config, hosting, model)
+    config[VARIANT] |= timeouts(options)
 
     # What is new gets the endpoint's key. What was there keeps its own, unless --kms-key is given.
     inherited_key, given_key = given(KmsKeyId=config.get("KmsKeyId")), given(KmsKeyId=options.kms_key)
@@ -57,22 +57,61 @@ def new_config(options: EndpointOptions, before: Existing, kept: Fields, hosting
     return config
 
 
+def timeouts(options: EndpointOptions) -> Fields:
+    return given(
+        ContainerStartupHealthCheckTimeoutInSeconds=options.startup_timeout,
+        ModelDataDownloadTimeoutInSeconds=options.download_timeout,
+    )
+
+
+def _for_components(
+    options: EndpointOptions, before: Existing, config: Fields, hosting: Hosting, model: Model
+) -> Fields:
+    """Here the role and the network are the endpoint's, and SageMaker fits the instances to the copies."""
+    variant, (low, high) = config[VARIANT], hosting.instances.bounds or (1, 1)
+    if low < high:
+        bounds = {"Status": "ENABLED", "MinInstanceCount": low, "MaxInstanceCount": high}
+        variant[MANAGED] = variant.get(MANAGED, {}) | bounds
+    elif variant.get(MANAGED, {}).get("Status") == "ENABLED" and (
+        hosting.instances.is_given or not hosting.instances.bounds
+    ):
+        del variant[MANAGED]
+    network = {name: model.fields[name] for name in NETWORK if model.fields.get(name)}
+    if not before:
+        return config | network | {"ExecutionRoleArn": model.fields["ExecutionRoleArn"]}
+    if any(network.get(name) != before.resources["Model"].get(name) for name in NETWORK):
+        raise AwsError(
+            f"The components of {options.name} share its network, which cannot change. Deploy under another name."
+        )
+    ami = variant.get("InferenceAmiVersion")
+    is_same_type = variant["InstanceType"] == before.variant["InstanceType"]
+    if ami != before.variant.get("InferenceAmiVersion") and is_same_type and not options.ami_version and ami:
+        raise AwsError(
+            f"This image needs newer drivers than {options.name} has. If its other components run on them too, "
+            f"add --ami-version {ami}."
+        )
+    return config
+
+
 def _on_instances(variant: Fields, before: Existing, hosting: Hosting, image: str) -> Fields:
     """Our defaults are for a new kind of endpoint and for what is unset. Else what the endpoint lacked stays away."""
     instance, variant = hosting.instance, merged(variant, {"ServerlessConfig": None})
-    defaults: Fields = {"ContainerStartupHealthCheckTimeoutInSeconds": _START_SECONDS}
+    defaults: Fields = {} if before.has_components else dict(STARTUP_TIMEOUT)
     # An asynchronous instance takes its own work from a queue, and SageMaker routes by the model where there are many.
     if hosting.kind is Kind.REAL_TIME:
         defaults["RoutingConfig"] = _ROUTING
     elif hosting.is_new_kind and hosting.kind is Kind.ASYNC and variant.get("RoutingConfig") == _ROUTING:
         del variant["RoutingConfig"]
     defaults = {name: value for name, value in defaults.items() if hosting.is_new_kind or name in before.variant}
-    # The host's driver is the exception, as another image or GPU may not start without it.
+    # The exceptions are what another server, image or GPU may not start without.
+    if leaves_the_toolkit(before.container.get("Image", ""), image) and not before.has_components:
+        defaults |= STARTUP_TIMEOUT  # the toolkit answers /ping before it has loaded anything
+        variant |= given(InferenceAmiVersion=instance.endpoint_ami(image))
     if is_new_family := Instance(before.variant.get("InstanceType", "")).family != instance.family:
         variant.pop("InferenceAmiVersion", None)
     if is_new_family or image != before.container.get("Image") or "InferenceAmiVersion" in before.variant:
         defaults |= given(InferenceAmiVersion=instance.endpoint_ami(image))
-    return defaults | variant | {"InstanceType": instance.type, "InitialInstanceCount": hosting.count}
+    return defaults | variant | {"InstanceType": instance.type, "InitialInstanceCount": hosting.instances.count}
 
 
 def _failures_for(answers: str) -> str:

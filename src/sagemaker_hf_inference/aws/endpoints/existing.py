@@ -7,21 +7,26 @@ from copy import deepcopy
 from sagemaker_hf_inference.aws import scripts
 from sagemaker_hf_inference.aws.account import BUSY, Account
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, accepted_by, given, merged
+from sagemaker_hf_inference.aws.endpoints import components
+from sagemaker_hf_inference.aws.endpoints.components import COMPONENT, Component
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
-from sagemaker_hf_inference.aws.options import OPTION_VARIABLES, users_tags
+from sagemaker_hf_inference.aws.options import OPTION_VARIABLES, EndpointOptions, users_tags
 from sagemaker_hf_inference.aws.version import OWNER_TAG, UNGUARDED_TAG, is_ours
 from sagemaker_hf_inference.core.errors import AwsError
 from sagemaker_hf_inference.core.settings import other_names
 
 logger = logging.getLogger(__name__)
 
-RESOURCES = ("Model", "EndpointConfig", "Endpoint")
+RESOURCES = ("Model", "EndpointConfig", "Endpoint", COMPONENT)
+NETWORK = ("VpcConfig", "EnableNetworkIsolation")
 CAPTURE_OPTIONS = [{"CaptureMode": "Input"}, {"CaptureMode": "Output"}]
 
 _VARIABLES = "Model.PrimaryContainer.Environment"
 _VARIANT, _ASYNC = f"EndpointConfig.{VARIANT}", "EndpointConfig.AsyncInferenceConfig.OutputConfig"
+_START, _NEEDS = (f"{COMPONENT}.Specification.{part}" for part in ("StartupParameters", "ComputeResourceRequirements"))
 # The fields that each name of --unset removes.
 _UNSET = {
+    "image": [f"Model.PrimaryContainer.{name}" for name in ("Image", "ImageConfig")],
     "vpc": ["Model.VpcConfig", "EndpointConfig.VpcConfig"],
     "network-isolation": ["Model.EnableNetworkIsolation", "EndpointConfig.EnableNetworkIsolation"],
     "kms-key": ["EndpointConfig.KmsKeyId", "EndpointConfig.DataCaptureConfig.KmsKeyId", f"{_ASYNC}.KmsKeyId"],
@@ -30,72 +35,105 @@ _UNSET = {
     "async-output": [f"{_ASYNC}.S3OutputPath", f"{_ASYNC}.S3FailurePath"],
     "ami-version": [f"{_VARIANT}.InferenceAmiVersion"],
     "volume-size": [f"{_VARIANT}.VolumeSizeInGB"],
-    "startup-timeout": [f"{_VARIANT}.ContainerStartupHealthCheckTimeoutInSeconds"],
-    "download-timeout": [f"{_VARIANT}.ModelDataDownloadTimeoutInSeconds"],
+    "startup-timeout": [f"{one}.ContainerStartupHealthCheckTimeoutInSeconds" for one in (_VARIANT, _START)],
+    "download-timeout": [f"{one}.ModelDataDownloadTimeoutInSeconds" for one in (_VARIANT, _START)],
     "serverless": [f"{_VARIANT}.ServerlessConfig"],
-    "memory": [f"{_VARIANT}.ServerlessConfig.MemorySizeInMB"],
+    "memory": [f"{_VARIANT}.ServerlessConfig.MemorySizeInMB", f"{_NEEDS}.MinMemoryRequiredInMb"],
+    "cpus": [f"{_NEEDS}.NumberOfCpuCoresRequired"],
+    "accelerators": [f"{_NEEDS}.NumberOfAcceleratorDevicesRequired"],
     "max-concurrency": [f"{_VARIANT}.ServerlessConfig.MaxConcurrency"],
     "canary": [f"Endpoint.DeploymentConfig.{kind}UpdatePolicy" for kind in ("BlueGreen", "Rolling")],
     "alarm": ["Endpoint.DeploymentConfig.AutoRollbackConfiguration"],
     "code": [f"{_VARIABLES}.{name}" for name in scripts.VARIABLES],
     **{flag: [f"{_VARIABLES}.{one}" for one in (name, *other_names(name))] for flag, name in OPTION_VARIABLES.items()},
-    # These are no fields of the three resources, and are left out where they are worked out.
+    # These are no fields of the resources, and are left out where they are worked out.
     **dict.fromkeys(["multi-model", "bucket", "autoscaling", "scaling-target"], ()),
 }
 
 
 class Existing:
-    """An endpoint as it is before the deployment. Empty, and false, where there is none yet."""
+    """An endpoint as it is before the deployment. Empty, and false, where there is none yet.
 
-    def __init__(self, account: Account, name: str) -> None:
+    If it has inference components, or is to have them, then its model and its autoscaling are those of `component`.
+    """
+
+    def __init__(self, account: Account, options: EndpointOptions) -> None:
+        self._account, self._name = account, options.name
         self.description: Fields = {}
         self.resources: dict[str, Fields] = {resource: {} for resource in RESOURCES}
         self.own_tags: dict[str, str] = {}  # all those of its model, if we made that
         self.is_ours = True  # unless another tool created the endpoint itself
+        self.component: Component | None = None
+        self.adapter: Component | None = None  # of that component, if the deployment is of one
         with account.offline_if_unreadable():
-            self.description = when_idle(account, name)
-        if self.description:
-            self._read(account, name)
+            self.description = when_idle(account, options.name)
+        model = self._read_endpoint() if self else None
+        if model:
+            self._read_model(model)
+        elif self or options.component or (options.min_instances == 0 and not any(options.kinds.values())):
+            self.component, self.adapter = components.to_deploy(account, options)
+            self._read_component(self.component)
         self.variant: Fields = self.resources["EndpointConfig"].get(VARIANT, {})
         self.container: Fields = self.resources["Model"].get("PrimaryContainer", {})
         self.instances = instance_count(self.description)
-        self.target = Target(account, name, self.variant.get("VariantName", "AllTraffic"))
+        component = None if self.component is None else self.component.name
+        self.target = Target(account, options.name, self.variant.get("VariantName", "AllTraffic"), component)
         self.scaling = self.target.read() if "InstanceType" in self.variant else None
 
     def __bool__(self) -> bool:
         return bool(self.description)
 
-    def _read(self, account: Account, name: str) -> None:
-        endpoint = self.description
+    @property
+    def has_components(self) -> bool:
+        return self.component is not None
+
+    def _read_endpoint(self) -> str | None:
+        """Give the name of its model, unless it has components instead."""
+        account, name, endpoint = self._account, self._name, self.description
         if (status := endpoint["EndpointStatus"]) not in ("InService", *BUSY):
             raise AwsError(f"The endpoint {name} is {status}, and cannot be updated. Delete it first.")
         config = account.describe("EndpointConfig", endpoint["EndpointConfigName"])
         _refuse_if(not config, name, "a configuration that was deleted, so its settings cannot be read")
         variant, *others = config[VARIANT]
         _refuse_if(others or config.get("ShadowProductionVariants"), name, "several variants")
-        _refuse_if(not variant.get("ModelName"), name, "inference components")
         _refuse_if(variant.get("InstancePools"), name, "pools of several instance types")
         if "ServerlessConfig" in variant:  # its description gives the disk's fixed size, which a request may not
             variant.pop("VolumeSizeInGB", None)
-        model = account.describe("Model", variant.pop("ModelName"))
+        model = variant.pop("ModelName", None)
+        config_tags, endpoint_tags = map(account.tags_of, (config["EndpointConfigArn"], endpoint["EndpointArn"]))
+        if stack := endpoint_tags.get("aws:cloudformation:stack-name"):
+            logger.warning("The CloudFormation stack %s manages %s, and its next update will undo this", stack, name)
+        # An update that names no canary or alarm may leave those of the one before it in the description.
+        guardrails = None if UNGUARDED_TAG in config_tags else endpoint.get("LastDeploymentConfig")
+        self._keep("EndpointConfig", merged(config | {VARIANT: variant}, _live_capture(endpoint, config)), config_tags)
+        self._keep("Endpoint", {"DeploymentConfig": guardrails}, endpoint_tags)
+        self.is_ours = endpoint_tags.get(OWNER_TAG) == name
+        return model
+
+    def _read_model(self, model_name: str) -> None:
+        name, model = self._name, self._account.describe("Model", model_name)
         _refuse_if(not model, name, "a model that was deleted, so its network and variables cannot be read")
         container, *others = model.get("Containers") or [model["PrimaryContainer"]]
         _refuse_if(others, name, "several containers")
         _refuse_if(container.get("ModelPackageName"), name, "a model package")
         if container.get("ModelDataUrl"):  # a description may give an archive's place in both forms; a request may not
             container.pop("ModelDataSource", None)
+        tags = self._account.tags_of(model["ModelArn"])
+        self._keep("Model", model | {"Containers": None, "PrimaryContainer": container}, tags)
+        self.own_tags = tags if is_ours(name, model_name, tags) else {}
 
-        arns = model["ModelArn"], config["EndpointConfigArn"], endpoint["EndpointArn"]
-        model_tags, config_tags, endpoint_tags = map(account.tags_of, arns)
-        if stack := endpoint_tags.get("aws:cloudformation:stack-name"):
-            logger.warning("The CloudFormation stack %s manages %s, and its next update will undo this", stack, name)
-        # An update that names no canary or alarm may leave those of the one before it in the description.
-        guardrails = None if UNGUARDED_TAG in config_tags else endpoint.get("LastDeploymentConfig")
-        self._keep("Model", model | {"Containers": None, "PrimaryContainer": container}, model_tags)
-        self._keep("EndpointConfig", merged(config | {VARIANT: variant}, _live_capture(endpoint, config)), config_tags)
-        self._keep("Endpoint", {"DeploymentConfig": guardrails}, endpoint_tags)
-        self.own_tags = model_tags if is_ours(name, model["ModelName"], model_tags) else {}
-        self.is_ours = endpoint_tags.get(OWNER_TAG) == name
+    def _read_component(self, component: Component) -> None:
+        if not component:  # a new one starts from the endpoint's role, network and tags
+            config, tags = self.resources["EndpointConfig"], self.resources["Endpoint"].get("Tags", {})
+            self._keep("Model", {name: config.get(name) for name in ("ExecutionRoleArn", *NETWORK)}, tags)
+            self._keep(COMPONENT, {}, tags)
+            return
+        model = component.specification.get("ModelName")
+        _refuse_if(not model, component.name, "a container of its own, or one for each instance type, and no model")
+        self._read_model(str(model))
+        specification = merged(component.specification, {"ModelName": None, "Container": None})
+        fields = {"Specification": specification, "RuntimeConfig": {"CopyCount": component.copies}}
+        self._keep(COMPONENT, fields, self._account.tags_of(component.description[f"{COMPONENT}Arn"]))
 
     def _keep(self, resource: str, description: Fields, tags: dict[str, str]) -> None:
         fields = accepted_by("sagemaker", f"Create{resource}", description)

@@ -4,24 +4,25 @@ import inspect
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from datetime import datetime, timezone
-from email.utils import parsedate_to_datetime
+from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from typing import ParamSpec
 
 from sagemaker_hf_inference.aws import monitoring
-from sagemaker_hf_inference.aws.account import Account, CallError
-from sagemaker_hf_inference.aws.api import VARIANT, Fields, as_request
+from sagemaker_hf_inference.aws.account import Account, CallError, accepted_at
+from sagemaker_hf_inference.aws.api import VARIANT, Fields
 from sagemaker_hf_inference.aws.artifacts import is_multi_model
-from sagemaker_hf_inference.aws.endpoints import alarms
+from sagemaker_hf_inference.aws.endpoints import alarms, components
 from sagemaker_hf_inference.aws.endpoints.change_set import ChangeSet
+from sagemaker_hf_inference.aws.endpoints.component_changes import delete_components
 from sagemaker_hf_inference.aws.endpoints.existing import instance_count, when_idle
+from sagemaker_hf_inference.aws.endpoints.hosting import managed_bounds
 from sagemaker_hf_inference.aws.endpoints.scaling import Target
 from sagemaker_hf_inference.aws.model import Model, remove_model
 from sagemaker_hf_inference.aws.options import EndpointOptions
 from sagemaker_hf_inference.aws.undo import Undo, undone_on_failure
-from sagemaker_hf_inference.aws.version import OWNER_TAG, Version, is_ours
+from sagemaker_hf_inference.aws.version import OWNER_TAG, Version, change_tags, is_ours
 from sagemaker_hf_inference.core.errors import AwsError
 
 logger = logging.getLogger(__name__)
@@ -45,11 +46,15 @@ def _with_arguments_of(options_type: Callable[_Arguments, EndpointOptions]) -> C
         """
         options = options_type(*arguments, **keywords)
         with tempfile.TemporaryDirectory() as scratch:
-            changes = ChangeSet(Version(options, scratch), options)
+            changes = ChangeSet(Version.of(options, scratch), options)
+            if changes.image and changes.image.build_if_missing() and not options.dry_run:
+                changes = ChangeSet(Version.of(options, scratch), options)  # the endpoint may have changed meanwhile
             if changes.before:
                 print(*changes.lines(), sep="\n", flush=True)
             _Rollout(changes).run()
-        if not options.dry_run:
+        if options.dry_run:
+            print(f"Price: {changes.price}")
+        else:
             print(_next_steps(changes, options.name + (f" --region {options.region}" if options.region else "")))
 
     deploy.__qualname__, vars(deploy)["__signature__"] = "deploy", inspect.signature(options_type)
@@ -61,6 +66,8 @@ deploy = _with_arguments_of(EndpointOptions)
 
 def _next_steps(changes: ChangeSet, which: str) -> str:
     target = " --target-model NAME.tar.gz" if is_multi_model(changes.model.container) else ""
+    if changes.components and (component := changes.components[-1].before.name) != changes.version.owner:
+        target = f" --component {component}"
     call = f"`sagemaker-hf invoke --endpoint {which}{target} TEXT`"
     if "AsyncInferenceConfig" in changes.config:
         call = "boto3's invoke_endpoint_async"
@@ -68,13 +75,23 @@ def _next_steps(changes: ChangeSet, which: str) -> str:
     return f"{changes.version.owner} is in service. Call it with {call}.{end}"
 
 
-def delete(name: str, *, region: str | None = None) -> None:
-    """Delete an endpoint that `deploy` made, with its configuration, model, upload, autoscaling and alarms."""
+def delete(name: str, *, component: str | None = None, region: str | None = None) -> None:
+    """Delete an endpoint that `deploy` made, with its configuration, models, uploads, autoscaling and alarms.
+
+    With `component`, delete only that one of its inference components.
+    """
     account = Account(region)
     if not (endpoint := when_idle(account, name)):
         raise AwsError(f"There is no endpoint {name} in {account.region}. Check the name and --region.")
+    if component is not None:
+        doomed = components.existing(account, name, component)
+        if adapters := [one.name for one in components.on_endpoint(account, name) if one.base == component]:
+            raise AwsError(f"{component} has adapters, which need it. First delete those: {', '.join(adapters)}.")
+        delete_components(account, name, [doomed])
+        return
     if account.tags_of(endpoint["EndpointArn"]).get(OWNER_TAG) != name:
         raise AwsError(f"`deploy` did not make {name}, so it stays. To delete it, use `aws sagemaker delete-endpoint`.")
+    delete_components(account, name, components.if_any(account, endpoint))  # which would outlive it
     for variant in endpoint.get(VARIANT, []):
         Target(account, name, variant["VariantName"]).remove()
     account.call("sagemaker", "delete_endpoint", EndpointName=name)
@@ -89,8 +106,8 @@ def _remove_version(account: Account, endpoint: str, name: str, successor: Model
     """Delete a configuration of ours, with its model, but nothing that the model's `successor` uses."""
     config = account.describe("EndpointConfig", name)
     if config and is_ours(endpoint, name, account.tags_of(config["EndpointConfigArn"])):
-        for variant in config[VARIANT]:
-            remove_model(account, endpoint, variant["ModelName"], successor)
+        for model in filter(None, (variant.get("ModelName") for variant in config[VARIANT])):
+            remove_model(account, endpoint, model, successor)
         account.call("sagemaker", "delete_endpoint_config", EndpointConfigName=name)
 
 
@@ -105,18 +122,23 @@ class _Rollout:
         changes, before = self._changes, self._before
         with undone_on_failure() as undo:
             self._create_version(undo)
-            old, new = before.resources["Endpoint"].get("Tags", {}), changes.endpoint["Tags"]
-            if before and old != new:
-                undo.add(f"put back the tags of {self._name}", partial(self._change_tags, new, old))
-                self._change_tags(old, new)
+            if before:
+                old, new = before.resources["Endpoint"]["Tags"], changes.endpoint["Tags"]
+                change_tags(self._account, undo, before.description["EndpointArn"], old, new)
             before.target.change(undo, before.scaling, changes.scaling_meanwhile)
-            self._switch(undo)
+            if changes.has_new_config:
+                self._switch(undo)
+            for component in changes.components:
+                component.apply(undo)
             if changes.smoke_test and (reason := changes.smoke_test.run()):
-                raise self._failure(f"{self._name} failed its test request: {reason}")
+                failure = changes.components[-1].failure if changes.components else self._failure
+                raise failure(f"{self._name} failed its test request: {reason}")
             changes.target.change(undo, changes.scaling_meanwhile, changes.scaling)
         try:
             alarms.remove(self._account, changes.obsolete_alarms)
-            if before:
+            for component in changes.components:
+                component.remove_old_version(changes.model)
+            if before and changes.has_new_config:
                 _remove_version(self._account, self._name, self._old, changes.model)
         except AwsError as error:
             logger.warning("The update is done, but the version before it was not removed. %s", error)
@@ -124,19 +146,16 @@ class _Rollout:
     def _create_version(self, undo: Undo) -> None:
         changes, account, key = self._changes, self._account, self._changes.config.get("KmsKeyId")
         alarms.put(account, undo, self._name, changes.alarms, changes.endpoint["Tags"])
-        changes.model.create(undo, key)
+        if changes.has_new_model:
+            changes.model.create(undo, key)
+        for component in changes.components:
+            component.upload(undo, key)
         if (test := changes.smoke_test) and test.uri:
             changes.version.upload(undo, test.file, test.uri, key)
-        delete = partial(account.remove, "sagemaker", "delete_endpoint_config", EndpointConfigName=self._new)
-        undo.add_removal(f"the configuration {self._new}", delete)
-        account.call_on_new("sagemaker", "create_endpoint_config", **changes.config_request)
-
-    def _change_tags(self, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-        arn = self._before.description["EndpointArn"]
-        if gone := sorted(old.keys() - new.keys()):
-            self._account.call("sagemaker", "delete_tags", ResourceArn=arn, TagKeys=gone)
-        if changed := {key: value for key, value in new.items() if old.get(key) != value}:
-            self._account.call("sagemaker", "add_tags", **as_request({"ResourceArn": arn, "Tags": changed}))
+        if changes.has_new_config:
+            delete = partial(account.remove, "sagemaker", "delete_endpoint_config", EndpointConfigName=self._new)
+            undo.add_removal(f"the configuration {self._new}", delete)
+            account.call_on_new("sagemaker", "create_endpoint_config", **changes.config_request)
 
     def _switch(self, undo: Undo) -> None:
         if self._before:
@@ -147,8 +166,7 @@ class _Rollout:
         reply = self._account.call_on_new("sagemaker", f"{'update' if self._before else 'create'}_endpoint", **request)
         if self._account.dry_run:
             return
-        date = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date")
-        self._started = parsedate_to_datetime(date) if date else datetime.now(timezone.utc).replace(microsecond=0)
+        self._started = accepted_at(reply)
         after = self._settled()
         if not _serves(after, self._new):  # a failed update ends InService too, on the configuration that it had
             raise self._failure(f"{self._name} did not come up: {after.get('FailureReason', 'no reason was given')}")
@@ -182,7 +200,8 @@ class _Rollout:
             raise AwsError(back.get("FailureReason", "SageMaker gave no reason."))
         if before.description.get("LastDeploymentConfig") not in (None, back.get("LastDeploymentConfig")):
             logger.warning("The rollback reset the canary and alarms of %s. Give them in the next update", self._name)
-        if instance_count(back) != before.instances and not before.target.registration():
+        is_scaled = managed_bounds(before.variant) if before.has_components else before.target.registration()
+        if instance_count(back) != before.instances and not is_scaled:
             count = {"VariantName": before.target.variant, "DesiredInstanceCount": before.instances}
             update("update_endpoint_weights_and_capacities", DesiredWeightsAndCapacities=[count])
             self._settled(back)

@@ -27,22 +27,27 @@ class Trigger:
 
 @dataclass(frozen=True)
 class Scaling:
-    min_instances: int
-    max_instances: int
+    min_capacity: int
+    max_capacity: int
     policies: dict[str, Fields] = field(default_factory=dict)
     triggers: dict[str, list[Trigger]] = field(default_factory=dict)  # by policy
     suspended: dict[str, bool] = field(default_factory=dict)
     schedules: dict[str, Fields] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.min_capacity, self.max_capacity
+
 
 class Target:
-    """A variant as a scalable target of Application Auto Scaling."""
+    """A variant's instances, or a component's copies, as a scalable target of Application Auto Scaling."""
 
-    def __init__(self, account: Account, endpoint: str, variant: str) -> None:
-        self.variant, self._account, self._endpoint = variant, account, endpoint
-        self._id = f"endpoint/{endpoint}/variant/{variant}"
-        self._kind = {"ServiceNamespace": "sagemaker", "ScalableDimension": "sagemaker:variant:DesiredInstanceCount"}
+    def __init__(self, account: Account, endpoint: str, variant: str, component: str | None = None) -> None:
+        self.variant, self._account, self._name = variant, account, component or endpoint
+        self._id = f"inference-component/{component}" if component else f"endpoint/{endpoint}/variant/{variant}"
+        count = "inference-component:DesiredCopyCount" if component else "variant:DesiredInstanceCount"
+        self._kind = {"ServiceNamespace": "sagemaker", "ScalableDimension": f"sagemaker:{count}"}
         self._where = self._kind | {"ResourceId": self._id}
 
     def registration(self) -> Fields | None:
@@ -76,7 +81,7 @@ class Target:
         if before and not after and not self._account.dry_run:
             shown = json.dumps(asdict(before), default=str)
             print(f"Taking the autoscaling off. Should this command be killed, it was: {shown}", file=sys.stderr)
-        undo.add(f"put the autoscaling of {self._endpoint} back as it was", lambda: self._apply(self.read(), before))
+        undo.add(f"put the autoscaling of {self._name} back as it was", lambda: self._apply(self.read(), before))
         self._apply(before, after)
 
     def remove(self) -> None:
@@ -89,8 +94,8 @@ class Target:
             self.remove()
             return
         account, where = self._account, self._where
-        if not now or (now.min_instances, now.max_instances) != (wanted.min_instances, wanted.max_instances):
-            bounds = {"MinCapacity": wanted.min_instances, "MaxCapacity": wanted.max_instances}
+        if not now or now.bounds != wanted.bounds:
+            bounds = {"MinCapacity": wanted.min_capacity, "MaxCapacity": wanted.max_capacity}
             more = {} if now else given(SuspendedState=wanted.suspended, Tags=wanted.tags)
             account.call(_SERVICE, "register_scalable_target", **where, **bounds, **more)
         now = now or Scaling(0, 0)

@@ -31,6 +31,13 @@ class AddAdapter(Body):
     pin: bool = False
 
 
+class UpdateAdapter(Body):
+    name: str | None = None
+    src: str | None = None  # by default where it came from
+    preload: bool = True
+    pin: bool | None = None
+
+
 class Adapter(msgspec.Struct):
     name: str
     src: str
@@ -63,7 +70,21 @@ async def describe(call: Call) -> Adapter:
 @_route("POST", "/adapters", "Add an adapter, or replace the one of that name", AddAdapter, Changed)
 async def add(call: Call) -> Changed:
     _require_operator(call)
-    asked: AddAdapter = await call.options()
+    return await _add(call, await call.options())
+
+
+@_route("POST", f"{_ONE}/update", "Give an adapter new files", UpdateAdapter, Changed)
+async def update(call: Call) -> Changed:
+    _require_operator(call)
+    old = _in_path(call, call.find_model())
+    asked: UpdateAdapter = await call.options()
+    if asked.name not in (None, old.name):
+        raise InferenceError(f'The path names the adapter {old.name!r}. Leave out "name", or make it the same.')
+    pin = old.is_pinned if asked.pin is None else asked.pin
+    return await _add(call, AddAdapter(old.name, asked.src or old.origin, asked.preload, pin))
+
+
+async def _add(call: Call, asked: AddAdapter) -> Changed:
     model, scratch = call.find_model(), call.registry.backend.supervisor.scratch
     async with model.adapters.changing:
         others = [one for one in model.adapters.all() if one.name != asked.name]
