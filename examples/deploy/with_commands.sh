@@ -1,8 +1,8 @@
 #!/bin/sh
-# ROLE=... IMAGE=... with_commands.sh [--dry-run]: a Hub model with a script, on one to four instances.
+# ROLE=... with_commands.sh [--dry-run]: a Hub model with a script, on one to four instances.
 set -eu
 sagemaker-hf deploy distilbert/distilbert-base-uncased-finetuned-sst-2-english \
-  --code "$(dirname "$0")/../postprocess-only/code" --name reviews --role "$ROLE" --image "$IMAGE" \
+  --code "$(dirname "$0")/../postprocess-only/code" --name reviews --role "$ROLE" \
   --instance-type ml.c7i.xlarge --max-instances 4 --precision half "$@"
 [ "${1:-}" != --dry-run ] || exit 0
 

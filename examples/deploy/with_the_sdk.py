@@ -1,6 +1,6 @@
 """Deploy with the SageMaker Python SDK, version 2 (`pip install "sagemaker<3"`). Only `image_uri` is new.
 
-python with_the_sdk.py ROLE_ARN IMAGE_URI
+python with_the_sdk.py ROLE_ARN "$(sagemaker-hf build)"
 """
 
 import sys

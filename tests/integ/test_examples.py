@@ -38,11 +38,11 @@ def test_fixed_shape(serve, traced):
 
 
 def test_deploying_with_commands():
-    environ = os.environ | {"ROLE": "Hosting", "IMAGE": "image:1", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    environ = os.environ | {"ROLE": "Hosting", "PATH": f"{BIN}:{os.environ['PATH']}"}
     del environ["AWS_ACCESS_KEY_ID"]  # with credentials, a dry run would read the account
     command = [EXAMPLES / "deploy/with_commands.sh", "--dry-run"]
     calls = subprocess.run(command, env=environ, capture_output=True, text=True, check=True).stdout
-    assert all(call in calls for call in ("s3.upload_file", "sagemaker.create_endpoint ", '"MaxCapacity": 4'))
+    assert all(call in calls for call in ("codebuild.start_build", "sagemaker.create_endpoint ", '"MaxCapacity": 4'))
 
 
 def run_example(path, *arguments):

@@ -115,6 +115,7 @@ def test_captured_events_become_the_requests_that_they_were(tmp_path):
         ("a.jsonl", b'\xef\xbb\xbf{"inputs": "a"}\r\n\r\n"b"'),
         ("a.jsonl.gz", gzip.compress(b'{"inputs": "a", "stream": true}\n{"inputs": "b"}\n', mtime=0)),
         ("a.json", b'[\n {"inputs": "a"},\n {"inputs": "b"}\n]\n'),
+        ("a.jsonl", b'[\n {"inputs": "a"},\n {"inputs": "b"}\n]\n'),
         ("a.json", b'{"inputs": "a"}\n{"inputs": "b"}\n'),
         ("requests", b'{"inputs": "a"}\r{"inputs": "b"}\r'),
         ("a.txt", b"a\r\nb\r\n"),
@@ -130,7 +131,7 @@ def test_files_of_requests(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.jsonl", b'{"captureData": {"endpointInput": {"da', "line 1.*no request"),
+        ("a.jsonl", b'{"captureData": {"endpointInput": {"da', "line 1.*not JSON"),
         ("a.jsonl", b'{"captureData": {}}', "endpointInput"),
         ("a.jsonl", as_lines([event(b"a", b"b", "a/b\r\nHost: other")]).encode(), "its content-type"),
         ("a.jsonl", '{"inputs": "a"}'.encode("utf-16"), "Save it as UTF-8"),
@@ -173,6 +174,7 @@ def test_ids_clocks_and_durations_are_left_out_and_the_rest_is_still_compared(tm
     old = {"request_id": "a", "created": 1_700_000_000, "took_ms": 31.5, "at": "2020-01-01 10:00", "score": 0.5}
     tally = replayed(tmp_path, [event({"inputs": score}, old) for score in (0.5, 0.5001, 0.6)], answer)
     assert tally.counts == {Outcome.SAME: 2, Outcome.DIFFERENT: 1} and len(tally.left_out) == 4
+    assert "1 differ only in scores or vectors, and 0 in a label" in report.page(tally)
     assert tally.worst[0].summary == 'the field "score": 0.5 became 0.6' and tally.gaps.largest == pytest.approx(0.1)
 
 
@@ -269,7 +271,7 @@ def test_a_model_against_captures_a_server_and_another_model(tmp_path):
     with Server(old, "--workers", 1) as server:
         assert "Add --against" in run_cli("compare", server.url, shutil.copy(__file__, tmp_path / "a.txt")).stderr
         result = run_cli("compare", server.url, tmp_path / "bad", "--against", new, "--ignore", "version")
-        assert re.search(r"Different +5\nLeft out, as both refused them +1\n(?s:.*)New: http.*\nOld: ", result.stdout)
+        assert re.search(r"Different +5\nLeft out, as both refused them +1\n(?s:.*)New +\d.*\nOld +\d", result.stdout)
         assert run_cli("compare", new, tmp_path / "bad", "--against", server.url, "--tolerance", 0.2).returncode == 0
 
 
@@ -277,5 +279,5 @@ def test_a_model_against_captures_a_server_and_another_model(tmp_path):
 def test_whether_int8_changes_the_answers(tmp_path):
     (tmp_path / "texts.txt").write_text("The soup was lovely.\nNever again.\nIt came a day late, but whole.\n")
     result = run_cli("compare", models.from_hub(models.EMBEDDINGS), tmp_path / "texts.txt", "--precision", "int8")
-    assert result.returncode == 0 and re.search(r"int8\), against .*\(torch, fp32\)", result.stdout), result
+    assert result.returncode == 0 and re.search(r"int8\)\nOld: .*\(torch, fp32\)", result.stdout), result
     assert 0.98 < float(re.search(r"lowest cosine is (\S+)\. ", result.stdout)[1]) < 1

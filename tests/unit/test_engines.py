@@ -54,7 +54,8 @@ def tokenizer():
 def choose(tmp_path, tokenizer):
     def run(model, engine=None, **options):
         samples = Samples(text_rows(tokenizer, model.config))
-        options = EngineOptions(Choice(engine), 2, tmp_path, timeout=120, **options)
+        threads = 1 if engine == "openvino" else 2  # whose threads take ten times as long beside other tests
+        options = EngineOptions(Choice(engine), threads, tmp_path, timeout=120, **options)
         return install(model, choose_engine(model, samples, options), options)
 
     return run

@@ -121,6 +121,13 @@ def test_a_stop_token_is_left_out_whoever_decodes(client, more):
     assert {one["generated_text"] for one in client.invoke({"inputs": "Hi", "parameters": parameters}).json()} == {"Hi"}
 
 
+def test_spaces_are_cleaned_up_only_for_who_asks(client):
+    spaced_commas = {"sequence_bias": [[[837], 100.0]], "max_new_tokens": 2}
+    for cleans, text in ((True, "Well,,"), (False, "Well , ,")):
+        parameters = spaced_commas | {"clean_up_tokenization_spaces": cleans}
+        assert client.invoke({"inputs": "Well", "parameters": parameters}).json()[0]["generated_text"] == text
+
+
 def test_a_stream_keeps_special_tokens_if_asked(client):
     parameters = {"sequence_bias": [[[END], 100.0]], "skip_special_tokens": False}
     (event,) = client.invoke({"inputs": "Hi", "parameters": parameters, "stream": True}).events()

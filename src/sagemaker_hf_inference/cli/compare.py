@@ -116,6 +116,8 @@ def _old_side(new: _Side, against: str | None, *, has_answers: bool) -> _Side | 
                 "These requests come with no answers. Add --against, with a URL, an endpoint or a model."
             )
         return _Side("model", new.name, replace(settings, engine="torch", precision="fp32"))
+    if not against:
+        raise StartupError("--against is empty. Give it a value, or leave it out.")
     if call.is_url(against):
         is_for_it = new.kind != "server" or _host_of(new.name) == _host_of(against)
         return _Side("server", against, settings if is_for_it else replace(settings, api_key=None))

@@ -85,7 +85,7 @@ class Prompt:
         form = getattr(self._decoding.get("return_type"), "name", "FULL_TEXT")
         if form == "TENSORS" or not hasattr(output, "shape") or len(output) != 1 or self._decodes_otherwise(output):
             output = output if form == "TENSORS" else self._without_end_words(output)
-            return pipeline.postprocess(self._forward(lambda **kwargs: output), **self._decoding)
+            return self._decoder().postprocess(self._forward(lambda **kwargs: output), **self._decoding)
         if given is None or form == "NEW_TEXT":
             return [{f"{getattr(pipeline, 'return_name', 'generated')}_text": text()}]
         if isinstance(given, str):
@@ -127,6 +127,15 @@ class Prompt:
         cleans = options.get("clean_up_tokenization_spaces", cleans_unasked)
         keeps_tokens = options.get("return_tensors") or options.get("skip_special_tokens") is False
         return bool(cleans is not False or keeps_tokens or getattr(tokenizer, "response_template", None))
+
+    def _decoder(self) -> Any:
+        """The pipeline, or a copy that cleans up spaces when asked to, which transformers 5 otherwise skips for BPE."""
+        if not self._decoding.get("clean_up_tokenization_spaces"):
+            return self._pipeline
+        pipeline = copy.copy(self._pipeline)
+        pipeline.tokenizer = copy.copy(pipeline.tokenizer)
+        pipeline.tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output = True
+        return pipeline
 
     def _wrapped(self, prompt: str | list[Message]) -> Any:
         return prompt if isinstance(prompt, str) else sys.modules[type(self._pipeline).__module__].Chat(prompt)

@@ -234,6 +234,7 @@ def test_a_move_from_the_toolkit_changes_only_the_server_and_can_be_taken_back(a
         ({"env": {"A": "b"}}, False),
         ({"min_instances": 2, "unset": ["image"]}, True),
         ({"precision": "int8"}, True),
+        ({"create_alarms": True, "test_request": __file__}, True),
         ({"role": ROLE, "instance_type": "ml.m5.xlarge"}, True),
     ],
 )

@@ -145,7 +145,7 @@ def test_every_component_must_sleep_for_the_endpoint_to(aws, caplog):
 
 def test_an_adapter_joins_its_base_and_is_replaced_and_deleted(aws, adapter, request_file):
     deploy("an/id", **USUAL, component="a")
-    deploy(adapter, **ADAPTER, test_request=request_file)
+    deploy(adapter, **ADAPTER, role=ROLE, test_request=request_file)
     assert model_of(aws, "a")["PrimaryContainer"]["Environment"] == {
         "HF_MODEL_ID": "an/id",
         "SAGEMAKER_HF_EXPECT_ADAPTERS": "true",

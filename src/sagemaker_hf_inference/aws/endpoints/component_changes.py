@@ -35,7 +35,6 @@ _FOR_AN_ADAPTER = {
     "component",
     "adapter_of",
     "revision",
-    "role",
     "bucket",
     "region",
     "dry_run",
@@ -88,7 +87,10 @@ class ComponentChange:
     def of_adapter(cls, version: Version, options: EndpointOptions, before: Existing) -> "ComponentChange":
         adapter, base = before.adapter, before.component
         assert adapter is not None and base
-        if flags := [flag for name, flag in options.given.items() if name not in _FOR_AN_ADAPTER]:
+        role = before.resources["Model"]["ExecutionRoleArn"]
+        as_it_is = {"role": (role, role.rpartition("/")[2]), "instance_type": (before.variant["InstanceType"],)}
+        harmless = _FOR_AN_ADAPTER | {name for name, values in as_it_is.items() if getattr(options, name) in values}
+        if flags := [flag for name, flag in options.given.items() if name not in harmless]:
             raise AwsError(
                 f"An adapter runs in its base. Give {' and '.join(flags)} to --component {base.name} instead."
             )

@@ -31,7 +31,7 @@ def _is_due(options: EndpointOptions, before: Existing, instance: Instance) -> b
         return kind != kind_for(instance, tensorflow=tensorflow)
     # Who only turns on capture for the toolkit's endpoint, or gives it more instances, expects no other server.
     changes = options.given.keys() - _NO_CHANGE
-    changes -= {"create_alarms", "alarm_latency"} if options.canary or options.alarms else set()
+    changes -= {"create_alarms", "alarm_latency"} if options.canary or options.alarms or options.test_request else set()
     changes -= {"instance_type"} if instance.type == before.variant.get("InstanceType") else set()
     return bool(toolkit_framework(earlier)) and (not changes or bool(changes & _FOR_OUR_SERVER))
 

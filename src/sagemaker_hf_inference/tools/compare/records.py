@@ -20,14 +20,14 @@ import msgspec
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.codecs.text import UTF8
-from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.errors import AwsError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tools.targets import ATTRIBUTES
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", "")
 _STARTS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 _HEADER_VALUE = re.compile(r"[ -~]{0,1024}")  # as SageMaker allows
-_OTHER_ENCODINGS = ", or add --encoding cp1252 or --encoding utf-16"  # a flag that only `transform` has
+_ENCODING_ADVICE = re.compile(r", or [^.]*--encoding [^.]*")  # for a flag that only `transform` has
 
 
 @dataclass
@@ -73,7 +73,7 @@ class _Event(msgspec.Struct, rename="camel"):
 class _File:
     name: str
     size: int
-    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    place: Path | Callable[[], AbstractContextManager[IO[bytes]]]  # on this disk, or what opens it
 
 
 class Records:
@@ -96,11 +96,11 @@ class Records:
             self._left = file.size
             try:
                 with tempfile.TemporaryDirectory() as scratch:
-                    yield from self._records_in(_plain_copy(file, Path(scratch)), file.name)
+                    yield from self._records_in(_as_plain_file(file, Path(scratch)), file.name)
             except UnicodeError:
                 yield Record(file.name, fault="It is not UTF-8. Save it as UTF-8.")
-            except (OSError, EOFError, zlib.error, StartupError) as error:
-                yield Record(file.name, fault=str(error).replace(f"{scratch}/", "").replace(_OTHER_ENCODINGS, ""))
+            except (OSError, EOFError, zlib.error, StartupError, AwsError) as error:
+                yield Record(file.name, fault=_ENCODING_ADVICE.sub("", str(error).replace(f"{scratch}/", "")))
             self._advance(self._left)
 
     def newly_read(self) -> int:
@@ -133,21 +133,22 @@ class Records:
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
             if not (first := next(lines, None)):
                 return
-            if path.suffix.lower() == ".json" and not first[1].rstrip().endswith(("}", "]")):  # one value, indented
-                first = 1, first[1] + file.read()
+            if first[1].strip() in ("[", "{"):  # one value, indented
+                first = first[0], first[1] + file.read()
             for number, line in chain([first], lines):
                 self._advance(len(line))
                 try:
-                    yield from _records_of(
-                        f"{name}, line {number}", line.strip(), may_list=path.suffix.lower() == ".json"
-                    )
+                    yield from _records_of(f"{name}, line {number}", line.strip())
+                except json.JSONDecodeError as error:
+                    fault = f"It is not JSON ({error.msg}: column {error.colno}). Put one whole request on each line."
+                    yield Record(f"{name}, line {number + error.lineno - 1}", fault=fault)
                 except (ValueError, RecursionError, msgspec.ValidationError) as error:
                     yield Record(f"{name}, line {number}", fault=f"It is no request or captured event: {error}.")
 
 
-def _records_of(place: str, text: str, *, may_list: bool) -> list[Record]:
+def _records_of(place: str, text: str) -> list[Record]:
     value = json.loads(text)
-    if not (may_list and isinstance(value, list) and value and isinstance(value[0], dict)):
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return [_record_of(place, value, text)]
     if list(value[0]) == ["prefix"]:
         raise StartupError("It is a batch job's capture, which only lists files. Give the job's input files instead.")
@@ -179,11 +180,13 @@ def _request(place: str, body: str) -> Record:
     return Record(place, body.encode(), {"content-type": media_types.JSON})
 
 
-def _plain_copy(file: _File, scratch: Path) -> Path:
+def _as_plain_file(file: _File, scratch: Path) -> Path:
     """The file on this disk and unpacked, under a name that tells its format."""
-    is_packed, path = file.name.lower().endswith(".gz"), scratch / Path(file.name).name
+    is_packed, place, path = file.name.lower().endswith(".gz"), file.place, scratch / Path(file.name).name
+    if isinstance(place, Path) and not is_packed:
+        return place
     path = path.with_suffix("") if is_packed else path
-    with file.open() as source, path.open("wb") as copy:
+    with place.open("rb") if isinstance(place, Path) else place() as source, path.open("wb") as copy:
         shutil.copyfileobj(gzip.GzipFile(fileobj=source) if is_packed else source, copy)
     return path
 
@@ -195,15 +198,11 @@ def _is_wanted(name: str) -> bool:
 
 def _on_disk(source: str) -> list[_File]:
     root = Path(source).expanduser()
-    if not root.exists():
-        raise StartupError(f"There is no {source}. Give a file, a folder or an s3:// prefix.")
+    if not (source and (root.is_file() or root.is_dir())):  # a pipe could not be read twice
+        raise StartupError(f"There is no file or folder {source!r}. Give one, or an s3:// prefix.")
     paths = {str(path.relative_to(root)): path for path in sorted(root.rglob("*")) if path.is_file()}
     paths = {name: path for name, path in paths.items() if _is_wanted(name)} if root.is_dir() else {root.name: root}
-    return [_File(name, path.stat().st_size, partial(_open, path)) for name, path in paths.items()]
-
-
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
+    return [_File(name, path.stat().st_size, path) for name, path in paths.items()]
 
 
 def _in_s3(prefix: str, region: str | None) -> list[_File]:

@@ -1,6 +1,7 @@
 """Show a comparison's tally: as lines for the terminal, or as one HTML page that loads and runs nothing."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -14,7 +15,7 @@ _COLOURS = ("#1f6fb2", "#d9822b")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; color: #1c2128 }
 body, pre { overflow-wrap: anywhere }
-table { border-collapse: collapse }
+table { border-collapse: collapse; margin: 1rem 0 }
 th, td { text-align: left; vertical-align: top; padding: .25rem 1.5rem .25rem 0; border-bottom: 1px solid #d0d7de }
 pre { white-space: pre-wrap; background: #f6f8fa; padding: .5rem; margin: 0 0 .5rem }
 svg { max-width: 100%; font-size: 12px }
@@ -25,7 +26,7 @@ h3 { font-size: 1rem; margin: .5rem 0 0 }
 
 
 def lines(tally: Tally) -> Iterator[str]:
-    rows = [_what(tally), "", *_aligned(_counts(tally)), "", *_notes(tally)]
+    rows = [*_sides(tally), "", *_aligned(_counts(tally)), "", *_notes(tally)]
     if latencies := _latencies(tally):
         rows += ["", *_aligned([["", *_PERCENTILES], *latencies])]
     if worst := tally.worst[:_SHOWN]:
@@ -35,11 +36,11 @@ def lines(tally: Tally) -> Iterator[str]:
             *(row for case in worst for row in (f"  {case.name}", f"    {case.summary}")),
         ]
     for row in [*rows, "", _conclusion(tally)]:
-        yield _encodable(printable(row.replace("\n", " ")))
+        yield _encodable(printable(row.replace("\n", " ")), sys.stdout.encoding)
 
 
-def _what(tally: Tally) -> str:
-    return f"{tally.new}, against {tally.old or 'the captured answers'}"
+def _sides(tally: Tally) -> list[str]:
+    return [f"New: {tally.new}", f"Old: {tally.old or 'the captured answers'}"]
 
 
 def _conclusion(tally: Tally) -> str:
@@ -59,6 +60,9 @@ def _counts(tally: Tally) -> list[list[str]]:
 
 
 def _notes(tally: Tally) -> Iterator[str]:
+    if tally.only_in_numbers:
+        others = tally.counts[Outcome.DIFFERENT] - tally.only_in_numbers
+        yield f"{tally.only_in_numbers:,} differ only in scores or vectors, and {others:,} in a label, a text or more."
     if tally.gaps:
         yield f"Scores are up to {tally.gaps.largest:.2g} apart. The tolerance is {tally.meaning.tolerance:g}."
     if tally.distances:
@@ -79,7 +83,7 @@ def _latencies(tally: Tally) -> list[list[str]]:
 
 
 def _timed(tally: Tally) -> dict[str, Histogram]:
-    both = {f"New: {tally.new}": tally.new_seconds, f"Old: {tally.old}": tally.old_seconds}
+    both = {"New": tally.new_seconds, "Old": tally.old_seconds}
     return {name: seconds for name, seconds in both.items() if seconds}
 
 
@@ -89,9 +93,9 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join([title.ljust(first), *map(str.rjust, cells, others)])
 
 
-def _encodable(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
+def _encodable(text: str, encoding: str = "utf-8") -> str:
+    """JSON can hold half of a surrogate pair, which even UTF-8 cannot."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def page(tally: Tally) -> str:
@@ -105,7 +109,8 @@ def page(tally: Tally) -> str:
     _add(head, "title", _conclusion(tally))
     _add(head, "style", _STYLE)
     _add(body, "h1", _conclusion(tally))
-    _add(body, "p", _what(tally))
+    for side in _sides(tally):
+        _add(body, "div", side)
     _add_table(body, [], _counts(tally))
     for note in _notes(tally):
         _add(body, "p", note)

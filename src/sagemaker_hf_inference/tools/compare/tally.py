@@ -15,6 +15,7 @@ from sagemaker_hf_inference.tools.compare.meaning import Cosine, Meaning, Verdic
 from sagemaker_hf_inference.tools.compare.records import Record
 
 _KEPT, _VALUE_LENGTH, _BODY_BYTES = 100, 80, 2000
+_OTHER_VALUE = 3  # a severity, above that of any two numbers or vectors
 _BINS_IN_A_DECADE, _SMALLEST = 1000, 1e-9
 
 
@@ -79,6 +80,7 @@ class Tally:
     new_seconds: Histogram = field(default_factory=Histogram)
     old_seconds: Histogram = field(default_factory=Histogram)
     left_out: dict[str, str] = field(default_factory=dict)  # what each such place is
+    only_in_numbers: int = 0  # of the records that differ
     stopped: str | None = None  # why not all records were tried
     _worst: list[Case] = field(default_factory=list)
 
@@ -107,6 +109,7 @@ class Tally:
             summary = _in_words(worst) + (f", and {others:,} more" if others else "") + note
             if worst.path == ("status",):
                 summary += f": {message_in(after if worst.other >= 400 else before)[:300]}"
+            self.only_in_numbers += _severity(worst) < _OTHER_VALUE
             severity = _severity(worst), -self.counts[Outcome.DIFFERENT]
             heapq.heappush(
                 self._worst, Case(severity, record.name[:300], summary, *map(_start_of, (record.body, before, after)))
@@ -122,7 +125,7 @@ def _severity(difference: Difference) -> float:
         return min(max(1 - difference.cosine, abs(difference.ratio - 1)), 2)
     if float in (kinds := {type(one), type(other)}) and kinds <= {int, float} and math.isfinite(one - other):
         return abs(one - other) / max(1, abs(one), abs(other))
-    return 4 if difference.path == ("status",) else 3
+    return _OTHER_VALUE + (difference.path == ("status",))
 
 
 def _in_words(difference: Difference) -> str:
