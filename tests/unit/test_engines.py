@@ -54,8 +54,7 @@ def tokenizer():
 def choose(tmp_path, tokenizer):
     def run(model, engine=None, **options):
         samples = Samples(text_rows(tokenizer, model.config))
-        threads = 1 if engine == "openvino" else 2  # whose threads take ten times as long beside other tests
-        options = EngineOptions(Choice(engine), threads, tmp_path, timeout=120, **options)
+        options = EngineOptions(Choice(engine), 2, tmp_path, timeout=120, **options)
         return install(model, choose_engine(model, samples, options), options)
 
     return run
