@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
+from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES
 from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 from sagemaker_hf_inference.core.http_connection import Connection
 from sagemaker_hf_inference.core.messages import Request, Response, error_response
@@ -16,8 +17,6 @@ from sagemaker_hf_inference.core.settings import Settings
 if TYPE_CHECKING:
     from sagemaker_hf_inference.aws.endpoints.invocation import Endpoint
     from sagemaker_hf_inference.server.models.served_model import ServedModel
-
-ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 
 
 class Reply(NamedTuple):
@@ -76,7 +75,7 @@ class Deployed:
         sent = time.perf_counter()
         try:
             status, answer = self._endpoint.send(
-                body, headers["content-type"], headers.get("accept", ""), headers.get(ATTRIBUTES)
+                body, headers["content-type"], headers.get("accept", ""), headers.get(CUSTOM_ATTRIBUTES)
             )
         except AwsError as error:
             status, answer = 0, str(error).encode()

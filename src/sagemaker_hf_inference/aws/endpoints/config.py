@@ -3,7 +3,7 @@
 from sagemaker_hf_inference.aws.api import VARIANT, Fields, given, merged
 from sagemaker_hf_inference.aws.artifacts import is_multi_model, uri_in
 from sagemaker_hf_inference.aws.endpoints.existing import CAPTURE_OPTIONS, NETWORK, Existing
-from sagemaker_hf_inference.aws.endpoints.hosting import MANAGED, Hosting
+from sagemaker_hf_inference.aws.endpoints.hosting import MANAGED, Hosting, managed_bounds
 from sagemaker_hf_inference.aws.images.image import leaves_the_toolkit
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.model import Model
@@ -72,9 +72,7 @@ def _for_components(
     if low < high:
         bounds = {"Status": "ENABLED", "MinInstanceCount": low, "MaxInstanceCount": high}
         variant[MANAGED] = variant.get(MANAGED, {}) | bounds
-    elif variant.get(MANAGED, {}).get("Status") == "ENABLED" and (
-        hosting.instances.is_given or not hosting.instances.bounds
-    ):
+    elif managed_bounds(variant) and (hosting.instances.is_given or not hosting.instances.bounds):
         del variant[MANAGED]
     network = {name: model.fields[name] for name in NETWORK if model.fields.get(name)}
     if not before:

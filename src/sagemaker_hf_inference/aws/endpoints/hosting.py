@@ -66,8 +66,10 @@ class Hosting:
         instances = Capacity.of(options.min_instances, options.max_instances, managed, before.instances)
         low, high = options.min_copies, options.max_copies
         if low is None and (options.min_instances is not None or not before.component):
-            fewest = instances.bounds[0] if instances.bounds else 1
-            low = options.min_instances if is_whole and fewest else None if fewest else 0
+            if instances.bounds and not instances.bounds[0]:  # a copy that stayed would keep an instance running
+                low = 0
+            elif is_whole:
+                low = options.min_instances
         if high is None and is_whole and options.max_instances:
             high = max(options.max_instances, low or 1)
         return instances, Capacity.of(low, high, bounds, running)

@@ -6,8 +6,13 @@ from collections.abc import Iterator
 from sagemaker_hf_inference.aws.account import Account
 from sagemaker_hf_inference.aws.api import VARIANT, Fields
 from sagemaker_hf_inference.aws.endpoints.existing import Existing
-from sagemaker_hf_inference.aws.images.image import Image, built_kind, leaves_the_toolkit, toolkit_framework
-from sagemaker_hf_inference.aws.images.recipe import kind_for
+from sagemaker_hf_inference.aws.images.image import (
+    Image,
+    built_kind,
+    leaves_the_toolkit,
+    needed_kind,
+    toolkit_framework,
+)
 from sagemaker_hf_inference.aws.instances import Instance
 from sagemaker_hf_inference.aws.options import EndpointOptions
 
@@ -27,8 +32,7 @@ def image_to_build(account: Account, options: EndpointOptions, before: Existing,
 def _is_due(options: EndpointOptions, before: Existing, instance: Instance) -> bool:
     earlier = before.container["Image"]
     if kind := built_kind(earlier):
-        tensorflow = options.engine == "tensorflow" if options.engine else kind.startswith("tensorflow")
-        return kind != kind_for(instance, tensorflow=tensorflow)
+        return kind != needed_kind(options, instance, earlier)
     # Who only turns on capture for the toolkit's endpoint, or gives it more instances, expects no other server.
     changes = options.given.keys() - _NO_CHANGE
     changes -= {"create_alarms", "alarm_latency"} if options.canary or options.alarms or options.test_request else set()

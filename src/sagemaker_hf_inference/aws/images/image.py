@@ -36,10 +36,7 @@ class Image:
 
     @classmethod
     def needed_by(cls, account: Account, options: Options, instance: Instance, earlier: str = "") -> "Image":
-        """The image for a deployment. It has TensorFlow if the `earlier` one had."""
-        had = toolkit_framework(earlier) or built_kind(earlier) or ""
-        tensorflow = options.engine == "tensorflow" if options.engine else had.startswith("tensorflow")
-        recipe = Recipe(kind_for(instance, tensorflow=tensorflow), options.base_image)
+        recipe = Recipe(needed_kind(options, instance, earlier), options.base_image)
         return cls(account, recipe, BuildOptions(options.bucket, options.build_role, options.tags))
 
     @property
@@ -123,6 +120,13 @@ class _LocalDocker:
             raise AwsError(
                 f"`docker {command[1]}` failed ({reason}). To build in your AWS account instead, leave out --local."
             ) from None
+
+
+def needed_kind(options: Options, instance: Instance, earlier: str) -> str:
+    """The kind of image for a deployment. Unless an engine is given, it has TensorFlow if the `earlier` one had."""
+    had = toolkit_framework(earlier) or built_kind(earlier) or ""
+    tensorflow = options.engine == "tensorflow" if options.engine else had.startswith("tensorflow")
+    return kind_for(instance, tensorflow=tensorflow)
 
 
 def built_kind(uri: str) -> str | None:

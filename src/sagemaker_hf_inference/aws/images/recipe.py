@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 
@@ -43,7 +43,7 @@ class Recipe:
     def is_arm(self) -> bool:
         return self.kind.endswith("-arm")
 
-    @property
+    @cached_property
     def tag(self) -> str:
         """The same wherever the same release is installed, and another as soon as any file or argument differs."""
         files = {name: hashlib.sha256(content).hexdigest() for name, content in _context().items()}

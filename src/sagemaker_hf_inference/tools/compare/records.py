@@ -18,11 +18,11 @@ from typing import IO, Any
 import msgspec
 
 from sagemaker_hf_inference.codecs import media_types
+from sagemaker_hf_inference.codecs.query import CUSTOM_ATTRIBUTES
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.codecs.text import UTF8
 from sagemaker_hf_inference.core.errors import AwsError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tools.targets import ATTRIBUTES
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", "")
 _STARTS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
@@ -168,7 +168,7 @@ def _record_of(place: str, value: Any, text: str) -> Record:
     headers = {
         "content-type": asked.observed_content_type or media_types.JSON,
         "accept": answered and answered.observed_content_type,  # what the caller asked for is not captured
-        ATTRIBUTES: attributes if isinstance(attributes, str) else ",".join(attributes),
+        CUSTOM_ATTRIBUTES: attributes if isinstance(attributes, str) else ",".join(attributes),
     }
     given = {name: value for name, value in headers.items() if isinstance(value, str) and value}
     for name in (name for name, value in given.items() if not _HEADER_VALUE.fullmatch(value)):
