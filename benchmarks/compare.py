@@ -194,7 +194,7 @@ def zero_shot(run: Run) -> None:
 
 def costs(run: Run) -> None:
     model, optimized, requests = fetched(SENTIMENT), run.scratch / "optimized", run.requests
-    subprocess.run([contenders.PROGRAM, "optimize", model, "--output", optimized], check=True, stdout=sys.stderr)
+    subprocess.run([*contenders.PROGRAM, "optimize", model, "--output", optimized], check=True, stdout=sys.stderr)
     compileall.compile_dir(contenders.ROOT / "src", quiet=1)  # as installing does, and has done for the toolkit
 
     def start(entrant: Contender) -> tuple[float, float]:

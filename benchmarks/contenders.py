@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parents[1]
-PROGRAM = str(Path(sys.executable).with_name("sagemaker-hf"))
+PROGRAM = [sys.executable, "-m", "sagemaker_hf_inference"]
 JSON = {"Content-Type": "application/json"}
 _START_SECONDS = 600
 _INCUMBENT = [
@@ -26,7 +27,8 @@ _INCUMBENT = [
     "transformers==4.57.*",
     "setuptools<80",
 ]
-_ports = iter(range(24000, 32000))  # MMS refuses the range that the kernel picks from
+# MMS refuses the range that the kernel picks from. Two runs at once start at different places.
+_ports = iter(range(24000 + os.getpid() % 200 * 30, 32000))
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Contender:
     path: str = "/invocations"
     to_body: Callable[[Any], Any] = lambda request: request
     from_body: Callable[[Any], Any] = lambda answer: answer
+    errs_while_loading: bool = True  # with other statuses than 503
 
 
 @dataclass
@@ -64,7 +67,8 @@ def environment(name: str, *requirements: str) -> str:
 
 
 def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
-    return Contender(name, lambda port, _: [PROGRAM, "serve", str(model), "--port", str(port), *flags], environ)
+    command = [*PROGRAM, "serve", str(model), *flags]
+    return Contender(name, lambda port, _: [*command, "--port", str(port)], environ, errs_while_loading=False)
 
 
 def incumbent_python(*more: str) -> str:
@@ -118,22 +122,31 @@ def started(contender: Contender, request: Any) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
         port = free_port()
         command, began = contender.command(port, Path(scratch)), time.perf_counter()
-        environ = os.environ | contender.environ | {"TMPDIR": scratch, "TEMP": scratch, "PYTHONDONTWRITEBYTECODE": "1"}
+        environ = os.environ | {"TMPDIR": scratch, "TEMP": scratch, "PYTHONDONTWRITEBYTECODE": "1"} | contender.environ
         process = psutil.Popen(command, cwd=scratch, env=environ, stdout=log, stderr=log, start_new_session=True)
         try:
             url = f"http://127.0.0.1:{port}{contender.path}"
-            while not _answers(url, *body_for(contender, request)):
+            while not _answers(contender, url, request):
                 if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
-                    sys.exit(f"{contender.name} did not start:\n{Path(log.name).read_text()[-3000:]}")
+                    sys.exit(f"{contender.name} did not start.")
                 time.sleep(0.05)
             yield Running(contender, url, process, time.perf_counter() - began, Path(log.name))
+        except SystemExit as error:
+            lines = (line for line in Path(log.name).read_text().splitlines(True) if " gave 503 " not in line)
+            sys.exit(f"{error}\nThe log of {contender.name} ends:\n{''.join(lines)[-3000:]}")
         finally:
             _stop(process)
 
 
-def _answers(url: str, body: bytes, headers: dict[str, str]) -> bool:
+def _answers(contender: Contender, url: str, request: Any) -> bool:
     try:
-        urllib.request.urlopen(urllib.request.Request(url, body, headers), timeout=_START_SECONDS).close()
+        urllib.request.urlopen(
+            urllib.request.Request(url, *body_for(contender, request)), timeout=_START_SECONDS
+        ).close()
+    except urllib.error.HTTPError as error:
+        if error.code != 503 and not contender.errs_while_loading:
+            sys.exit(f"{contender.name} answers {error.code}: {error.read(1000).decode(errors='replace')}")
+        return False
     except OSError:
         return False
     return True

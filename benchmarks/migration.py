@@ -34,7 +34,7 @@ def _captured(url: str, requests: list[Any], content_type: str, accept: str) -> 
 
 def _compare(model: Path, task: str, events: list[dict[str, Any]]) -> subprocess.CompletedProcess[str]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [contenders.PROGRAM, "compare", model, write_capture(Path(folder), events), "--task", task]
+        command = [*contenders.PROGRAM, "compare", model, write_capture(Path(folder), events), "--task", task]
         return subprocess.run(command, capture_output=True, text=True)
 
 

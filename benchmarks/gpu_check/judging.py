@@ -9,8 +9,8 @@ _FP32_DRIFT, _HALF_COSINE = 1e-2, 0.999
 _FP32_LOSS, _HALF_LOSS = 2e-3, 0.05  # in log probability: of any token, and of the mean one
 
 
-class CheckFailedError(Exception):
-    pass
+class CheckFailedError(SystemExit):
+    """As the benchmarks' helpers fail, so that the server's log is added to it."""
 
 
 def require(holds: bool, otherwise: str) -> None:
@@ -18,7 +18,7 @@ def require(holds: bool, otherwise: str) -> None:
         raise CheckFailedError(otherwise)
 
 
-def same_vectors(answers: Any, reference: Any, *, is_half: bool = False) -> str:
+def same_vectors(answers: Any, reference: Any, *, is_half: bool = False, tells_apart: bool = True) -> str:
     """Random weights give similar vectors for all inputs, so each must also be nearest to its own."""
     ours, theirs = np.array(answers), np.array(reference)
     drift = np.abs(ours - theirs).max()
@@ -26,7 +26,7 @@ def same_vectors(answers: Any, reference: Any, *, is_half: bool = False) -> str:
     figures = f"{len(ours)} answers, drift {drift:.1e}, cosine {cosine:.5f}"
     require(cosine >= _HALF_COSINE if is_half else drift <= _FP32_DRIFT, figures)
     nearest = np.linalg.norm(ours[:, None] - theirs[None], axis=2).argmin(1)
-    require(nearest.tolist() == list(range(len(ours))), f"{figures}, but some are another input's")
+    require(not tells_apart or nearest.tolist() == list(range(len(ours))), f"{figures}, but some are another input's")
     return figures
 
 

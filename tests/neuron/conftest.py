@@ -7,9 +7,10 @@ fake_neuron_sdk.install()
 
 
 @pytest.fixture(autouse=True)
-def compiled(monkeypatch):
+def compiled(monkeypatch, tmp_path_factory):
     """The machine has NeuronCores, and this lists what the compiler was asked."""
     monkeypatch.setattr(hardware, "neuron_core_count", lambda: fake_neuron_sdk.CORES)
+    monkeypatch.chdir(tmp_path_factory.mktemp("compiler"))  # for the tests that export a model themselves
     fake_neuron_sdk.compiled.clear()
     return fake_neuron_sdk.compiled
 

@@ -86,6 +86,15 @@ def test_what_the_chip_would_ignore_is_refused(load, llama):
     assert service.ask("Once", **GREEDY | {"do_sample": True, "top_k": 0, "temperature": 0.5})[0]["generated_text"]
 
 
+def test_a_scripts_own_option_that_the_chip_would_ignore_is_refused_too(load, llama, tmp_path):
+    script = """
+        def predict_fn(data, pipe):
+            ids = pipe.tokenizer(data["inputs"], return_tensors="pt")
+            return pipe.model.generate(**ids, max_new_tokens=6, do_sample=False, repetition_penalty=1.3).tolist()
+    """
+    assert "RepetitionPenalty" in load(models.with_script(tmp_path, script, llama), **SHAPE).refusal("Once")
+
+
 def test_where_the_host_draws_every_option_holds(load, on_cpu, qwen, monkeypatch):
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "2")
     service, original = load(qwen, HF_OPTIMUM_BATCH_SIZE="2", **SHAPE), on_cpu(qwen)

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import transformers
 
 from sagemaker_hf_inference.core import libraries
 from sagemaker_hf_inference.core.errors import StartupError
@@ -99,20 +100,19 @@ def test_pictures_are_segmented(load, on_cpu, tmp_path):
     assert load(tmp_path).ask(IMAGE) == on_cpu(tmp_path).ask(IMAGE)
 
 
-def test_a_sound_of_the_compiled_length_is_classified_and_a_longer_one_refused(load, on_cpu, tmp_path):
-    CASES["audio-classification"].save(tmp_path)
-    service, sound = load(tmp_path, HF_OPTIMUM_SEQUENCE_LENGTH="16000"), in_base64(tone(seconds=1))
-    assert service.ask(sound) == close_to(on_cpu(tmp_path).ask(sound))
-    assert "compiled for 1.00 s of sound, and got 2.00 s" in service.refusal(in_base64(tone(seconds=2)))
+def test_a_recording_of_any_length_has_the_scores_of_the_cpu(load, on_cpu, tmp_path):
+    models.tiny("ASTForAudioClassification", max_length=64, num_mel_bins=32).save_pretrained(tmp_path)
+    transformers.ASTFeatureExtractor(max_length=64, num_mel_bins=32).save_pretrained(tmp_path)
+    service, original = load(tmp_path), on_cpu(tmp_path)
+    for sound in (in_base64(tone(seconds=seconds)) for seconds in (0.2, 2)):
+        assert service.ask(sound) == close_to(original.ask(sound))
 
 
-def test_long_speech_is_read_in_windows_of_the_compiled_length(load, on_cpu, tmp_path):
-    CASES["automatic-speech-recognition"].save(tmp_path)
-    service, sound = load(tmp_path, HF_OPTIMUM_SEQUENCE_LENGTH="16000"), in_base64(tone(seconds=3))
-    text, expected = (
-        one.ask(sound, **more)["text"] for one, more in [(service, {}), (on_cpu(tmp_path), {"chunk_length_s": 1})]
-    )
-    assert text[: len(expected) // 2] == expected[: len(expected) // 2] != ""  # the last window ends in silence
+def test_compiling_leaves_nothing_in_the_models_folder(load, tmp_path):
+    CASES["text-classification"].save(tmp_path)
+    before = set(tmp_path.iterdir())
+    load(tmp_path, **SHAPE)
+    assert set(tmp_path.iterdir()) == before
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,9 @@ def test_long_speech_is_read_in_windows_of_the_compiled_length(load, on_cpu, tmp
     [
         ({"model_index.json": {}}, "The task text-to-image, which is none of"),
         ({"config.json": {"architectures": ["T5ForConditionalGeneration"]}}, "The task text2text-generation"),
-        ({"config.json": {"architectures": ["WhisperForConditionalGeneration"]}}, "no model ForCTC"),
+        ({"config.json": {"architectures": ["WhisperForConditionalGeneration"]}}, "The task automatic-speech-rec"),
+        ({"config.json": {"architectures": ["Wav2Vec2ForCTC"]}}, "The task automatic-speech-recognition"),
+        ({"config.json": {"architectures": ["Wav2Vec2ForSequenceClassification"]}}, "no ASTForAudioClassification"),
         ({"config.json": {"architectures": ["BertModel"]}, "model.onnx": {}}, "without PyTorch weights"),
         (
             {"config.json": {}, "model.safetensors": {}, "modules.json": [{"type": "own.Module", "path": ""}]},

@@ -108,7 +108,7 @@ class FakeCuda:
     """Work is done at once, but shows as done only when it has been waited for, or after `finish`."""
 
     launch_bound_tokens = 256  # a replay of so many takes as long as an eager pass
-    memory, count, bytes_per_graph = 16 * GIB, 1, 0
+    memory, count, bytes_per_graph, has_bf16 = 16 * GIB, 1, 0, True
 
     def __init__(self, monkeypatch):
         self.graphs, self.replays, self.events, self.clock, self.debugging = [], [], [], 0, None
@@ -127,6 +127,7 @@ class FakeCuda:
             "set_sync_debug_mode": self._set_debug_mode,
             "mem_get_info": lambda device: (self.memory, self.memory),
             "memory_reserved": lambda device: len(self.graphs) * self.bytes_per_graph,
+            "is_bf16_supported": lambda including_emulation: self.has_bf16 or including_emulation,
             "device_count": lambda: self.count,
             "get_device_properties": lambda device: types.SimpleNamespace(total_memory=self.memory),
         }

@@ -29,8 +29,13 @@ class OneShape(torch.nn.Module):
         return self.model(*(tensor.view(shape) for tensor, shape in zip(tensors, self.shapes, strict=True)))
 
 
+def note_compiled(flags):
+    compiled.append(flags)
+    open("log-neuron-cc.txt", "w").close()  # as the real compiler does
+
+
 def trace(model, inputs, *, compiler_args, **_):
-    compiled.append(compiler_args)
+    note_compiled(compiler_args)
     # A compiler sees no values, so transformers must not see that the example's mask hides nothing.
     inputs = tuple(one.tril(2) if one.ndim == 2 and bool((one == 1).all()) else one for one in inputs)
     return torch.jit.trace(OneShape(model, [one.shape for one in inputs]), inputs, strict=False, check_trace=False)
@@ -90,7 +95,7 @@ class ModelBuilder:
         self.instance, self.flags = model_instance, compiler_args
 
     def trace(self, initialize_model_weights):
-        compiled.append(f"{self.flags} for {self.cores} cores")
+        note_compiled(f"{self.flags} for {self.cores} cores")
         original = transformers.AutoModelForCausalLM.from_pretrained(self.instance.config._name_or_path)
         return torch.jit.script(Decoder(original.requires_grad_(False), self.instance.neuron_config))
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 
+from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.core.messages import Request
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.generators.base import Generator
@@ -31,7 +32,7 @@ CROWD = 12
 NEAR_TIE = 1e-3  # between two scores, which another generator may put in the other order
 TEMPLATE = "{% for one in messages %}" + TURN + "{{ one.content }}" + END_OF_TURN + "{% endfor %}" + TURN + "to:"
 
-CONTINUOUS = "ContinuousGenerator" if hasattr(transformers, "ContinuousBatchingConfig") else "WholeCall"
+CONTINUOUS = "WholeCall" if is_transformers_before(5, 16) else "ContinuousGenerator"
 ON_TORCH, ON_OPENVINO = {CONTINUOUS, "WholeCall"}, {"OpenVinoGenerator", CONTINUOUS}
 ON_CTRANSLATE2 = {"TextGenerator", "StepwiseGenerator"}
 DECODER = {"hidden_size": 64, "num_key_value_heads": 2}

@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.libraries import is_transformers_before
 from sagemaker_hf_inference.generation.checking import run_all
 from sagemaker_hf_inference.generation.generate import generators_of
 from sagemaker_hf_inference.generation.generators.base import ResolvedParams, Resources, Sequence
@@ -42,7 +43,7 @@ from tests.support.services import close_to, load_service, request
 
 pytestmark = pytest.mark.slow
 
-HAS_CONTINUOUS_BATCHING = hasattr(transformers, "ContinuousBatchingConfig")
+HAS_CONTINUOUS_BATCHING = not is_transformers_before(5, 16)
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.engines import half
 from sagemaker_hf_inference.engines.adapters.engine import AdaptedEngine
 from sagemaker_hf_inference.engines.adapters.selection import using
 from sagemaker_hf_inference.engines.backends import cuda, eager
@@ -140,9 +141,9 @@ def named_encoders(holder: Any, choice: Choice) -> list[Any]:
     return [model for model in models if is_encoder(model) or has_engine_towers(model, choice)]
 
 
-def cast_models(holder: Any, choice: Choice) -> None:
+def cast_models(holder: Any, options: EngineOptions) -> None:
     """Give a named precision to the other models in `holder`. A choice that none can take stops start-up."""
-    if not choice.is_named:
+    if not (choice := options.choice).is_named:
         return
     encoders = named_encoders(holder, choice)
     others = [model for model in models_within(holder) if model not in encoders]
@@ -155,7 +156,7 @@ def cast_models(holder: Any, choice: Choice) -> None:
     elif choice.precision == "half" and on_gpu:
         logger.warning("Only encoders are checked against the original; this model is cast to half without a check")
         for model in on_gpu:
-            model.to(eager.half_dtype(on_cpu=False))
+            half.halve(model, holder, options)
 
 
 @using(None)

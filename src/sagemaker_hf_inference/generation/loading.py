@@ -81,7 +81,7 @@ def open_generators(model: Any, holder: Any, options: EngineOptions) -> None:
     if not (fast or overlaps):
         return
     generators = Generators(model, [fast] if fast else [], StepwiseGenerator(model, resources) if overlaps else None)
-    if overlaps and not model.config.is_encoder_decoder and ContinuousGenerator.supports(model):
+    if overlaps and not model.config.is_encoder_decoder:
         open_continuous = partial(_open_continuous, original, resources)
         if fast:  # so its cache may never be needed
             generators.open_fallback = open_continuous

@@ -64,7 +64,7 @@ def accelerate(model: Any) -> None:
         )
     ours = replace(options(), in_script=True, from_load_fn=True)
     remove_stale_engines(model)
-    select.cast_models(model, ours.choice)
+    select.cast_models(model, ours)
     accelerate_within(model, ours)
 
 

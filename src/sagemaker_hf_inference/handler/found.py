@@ -111,7 +111,7 @@ def accelerate(holder: Any, options: EngineOptions, only: list[Any] | None = Non
     """Give the script's models in `holder`, or `only` some of them, their engines and generators."""
     if select.patches_models(options):
         remove_stale_engines(only or holder)
-        select.cast_models(holder, options.choice)
+        select.cast_models(holder, options)
         accelerate_within(holder, options, only=only)
 
 

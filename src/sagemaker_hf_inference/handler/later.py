@@ -147,7 +147,7 @@ class LaterModels:
             self._open(model)
             return
         try:
-            select.cast_models(model, options.choice)
+            select.cast_models(model, options)
             watch, work = Watch(model), partial(_compile, self._holder_of(model), options)
             self._running = _Compile(
                 reference, watch, Child(work, may_fork=_may_fork(model, options.choice)), time.monotonic()

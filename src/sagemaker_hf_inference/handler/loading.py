@@ -16,7 +16,7 @@ from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError, 
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description, Sharing
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines import devices, select
+from sagemaker_hf_inference.engines import devices, half, select
 from sagemaker_hf_inference.engines.discovery import models_within, tokenizers_within
 from sagemaker_hf_inference.engines.options import Choice, EngineOptions
 from sagemaker_hf_inference.handler import acceleration, compat, mode, script
@@ -113,6 +113,7 @@ def load(model: LocalModel, settings: Settings, options: EngineOptions, context:
         devices.warn_if_unused(task.model, "The GPU is", 'move it with .to("cuda")')
     elif hooks.load and hardware.neuron_core_count():
         devices.warn_if_unused(task.model, "The NeuronCores are", "load one that was compiled for them")
+    half.warn_if_emulated([task.model, *found.models])
     registry.require_guards()
     description = describe(model.script, hooks, task, found, options)
     for one in description.models:

@@ -44,6 +44,12 @@ def provide_module(name: str, module: ModuleType) -> None:
         setattr(sys.modules[parent], child, module)
 
 
+@registry.edits("torch", scope=Scope.GPU)
+def leave_out_cudnn_attention(torch: Any) -> None:
+    """Switches cuDNN's attention off, which plans anew for each shape, and so for most batches and generated tokens."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 @registry.wraps("torch:multinomial", scope=Scope.ON_DEMAND)
 def note_sampling(original: Any, *arguments: Any, **keywords: Any) -> Any:
     """Tells `check` when a script's own loop draws tokens at random."""

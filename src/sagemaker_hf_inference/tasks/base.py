@@ -102,7 +102,7 @@ class Task:
     def prepare(self, options: EngineOptions) -> None:
         """Get ready to predict. It only calls its model, into which the handler may then put engines."""
         if select.patches_models(options):
-            select.cast_models(self.model, options.choice)
+            select.cast_models(self.model, options)
             self.engine_options = options
 
     def tensors(self) -> dict[str, dict[str, int]]:

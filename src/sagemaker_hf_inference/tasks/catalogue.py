@@ -8,7 +8,7 @@ from typing import Any
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.engines import devices, select
+from sagemaker_hf_inference.engines import devices, half, select
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.models.adapter import Adapter
 from sagemaker_hf_inference.models.files import newest_saved_model, read_settings
@@ -43,6 +43,7 @@ def load_default(folder: Path, settings: Settings, options: EngineOptions, *, is
         stand_in = record.open_pipeline(name, folder, settings, options) if is_untouched else None
         source = Source(name, folder, settings, options, is_from_hub, is_on_neuron, adapter_folder, unmerged, stand_in)
         task = load_task(source)
+        half.leave_emulated_bf16(task.model, options)
     task.prepare(options)
     return task
 

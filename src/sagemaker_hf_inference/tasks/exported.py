@@ -29,8 +29,11 @@ _SPECIAL_TOKENS = {
     "unk_token": ("[UNK]", "<unk>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
-_ON_SOUND = {"audio-classification": "ForAudioClassification", "automatic-speech-recognition": "ForCTC"}
-_ONLY_ARCHITECTURES = {"automatic-speech-recognition": "ForCTC", "image-segmentation": "ForSemanticSegmentation"}
+# Other models of sound are compiled with no mask, so the silence that fills up a recording would change their answers.
+_ONLY_ARCHITECTURES = {
+    "audio-classification": "ASTForAudioClassification",
+    "image-segmentation": "ForSemanticSegmentation",
+}
 # The defaults of a model that still hold where the chip draws the tokens.
 _FOLLOWED_ON_CHIP = (
     *("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "use_cache"),
@@ -82,8 +85,8 @@ def neuron_refusal(what: str) -> StartupError:
 def require_neuron_support(task: str, folder: Path) -> None:
     """Stop start-up for a model that would otherwise run on the host's CPU, or fail deep inside the compiler."""
     architecture = (read_settings(folder / "config.json").get("architectures") or [""])[0]
-    if architecture and not architecture.endswith(_ONLY_ARCHITECTURES.get(task, "")):
-        raise neuron_refusal(f"{architecture}, which is no model {_ONLY_ARCHITECTURES[task]},")
+    if not architecture.endswith(_ONLY_ARCHITECTURES.get(task, "")):
+        raise neuron_refusal(f"{architecture or 'The model'}, which is no {_ONLY_ARCHITECTURES[task]},")
     if not (neuron.is_compiled(folder) or torch_weights(folder)):
         raise neuron_refusal("A model without PyTorch weights")
 
@@ -110,12 +113,11 @@ def _on_neuron(task: str, folder: Path, settings: Settings, options: EngineOptio
 def _optimum_pipeline(task: str, loader: neuron.Loader) -> Any:
     """optimum-neuron's own pipeline, for sound and for text generation, which have no engine."""
     folder, settings, parts = loader.folder, loader.settings, {}
-    if task != "audio-classification":
-        parts["tokenizer"] = load_part("AutoTokenizer", folder, settings)
-    if task in _ON_SOUND:
-        parts["feature_extractor"] = load_part("AutoFeatureExtractor", folder, settings)
-        model = loader.sound_model(neuron.Head(_ON_SOUND[task]), parts["feature_extractor"].sampling_rate)
+    if task == "audio-classification":
+        parts["feature_extractor"] = features = load_part("AutoFeatureExtractor", folder, settings)
+        model = loader.spectrogram_model(features.max_length, features.num_mel_bins)
     else:
+        parts["tokenizer"] = load_part("AutoTokenizer", folder, settings)
         model = loader.decoder()
         _take_defaults(model, folder)
     # In batches it would pad prompts on the left, which its own models refuse.

@@ -12,6 +12,7 @@ from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.messages import Sharing
 from sagemaker_hf_inference.core.validation import require_encodable
 from sagemaker_hf_inference.engines import select
+from sagemaker_hf_inference.engines.backends import eager
 from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation import generate
@@ -38,7 +39,7 @@ class GeneratingTask(Task):
             return
         if options.sharing is Sharing.BATCHED and not self.is_stock:  # a subclass may keep a request's data in itself
             options = replace(options, sharing=Sharing.ALONE)
-        if self.is_ours and model.device.type == "cpu" and fits_in_fp32(model):
+        if self.is_ours and not eager.is_on_gpu(model) and fits_in_fp32(model):
             model.float()
         super().prepare(options)
         if self.is_ours or select.patches_models(options):

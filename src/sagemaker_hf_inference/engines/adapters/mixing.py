@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from sagemaker_hf_inference.engines.adapters import selection
@@ -71,9 +70,9 @@ class Mixed(Selection):
         return output.reshape(*shape[:-1], -1)
 
 
-def mixed_by_token(adapters: Sequence[Lora | None]) -> AbstractContextManager[None]:
-    """A context for a decoder's step in which each token has its adapter."""
-    return selecting(Mixed(adapters, by_token=True)) if len(set(adapters)) > 1 else using(next(iter(adapters), None))
+def mixed_by_token(adapters: Sequence[Lora | None]) -> Selection:
+    """For a decoder's step in which each token has its adapter."""
+    return Mixed(adapters, by_token=True) if len(set(adapters)) > 1 else Selection.of(adapters[0])
 
 
 def layers_reading_each_token(decoder: Any) -> set[Any]:

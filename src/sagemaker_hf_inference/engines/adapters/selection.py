@@ -23,6 +23,10 @@ class Selection:
     is_closed: bool = False  # as its request has ended
 
     @classmethod
+    def of(cls, adapter: Lora | None) -> "Selection":
+        return cls(load=lambda: adapter) if adapter else BASE
+
+    @classmethod
     def of_all(cls, members: "Sequence[Selection]") -> "Selection":
         return members[0] if len(members) == 1 else cls(members[0].source, members[0].load, members)
 
@@ -88,4 +92,4 @@ def with_selection(selection: Selection | None, work: Callable[..., Result], /, 
 
 def using(adapter: Lora | None) -> _GeneratorContextManager[None]:
     """A context, or a decorator, in which models have this adapter or none, whichever request is under way."""
-    return selecting(Selection(load=lambda: adapter) if adapter else BASE)
+    return selecting(Selection.of(adapter))

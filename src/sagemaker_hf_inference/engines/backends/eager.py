@@ -116,8 +116,9 @@ def halved_engine(model: Any, samples: Sequence[Arrays], *, count_ties: bool) ->
     original = eager_engine(model, samples)
 
     def cast_to(dtype: Any) -> Engine:
-        check(TorchEngine(copy.deepcopy(model).to(dtype), original.signature), original, samples, count_ties=count_ties)
-        return TorchEngine(model.to(dtype), original.signature)
+        trial = TorchEngine(cast(copy.deepcopy(model), dtype), original.signature)
+        check(trial, original, samples, count_ties=count_ties)
+        return TorchEngine(cast(model, dtype), original.signature)
 
     if original.on_accelerator:  # fp16 is the finer of the two, but overflows in some models, and CPUs have only bf16
         with suppress(CompileError):
@@ -164,11 +165,20 @@ def is_fp32(model: Any) -> bool:
     return str(model.dtype) == "torch.float32"  # by name, so that torch need not be imported
 
 
-def half_dtype(*, on_cpu: bool) -> Any:
-    """The half precision for a model that is cast without a check: bf16 where there is that, as it cannot overflow."""
+def gpu_has_bf16() -> bool:
     import torch
 
-    return torch.bfloat16 if on_cpu or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def cast(model: Any, dtype: Any) -> Any:
+    """Cast a model where it lies. Rotary frequencies stay, as far positions would multiply their rounding."""
+    kept = [(layer, name, one) for layer in model.modules() for name, one in layer.named_buffers(recurse=False)]
+    model.to(dtype)
+    for layer, name, one in kept:
+        if name.endswith("inv_freq"):
+            setattr(layer, name, one)
+    return model
 
 
 @contextmanager

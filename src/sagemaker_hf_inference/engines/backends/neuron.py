@@ -4,11 +4,13 @@ A model that comes without its compiled graph is compiled at start-up, by one wo
 """
 
 import importlib
-import math
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,33 +117,19 @@ class Loader:
         model_class = getattr(sdk(), "NeuronSentenceTransformers" if is_pooled else f"NeuronModel{head.name}")
         return NeuronEngine(self._load(model_class, lambda: self._trace(model_class, head, rows_of)), head)
 
-    def sound_model(self, head: Head, rate: int) -> Any:
-        """It refuses a sound that is too long, and leaves out the frames of the silence that fills up a short one."""
-
-        class SoundModel(getattr(sdk(), f"NeuronModel{head.name}")):  # type: ignore[misc]
-            def forward(self, input_values: Any, **keywords: Any) -> Any:
-                if (samples := input_values.shape[1]) > (most := compiled_samples(self) or 0):
-                    raise InputError(
-                        f"The model was compiled for {most / rate:.2f} s of sound, and got {samples / rate:.2f} s. "
-                        'Send less, or for speech leave out "chunk_length_s".'
-                    )
-                outputs = super().forward(input_values, **keywords)
-                if outputs.logits.ndim == 3:
-                    outputs["logits"] = outputs.logits[:, : math.ceil(outputs.logits.shape[1] * samples / most)]
-                return outputs
-
-        def noise(_: int | None) -> list[Arrays]:
-            shape = self.settings.neuron_batch_size, self._length("samples of sound")
-            return [{"input_values": row} for row in np.random.default_rng(0).standard_normal(shape, np.float32)]
-
-        return self._load(SoundModel, lambda: self._trace(SoundModel, head, noise))
+    def spectrogram_model(self, frames: int, bands: int) -> Any:
+        """An Audio Spectrogram Transformer, which reads the same number of frames of any recording."""
+        model_class, head = sdk().NeuronModelForAudioClassification, Head("ForAudioClassification")
+        noise = np.random.default_rng(0).standard_normal((self.settings.neuron_batch_size, frames, bands), np.float32)
+        rows = [{"input_values": row} for row in noise]
+        return self._load(model_class, lambda: self._trace(model_class, head, lambda _: rows))
 
     def decoder(self) -> Any:
         """A decoder, compiled for all this worker's cores. It is not checked, as the host may not hold the original."""
         model_class = sdk().NeuronModelForCausalLM
 
         def compile_decoder() -> Any:
-            shapes = {"batch_size": self.settings.neuron_batch_size, "sequence_length": self._length("tokens")}
+            shapes = {"batch_size": self.settings.neuron_batch_size, "sequence_length": self._length()}
             config = model_class.get_neuron_config(str(self.folder), **shapes)
             return model_class.export(str(self.folder), neuron_config=config, load_weights=True)
 
@@ -155,7 +143,7 @@ class Loader:
         compiled = (scratch or self.options.cache) / "neuron"
         with FileLock(compiled.with_suffix(".lock")):
             if not (scratch and compiled.exists()):
-                with announced("Compiling the model for Neuron, which can take many minutes"):
+                with announced("Compiling the model for Neuron, which can take many minutes"), _in_temporary_folder():
                     model = compile_model()
                 if scratch:
                     model.save_pretrained(str(compiled.with_suffix(".draft")))
@@ -170,8 +158,10 @@ class Loader:
         keywords: dict[str, Any] = {"batch_size": self.settings.neuron_batch_size}
         if "pixel_values" in (first := rows_of(self.settings.neuron_sequence_length)[0]):
             keywords |= zip(("num_channels", "height", "width"), first["pixel_values"].shape, strict=True)
+        elif TOKENS in first:
+            keywords["sequence_length"] = self._length()
         else:
-            keywords["sequence_length" if TOKENS in first else "audio_sequence_length"] = self._length("tokens")
+            keywords["audio_sequence_length"] = len(first["input_values"])
         if self.options.choice.precision == "half":
             keywords |= {"auto_cast": "matmul", "auto_cast_type": "bf16"}
         # Neuron's cache would look the model up on the Hub.
@@ -188,16 +178,22 @@ class Loader:
             raise StartupError(f"The model cannot run on Neuron: {error}. {advice}") from None
         return model
 
-    def _length(self, unit: str) -> int:
+    def _length(self) -> int:
         if not self.settings.neuron_sequence_length:
             raise StartupError(
                 "The model is not compiled for Neuron, which needs a fixed shape. Set HF_OPTIMUM_SEQUENCE_LENGTH, in "
-                f"{unit}, or compile it beforehand with `optimum-cli export neuron`, which starts faster."
+                "tokens, or compile it beforehand with `optimum-cli export neuron`, which starts faster."
             )
         return self.settings.neuron_sequence_length
 
 
-def compiled_samples(model: Any) -> int | None:
-    """How much sound a model reads, if it was compiled for that."""
-    shape = getattr(model, "input_static_shapes", {}).get("input_values")
-    return shape[1] if shape else None
+@contextmanager
+def _in_temporary_folder() -> Iterator[None]:
+    """The compiler writes to the working directory. That is the model's folder, which SageMaker makes read-only."""
+    before = os.getcwd()
+    with TemporaryDirectory(prefix="neuron-") as folder:
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)

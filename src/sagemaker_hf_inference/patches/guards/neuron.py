@@ -1,7 +1,5 @@
 """Have optimum-neuron's `generate` report its tokens, and refuse the options that it would pass over in silence."""
 
-import functools
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +13,6 @@ from sagemaker_hf_inference.generation.generators.base import token_from
 from sagemaker_hf_inference.generation.generators.stepwise import option_of
 from sagemaker_hf_inference.generation.limits import compiled_context
 from sagemaker_hf_inference.patches.registry import wraps
-
-logger = logging.getLogger(__name__)
 
 _MIXIN = "optimum.neuron.models.inference.backend.modules.generation.generation_utils:NxDGenerationMixin"
 _FOLLOWED_ON_CHIP = ("TemperatureLogitsWarper", "TopKLogitsWarper", "TopPLogitsWarper")
@@ -45,7 +41,7 @@ def check_sampling(sample: Any, model: Any, /, input_ids: Any, **keywords: Any) 
     _fit_top_k(model, keywords["generation_config"])
     names = [type(one).__name__ for one in keywords["logits_processor"]]
     if samples_on_device(model) and (ignored := [name for name in names if name not in _FOLLOWED_ON_CHIP]):
-        _refuse_or_warn(", ".join(ignored))
+        raise _ignored_by_chip(", ".join(ignored))
     return sample(model, input_ids, **{name: value for name, value in keywords.items() if name not in _UNUSED})
 
 
@@ -95,9 +91,9 @@ def _check(model: Any, ids: Any, keywords: dict[str, Any], asked: Listener | Non
         raise InferenceError('A model on Inferentia does not take "prompt_lookup_num_tokens". Leave it out.')
     if asked and samples_on_device(model):
         if asked.request.logprobs:
-            _refuse_or_warn('"top_n_tokens"')
+            raise _ignored_by_chip('"top_n_tokens"')
         if asked.request.sampling.seed is not None and option_of(model, keywords, "do_sample"):
-            _refuse_or_warn('"seed"')
+            raise _ignored_by_chip('"seed"')
 
 
 def _fit_top_k(model: Any, config: Any) -> None:
@@ -108,17 +104,8 @@ def _fit_top_k(model: Any, config: Any) -> None:
     config.top_k = min(most, config.top_k if (config.top_k or 0) > 0 else most) if config.do_sample else 1
 
 
-def _refuse_or_warn(what: str) -> None:
-    """Refuse an option that the chip would ignore. A script's own call only warns, as no caller could change it."""
-    if listener.get() is None:
-        _warn(what)
-        return
-    raise InferenceError(
+def _ignored_by_chip(what: str) -> InferenceError:
+    return InferenceError(
         f'The chip draws this model\'s tokens, and follows "temperature", "top_k" and "top_p" but not {what}. '
         'Leave out "seed", grammars, penalties, least lengths and whatever else needs the scores.'
     )
-
-
-@functools.cache
-def _warn(what: str) -> None:
-    logger.warning("The chip draws the model's tokens, so `generate` does not follow %s", what)

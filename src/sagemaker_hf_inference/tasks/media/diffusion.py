@@ -11,7 +11,7 @@ from sagemaker_hf_inference.core.errors import MissingExtraError
 from sagemaker_hf_inference.core.limits import Budget, Limit
 from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many
 from sagemaker_hf_inference.engines import devices, select
-from sagemaker_hf_inference.engines.backends.eager import half_dtype
+from sagemaker_hf_inference.engines.backends.eager import gpu_has_bf16
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks import caller
 from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, each_input
@@ -51,7 +51,7 @@ class DiffusionModel:
 
         asked = options.choice.precision or ("fp32" if on_cpu else "half")
         is_half = select.usable_precision(asked, on_cpu=on_cpu) == "half"
-        dtype = half_dtype(on_cpu=on_cpu) if is_half else torch.float32
+        dtype = torch.float32 if not is_half else torch.bfloat16 if on_cpu or gpu_has_bf16() else torch.float16
         load = partial(diffusers.DiffusionPipeline.from_pretrained, folder, torch_dtype=dtype)
         if devices.needs_device_map(folder, options):
             self.pipeline = load(device_map="balanced")

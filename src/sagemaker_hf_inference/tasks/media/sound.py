@@ -13,7 +13,6 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.schemas import LABELS, TaskSchema, array, either, one_or_many, record
-from sagemaker_hf_inference.engines.backends.neuron import compiled_samples
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.generation.limits import check_token_ids
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
@@ -128,18 +127,11 @@ class SpeechRecognition(GeneratingTask, AudioTask):
     def windowed(self, samples: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         """The parameters, with chunks for a long recording, as attention over all of it would not fit in memory."""
         if isinstance(samples, np.ndarray) and self._is_long(samples) and not parameters.get("chunk_length_s"):
-            return parameters | {"chunk_length_s": self._window_seconds}
+            return parameters | {"chunk_length_s": _CTC_WINDOW_SECONDS}
         return parameters
 
     def _is_long(self, samples: Any) -> bool:
-        return len(samples) > getattr(self.model.feature_extractor, "n_samples", self._window_seconds * self.rate)
-
-    @property
-    def _window_seconds(self) -> float:
-        if not (samples := compiled_samples(self.model.model)):
-            return _CTC_WINDOW_SECONDS
-        frame = getattr(self.model.model.config, "inputs_to_logits_ratio", 1)  # to which a chunk's length is rounded
-        return samples // frame * frame / self.rate
+        return len(samples) > getattr(self.model.feature_extractor, "n_samples", _CTC_WINDOW_SECONDS * self.rate)
 
 
 class ZeroShotSounds(AudioTask, ZeroShotMedia):
@@ -207,7 +199,6 @@ SPEECH_RECOGNITION = TaskSpec(
     architectures="(Whisper|Speech2Text|Moonshine)ForConditionalGeneration|ForCTC|"
     "ForSpeechToText|SpeechEncoderDecoderModel",
     has_kv_cache=True,
-    on_neuron=True,
 )
 CLASSIFICATION = TaskSpec(
     "audio-classification",
