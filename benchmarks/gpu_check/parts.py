@@ -21,6 +21,7 @@ PARTS = {
     "adapters": ("encoders:adapters", 60),
     "decoder-adapters": ("generators:adapters", 60),
     "async": ("scripts:awaiting", 50),
+    "scorer": ("scorer:batches", 60),
     "pictures": ("encoders:pictures", 50),
     "encoder-decoder": ("generators:encoder_decoder", 50),
     "trained": ("encoders:trained", 50),

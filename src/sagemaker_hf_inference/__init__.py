@@ -9,10 +9,12 @@ from sagemaker_hf_inference.core.errors import AwsError, InferenceError
 if TYPE_CHECKING:
     from sagemaker_hf_inference import testing
     from sagemaker_hf_inference.aws.endpoints.rollout import delete, deploy
+    from sagemaker_hf_inference.tools.scoring.scorer import Scorer
 
-__all__ = ["AwsError", "InferenceError", "accelerate", "delete", "deploy", "testing"]
+__all__ = ["AwsError", "InferenceError", "Scorer", "accelerate", "delete", "deploy", "testing"]
 
 _Model = TypeVar("_Model")
+_LATER = {"delete": "aws.endpoints.rollout", "deploy": "aws.endpoints.rollout", "Scorer": "tools.scoring.scorer"}
 
 _libraries.switch_off_telemetry()
 
@@ -31,9 +33,9 @@ def accelerate(model: _Model) -> _Model:
 
 
 def __getattr__(name: str) -> Any:
-    """Give `deploy`, `delete` and `testing` on first use, so that a script imports neither boto3 nor the server."""
+    """Give the larger parts on first use, so that a script imports neither boto3 nor the server."""
     if name == "testing":
         return _import_module(f"{__name__}.testing")
-    if name not in ("delete", "deploy"):
+    if name not in _LATER:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(f"{__name__}.aws.endpoints.rollout"), name)
+    return getattr(_import_module(f"{__name__}.{_LATER[name]}"), name)

@@ -1,6 +1,7 @@
 """Real servers in subprocesses, on loopback."""
 
 import contextlib
+import ipaddress
 import os
 import shutil
 import socket
@@ -13,6 +14,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 BIN = Path(sys.executable).parent
@@ -112,3 +114,17 @@ class Server:
         finally:
             self.process.kill()
             shutil.rmtree(self.temp, ignore_errors=True)
+
+
+def assert_on_loopback(process):
+    family = [process, *process.children(recursive=True)]
+    sockets = [one for member in family if member.is_running() for one in _sockets_of(member) if one.status == "LISTEN"]
+    addresses = {ipaddress.ip_address(one.laddr.ip.removeprefix("::ffff:")) for one in sockets}
+    assert addresses and all(address.is_loopback for address in addresses), sockets
+
+
+def _sockets_of(process):
+    try:
+        return process.net_connections("inet")
+    except psutil.Error:
+        return []

@@ -10,15 +10,15 @@ import pytest
 
 from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tools.journal import Outcome
-from sagemaker_hf_inference.tools.scored_rows import write_scored
+from sagemaker_hf_inference.tools.scoring.journal import Outcome
+from sagemaker_hf_inference.tools.scoring.writing import Scored, format_for
 
 
 def scored(source, ending, prediction=None):
     """The rows of the output as dicts, or its lines if it is a CSV."""
     table, output = TableFile(source, Settings(), Reading()), source.with_name(f"out.{ending}")
     outcomes = [Outcome(200, prediction or {"label": "A"}, False) for _ in table.rows()]
-    write_scored(table, outcomes, output, escape_formulas=True)
+    Scored(table, outcomes).write(output, format_for(output, table))
     if ending == "parquet":
         return pyarrow.parquet.read_table(output).to_pylist()
     if ending == "xlsx":

@@ -38,7 +38,7 @@ def transform(options: JobOptions) -> None:
         version = Version.of(options, scratch)
         name, source = version.name, Source(version, options)
         inputs = batch_inputs.inspect(version.account, options)
-        variables = inputs.variables | variables_for(source)
+        variables = {"SAGEMAKER_HF_KEEP_COLUMNS": "true"} | inputs.variables | variables_for(source)
         # A job's own variables may be ten times as long as a model's, but it can have only a few.
         long = {key: value for key, value in variables.items() if len(value.encode()) > MAX_VARIABLE_BYTES}
         is_given = options.image or override["Model"].get("PrimaryContainer", {}).get("Image")

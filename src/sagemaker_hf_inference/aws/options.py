@@ -192,7 +192,7 @@ class JobOptions(Options):
     encoding: str | None = _option("Of the input.", panel=None, default="UTF-8")
     name: str = field(default="transform", metadata={"flag": Flag("The start of the job's name.", panel="SageMaker")})
     instances: Count | None = _option("They share out the files.", default="1")
-    content_type: str | None = _option("Of the input.", default="by the first file")
+    content_type: str | None = _option("Of the input.", panel=None, default="by the file's name")
     max_payload: Annotated[int, Meta(ge=1, le=100)] | None = _option("MB in a request.", default="by the longest line")
 
 

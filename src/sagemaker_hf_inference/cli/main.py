@@ -13,7 +13,8 @@ from sagemaker_hf_inference.cli.bench import bench
 from sagemaker_hf_inference.cli.call import invoke
 from sagemaker_hf_inference.cli.compare import compare
 from sagemaker_hf_inference.cli.prepare import check, optimize, package
-from sagemaker_hf_inference.cli.sagemaker import build, delete, deploy, logs, status, transform
+from sagemaker_hf_inference.cli.sagemaker import build, delete, deploy, logs, status
+from sagemaker_hf_inference.cli.transform import Command, transform
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.libraries import DISTRIBUTION, importing, own_version
 from sagemaker_hf_inference.core.settings import FIELDS
@@ -67,7 +68,7 @@ for command in (
     bench,
     compare,
 ):
-    app.command()(common.without_traceback(command))
+    app.command(cls=Command if command is transform else None)(common.without_traceback(command))
 
 
 def _print_version(is_asked: bool) -> None:

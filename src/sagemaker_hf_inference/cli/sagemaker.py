@@ -1,16 +1,15 @@
-"""`sagemaker-hf build`, `deploy`, `delete`, `status`, `logs` and `transform`. The last also scores a local file."""
+"""`sagemaker-hf build`, `deploy`, `delete`, `status` and `logs`."""
 
 import sys
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sagemaker_hf_inference.aws.options import EndpointOptions, JobOptions, Options
+from sagemaker_hf_inference.aws.options import EndpointOptions, Options
 from sagemaker_hf_inference.cli import common
 from sagemaker_hf_inference.core.errors import StartupError
-from sagemaker_hf_inference.core.settings import flag_name, warn_of_unknown_variables
+from sagemaker_hf_inference.core.settings import warn_of_unknown_variables
 
 _Name = Annotated[str, Argument(help="Of an endpoint or a batch job.")]
 _FOR_A_BUILD = ("base_image", "build_role", "bucket", "tags", "region", "dry_run")
@@ -32,7 +31,7 @@ def build(
     from sagemaker_hf_inference.aws.instances import Instance
 
     common.start()
-    options = Options(name="image", engine="tensorflow" if tensorflow else None, **_as_options(flags))
+    options = Options(name="image", engine="tensorflow" if tensorflow else None, **as_options(flags))
     if local and (options.build_role or options.bucket):
         raise StartupError("--build-role and --bucket are for CodeBuild. Leave them out, or --local.")
     if instance_type is not None and not instance_type.startswith("ml."):
@@ -64,12 +63,12 @@ def deploy(
     from sagemaker_hf_inference.aws.endpoints import rollout
 
     common.start()
-    rollout.deploy(model, name=name, **_as_options(flags))
+    rollout.deploy(model, name=name, **as_options(flags))
     if flags["dry_run"]:
         print("Nothing was done. To deploy, leave out --dry-run.", file=sys.stderr)
 
 
-def _as_options(flags: dict[str, Any]) -> dict[str, Any]:
+def as_options(flags: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in flags.items() if value is not None}
     for name, flag in {"env": "--env", "tags": "--tag"}.items():
         if any("=" not in pair[1:] for pair in options.get(name, ())):
@@ -123,48 +122,3 @@ def logs(
         print(line, flush=True)
     if line is None:
         print(f"{name} logged nothing in that time. Look further back with --since.", file=sys.stderr)
-
-
-@common.with_flags(fields(JobOptions))
-def transform(
-    model: common.Model,
-    source: Annotated[str, Argument(metavar="INPUT", help="CSV, JSON Lines, .xlsx, Parquet, text or an s3:// prefix.")],
-    output: Annotated[str, Option(help="A file, or an s3:// prefix.", show_default="standard output")] = "",
-    sheet: Annotated[str | None, Option(help="Of a workbook that has several.")] = None,
-    with_columns: Annotated[bool, Option("--with-columns/--no-columns", help="Give a script the whole row.")] = True,
-    resume: Annotated[bool, Option("--resume", help="Go on where a run for this --output was interrupted.")] = False,
-    adapter: Annotated[list[str] | None, Option(metavar="NAME[=SOURCE]", help="The adapter for all rows.")] = None,
-    adapter_column: Annotated[str | None, Option(help="The column that names each row's adapter.")] = None,
-    **flags: Any,
-) -> None:
-    """Predict for every row of a file: here for a local one, and as a SageMaker batch job for s3://."""
-    settings = common.start(**{name: flags[name] for name in (*common.MODEL_SETTINGS, "batch_hooks", "csv_column")})
-    settings = common.with_chosen_adapter(settings, adapter or [], chooses=not adapter_column)
-    if source.startswith("s3://"):
-        from sagemaker_hf_inference.aws import batch_job
-
-        if sheet or not with_columns or resume:
-            raise StartupError("--sheet, --no-columns and --resume are for a local file. Leave them out of a job.")
-        if not (flags["role"] and flags["instance_type"] and output.startswith("s3://")):
-            raise StartupError("A SageMaker job needs --role, --instance-type and an s3:// --output.")
-        if adapter_column or any("=" in one for one in adapter or ()):
-            raise StartupError(
-                "A job has the adapters in its model's adapters/. Name one with --adapter NAME, or on each line of "
-                'JSON Lines with "adapter_id".'
-            )
-        flags["env"] = [*(flags["env"] or ()), *(f"SAGEMAKER_HF_DEFAULT_ADAPTER={name}" for name in adapter or ())]
-        batch_job.transform(JobOptions(model, source=source, output=output, **_as_options(flags)))
-        if not flags["dry_run"]:
-            print(f"Done. Each file's answers are under {output}, in JSON Lines, as its name with .out added.")
-        return
-    from sagemaker_hf_inference.codecs.tables import Reading
-    from sagemaker_hf_inference.tools.scoring import score_file
-
-    for_a_job = [flag_name(one) for one in fields(JobOptions) if flags.get(one.name) and one.metadata["flag"].panel]
-    if for_a_job or output.startswith("s3://"):
-        raise StartupError(
-            f"A local file is scored here. Leave out {', '.join(for_a_job) or 'the s3:// --output'}, and set any "
-            "variables in the shell. For a SageMaker job, upload the file and give its s3:// URI."
-        )
-    reading = Reading(flags["encoding"], sheet, with_columns)
-    score_file(model, Path(source), Path(output) if output else None, settings, reading, adapter_column, resumes=resume)

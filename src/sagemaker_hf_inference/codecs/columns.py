@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
@@ -18,6 +19,27 @@ def normal_name(name: str) -> str:
 def loose_name(name: str) -> str:
     """What all spellings of a name share: its letters and digits, in one case."""
     return "".join(filter(str.isalnum, name.casefold())) or name
+
+
+def by_key(titles: list[str]) -> dict[str, str]:
+    """A header's titles, each under a key of its own: one that repeats is numbered, as in id_2."""
+    names = [title.strip() for title in titles]
+    keyed: dict[str, str] = {}
+    for name, title in zip(names, titles, strict=True):
+        numbered = (key for number in count(2) if (key := f"{name}_{number}") not in keyed and key not in names)
+        keyed[next(numbered) if name in keyed else name] = title
+    return keyed or {"inputs": "inputs"}
+
+
+def free_names(wanted: Iterable[str], own: Iterable[str]) -> list[str]:
+    """A free column name for each of `wanted`, as a file with the true labels often has `label` already."""
+    taken = {str(name).strip().lower() for name in own}
+    names: dict[str, None] = {}
+    for name in wanted:
+        while name.lower() in taken or name in names:
+            name = f"predicted_{name}"
+        names[name] = None
+    return list(names)
 
 
 class WithoutColumns(dict[Any, Any]):

@@ -28,7 +28,7 @@ def encode(
     if chosen.kind == media_types.CSV:
         return _csv(predictions, request, settings), chosen.name
     if chosen.kind == media_types.JSON_LINES or request.is_lines:
-        return b"".join(write_json(answer) + b"\n" for answer in _by_line(predictions, request)), chosen.name
+        return b"".join(write_json(answer) + b"\n" for answer in by_line(predictions, request)), chosen.name
     return write_json(predictions[0]), chosen.name
 
 
@@ -63,7 +63,7 @@ def _in_own_format(prediction: Any, kind: str) -> bytes | Iterator[bytes]:
 
 def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
     is_embeddings = isinstance(predictions[0], dict) and predictions[0].keys() == {"embeddings"}
-    answers = _by_line(predictions, request)
+    answers = by_line(predictions, request)
     # Each row of a CSV keeps its place, whether its answer has no dict or several.
     if len(answers) == request.csv_rows or (
         (settings.batch_job or is_embeddings) and (request.is_lines or request.csv_rows is not None)
@@ -75,7 +75,7 @@ def _csv(predictions: list[Any], request: Decoded, settings: Settings) -> bytes:
     return write_csv(dicts, settings, header=not is_later_chunk)
 
 
-def _by_line(predictions: list[Any], request: Decoded) -> list[Any]:
+def by_line(predictions: list[Any], request: Decoded) -> list[Any]:
     """One answer for each line of the request. A CSV is a single record, whose prediction lists its rows' answers."""
     whole = predictions[0]
     if isinstance(whole, dict) and whole.keys() == {"embeddings"} and request.csv_rows is not None:

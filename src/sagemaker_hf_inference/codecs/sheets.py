@@ -6,12 +6,15 @@ import io
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from sagemaker_hf_inference.core.errors import InferenceError, MissingExtraError
 
+BATCH_ROWS = 1024
+_GROUP_BATCHES, _GROUP_BYTES = 64, 2**25  # the most in a Parquet file's row group
 _MAX_CELL_LENGTH, _MAX_SHEET_ROWS = 32_767, 2**20
 _MAX_EXACT_NUMBER = 10**15  # Excel keeps 15 digits
 
@@ -60,18 +63,6 @@ def _value_of(cell: Any, as_written: Any) -> Any:
     return cell.value.date() if is_day else cell.value
 
 
-def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    require_parquet()
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(1024):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InferenceError(f"It is no whole Parquet file ({error}). Export it again.") from None
-
-
 def write_workbook(path: Path, rows: Iterable[list[Any]], as_text: Callable[[Any], str]) -> None:
     """Write one sheet of values. What Excel has no type for goes through `as_text`."""
     import openpyxl
@@ -104,17 +95,76 @@ def _fits_a_cell(value: Any) -> bool:
     return isinstance(value, str | float | decimal.Decimal | datetime.date | datetime.timedelta | None)
 
 
-def write_parquet(path: Path, columns: dict[str, list[Any]], as_text: Callable[[Any], str]) -> None:
-    """Write the columns. One that Parquet has no type for, such as one of several types, goes through `as_text`."""
+def parquet_batches(path: Path) -> tuple[Any, Iterator[Any]]:
+    """A file's schema, and its rows in batches of which only one is in memory."""
+    require_parquet()
     import pyarrow.parquet
 
-    def typed(values: list[Any]) -> Any:
+    @contextmanager
+    def opened() -> Iterator[Any]:
         try:
-            array = pyarrow.array(values)
-            # Arrow has types that Parquet lacks, such as that of an empty dict, and only writing shows it.
-            pyarrow.parquet.write_table(pyarrow.table({"probe": array[:0]}), pyarrow.BufferOutputStream())
-        except (pyarrow.ArrowException, OverflowError, UnicodeError):
-            return pyarrow.array([None if value is None else as_text(value) for value in values])
-        return array
+            with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                yield file
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            raise InferenceError(f"It is no whole Parquet file ({error}). Export it again.") from None
 
-    pyarrow.parquet.write_table(pyarrow.table({name: typed(values) for name, values in columns.items()}), path)
+    def batches() -> Iterator[Any]:
+        with opened() as file:
+            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+
+    with opened() as file:
+        return file.schema_arrow, batches()
+
+
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    for batch in parquet_batches(path)[1]:
+        try:
+            yield from batch.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise InferenceError(f"It has a value that Python cannot hold ({error}). Leave its column out.") from None
+
+
+class ParquetColumn:
+    """Finds a column's type from all its values. One that Parquet has no type for goes through `as_text`."""
+
+    def __init__(self, as_text: Callable[[Any], str]) -> None:
+        import pyarrow
+
+        self.type, self._as_text, self._is_text = pyarrow.null(), as_text, False
+        self._is_exact = True  # as a float
+
+    def see(self, values: list[Any]) -> None:
+        import pyarrow.parquet
+
+        self._is_exact &= not any(isinstance(value, int) and abs(value) > 2**53 for value in values)
+        try:
+            kinds = (pyarrow.schema({"": kind}) for kind in (self.type, pyarrow.array(values).type))
+            schema = pyarrow.unify_schemas(list(kinds), promote_options="permissive")
+            # Arrow has types that Parquet lacks, such as that of an empty dict, and only writing shows it.
+            pyarrow.parquet.write_table(schema.empty_table(), pyarrow.BufferOutputStream())
+            self.type = schema.types[0]
+        except (pyarrow.ArrowException, OverflowError, UnicodeError):
+            self._is_text = True
+        if self._is_text or (pyarrow.types.is_floating(self.type) and not self._is_exact):
+            self.type, self._is_text = pyarrow.string(), True
+
+    def array(self, values: list[Any]) -> Any:
+        import pyarrow
+
+        texts = (None if value is None else self._as_text(value) for value in values)
+        return pyarrow.array(list(texts) if self._is_text else values, self.type)
+
+
+def write_parquet(path: Path, schema: Any, batches: Iterable[list[Any]]) -> None:
+    """Each batch has an array for each column."""
+    import pyarrow.parquet
+
+    group: list[Any] = []
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        for arrays in batches:
+            group.append(pyarrow.RecordBatch.from_arrays(arrays, schema=schema))
+            if len(group) == _GROUP_BATCHES or sum(one.nbytes for one in group) > _GROUP_BYTES:
+                writer.write_table(pyarrow.Table.from_batches(group))
+                group = []
+        if group:
+            writer.write_table(pyarrow.Table.from_batches(group))

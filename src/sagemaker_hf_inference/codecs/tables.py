@@ -1,18 +1,21 @@
-"""Read a text, CSV, JSON Lines, .xlsx or Parquet file of any size, as a request for each row."""
+"""Read a text, CSV, JSON Lines, .xlsx or Parquet file of any size, as a request for each row. Text may be gzipped."""
 
 import base64
 import codecs
 import csv
+import gzip
 import io
-from collections.abc import Generator, Iterator
+import zlib
+from collections.abc import Collection, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
-from itertools import chain, count, islice, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from sagemaker_hf_inference.codecs import media_types, sheets
-from sagemaker_hf_inference.codecs.columns import normal_name
+from sagemaker_hf_inference.codecs.columns import by_key, normal_name
 from sagemaker_hf_inference.codecs.csv_reader import TEXT_COLUMNS, find_header, read_rows, wanted_columns
 from sagemaker_hf_inference.codecs.csv_rows import lines_of, width_of
 from sagemaker_hf_inference.codecs.json_format import read_json
@@ -39,6 +42,7 @@ class Reading:
     encoding: str | None = None
     sheet: str | None = None
     with_columns: bool = True  # a script's request has the row's columns beside "inputs"
+    content_type: str | None = None  # if not the one that its name tells
 
 
 @dataclass
@@ -49,10 +53,14 @@ class Row:
 
 class TableFile:
     def __init__(self, path: Path, settings: Settings, reading: Reading) -> None:
-        with path.open("rb") as file:
-            start = file.read(64)
-        kind = media_types.content_type_of_file(path, start)
+        with unpacked(path) as file:
+            start, self.is_gzip = file.read(64), isinstance(file, gzip.GzipFile)
+        kind = media_types.MediaType.parse(
+            reading.content_type or media_types.content_type_of_file(plain_name(path), start)
+        ).kind
         self.path, self.reading, self.format = path, reading, _format_of(path, start, kind)
+        if self.is_gzip and self.format in (Format.WORKBOOK, Format.PARQUET):
+            raise StartupError(f"{path} is a {self.format.value} file that is compressed again. Unpack it first.")
         if reading.sheet and self.format != Format.WORKBOOK:
             raise StartupError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
         try:
@@ -89,8 +97,8 @@ class TableFile:
             raise StartupError(f"{self.path}: {reason}") from None
 
     def _lines(self) -> Iterator[str]:
-        with self.path.open(encoding=self._codec, newline="\n") as file:
-            for line in file:
+        with unpacked(self.path) as file:
+            for line in io.TextIOWrapper(file, self._codec, newline="\n"):
                 if "\0" in line:
                     raise InferenceError("It has NUL bytes. Remove them, or if it is UTF-16, give --encoding utf-16.")
                 yield from lines_of(line)
@@ -109,17 +117,11 @@ class TableFile:
         record = value if isinstance(value, dict) else {"inputs": value}
         column, is_first = self._settings.csv_column, not self.titles
         self.titles |= {name: name for name in record}
-        if record is not value or (not column and {"inputs", "text_pair"} & record.keys()):
+        if record is not value:
             return Row(record, value)
-        names = {normal_name(name): name for name in record} | {name: name for name in record}
-        wanted = [column, normal_name(column)] if column else TEXT_COLUMNS
-        read = next((names[name] for name in wanted if name in names), None)
-        if read is None and not column:
-            return Row(record, record)
-        if read is None and is_first:
+        if (key := input_key(record, column)) and key not in record and is_first:
             raise InferenceError(f"It has no column {column!r}. Give one of these in --column: {', '.join(record)}.")
-        parameters = {"parameters": record["parameters"]} if isinstance(record.get("parameters"), dict) else {}
-        return Row(record, {"inputs": record.get(read), **parameters})
+        return Row(record, request_in(record, key))
 
     def _csv_rows(self) -> Iterator[Row]:
         lines = self._lines()
@@ -128,7 +130,7 @@ class TableFile:
             return
         head = list(islice(lines, _HEAD_LINES))
         header = find_header("".join(head), wanted_columns(self._settings), self._settings)
-        self.titles, self.delimiter = _by_key(header.names), header.delimiter
+        self.titles, self.delimiter = by_key(header.names), header.delimiter
         for cells in read_rows(chain(head, lines), header, self._settings):
             record = dict(zip(self.titles, chain(cells, repeat("")), strict=False))
             yield Row(record, {"inputs": header.input_in(cells)})
@@ -138,7 +140,7 @@ class TableFile:
         rows = sheets.workbook_rows(self.path, self.reading.sheet)
         head = list(islice(rows, _HEAD_LINES))
         header = find_header(_as_csv(list(map(_texts_of, head))), wanted_columns(self._settings), self._settings, ",")
-        self.titles, width = _by_key(header.names), max(width_of(header.names), 1)
+        self.titles, width = by_key(header.names), max(width_of(header.names), 1)
         for number, cells in islice(enumerate(chain(head, rows), 1), header.line, None):
             if (filled := width_of(texts := _texts_of(cells))) > width:
                 raise InferenceError(f"Row {number} has more columns than the header. Give each a name.")
@@ -147,32 +149,55 @@ class TableFile:
                 yield Row(record, {"inputs": header.input_in(texts)})
 
 
+def input_key(names: Collection[str], column: str | None) -> str | None:
+    """The column that has a record's input, or None if the record is the request. A missing `column` stays as it is."""
+    if not column and ("inputs" in names or "text_pair" in names):
+        return None
+    keys = {normal_name(name): name for name in names} | {name: name for name in names}
+    wanted = [column, normal_name(column)] if column else TEXT_COLUMNS
+    return next((keys[name] for name in wanted if name in keys), column)
+
+
+def request_in(record: dict[str, Any], key: str | None) -> dict[str, Any]:
+    if key is None:
+        return record
+    parameters = {"parameters": record["parameters"]} if isinstance(record.get("parameters"), dict) else {}
+    return {"inputs": record.get(key), **parameters}
+
+
+def plain_name(path: Path) -> Path:
+    """The name that tells a file's format."""
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
+    """A file's bytes, past any gzip. Raises StartupError if they cannot be read."""
+    try:
+        with path.open("rb") as file:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise StartupError(f"{path} is not a whole gzip file: {error}.") from None
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
 def json_value(cell: Any) -> Any:
     """A cell as JSON can hold it."""
     if isinstance(cell, str | int | float | list | dict | None):
         return cell
     if isinstance(cell, bytes):
         return base64.b64encode(cell).decode()
+    if hasattr(cell, "tolist"):  # NumPy's
+        return json_value(cell.tolist())
     return cell.isoformat() if hasattr(cell, "isoformat") else str(cell)
 
 
 def _format_of(path: Path, start: bytes, kind: str) -> Format:
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise StartupError(f"{path} is an .xls workbook, or has a password. Save it as .xlsx without one.")
-    if start.startswith(b"\x1f\x8b"):
-        raise StartupError(f"{path} is compressed with gzip. Unpack it first.")
     text = Format.JSON_LINES if kind in (media_types.JSON, media_types.JSON_LINES) else Format.CSV
     return {b"PK\x03\x04": Format.WORKBOOK, b"PAR1": Format.PARQUET}.get(start[:4], text)
-
-
-def _by_key(titles: list[str]) -> dict[str, str]:
-    """A header's titles, each under a key of its own: one that repeats is numbered, as in id_2."""
-    names = [title.strip() for title in titles]
-    by_key: dict[str, str] = {}
-    for name, title in zip(names, titles, strict=True):
-        numbered = (key for number in count(2) if (key := f"{name}_{number}") not in by_key and key not in names)
-        by_key[next(numbered) if name in by_key else name] = title
-    return by_key or {"inputs": "inputs"}
 
 
 def _texts_of(cells: list[Any]) -> list[str]:

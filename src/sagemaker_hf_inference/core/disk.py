@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from sagemaker_hf_inference.core.errors import StartupError
 
 # Packing and serving pass over names that start so, should SIGKILL leave a draft behind.
-_DRAFT = "._draft-"
+DRAFT = "._draft-"
 
 
 def walk(folders: Iterable[Path], enters: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
@@ -101,7 +101,7 @@ def exit_on_stop_signals() -> Iterator[None]:
 @contextmanager
 def _draft_folder(parent: Path) -> Iterator[Path]:
     """A folder on the target's file system, where a rename is atomic. It is removed however the block ends."""
-    with exit_on_stop_signals(), TemporaryDirectory(prefix=_DRAFT, dir=parent, ignore_cleanup_errors=True) as folder:
+    with exit_on_stop_signals(), TemporaryDirectory(prefix=DRAFT, dir=parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
 

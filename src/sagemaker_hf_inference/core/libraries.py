@@ -28,10 +28,16 @@ def releases_of(distributions: Iterable[str]) -> dict[str, str]:
 def switch_off_telemetry() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Given a Hub model without safetensors, transformers asks a hosted service to convert it.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     # OpenVINO has no switch, but does without this package when importing it fails.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+
+def keep_ray_on_loopback() -> None:
+    """For a cluster on this machine alone, which would otherwise listen on the network. Ray reads this at import."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
 def is_transformers_before(major: int, minor: int = 0) -> bool:

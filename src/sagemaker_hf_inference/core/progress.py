@@ -28,17 +28,35 @@ def announced(work: str, status: Callable[[], str] = str) -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(title: str, total: int, *, done: int = 0, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
-    """Show a bar on a terminal, and else lines. Gives the function that moves it on."""
-    from rich.console import Console
-    from rich.progress import Progress
+def progress_bar(
+    title: str, total: int, *, done: int = 0, unit: str = "bytes", count: Callable[[], int] | None = None
+) -> Iterator[Callable[[float], None]]:
+    """Show a bar on a terminal, and else lines. Gives the function that moves it on.
 
-    bar = Progress(console=Console(stderr=True), redirect_stdout=False)
+    `count` gives the units that are done, if their total is not known and the bar measures something else.
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, ProgressColumn, Task
+
+    def text() -> str:
+        seconds, share = time.monotonic() - started, task.completed / (total or 1)
+        amount = f"{count():,}" if count else f"{int(task.completed):,} of {total:,}"
+        if (moved := task.completed - done) <= 0:
+            return f"{amount} {unit} ({int(100 * share)}%)"
+        rate, left = (count() if count else moved) / seconds, round((total - task.completed) * seconds / moved)
+        rest = f", about {timedelta(seconds=left)} left" if left > 0 else ""
+        return f"{amount} {unit} ({int(100 * share + 1e-6)}%), {rate:,.{int(rate < 10)}f} {unit}/s{rest}"
+
+    class Figures(ProgressColumn):
+        def render(self, task: Task) -> str:
+            return text()
+
+    bar = Progress("{task.description}", BarColumn(20), Figures(), console=Console(stderr=True), redirect_stdout=False)
     advance, task = partial(bar.advance, bar.add_task(title, total=total, completed=done)), bar.tasks[0]
+    started = time.monotonic()
 
     def print_line() -> None:
-        rest = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-        print(f"{title}: {task.completed:,} of {total:,} {unit} ({int(task.percentage)}%){rest}", file=sys.stderr)
+        print(f"{title}: {text()}", file=sys.stderr)
 
     with bar if sys.stderr.isatty() else _now_and_then(print_line, _FIRST_SECONDS):
         yield advance

@@ -245,6 +245,7 @@ class Settings:
     # Batch transform
     batch_job: bool = _setting(False, "SAGEMAKER_BATCH")
     batch_strategy: Literal["MULTI_RECORD", "SINGLE_RECORD"] = _setting("MULTI_RECORD", "SAGEMAKER_BATCH_STRATEGY")
+    keep_columns: bool = _setting(False, "SAGEMAKER_HF_KEEP_COLUMNS")
     concurrent_transforms: Whole | None = _setting(None, "SAGEMAKER_MAX_CONCURRENT_TRANSFORMS")
     payload_megabytes: Whole | None = _setting(None, "SAGEMAKER_MAX_PAYLOAD_IN_MB")
 

@@ -1,15 +1,16 @@
 """From what a hook has returned to the bytes of a response, whole or in pieces."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-from sagemaker_hf_inference.codecs import media_types
-from sagemaker_hf_inference.codecs.encoding import WRITABLE
+from sagemaker_hf_inference.codecs import kept_columns, media_types
+from sagemaker_hf_inference.codecs.encoding import WRITABLE, by_line
 from sagemaker_hf_inference.codecs.json_format import write_event, write_json
 from sagemaker_hf_inference.core.coroutines import Coro, Future
 from sagemaker_hf_inference.core.limits import Limit
+from sagemaker_hf_inference.core.messages import value_in
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.handler.request import Body, Pieces, Record, Step, Stream
+from sagemaker_hf_inference.handler.request import Body, Pieces, Record, RequestState, Step, Stream
 
 
 def read_reply(result: Any, accept: str, step: Step) -> tuple[Body, str]:
@@ -59,6 +60,26 @@ def joined(records: Sequence[Record], accept: str) -> tuple[bytes, str]:
         elif record.error:
             lines.append(write_json({"error": record.error.message}) + b"\n")
     return b"".join(lines), content_type
+
+
+def beside_rows(state: RequestState, settings: Settings) -> bytes | None:
+    """JSON Lines with each row's columns and its answer, or None if the answers are not one for each row."""
+    records, decoded = state.records, state.decoded
+    wanted = media_types.MediaType.parse(media_types.first_choice(state.accept, media_types.JSON_LINES))
+    if wanted.kind not in (media_types.JSON, media_types.JSON_LINES):
+        return None
+    if decoded.is_lines:
+        answers = [("error", one.error.message) if one.error else ("prediction", _value_of(one)) for one in records]
+    elif decoded.csv_header and (not records[0].reply or isinstance(records[0].reply[0], bytes)):
+        answers = [("prediction", answer) for answer in by_line([_value_of(records[0])], decoded)]
+    else:
+        return None
+    rows = kept_columns.rows_of(state.request.body, state.content_type, decoded, settings)
+    return b"".join(kept_columns.beside(rows, answers)) if len(rows) == len(answers) else None
+
+
+def _value_of(record: Record) -> Any:
+    return value_in(cast(bytes, record.reply[0])) if record.reply else record.value
 
 
 def as_line(body: Body, settings: Settings) -> Coro[bytes]:

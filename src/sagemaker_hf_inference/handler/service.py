@@ -340,6 +340,10 @@ class HandlerService:
             self._adapters.require_used(state, record.selection, record.reply[0] if record.reply else record.value)
         if state.error or state.is_dropped:
             raise state.error or InferenceError("The request was dropped.", 500)
+        if self.settings.keep_columns:
+            with self._step("postprocess", state):
+                if (lines := replies.beside_rows(state, self.settings)) is not None:
+                    return lines, media_types.JSON_LINES
         if not decoded.is_lines and records[0].reply:
             return records[0].reply
         if self.hooks.postprocess:

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from sagemaker_hf_inference.core.schemas import TaskSchema
+from sagemaker_hf_inference.core.schemas import KindOf, TaskSchema
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Task
@@ -53,6 +53,7 @@ class TaskSpec:
     has_kv_cache: bool = False  # for which the front leaves memory when it sizes a pool
     writes_text: bool = False  # so that the routes for chats and completions may call it
     on_neuron: bool = False
+    rows: KindOf | None = None  # the type of an answer in a table. Without it, that is JSON text
 
     @property
     def pipeline(self) -> str:

@@ -8,7 +8,16 @@ from typing import Any, Literal
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import Stop
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import CHAT, STORY, TEXTS, TaskSchema, either, generated, one_or_many
+from sagemaker_hf_inference.core.schemas import (
+    CHAT,
+    STORY,
+    TEXTS,
+    TaskSchema,
+    either,
+    generated,
+    generated_rows,
+    one_or_many,
+)
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.tasks.base import Call
 from sagemaker_hf_inference.tasks.generate_parameters import (
@@ -92,6 +101,7 @@ TEXT_GENERATION = TaskSpec(
     has_kv_cache=True,
     writes_text=True,
     on_neuron=True,
+    rows=generated_rows("generated_text"),
 )
 TEXT_TO_TEXT = TaskSpec(
     "text2text-generation",
@@ -109,9 +119,14 @@ TEXT_TO_TEXT = TaskSpec(
     architectures="ForConditionalGeneration|MTModel|EncoderDecoderModel|T5WithLMHeadModel",
     has_kv_cache=True,
     writes_text=True,
+    rows=generated_rows("generated_text"),
 )
 SUMMARIZATION = replace(
-    TEXT_TO_TEXT, name="summarization", schema=TaskSchema(TEXTS, generated("summary_text"), STORY), architectures=None
+    TEXT_TO_TEXT,
+    name="summarization",
+    schema=TaskSchema(TEXTS, generated("summary_text"), STORY),
+    architectures=None,
+    rows=generated_rows("summary_text"),
 )
 TRANSLATION = replace(
     SUMMARIZATION,
@@ -119,4 +134,5 @@ TRANSLATION = replace(
     task_class=Translation,
     schema=TaskSchema(TEXTS, generated("translation_text"), "The ferry is late."),
     parameters=struct(TEXT_TO_TEXT.parameters, src_lang=NAME, tgt_lang=NAME),
+    rows=generated_rows("translation_text"),
 )

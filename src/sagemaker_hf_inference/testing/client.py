@@ -18,13 +18,13 @@ from sagemaker_hf_inference.codecs.decoding import content_type_of
 from sagemaker_hf_inference.codecs.media_types import content_type_of_file
 from sagemaker_hf_inference.core import hardware
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.handler.isolation import ScriptState
 from sagemaker_hf_inference.handler.service import HandlerService
 from sagemaker_hf_inference.models import snapshot
 from sagemaker_hf_inference.models.named_adapters import expecting, fetch_with_adapters
 from sagemaker_hf_inference.server.http.app import create_app
 from sagemaker_hf_inference.server.models.registry import Registry
 from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel, Version
-from sagemaker_hf_inference.testing.isolation import ScriptState
 from sagemaker_hf_inference.testing.pool import ThreadPool
 from sagemaker_hf_inference.testing.responses import Response, call
 from sagemaker_hf_inference.workers.link import Assignment

@@ -20,9 +20,9 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 
 @asynccontextmanager
-async def local_model(source: str, settings: Settings) -> AsyncIterator[ServedModel]:
-    """Load a model in one worker. What that prints goes to standard error, leaving standard output to the command."""
-    settings = replace(settings, server="native", workers=1)
+async def local_model(source: str, settings: Settings, workers: int | None = 1) -> AsyncIterator[ServedModel]:
+    """Load a model in its workers. What those print goes to standard error, leaving standard output to the command."""
+    settings = replace(settings, server="native", workers=workers)
     async with open_registry(settings, keep_stdout_clean=True) as registry:
         yield await registry.load(settings.name, source, settings)
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__package__)
 
 _MAX_SPIN_SECONDS = 0.05
+_BROKEN = "The CUDA context is broken, which only a new process mends"
 
 
 class WorkerLoop:
@@ -92,15 +93,23 @@ class WorkerLoop:
             self._front.send(link.Room(self._offered))
 
 
-def answer_whole(service: "HandlerService", requests: Sequence[Request]) -> list[Response]:
-    """A whole response for each request, where there is no front."""
-    scheduler = _scheduler_for(service)
+def answer_whole(service: "HandlerService", requests: Sequence[Request], *, may_exit: bool = True) -> list[Response]:
+    """A whole response for each request, where there is no front.
+
+    Without `may_exit`, as in a user's own process, a hang is left alone and a broken GPU raises.
+    """
+    from sagemaker_hf_inference.handler.scheduler import Scheduler
+
+    scheduler = _scheduler_for(service) if may_exit else Scheduler(service)
     scheduler.submit({number: replace(request, wants_whole=True) for number, request in enumerate(requests)})
     responses: dict[int, Response] = {}
     while len(scheduler):
         if not scheduler.has_work:
             service.hooks.loop.sleep(_time_to_sleep(scheduler))
-        responses |= {one.number: one.response for one in _step(scheduler) if isinstance(one, Answered)}
+        events = _step(scheduler) if may_exit else scheduler.step()
+        if not may_exit and any(map(_is_failure, events)) and _gpu_is_broken():
+            raise RuntimeError(_BROKEN)
+        responses |= {one.number: one.response for one in events if isinstance(one, Answered)}
     return [responses[number] for number in range(len(requests))]
 
 
@@ -114,7 +123,7 @@ def _step(scheduler: "Scheduler") -> list[Event]:
         events = scheduler.step()
         if any(map(_is_failure, events)) and _gpu_is_broken():
             # Without an answer, so that the front tries each request again on a sound worker.
-            logger.error("The CUDA context is broken, which only a new process mends")
+            logger.error(_BROKEN)
             os._exit(1)
     return events
 

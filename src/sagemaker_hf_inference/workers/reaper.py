@@ -14,6 +14,8 @@ import time
 def main(scratch: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    if os.fork():  # so that it is no child of the front, as Ray kills all those of an actor that it ends
+        os._exit(0)
     groups: set[int] = set()
     for line in sys.stdin:
         (groups.add if line.startswith("+") else groups.discard)(int(line[1:]))

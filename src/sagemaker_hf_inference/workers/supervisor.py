@@ -28,7 +28,8 @@ class Supervisor:
             advice = f"Name one in TMPDIR, with a path of fewer than {_MAX_SCRATCH_PATH} characters."
             raise StartupError(f"There is no folder for temporary files ({error}). {advice}") from None
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
-        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        pipe = subprocess.PIPE  # its output ends when it does
+        self._reaper = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
 
     def new_folder(self) -> Path:
         folder = self.scratch / f"m{next(self._numbers)}"

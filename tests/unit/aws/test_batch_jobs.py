@@ -54,7 +54,11 @@ def score(aws, transform, echo, load):
             service.send(chunk, reading["ContentType"], accept=job["TransformOutput"]["Accept"]) for chunk in chunks
         ]
         assert [answer.body for answer in answers if answer.status != 200] == []
-        return [json.loads(line).get("read") for answer in answers for line in answer.body.splitlines()]
+        return [
+            json.loads(line).get("prediction", json.loads(line)).get("read")
+            for answer in answers
+            for line in answer.body.splitlines()
+        ]
 
     return run
 
@@ -214,3 +218,25 @@ def test_an_interrupt_stops_the_job(aws, transform):
         ["Stopped"],
         {},
     )
+
+
+OUTPUT_FN = "def output_fn(prediction, accept): return __import__('json').dumps(prediction)"
+
+
+@pytest.mark.parametrize("more", ["", OUTPUT_FN])
+def test_each_answer_comes_with_its_row(aws, transform, load, tmp_path, more):
+    assert transform({"a.csv": b"id,text\n1,a\n"}).exit_code == 0
+    variables = aws.last("CreateModel")["PrimaryContainer"]["Environment"] | {"SAGEMAKER_BATCH": "true"}
+    script = f"def load_fn(model_dir): return lambda inputs, **_: inputs\n{more}"
+    service = load(with_script(tmp_path / "echo", script), **variables)
+
+    def lines(body, content_type):
+        return list(map(json.loads, service.send(body, content_type, accept="application/jsonlines").body.splitlines()))
+
+    rows = [{"id": "2", "text": "b, c", "prediction": "b, c"}, {"id": "3", "text": "d", "prediction": "d"}]
+    assert lines('2,"b, c"\n3,d\n', "text/csv") == rows
+    assert lines('{"id": 4, "inputs": "e", "prediction": 1}\n\n"f"\n', "application/jsonlines") == [
+        {"id": 4, "inputs": "e", "prediction": 1, "predicted_prediction": "e"},
+        {"error": "The line is blank."},
+        {"inputs": "f", "prediction": "f"},
+    ]

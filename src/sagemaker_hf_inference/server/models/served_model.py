@@ -36,6 +36,7 @@ from sagemaker_hf_inference.server.telemetry import Metrics, current_trace
 from sagemaker_hf_inference.workers.pool import Listener, Pool
 from sagemaker_hf_inference.workers.worker import Answer, Entry, LostRequest, Worker
 
+WORKER_DIED = "The worker died with this request, and is being replaced. See the server's log."
 _MAX_ATTEMPTS = 5  # on workers that died before they began; it bounds what no rule below foresees
 _SMALL_BYTES = 2**16
 _ANY_MODEL = ("tgi", "tei")  # as those servers' clients call the model
@@ -139,16 +140,18 @@ class ServedModel(Listener):
         with self._queued([request], pin) as (entry,):
             return await entry.answer
 
+    @property
+    def at_once(self) -> int:
+        """How many of one caller's requests are queued at a time: a batch for each worker."""
+        return max(1, min(self.settings.batch_size * self.current.pool.sizing.workers, self.settings.queue_size // 4))
+
     async def answer_all(
         self, requests: Iterable[Request], pin: Version | None = None
     ) -> AsyncGenerator[Response, None]:
         """Whole answers, in order, for any number of requests. They take only part of the queue at a time."""
         table = self.adapters.table
         remaining = (replace(request, wants_whole=True, adapters=table) for request in requests)
-        at_once = max(
-            1, min(self.settings.batch_size * self.current.pool.sizing.workers, self.settings.queue_size // 4)
-        )
-        while part := list(islice(remaining, at_once)):
+        while part := list(islice(remaining, self.at_once)):
             with self._queued(part, pin) as entries:
                 for entry in entries:
                     answer = await entry.answer
@@ -226,7 +229,7 @@ class ServedModel(Listener):
                     504,
                 )
             else:
-                entry.refuse("The worker died with this request, and is being replaced. See the server's log.", 500)
+                entry.refuse(WORKER_DIED, 500)
 
     @contextmanager
     def _queued(self, requests: Sequence[Request], pin: Version | None) -> Iterator[list[Entry]]:

@@ -4,7 +4,17 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sagemaker_hf_inference.core.generation import Stop
-from sagemaker_hf_inference.core.schemas import CHAT, FILES, TaskSchema, array, either, generated, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    CHAT,
+    FILES,
+    TaskSchema,
+    array,
+    either,
+    generated,
+    generated_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.engines.checking.samples import token_limit
 from sagemaker_hf_inference.generation.limits import WITHOUT_OWN_LIMIT
 from sagemaker_hf_inference.tasks import kinds
@@ -95,6 +105,7 @@ IMAGE_TO_TEXT = TaskSpec(
     parameters=struct(GENERATE_TEXT, generate_kwargs=GENERATE_TEXT, prompt=kinds.text()),
     architectures="VisionEncoderDecoderModel|(Blip2?|Pix2Struct)ForConditionalGeneration",
     writes_text=True,
+    rows=generated_rows("generated_text"),
 )
 IMAGE_TEXT_TO_TEXT = TaskSpec(
     "image-text-to-text",

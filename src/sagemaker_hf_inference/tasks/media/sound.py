@@ -12,7 +12,16 @@ from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.generation import TokenId
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import LABELS, TaskSchema, array, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    LABELS,
+    RANKED_LABELS,
+    TaskSchema,
+    array,
+    either,
+    kind_of_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.generation.limits import check_token_ids
 from sagemaker_hf_inference.tasks.base import Call, Prediction, each_input, flattened
@@ -199,6 +208,7 @@ SPEECH_RECOGNITION = TaskSpec(
     architectures="(Whisper|Speech2Text|Moonshine)ForConditionalGeneration|ForCTC|"
     "ForSpeechToText|SpeechEncoderDecoderModel",
     has_kv_cache=True,
+    rows=kind_of_rows({"text": str}, unless=("return_timestamps", "return_language")),
 )
 CLASSIFICATION = TaskSpec(
     "audio-classification",
@@ -209,6 +219,7 @@ CLASSIFICATION = TaskSpec(
     architectures=r"(Wav2Vec2\w*|Hubert|WavLM|Data2VecAudio|SEWD?|UniSpeech\w*)ForSequenceClassification|"
     "ForAudioClassification",
     on_neuron=True,
+    rows=RANKED_LABELS,
 )
 ZERO_SHOT_CLASSIFICATION = TaskSpec(
     "zero-shot-audio-classification",
@@ -217,4 +228,5 @@ ZERO_SHOT_CLASSIFICATION = TaskSpec(
     ZeroShotSounds,
     parameters=ZERO_SHOT,
     architectures="ClapModel",
+    rows=RANKED_LABELS,
 )

@@ -9,7 +9,19 @@ from sagemaker_hf_inference.codecs import audio
 from sagemaker_hf_inference.codecs.audio import count_frames
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget
-from sagemaker_hf_inference.core.schemas import FILES, LABELS, NUMBERS, TaskSchema, array, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    FILES,
+    LABELLED,
+    LABELS,
+    NUMBERS,
+    RANKED_LABELS,
+    TaskSchema,
+    array,
+    either,
+    kind_of_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.engines.checking.samples import image_rows
 from sagemaker_hf_inference.tasks import weights
@@ -139,6 +151,7 @@ _BOXES = one_or_many(
     record(label=str, score=float, box=record(**dict.fromkeys(["xmin", "ymin", "xmax", "ymax"], float))), 2
 )
 
+_FOUND = kind_of_rows([LABELLED | {"box": dict.fromkeys(["xmin", "ymin", "xmax", "ymax"], float)}])
 CLASSIFICATION = TaskSpec(
     "image-classification",
     TaskSchema(FILES, LABELS),
@@ -147,6 +160,7 @@ CLASSIFICATION = TaskSpec(
     parameters=SCORING,
     architectures="ForImageClassification(WithTeacher)?",
     on_neuron=True,
+    rows=RANKED_LABELS,
 )
 FEATURE_EXTRACTION = TaskSpec(
     "image-feature-extraction",
@@ -162,6 +176,7 @@ ZERO_SHOT_CLASSIFICATION = TaskSpec(
     ZeroShotImages,
     parameters=struct(ZERO_SHOT, tokenizer_kwargs=TOKENIZE),
     architectures="(CLIP|Siglip2?)Model",
+    rows=RANKED_LABELS,
 )
 DETECTION = TaskSpec(
     "object-detection",
@@ -169,6 +184,7 @@ DETECTION = TaskSpec(
     FullSizeTask,
     parameters=struct(threshold=FRACTION),
     architectures="ForObjectDetection",
+    rows=_FOUND,
 )
 ZERO_SHOT_DETECTION = TaskSpec(
     "zero-shot-object-detection",
@@ -176,6 +192,7 @@ ZERO_SHOT_DETECTION = TaskSpec(
     ZeroShotDetection,
     parameters=struct(candidate_labels=_QUERIES, text_queries=_QUERIES, threshold=FRACTION, top_k=whole()),
     architectures="(OwlViT|Owlv2|GroundingDino)ForObjectDetection",
+    rows=_FOUND,
 )
 SEGMENTATION = TaskSpec(
     "image-segmentation",
@@ -227,4 +244,5 @@ VIDEO_CLASSIFICATION = TaskSpec(
     VideoTask,
     parameters=struct(SCORING, num_frames=whole(1, 1024), frame_sampling_rate=whole(1, 1000)),
     architectures="ForVideoClassification",
+    rows=RANKED_LABELS,
 )

@@ -1,6 +1,16 @@
 """The tasks that classify and rank texts, and which class serves a folder for them."""
 
-from sagemaker_hf_inference.core.schemas import LABELS, RANK, TaskSchema, array, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    LABELLED,
+    LABELS,
+    RANK,
+    TaskSchema,
+    array,
+    either,
+    kind_of_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.models.sentence_layout import CROSS_ENCODER, Layout, is_setfit
 from sagemaker_hf_inference.tasks.base import Task
 from sagemaker_hf_inference.tasks.catalogue import load_plain
@@ -44,6 +54,7 @@ CLASSIFICATION = TaskSpec(
     architectures="ForSequenceClassification",
     load=_load_classifier,
     on_neuron=True,
+    rows=kind_of_rows(LABELLED, "top_k", unless=("return_all_scores",)),
 )
 RANKING = TaskSpec(
     "text-ranking",

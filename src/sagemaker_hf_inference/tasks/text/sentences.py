@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,17 @@ from sagemaker_hf_inference.codecs import embedded, images
 from sagemaker_hf_inference.core.coroutines import Coro
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.limits import Budget, Limit, require_width
-from sagemaker_hf_inference.core.schemas import NUMBERS, TEXTS, TaskSchema, either, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    FLOAT32,
+    NUMBERS,
+    TEXTS,
+    Kind,
+    TaskSchema,
+    either,
+    kind_of_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.engines.backends.neuron import POOLED
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.engines.options import EngineOptions
@@ -261,6 +272,17 @@ _SPARSE = one_or_many(record(indices=list[int], values=list[float]))
 _ANSWER = either(record(embeddings=either(NUMBERS, _SPARSE)), record(similarities=list[float]))
 _COMPARISON = {"source_sentence": "Bees make honey.", "sentences": ["Honey comes from hives.", "The ferry is late."]}
 
+
+def _kind_of_rows(parameters: Mapping[str, Any], folder: Path) -> Kind | None:
+    if (kind := Layout(folder).kind) == SPARSE:
+        return _SPARSE_ROW
+    if parameters.get("precision", "float32") != "float32":
+        return None
+    is_by_token = kind == MULTI_VECTOR or parameters.get("output_value") == "token_embeddings"
+    return {"embeddings": [[FLOAT32]] if is_by_token else [FLOAT32]}
+
+
+_SPARSE_ROW = {"embeddings": {"indices": [int], "values": [FLOAT32]}}
 EMBEDDINGS = TaskSpec(
     "sentence-embeddings",
     TaskSchema(_INPUTS, _ANSWER, "Bees make honey."),
@@ -268,14 +290,18 @@ EMBEDDINGS = TaskSpec(
     parameters=struct(PROMPTS, _SHAPING, _OUTPUT, TOKENIZING, LONG_TEXT),
     load=_load,
     on_neuron=True,
+    rows=_kind_of_rows,
 )
-SIMILARITY = replace(EMBEDDINGS, name="sentence-similarity", schema=TaskSchema(_INPUTS, _ANSWER, _COMPARISON))
+SIMILARITY = replace(
+    EMBEDDINGS, name="sentence-similarity", schema=TaskSchema(_INPUTS, _ANSWER, _COMPARISON), rows=None
+)
 SPARSE_EMBEDDINGS = TaskSpec(
     "sparse-embeddings",
     EMBEDDINGS.schema,
     batched_class=SparseEmbeddings,
     parameters=struct(PROMPTS, TOKENIZING, LONG_TEXT),
     load=_load,
+    rows=kind_of_rows(_SPARSE_ROW),
 )
 _BY_KIND: dict[str, tuple[type[Embedder], Struct]] = {
     SPARSE: (SparseEmbeddings, SPARSE_EMBEDDINGS.parameters),

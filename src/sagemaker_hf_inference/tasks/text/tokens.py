@@ -10,7 +10,17 @@ import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import NUMBERS, STORY, TEXTS, TaskSchema, array, one_or_many, record
+from sagemaker_hf_inference.core.schemas import (
+    FLOAT32,
+    NUMBERS,
+    STORY,
+    TEXTS,
+    TaskSchema,
+    array,
+    kind_of_rows,
+    one_or_many,
+    record,
+)
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.base import TOKENS, Arrays, length_of
 from sagemaker_hf_inference.tasks import kinds
@@ -204,6 +214,7 @@ def _pop_truncation(parameters: dict[str, Any]) -> dict[str, Any]:
 _ENTITY = record({"entity": str, "entity_group": str}, word=str, score=float, start=int | None, end=int | None)
 _FILLED = record(sequence=str, score=float, token=int, token_str=str)
 
+_SPAN = {"start": int, "end": int}
 TOKEN_CLASSIFICATION = TaskSpec(
     "token-classification",
     TaskSchema(one_or_many(str, 2), array(one_or_many(_ENTITY)), STORY, {"aggregation_strategy": "simple"}),
@@ -218,6 +229,7 @@ TOKEN_CLASSIFICATION = TaskSpec(
     aliases=("ner",),
     architectures="ForTokenClassification",
     on_neuron=True,
+    rows=kind_of_rows([{"entity": str, "entity_group": str, "word": str, "score": float, "index": int} | _SPAN]),
 )
 QUESTION_ANSWERING = TaskSpec(
     "question-answering",
@@ -230,6 +242,7 @@ QUESTION_ANSWERING = TaskSpec(
     parameters=kinds.QUESTIONS,
     architectures="ForQuestionAnswering(Simple)?",
     on_neuron=True,
+    rows=kind_of_rows({"answer": str, "score": float} | _SPAN, "top_k", unless=("topk",)),
 )
 FILL_MASK = TaskSpec(
     "fill-mask",
@@ -240,6 +253,7 @@ FILL_MASK = TaskSpec(
     ),
     architectures="ForMaskedLM",
     on_neuron=True,
+    rows=kind_of_rows([{"sequence": str, "score": float, "token": int, "token_str": str}]),
 )
 FEATURE_EXTRACTION = TaskSpec(
     "feature-extraction",
@@ -249,4 +263,5 @@ FEATURE_EXTRACTION = TaskSpec(
         kinds.HOSTED_API, kinds.FITTING, tokenize_kwargs=kinds.TOKENIZE, return_tensors=bool | kinds.NAME
     ),
     on_neuron=True,
+    rows=kind_of_rows([[FLOAT32]], unless=("long_text",)),
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.core.limits import Budget, Limit
-from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, one_or_many, record
+from sagemaker_hf_inference.core.schemas import TEXTS, TaskSchema, kind_of_rows, one_or_many, record
 from sagemaker_hf_inference.engines.base import Arrays
 from sagemaker_hf_inference.tasks import kinds
 from sagemaker_hf_inference.tasks.base import NO_TRUNCATION, Call, count_characters, count_labels, each_input
@@ -95,4 +95,5 @@ ZERO_SHOT = TaskSpec(
         top_k=kinds.whole(),
     ),
     on_neuron=True,
+    rows=kind_of_rows({"sequence": str, "labels": [str], "scores": [float]}),
 )

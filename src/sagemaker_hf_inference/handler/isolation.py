@@ -1,4 +1,4 @@
-"""Give a script the process as a new worker would have it, and give the process back to the tests afterwards."""
+"""Give a script the process as a new worker would have it, and give the process back to its owner afterwards."""
 
 import os
 import site

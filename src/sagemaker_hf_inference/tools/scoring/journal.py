@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from sagemaker_hf_inference.core.errors import StartupError
+from sagemaker_hf_inference.core.messages import Response, message_in, value_in
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,11 @@ class Outcome(NamedTuple):
     status: int
     value: Any  # the prediction, or the error's message
     is_truncated: bool
+
+    @classmethod
+    def of(cls, response: Response) -> "Outcome":
+        value = message_in(response.body) if response.status >= 400 else value_in(response.body)
+        return cls(response.status, value, bool(response.usage.truncated))
 
     @property
     def is_error(self) -> bool:
@@ -80,7 +86,7 @@ def path_for(output: Path | None) -> Path | None:
 
 
 @contextmanager
-def opened(path: Path | None) -> Iterator[Journal]:
+def opened(path: Path | None, advice: str = "Add --resume to go on from there") -> Iterator[Journal]:
     """The journal at `path`, which is removed if the block ends well. Without a path it is a temporary one."""
     if path is None:
         with tempfile.TemporaryFile("a+b") as temporary:
@@ -100,7 +106,7 @@ def opened(path: Path | None) -> Iterator[Journal]:
             if not (file.readline() and file.readline()):
                 path.unlink()
             elif journal.has_begun:
-                logger.warning("The rows so far are kept in %s. Add --resume to go on from there", path)
+                logger.warning("The rows so far are kept in %s. %s", path, advice)
             raise
         path.unlink()
 
