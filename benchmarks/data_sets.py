@@ -5,6 +5,7 @@ Run it where the extras `torch` and `ray` are installed.
 
 import argparse
 import logging
+import math
 import os
 import statistics
 import subprocess
@@ -30,7 +31,7 @@ from sagemaker_hf_inference.tools.scoring.in_process import InProcess
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CPUS = hardware.cpu_count()
-_RAY_BATCH = 128
+_BLOCKS_FOR_A_CPU = 4
 _NO_MODEL = "def load_fn(model_dir): pass\ndef predict_fn(data, model): return {'length': len(data['inputs'])}\n"
 
 
@@ -69,7 +70,8 @@ def under_ray(model: Path, texts: list[str], scratch: Path) -> None:
 
     def run(actors: int, *arguments: Any) -> tuple[float, list[Any]]:
         table = pyarrow.table({"id": range(len(texts)), "text": texts})
-        blocks = ray.data.from_arrow([table.slice(start, _RAY_BATCH) for start in range(0, len(texts), _RAY_BATCH)])
+        size = math.ceil(len(texts) / (_BLOCKS_FOR_A_CPU * CPUS))
+        blocks = ray.data.from_arrow([table.slice(start, size) for start in range(0, len(texts), size)])
         pool = ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2)
         options = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": CPUS // actors, "compute": pool}
         rows = blocks.map_batches(Timed, fn_constructor_args=arguments, **options).take_all()
@@ -97,9 +99,9 @@ def beside_engine(model: Path, texts: list[str], scratch: Path) -> None:
     """The engine gets all rows at once, tokenized. The command's start is the time that it takes for one row."""
     task = InProcess(str(model), Settings.read(os.environ), {}).load().task
     rows = [as_row(task.model.tokenizer(text)) for text in texts]
-    many, one = _write(scratch / "many", texts, parts=4), _write(scratch / "one", texts[:1])
+    many, one = _write(scratch / "many", texts, parts=2), _write(scratch / "one", texts[:1])
     rounds = []
-    for _ in range(ROUNDS + 2):
+    for _ in range(ROUNDS):
         began = time.perf_counter()
         run_all(task.engine, rows)
         engine = time.perf_counter() - began
@@ -115,7 +117,7 @@ def growth(model: Path, texts: list[str], scratch: Path) -> None:
     (scratch / "script/code").mkdir(parents=True)
     (scratch / "script/code/inference.py").write_text(_NO_MODEL)
     start, rows = _transform(scratch / "script", _write(scratch / "1", texts[:1]))[0], []
-    for count in (50_000, 500_000):
+    for count in (20_000, 200_000):
         source = _write(scratch / str(count), list(islice(cycle(texts), count)))
         seconds, memory = _transform(scratch / "script", source, watches_memory=True)
         rows.append([f"{count:,}", f"{seconds - start:.1f}", f"{count / (seconds - start):.0f}", f"{memory / 1e6:.0f}"])

@@ -40,6 +40,7 @@ def test_each_table_gets_an_output_of_its_format_and_a_bad_one_stops_no_other(tr
     (source / "year=2024").mkdir()
     (source / "a.csv").write_text("id,text\n1,a\n2,bad\n")
     (source / "empty.csv").write_text("id,text\n")
+    (source / "zero.csv").touch()
     (source / "b.jsonl.gz").write_bytes(gzip.compress(b'{"id": 3, "text": "c"}\n'))
     own = {"id": pyarrow.array([4], "int8"), "text": ["d"], "at": pyarrow.array([datetime.date(2024, 2, 29)])}
     pyarrow.parquet.write_table(pyarrow.table(own), source / "year=2024/part-0")
@@ -50,13 +51,17 @@ def test_each_table_gets_an_output_of_its_format_and_a_bad_one_stops_no_other(tr
         (source / marker).write_text("text\nno\n")
     for _ in range(2):
         result = transform("in", "--output", "in/scored")
-        assert (result.returncode, names_in(out)) == (1, ["a.csv", "b.jsonl.gz", "empty.csv", "year=2024/part-0"])
+        assert (result.returncode, names_in(out)) == (
+            1,
+            ["a.csv", "b.jsonl.gz", "empty.csv", "year=2024/part-0", "zero.csv"],
+        )
         summary = result.stderr.partition("Error: ")[2]
         for words in ("3 of the files", "broken.parquet", "cut.csv.gz is not a whole gzip", "gone.csv", "a.csv, row 2"):
             assert words in summary
     assert predicted(tmp_path) == ["a", "bad", "c", "d"]
     assert (out / "a.csv").read_text().splitlines() == ["id,text,read,error", "1,a,a,", "2,bad,,Not that one."]
     assert (out / "empty.csv").read_text().strip() == "id,text,error"
+    assert (out / "zero.csv").read_text() == ""
     assert json.loads(gzip.decompress((out / "b.jsonl.gz").read_bytes())) == {
         "id": 3,
         "text": "c",
@@ -194,6 +199,7 @@ def test_pictures_get_the_pipelines_labels(tmp_path):
         ),
         ("*.csv", ["[x].csv", "a.csv"]),
         ("deep/**/*.csv", ["er/c.csv"]),
+        ("**/c.*", ["deep/er/c.csv", "linked/er/c.csv"]),
         ("d*", ["deep/er/c.csv", "deep/er/d.jsonl"]),
         ("[x].csv", ["[x].csv"]),
         ("_temporary", ["e.csv"]),

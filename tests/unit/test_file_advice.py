@@ -14,7 +14,7 @@ import pytest
 from sagemaker_hf_inference.codecs.samples import read_samples
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.tools import journal
+from sagemaker_hf_inference.tools.scoring import journal
 from tests.support import models
 from tests.support.commands import ECHO, Commands, column_of
 
@@ -80,7 +80,7 @@ def test_advice_on_a_file(commands, content, flags, advice, followed, environ):
 
 @pytest.mark.parametrize(
     ("content", "advice"),
-    [(gzip.compress(b"text\na\n"), "Unpack it first."), (b"\xef\xbb\xbftext\n\xe9\n", "UTF-8.")],
+    [(gzip.compress(b"PAR1"), "Unpack it first."), (b"\xef\xbb\xbftext\n\xe9\n", "UTF-8.")],
     ids=["gzip", "not UTF-8"],  # gzip's header has the time, and all test processes must agree on the ids
 )
 def test_an_encoding_is_not_advised_where_it_cannot_help(commands, content, advice):

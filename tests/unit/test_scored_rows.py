@@ -8,7 +8,7 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from sagemaker_hf_inference.codecs.tables import Reading, TableFile
+from sagemaker_hf_inference.codecs.tables import Format, Reading, TableFile
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
 from sagemaker_hf_inference.tools.scoring.writing import Scored, format_for
@@ -82,3 +82,13 @@ def test_a_name_does_not_become_a_formula_in_a_csv(tmp_path):
     assert scored(source, "csv", {"=2+2": 1})[0] == "text,'=1+1,'=2+2"
     (source := tmp_path / "in.csv").write_text("text,=1+1\na,1\n")
     assert scored(source, "csv", {"=2+2": 1})[0] == "text,=1+1,'=2+2"
+
+
+def test_a_parquet_file_of_many_small_groups_keeps_each_row_with_its_answer(tmp_path):
+    texts = pyarrow.array(map(str, range(3000))).dictionary_encode()
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), source := tmp_path / "in.parquet", row_group_size=700)
+    outcomes = [Outcome(200, {"read": number if number < 2000 else number + 0.5}, False) for number in range(3000)]
+    Scored(TableFile(source, Settings(), Reading()), outcomes).write(tmp_path / "out.parquet", Format.PARQUET)
+    written = pyarrow.parquet.read_table(tmp_path / "out.parquet")
+    assert (written["text"].type, written["text"].to_pylist()) == (texts.type, texts.to_pylist())
+    assert written["read"].to_pylist() == [outcome.value["read"] for outcome in outcomes]

@@ -128,7 +128,8 @@ class TableFile:
         if self._is_plain_text:
             yield from (self._row_for({"inputs": line.rstrip("\r\n")}) for line in lines if line.strip())
             return
-        head = list(islice(lines, _HEAD_LINES))
+        if not (head := list(islice(lines, _HEAD_LINES))):  # as Spark writes for a part with no rows
+            return
         header = find_header("".join(head), wanted_columns(self._settings), self._settings)
         self.titles, self.delimiter = by_key(header.names), header.delimiter
         for cells in read_rows(chain(head, lines), header, self._settings):

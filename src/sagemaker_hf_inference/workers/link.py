@@ -139,6 +139,10 @@ class WorkerEnd:
             os.read(self._woken, 2**16)
         return bool(ready)
 
+    def stirs_within(self, seconds: float) -> bool:
+        """Whether `has_message` would return within so many seconds."""
+        return bool(self._poll.poll(seconds * 1000))
+
     def wake(self) -> None:
         """From any thread: end the wait in `has_message`, or else the next one."""
         with suppress(BlockingIOError):

@@ -2,11 +2,12 @@
 
 import faulthandler
 import logging
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__package__)
 
 _MAX_SPIN_SECONDS = 0.05
+_SLACK_SECONDS = 0.1  # by which a step may outlast the timeout
 _BROKEN = "The CUDA context is broken, which only a new process mends"
 
 
@@ -32,7 +34,8 @@ class WorkerLoop:
 
     def __init__(self, front: link.WorkerEnd, service: "HandlerService") -> None:
         self.service, self._front, self._scheduler = service, front, _scheduler_for(service)
-        self.batch_size, self._timeout = self._scheduler.batch_size, service.settings.timeout
+        self.batch_size = self._scheduler.batch_size
+        self._watchdog = _Watchdog(service.settings.timeout)
         self._offered = 0  # the room that the front believes in
         self._is_released = False  # from the front's leave to return to MMS, until MMS's next call
         service.hooks.loop.on_wake = front.wake
@@ -40,7 +43,7 @@ class WorkerLoop:
     def run_forever(self) -> None:
         while True:
             self._read()
-            self._send(_step(self._scheduler))
+            self._send(_step(self._scheduler, self._watchdog))
 
     def run_call(self, submit: link.Submit, after_step: Callable[[list[Event]], None]) -> None:
         """Work on a call from MMS, and on all that the link brings after it, until the front's release.
@@ -51,23 +54,27 @@ class WorkerLoop:
         self._take(submit)
         self._is_released = False
         while len(self._scheduler) or not self._is_released:
-            self._send(events := _step(self._scheduler))
+            self._send(events := _step(self._scheduler, self._watchdog))
             after_step(events)
             if len(self._scheduler) or not self._is_released:
                 self._read()
+        self._watchdog.stop()
 
     def _read(self) -> None:
         """Act on the frames that have come. With nothing to do, wait for one or an async hook, but do not seem hung."""
         self._listen_while_device_works()
         seconds = 0 if self._scheduler.has_work else _time_to_sleep(self._scheduler) if len(self._scheduler) else None
+        if seconds != 0 and not self._front.stirs_within(min(seconds or _SLACK_SECONDS, _SLACK_SECONDS)):
+            self._watchdog.stop()
+            seconds = seconds and max(0, seconds - _SLACK_SECONDS)
         while self._front.has_message(seconds):
             seconds = 0
             match message := self._front.receive():
                 case link.Submit():
                     self._take(message)
                 case link.Cancel(number):
-                    with deadline(self._timeout):  # closing a stream runs the script's code
-                        self._scheduler.cancel(number)
+                    self._watchdog.feed()  # closing a stream runs the script's code
+                    self._scheduler.cancel(number)
                 case link.Credit(number, size):
                     self._scheduler.credit(number, size)
                 case link.Release():
@@ -106,9 +113,9 @@ def answer_whole(service: "HandlerService", requests: Sequence[Request], *, may_
     while len(scheduler):
         if not scheduler.has_work:
             service.hooks.loop.sleep(_time_to_sleep(scheduler))
-        events = _step(scheduler) if may_exit else scheduler.step()
-        if not may_exit and any(map(_is_failure, events)) and _gpu_is_broken():
-            raise RuntimeError(_BROKEN)
+        with deadline(service.settings.timeout) if may_exit else nullcontext():
+            if _has_broken_gpu(events := scheduler.step()):
+                raise RuntimeError(_BROKEN)
         responses |= {one.number: one.response for one in events if isinstance(one, Answered)}
     return [responses[number] for number in range(len(requests))]
 
@@ -117,14 +124,33 @@ def _time_to_sleep(scheduler: "Scheduler") -> float:
     return max(0, min(scheduler.seconds_to_deadline, scheduler.settings.timeout / 2))
 
 
-def _step(scheduler: "Scheduler") -> list[Event]:
-    """One step of the scheduler, under the timer that ends a process which makes no progress."""
-    with deadline(scheduler.settings.timeout):
-        events = scheduler.step()
-        if any(map(_is_failure, events)) and _gpu_is_broken():
-            # Without an answer, so that the front tries each request again on a sound worker.
-            logger.error(_BROKEN)
-            os._exit(1)
+class _Watchdog:
+    """Past the timeout since it was last fed, it prints where each thread is and exits, even from a hang in C.
+
+    Setting its timer starts a thread, which takes as long as a small request. So that is done only now and then.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._set_at = timeout, -math.inf
+
+    def feed(self) -> None:
+        if (now := time.monotonic()) - self._set_at > _SLACK_SECONDS:
+            faulthandler.dump_traceback_later(self._timeout + _SLACK_SECONDS, exit=True, file=2)
+            self._set_at = now
+
+    def stop(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+        self._set_at = -math.inf
+
+
+def _step(scheduler: "Scheduler", watchdog: _Watchdog) -> list[Event]:
+    watchdog.feed()
+    events = scheduler.step()
+    if _has_broken_gpu(events):
+        # Without an answer, so that the front tries each request again on a sound worker.
+        logger.error(_BROKEN)
+        os._exit(1)
+    watchdog.feed()  # for sending them
     return events
 
 
@@ -145,11 +171,11 @@ def _exit_as_blocked() -> None:
     os._exit(1)
 
 
-def _gpu_is_broken() -> bool:
+def _has_broken_gpu(events: list[Event]) -> bool:
     """Whether every CUDA call now fails, as after an illegal access or a failed assertion on the device."""
     torch = sys.modules.get("torch")
     try:
-        if torch and torch.cuda.is_initialized():
+        if torch and any(map(_is_failure, events)) and torch.cuda.is_initialized():
             torch.cuda.synchronize()
     except RuntimeError:
         return True

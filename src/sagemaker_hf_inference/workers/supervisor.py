@@ -68,6 +68,12 @@ class Supervisor:
     def close(self) -> None:
         self._reaper.communicate()
 
+    def release(self) -> None:
+        """Like `close`, without the wait, which a forked child of a user's own process could make endless."""
+        for pipe in filter(None, (self._reaper.stdin, self._reaper.stdout)):
+            pipe.close()
+        self._reaper.wait()
+
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin
         with contextlib.suppress(OSError, ValueError):

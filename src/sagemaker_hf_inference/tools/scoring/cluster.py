@@ -29,6 +29,7 @@ from sagemaker_hf_inference.tools.scoring.options import Options
 from sagemaker_hf_inference.tools.scoring.parts import Job, Part
 from sagemaker_hf_inference.tools.scoring.storage import Folder
 from sagemaker_hf_inference.tools.scoring.tally import Tally
+from sagemaker_hf_inference.tools.scoring.tuning import with_large_batches
 from sagemaker_hf_inference.workers import sizing
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ class _Cluster:
         if not have:
             raise StartupError("No node of the cluster has a CPU for tasks. Start a worker node, or raise its minimum.")
         choice = select.resolve(settings, optimized.read_note(Path(self.files.folder)))
+        settings = with_large_batches(settings, self.files)
         settings = replace(settings, code=None, revision=None, adapters=None)  # which are all in the model's folder now
         if (with_gpus := [one for one in have if one.get("GPU", 0) >= 1]) and not select.wants_cpu(choice):
             cpus = int(min(_CPUS_FOR_A_GPU, *(max(1, one["CPU"] // one["GPU"]) for one in with_gpus)))

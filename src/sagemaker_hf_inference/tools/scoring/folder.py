@@ -25,6 +25,7 @@ from sagemaker_hf_inference.tools.scoring.parts import Job, Part, parts_of
 from sagemaker_hf_inference.tools.scoring.returns import Returns
 from sagemaker_hf_inference.tools.scoring.storage import Folder, Storage, storage_at
 from sagemaker_hf_inference.tools.scoring.tally import Tally
+from sagemaker_hf_inference.tools.scoring.tuning import tuned
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
 from sagemaker_hf_inference.tools.scoring.writing import Scored, format_named
 
@@ -55,19 +56,22 @@ class _Here:
 
 @contextmanager
 def on_this_machine(model: str, options: Options) -> Iterator[Runner]:
-    with workers.started(model, options.settings, options.settings.workers) as running:
+    with workers.started(model, tuned(model, options.settings), options.settings.workers) as running:
         yield _Here(running, running.files)
 
 
 def score_folder(source: str, output: str, options: Options, runner: AbstractContextManager[Runner]) -> None:
+    inputs, files = find_inputs(source, output or os.devnull)
     if not output:
         raise StartupError("Several files need --output, with the folder for their predictions.")
-    inputs, files = find_inputs(source, output)
     parts = parts_of(files, options)
     runs = [part for part in parts if not part.is_table]
+    if len(runs) == len(parts) and (options.settings.csv_column or options.adapter_column or options.reading.sheet):
+        raise StartupError(f"Each file at {source} is one input. Leave out --column, --adapter-column and --sheet.")
     outputs, state, table_name = _places(output, parts)
     targets = [part.files[0].name for part in parts if part.is_table] + [table_name] * bool(runs)
-    there = {file.name for file in outputs.files()}
+    folders = {state, *(str(folder) for name in targets for folder in Path(name).parents)}
+    there = {file.name for file in outputs.files(folders.__contains__)}
     _require_free(inputs, outputs, state, [file.name for file in files], targets, there)
     if (files_format := format_named(Path(table_name)) or Format.JSON_LINES) == Format.PARQUET:
         sheets.require_parquet()

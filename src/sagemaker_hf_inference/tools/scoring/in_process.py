@@ -4,7 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from importlib import metadata
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import requirements, snapshot
 from sagemaker_hf_inference.models.named_adapters import expecting, fetch_with_adapters
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
+from sagemaker_hf_inference.tools.scoring.tuning import with_large_batches
 from sagemaker_hf_inference.workers.link import Assignment
 from sagemaker_hf_inference.workers.loop import answer_whole
 from sagemaker_hf_inference.workers.process import open_service
@@ -50,11 +51,13 @@ class InProcess:
     def __init__(self, source: str, settings: Settings, variables: Mapping[str, str]) -> None:
         self.process = os.getpid()
         with ExitStack() as resources:
-            self._scratch = resources.enter_context(closing(Supervisor())).scratch  # which goes, however this ends
+            resources.callback((supervisor := Supervisor()).release)
+            self._scratch = supervisor.scratch  # which goes however this process ends
             self.files = snapshot.with_sources(fetch_with_adapters(source, settings, self._scratch))
             self._resources = resources.pop_all()
         weakref.finalize(self, self._resources.close)
-        self.settings, self._variables = expecting(settings, self.files), variables
+        self.settings = with_large_batches(expecting(settings, self.files), self.files, {**os.environ, **variables})
+        self._variables = variables
         self._stamps = self._stamps_now()
         self.service: HandlerService | None = None
 

@@ -6,6 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from pathlib import PurePosixPath
 
 from sagemaker_hf_inference.core.errors import StartupError
@@ -21,7 +23,7 @@ def find_inputs(source: str, output: str) -> tuple[Storage, list[File]]:
     """The files by name, below the part of `source` that has no wildcard. None is in `output`, or in an earlier one."""
     root, pattern = _split(source)
     inputs = storage_at(root)
-    found, output = sorted(inputs.files()), storage_at(output).root
+    found, output = sorted(inputs.files(partial(_may_hold_inputs, pattern))), storage_at(output).root
     states = {name.partition(f"/{STATE}/")[0] + "/" for name, *_ in found if f"/{STATE}/" in name}
     earlier = tuple(states | {f"{output}/".removeprefix(inputs.place_of(""))} - {""})
     wanted = [one for one in found if not f"{one.name}/".startswith(earlier) and _matches(one.name.split("/"), pattern)]
@@ -45,6 +47,13 @@ def _split(source: str) -> tuple[str, list[str]]:
     if whole.is_file() if isinstance(whole, Remote) else os.path.isfile(whole.root):
         return "/".join(parts[:-1]) or ("/" if parts[1:] else "."), [glob.escape(parts[-1])]
     return source, ["**"]
+
+
+def _may_hold_inputs(pattern: Sequence[str], folder: str) -> bool:
+    """Or the sign of an earlier output. This spares `*.csv` a walk through the whole of a home folder."""
+    if (parts := folder.split("/"))[-1].startswith("."):
+        return parts[-1] == STATE
+    return all(map(fnmatch.fnmatchcase, parts, takewhile(lambda part: part != "**", pattern)))
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -11,9 +10,9 @@ from sagemaker_hf_inference.codecs.csv_writer import VALUE_COLUMN
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.schemas import FLOAT32, Kind
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.models.optimized import with_stored_task
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
+from sagemaker_hf_inference.tools.scoring.tuning import built_in_task
 
 ERROR = "error"
 JSON = "json"  # a kind: any answer, as JSON text
@@ -44,14 +43,9 @@ class Returns:
     @classmethod
     def of_task(cls, model: LocalModel, settings: Settings) -> "Returns | None":
         """Those of the model's task, unless a script may change its answers. This loads nothing."""
-        from sagemaker_hf_inference.tasks.catalogue import infer_task
-        from sagemaker_hf_inference.tasks.spec import spec_named
-
-        with suppress(StartupError):  # as for an adapter, or what loading will refuse with the same message
-            spec = spec_named(with_stored_task(settings, folder := Path(model.folder)).task or infer_task(folder))
-            if spec and spec.rows and not model.script and (kind := spec.rows(settings.parameters or {}, folder)):
-                return cls(kind)
-        return None
+        task = built_in_task(model, settings)
+        kind = task and task.rows and task.rows(settings.parameters or {}, Path(model.folder))
+        return cls(kind) if kind else None
 
     def fitted(self, outcome: Outcome) -> Outcome:
         """The outcome with a value for each column, or an error if its answer has another form."""

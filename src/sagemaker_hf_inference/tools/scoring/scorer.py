@@ -58,6 +58,8 @@ class Scorer:
         self._variables = {name: str(value) for name, value in (env or {}).items()}
         travel = (one for name, one in FIELDS.items() if one.repr and name not in _OF_A_MACHINE)
         names = {name for one in travel for name in one.metadata["variables"]} - {"OMP_NUM_THREADS"}
+        if size := self._flags.pop("batch_size", None):  # so that it is seen to be chosen, even if it is the default
+            self._variables["SAGEMAKER_HF_BATCH_SIZE"] = str(size)
         self._inherited = {name: os.environ[name] for name in sorted(names & os.environ.keys())}
         self._column = column or self._settings().csv_column  # which checks them
         self._id = uuid.uuid4()  # datasets finds a map's cached result by its pickle, though the files may have changed

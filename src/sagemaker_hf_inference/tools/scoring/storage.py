@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,8 +32,8 @@ class Storage(ABC):
         return f"{self.root.rstrip('/')}/{name}"
 
     @abstractmethod
-    def files(self) -> Iterator[File]:
-        """All below the root, or none if that does not exist."""
+    def files(self, enters: Callable[[str], bool]) -> Iterator[File]:
+        """Those below the root, if that exists. A folder for whose name `enters` is false may be left out."""
 
     @abstractmethod
     def reading(self, name: str) -> AbstractContextManager[Path]:
@@ -58,10 +58,10 @@ def storage_at(root: str) -> Storage:
 
 
 class Folder(Storage):
-    def files(self) -> Iterator[File]:
-        return self._files_in("", ()) if os.path.isdir(self.root) else iter(())
+    def files(self, enters: Callable[[str], bool]) -> Iterator[File]:
+        return self._files_in("", enters, ()) if os.path.isdir(self.root) else iter(())
 
-    def _files_in(self, folder: str, above: tuple[str, ...]) -> Iterator[File]:
+    def _files_in(self, folder: str, enters: Callable[[str], bool], above: tuple[str, ...]) -> Iterator[File]:
         if (real := os.path.realpath(self.place_of(folder))) in above:  # a link to a folder that holds it
             return
         try:
@@ -71,8 +71,8 @@ class Folder(Storage):
             yield File(folder.rstrip("/"), 0, 0)  # which then fails as a file that cannot be read
         for entry in entries:
             try:
-                if entry.is_dir():
-                    yield from self._files_in(f"{folder}{entry.name}/", (*above, real))
+                if entry.is_dir() and enters(folder + entry.name):
+                    yield from self._files_in(f"{folder}{entry.name}/", enters, (*above, real))
                 elif entry.is_file() or not os.path.exists(entry):
                     yield File(folder + entry.name, entry.stat().st_size, entry.stat().st_mtime_ns)
             except OSError:
@@ -126,12 +126,15 @@ class Remote(Storage):
         """Each machine finds its own credentials."""
         return Remote, (self.root,)
 
-    def files(self) -> Iterator[File]:
-        import pyarrow.fs
+    def files(self, enters: Callable[[str], bool]) -> Iterator[File]:
+        """Only the top folders are left out, as one request lists all that is below one."""
+        from pyarrow.fs import FileSelector
 
         system, root = self._opened
         with self._reported(""):
-            found = system.get_file_info(pyarrow.fs.FileSelector(root, allow_not_found=True, recursive=True))
+            found = system.get_file_info(FileSelector(root, allow_not_found=True))
+            for folder in [one.path for one in found if not one.is_file and enters(one.base_name)]:
+                found += system.get_file_info(FileSelector(folder, recursive=True))
         return (File(one.path[len(root) + 1 :], one.size, one.mtime_ns or 0) for one in found if one.is_file)
 
     def is_file(self) -> bool:

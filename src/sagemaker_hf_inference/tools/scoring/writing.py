@@ -4,21 +4,21 @@ import csv
 import gzip
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.columns import free_names
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, cell_text
 from sagemaker_hf_inference.codecs.tables import Format, TableFile, json_value, plain_name
+from sagemaker_hf_inference.core.schemas import Kind
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
 from sagemaker_hf_inference.tools.scoring.returns import ERROR, Returns, arrow_type
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
 
-Item = TypeVar("Item")
 Table = TableFile | FileNames
 
 _BINARY = (Format.WORKBOOK, Format.PARQUET)
@@ -90,7 +90,9 @@ class Scored:
 
     def _grid(self) -> Iterator[list[Any]]:
         """The header, and then each row."""
-        added, titles = self._added(), self.table.titles
+        if not (titles := self.table.titles):
+            return
+        added = self._added()
         yield [*titles.values(), *free_names(added, titles)]
         for row, outcome in zip(self.table.rows(), self.outcomes, strict=True):
             yield [*map(row.record.get, titles), *map(self._cells_of(outcome).get, added)]
@@ -101,41 +103,47 @@ class Scored:
 
         if isinstance(table := self.table, TableFile) and table.format == Format.PARQUET:
             schema, batches = sheets.parquet_batches(table.path)
-            own: Iterator[list[Any]] = (batch.columns for batch in batches)
         else:
-            schema, own = _as_arrays(list(table.titles), lambda: (row.record for row in table.rows()), {})
+            own = _Columns(list(table.titles), (row.record for row in table.rows()), {})
+            schema, batches = own.schema, map(own.batch_of, _in_batches(row.record for row in table.rows()))
         kinds = self.returns.kinds if self.returns else {ERROR: str} if self.always_has_error else {}
-        added, arrays = _as_arrays(self._added(), lambda: map(self._cells_of, self.outcomes), kinds)
-        for field, name in zip(added, free_names(added.names, schema.names), strict=True):
+        added, cells = (
+            _Columns(self._added(), map(self._cells_of, self.outcomes), kinds),
+            map(self._cells_of, self.outcomes),
+        )
+        for field, name in zip(added.schema, free_names(added.schema.names, schema.names), strict=True):
             schema = schema.append(field.with_name(name))
         # Spark would take its own note for the whole schema, and not see the new columns.
         notes = {key: note for key, note in (schema.metadata or {}).items() if not key.startswith(b"org.apache.spark")}
-        schema = pyarrow.schema(schema, notes)
-        sheets.write_parquet(path, schema, (left + right for left, right in zip(own, arrays, strict=True)))
+        rows = (batch.columns + added.batch_of(list(islice(cells, len(batch)))).columns for batch in batches)
+        sheets.write_parquet(path, pyarrow.schema(schema, notes), rows)
 
 
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    left = iter(items)
-    return iter(lambda: list(islice(left, size)), [])
+class _Columns:
+    """Turns records into Arrow's batches. It reads them all first if any column has no kind, to find its type."""
+
+    def __init__(self, names: list[str], records: Iterable[Mapping[str, Any]], kinds: Mapping[str, Kind]) -> None:
+        import pyarrow
+
+        self._found = found = {name: sheets.ParquetColumn(_as_text) for name in names if name not in kinds}
+        for batch in _in_batches(records if found else ()):
+            for name, column in found.items():
+                column.see([record.get(name) for record in batch])
+        self.schema = pyarrow.schema(
+            {name: found[name].type if name in found else arrow_type(kinds[name]) for name in names}
+        )
+
+    def batch_of(self, records: list[Mapping[str, Any]]) -> Any:
+        import pyarrow
+
+        values = {name: [record.get(name) for record in records] for name in self.schema.names}
+        arrays = {name: self._found[name].array(own) if name in self._found else own for name, own in values.items()}
+        return pyarrow.record_batch(arrays, self.schema)
 
 
-def _as_arrays(
-    names: list[str], records: Callable[[], Iterable[Mapping[str, Any]]], kinds: Mapping[str, Any]
-) -> tuple[Any, Iterator[list[Any]]]:
-    """The records' schema and their batches. A first pass finds the types of the columns that have no kind."""
-    import pyarrow
-
-    found = {name: sheets.ParquetColumn(_as_text) for name in names if name not in kinds}
-    for batch in in_batches(records() if found else (), sheets.BATCH_ROWS):
-        for name, column in found.items():
-            column.see([record.get(name) for record in batch])
-    schema = pyarrow.schema({name: found[name].type if name in found else arrow_type(kinds[name]) for name in names})
-
-    def array(name: str, values: list[Any]) -> Any:
-        return found[name].array(values) if name in found else pyarrow.array(values, schema.field(name).type)
-
-    batches = in_batches(records(), sheets.BATCH_ROWS)
-    return schema, ([array(name, [record.get(name) for record in batch]) for name in names] for batch in batches)
+def _in_batches(records: Iterable[Mapping[str, Any]]) -> Iterator[list[Mapping[str, Any]]]:
+    left = iter(records)
+    return iter(lambda: list(islice(left, sheets.BATCH_ROWS)), [])
 
 
 def _as_scalar(value: Any) -> Any:
