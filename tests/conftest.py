@@ -48,6 +48,12 @@ def pytest_configure(config):
     os.environ["SAGEMAKER_HF_CACHE"] = cache.name
 
 
+def pytest_collection_modifyitems(items):
+    """Run these first. Once a process has had a generator, OpenVINO's compiler needs a new Python for each encoder."""
+    first = ("test_engines.py", "test_precision.py", "test_adapter_engines.py", "test_packed_graphs.py", "test_int8.py")
+    items.sort(key=lambda item: item.path.name not in first)
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     node.workerinput["cache"] = os.environ["SAGEMAKER_HF_CACHE"]
