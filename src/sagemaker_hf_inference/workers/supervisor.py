@@ -30,6 +30,7 @@ class Supervisor:
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), str(self.scratch)]
         pipe = subprocess.PIPE  # its output ends when it does
         self._reaper = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
+        self._reaper.wait()  # for the process that it forks from
 
     def new_folder(self) -> Path:
         folder = self.scratch / f"m{next(self._numbers)}"
@@ -72,7 +73,6 @@ class Supervisor:
         """Like `close`, without the wait, which a forked child of a user's own process could make endless."""
         for pipe in filter(None, (self._reaper.stdin, self._reaper.stdout)):
             pipe.close()
-        self._reaper.wait()
 
     def _tell_reaper(self, line: str) -> None:
         assert self._reaper.stdin

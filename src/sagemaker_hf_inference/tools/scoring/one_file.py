@@ -18,6 +18,7 @@ from sagemaker_hf_inference.tools.scoring import journal, whole_files, workers
 from sagemaker_hf_inference.tools.scoring.options import Options
 from sagemaker_hf_inference.tools.scoring.predicting import predict_files, predict_rows
 from sagemaker_hf_inference.tools.scoring.requests import adapter_key
+from sagemaker_hf_inference.tools.scoring.storage import Folder
 from sagemaker_hf_inference.tools.scoring.tally import Tally
 from sagemaker_hf_inference.tools.scoring.tuning import tuned
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
@@ -75,7 +76,7 @@ def _predict(
     with progress_bar("Predicting", total, done=done, unit="rows") as advance:
         if isinstance(table, TableFile):
             return predict_rows(table, done, outcomes, running, options, advance)
-        return predict_files([source][done:], [source.name], outcomes, running, options, advance)
+        return predict_files(Folder(str(source.parent)), [source.name], done, outcomes, running, options, advance)
 
 
 def _is_earlier_output(output: Path, table: Table, model: LocalModel, options: Options) -> bool:

@@ -132,16 +132,13 @@ class Job:
         return tally
 
     def _score_files(self, part: Part, workers: Workers, advance: Advance) -> Tally:
-        def paths() -> Iterator[Path]:
-            for name in names:
-                with self.inputs.reading(name) as path:
-                    yield path
-
         names = [file.name for file in part.files]
         options = replace(self.options, returns=self.returns_for(self.files_format))
         with journal.opened(None) as outcomes:
             outcomes.begin({}, resumes=False)
-            tally = predict_files(paths(), names, outcomes, workers, options, lambda n: advance(n, n / len(names)))
+            tally = predict_files(
+                self.inputs, names, 0, outcomes, workers, options, lambda n: advance(n, n / len(names))
+            )
             with self.outputs.writing(self.output_of(part)) as draft:
                 draft.write_text("".join(json.dumps(one) + "\n" for one in outcomes))
         return tally

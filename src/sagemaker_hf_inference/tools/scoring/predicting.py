@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from sagemaker_hf_inference.codecs.tables import TableFile
 from sagemaker_hf_inference.core.messages import Request
@@ -11,6 +10,7 @@ from sagemaker_hf_inference.tools.scoring import whole_files
 from sagemaker_hf_inference.tools.scoring.journal import Journal, Outcome
 from sagemaker_hf_inference.tools.scoring.options import Options
 from sagemaker_hf_inference.tools.scoring.requests import RowRequests, adapter_key
+from sagemaker_hf_inference.tools.scoring.storage import Storage
 from sagemaker_hf_inference.tools.scoring.tally import Tally, advice_on
 from sagemaker_hf_inference.tools.scoring.workers import Workers
 
@@ -30,9 +30,17 @@ def predict_rows(
 
 
 def predict_files(
-    paths: Iterable[Path], names: Sequence[str], journal: Journal, workers: Workers, options: Options, advance: Advance
+    inputs: Storage,
+    names: Sequence[str],
+    done: int,
+    journal: Journal,
+    workers: Workers,
+    options: Options,
+    advance: Advance,
 ) -> Tally:
-    requests = (whole_files.request_for(path, options.settings, options.reading) for path in paths)
+    requests = (
+        whole_files.request_for(inputs.reading(name), options.settings, options.reading) for name in names[done:]
+    )
     _fill(journal, requests, workers, options, advance)
     return Tally.of(journal, names.__getitem__, _advice(workers, options, has_columns=False))
 

@@ -47,10 +47,9 @@ class Storage(ABC):
     def remove(self, name: str) -> None:
         """Remove a file if it is there."""
 
-    @contextmanager
-    def claimed(self, state: str) -> Iterator[None]:
-        """Keep other runs out where that can be done. `state` is the folder for our own files."""
-        yield
+    @abstractmethod
+    def claimed(self, state: str) -> AbstractContextManager[None]:
+        """Mark it as an output by a file in the folder `state`, and keep other runs out where that can be done."""
 
 
 def storage_at(root: str) -> Storage:
@@ -171,6 +170,12 @@ class Remote(Storage):
         system, root = self._opened
         with self._reported(name), suppress(FileNotFoundError):
             system.delete_file(f"{root}/{name}")
+
+    @contextmanager
+    def claimed(self, state: str) -> Iterator[None]:
+        with self.writing(f"{state}/lock") as draft:
+            draft.touch()
+        yield
 
     @contextmanager
     def _reported(self, name: str) -> Iterator[None]:

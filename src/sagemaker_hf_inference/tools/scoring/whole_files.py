@@ -1,6 +1,7 @@
 """Pictures, recordings and documents: a table with a row for each file."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from sagemaker_hf_inference.codecs import media_types
@@ -31,10 +32,10 @@ def is_whole(name: str, reading: Reading, *, text_lines: bool, documents: bool =
     return is_media(name) or ending in _BINARY or (documents and ending in _DOCUMENTS)
 
 
-def request_for(path: Path, settings: Settings, reading: Reading) -> Request | Outcome:
+def request_for(fetched: AbstractContextManager[Path], settings: Settings, reading: Reading) -> Request | Outcome:
     """The file as an endpoint would be sent it, or why it cannot be read."""
     try:
-        with unpacked(path) as file:
+        with fetched as path, unpacked(path) as file:
             body = file.read(settings.max_request_bytes + 1)
     except StartupError as error:
         return Outcome(500, str(error), False)
