@@ -164,7 +164,7 @@ def test_a_link_to_itself_hides_no_file_from_the_search(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "named"),
-    [("--content-type text/csv --role R", "--role, --content-type"), ("--output s3://b/out", "the s3:// --output")],
+    [("--instances 2 --role R", "--role, --instances"), ("--output s3://b/out", "the s3:// --output")],
 )
 def test_a_jobs_flags_are_refused_for_a_local_file(commands, flags, named):
     assert f"Leave out {named}," in commands.refusal(f"transform m in.csv {flags}")

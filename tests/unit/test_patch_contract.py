@@ -15,7 +15,7 @@ SETTINGS = re.compile(r"os\.environ\b|sys\.(path|path_hooks|stdout|stderr|argv)\
 ALLOWED = {
     ("handler/script.py", "sys.modules.[]"): "the script itself",
     ("tasks/caller.py", "sys.modules[__name__].__class__"): "gives that module of ours a property",
-    ("testing/isolation.py", "sys.modules.[]"): "the script's modules",
+    ("handler/isolation.py", "sys.modules.[]"): "the script's modules",
     ("core/libraries.py", "sys.modules.[]"): "keeps OpenVINO's telemetry from being imported, in every process",
     ("generation/resolve.py", "seq.generate"): "a field of our own Sequence",
 }

@@ -127,8 +127,10 @@ def test_an_async_script_runs(tmp_path):
 
 
 def test_a_scripts_requirements_are_installed(tmp_path):
-    folder = models.with_script(tmp_path, "import greeting\ndef load_fn(d): return lambda text: greeting.WORD")
-    (folder / "code/requirements.txt").write_text(f"--no-index\n./{models.write_wheel(folder / 'code').name}")
+    folder = models.with_script(tmp_path, "import for_scorer\ndef load_fn(d): return lambda text: for_scorer.WORD")
+    (folder / "code/requirements.txt").write_text(
+        f"--no-index\n./{models.write_wheel(folder / 'code', 'for_scorer').name}"
+    )
     assert Scorer(folder, returns=str)({"text": ["a"]})["prediction"] == ["hello"]
     (folder / "code/requirements.txt").write_text(
         f"--no-index\n./{models.write_wheel(folder / 'code', 'msgspec').name}"
