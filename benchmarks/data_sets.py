@@ -36,7 +36,7 @@ _NO_MODEL = "def load_fn(model_dir): pass\ndef predict_fn(data, model): return {
 
 
 class Pipeline:
-    """As Ray's own guide has it."""
+    """What a user would write without us."""
 
     def __init__(self, model: Path, batch_size: int) -> None:
         import transformers
