@@ -54,12 +54,12 @@ class Row:
 class TableFile:
     def __init__(self, path: Path, settings: Settings, reading: Reading) -> None:
         with unpacked(path) as file:
-            start, self.is_gzip = file.read(64), isinstance(file, gzip.GzipFile)
+            start, is_gzip = file.read(64), isinstance(file, gzip.GzipFile)
         kind = media_types.MediaType.parse(
             reading.content_type or media_types.content_type_of_file(plain_name(path), start)
         ).kind
         self.path, self.reading, self.format = path, reading, _format_of(path, start, kind)
-        if self.is_gzip and self.format in (Format.WORKBOOK, Format.PARQUET):
+        if is_gzip and self.format in (Format.WORKBOOK, Format.PARQUET):
             raise StartupError(f"{path} is a {self.format.value} file that is compressed again. Unpack it first.")
         if reading.sheet and self.format != Format.WORKBOOK:
             raise StartupError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")

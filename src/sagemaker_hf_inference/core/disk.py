@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,6 +38,15 @@ def bytes_in(folder: Path) -> int:
         with suppress(OSError):
             total += 0 if entry.is_dir() else entry.stat(follow_symlinks=False).st_size
     return total
+
+
+def link_files(files: Mapping[str, Path], folder: Path) -> Path:
+    """Make a folder that has a link to each file, under its name."""
+    folder.mkdir()
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(path.absolute())
+    return folder
 
 
 def require_apart(output: Path | None, inputs: dict[str, str | Path | None]) -> None:

@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from sagemaker_hf_inference.core.disk import require_apart
+from sagemaker_hf_inference.core.disk import link_files, require_apart
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models import archive
@@ -37,11 +37,7 @@ def package(source: str, named: Path | None, settings: Settings, selection: Sele
                     f"--exclude takes the script out, and the model would be served without it. Keep it with --include "
                     f"{Path(model.script).name}."
                 )
-            view = Path(scratch, "packed")
-            view.mkdir()
-            for name, path in files.items():
-                (view / name).parent.mkdir(parents=True, exist_ok=True)
-                (view / name).symlink_to(path.absolute())
+            view = link_files(files, Path(scratch, "packed"))
             _check(str(view), replace(settings, code=None, revision=None, adapters=None))
         archive.write(files, output, Path(model.folder).name)
     return output

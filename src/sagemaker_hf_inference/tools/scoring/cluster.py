@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from sagemaker_hf_inference.core import hardware, libraries
+from sagemaker_hf_inference.core.disk import link_files
 from sagemaker_hf_inference.core.errors import MissingExtraError, StartupError
 from sagemaker_hf_inference.core.progress import announced
 from sagemaker_hf_inference.core.settings import Settings
@@ -72,7 +73,8 @@ class _Cluster:
         with _connected(self.address) as ray:
             from sagemaker_hf_inference.tools.scoring.nodes import Actor
 
-            actors = self._actors(ray.nodes(), job.options.settings)
+            nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+            actors = self._actors([node["Resources"] for node in nodes], job.options.settings)
             each = f"{actors.cpus} CPUs" + " and a GPU" * actors.gpus
             print(f"Ray has room for {actors.room} actors with {each} each", file=sys.stderr)
             if len(parts) < actors.room:
@@ -82,7 +84,7 @@ class _Cluster:
             sizes = {"min_size": 1, "initial_size": min(actors.room, len(parts)), "max_size": len(parts)}
             results = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
                 Actor,
-                fn_constructor_args=(self._model(ray, job, actors), job),
+                fn_constructor_args=(self._model(ray, job, actors, [node["NodeID"] for node in nodes]), job),
                 batch_size=1,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(**sizes, max_tasks_in_flight_per_actor=1),
@@ -98,9 +100,8 @@ class _Cluster:
                     advance(part, tally.rows, 0)
                     yield part, tally
 
-    def _actors(self, nodes: list[Any], settings: Settings) -> _Actors:
-        """All of one size, which fits the smallest node. If any node has a GPU, only GPUs are used."""
-        have = [node["Resources"] for node in nodes if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    def _actors(self, have: list[dict[str, float]], settings: Settings) -> _Actors:
+        """All of one size, by what each node has. If any has a GPU, only GPUs are used."""
         if not have:
             raise StartupError("No node of the cluster has a CPU for tasks. Start a worker node, or raise its minimum.")
         choice = select.resolve(settings, optimized.read_note(Path(self.files.folder)))
@@ -116,7 +117,7 @@ class _Cluster:
         count = sum(one["CPU"] // cpus for one in have)
         return _Actors(cpus, 0, int(count), replace(settings, workers=size.workers, threads=min(size.threads, cpus)))
 
-    def _model(self, ray: Any, job: Job, actors: _Actors) -> "Model":
+    def _model(self, ray: Any, job: Job, actors: _Actors, ids: list[str]) -> "Model":
         """The files that `package` would take, and for each kind of processor the engines that one node has made."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -126,16 +127,12 @@ class _Cluster:
         data = [Path(one.root) for one in (job.inputs, job.outputs) if isinstance(one, Folder)]
         files = with_given_adapters(files_to_ship(Path(self.files.folder), self.files.script, data), self.files)
         if self.address == LOCAL:
-            for name, path in files.items():
-                (link := self.scratch / "linked" / name).parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path.absolute())
-            return nodes.Model(self.scratch / "linked", actors.settings, {})
+            return nodes.Model(link_files(files, self.scratch / "linked"), actors.settings, {})
 
         def on(node: str, function: Any, cpus: int) -> Any:
             near = NodeAffinitySchedulingStrategy(node, soft=True)
             return ray.remote(function).options(scheduling_strategy=near, num_cpus=cpus).remote
 
-        ids = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
         try:
             found = ray.get([on(node, nodes.about_node, 0)() for node in ids])
         except ray.exceptions.RayError as error:

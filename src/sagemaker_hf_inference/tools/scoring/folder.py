@@ -13,7 +13,7 @@ from typing import Protocol
 
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.tables import Format
-from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.models.source import LocalModel
@@ -27,7 +27,7 @@ from sagemaker_hf_inference.tools.scoring.storage import Folder, Storage, storag
 from sagemaker_hf_inference.tools.scoring.tally import Tally
 from sagemaker_hf_inference.tools.scoring.tuning import tuned
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
-from sagemaker_hf_inference.tools.scoring.writing import Scored, format_named
+from sagemaker_hf_inference.tools.scoring.writing import Scored, format_named, reporting_full_disk
 
 FILES_TABLE = "predictions.jsonl"
 _NOTES_AT_ONCE = 16
@@ -78,19 +78,14 @@ def score_folder(source: str, output: str, options: Options, runner: AbstractCon
     if not options.reading.content_type and any(file.name.endswith(".txt") for run in runs for file in run.files):
         print("Each .txt file is one input. For one on each line, set SAGEMAKER_HF_TEXT_LINES=true.", file=sys.stderr)
     data = {*(inputs.place_of(file.name) for file in files), *map(outputs.place_of, targets)}
-    try:
-        with runner as running, outputs.claimed(state):
-            settings = options.settings
-            model = digest(options.digests(running.files, data.__contains__), settings.csv_escape_formulas)
-            job = Job(inputs, outputs, state, options, Returns.of_task(running.files, settings), files_format, model)
-            tallies = _score(job, parts, there, running)
-            if runs and not any(tallies[part].faults for part in runs):
-                _join(job, runs, table_name)
-            _tidy(job, parts, targets, there)
-    except OSError as error:
-        if not is_disk_error(error):
-            raise
-        raise StartupError(f"The predictions cannot be written: {error}. Make room there, and in TMPDIR.") from None
+    with reporting_full_disk(), runner as running, outputs.claimed(state):
+        settings = options.settings
+        model = digest(options.digests(running.files, data.__contains__), settings.csv_escape_formulas)
+        job = Job(inputs, outputs, state, options, Returns.of_task(running.files, settings), files_format, model)
+        tallies = _score(job, parts, there, running)
+        if runs and not any(tallies[part].faults for part in runs):
+            _join(job, runs, table_name)
+        _tidy(job, parts, targets, there)
     total = Tally()
     for part in parts:
         total.add(tallies[part])

@@ -11,7 +11,7 @@ from pathlib import Path
 from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.tables import Format, Reading, TableFile
 from sagemaker_hf_inference.core.disk import atomic_file, require_apart
-from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.progress import progress_bar
 from sagemaker_hf_inference.models.source import LocalModel, require_outside
 from sagemaker_hf_inference.tools.scoring import journal, whole_files, workers
@@ -22,7 +22,7 @@ from sagemaker_hf_inference.tools.scoring.storage import Folder
 from sagemaker_hf_inference.tools.scoring.tally import Tally
 from sagemaker_hf_inference.tools.scoring.tuning import tuned
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
-from sagemaker_hf_inference.tools.scoring.writing import Scored, Table, format_for
+from sagemaker_hf_inference.tools.scoring.writing import Scored, Table, format_for, reporting_full_disk
 
 
 def score_file(model: str, source: Path, output: Path | None, options: Options, *, resumes: bool = False) -> None:
@@ -41,7 +41,7 @@ def score_file(model: str, source: Path, output: Path | None, options: Options, 
         raise StartupError(f"{source} has no rows of data.")
     adapter_key(options.adapter_column, table.titles, source, "--adapter-column")
     try:
-        with journal.opened(journal_path) as outcomes:
+        with reporting_full_disk(), journal.opened(journal_path) as outcomes:
             with workers.started(model, tuned(model, settings), 1) as running:
                 if output and not _is_earlier_output(output, table, running.files, options):
                     require_outside(output, model, running.files)
@@ -55,10 +55,6 @@ def score_file(model: str, source: Path, output: Path | None, options: Options, 
         names = [(output or source).with_suffix(ending) for ending in endings]
         free = next((name for name in names if not name.exists()), names[-1])
         raise StartupError(f"{error} To finish in text, give --resume --output {shlex.quote(str(free))}") from None
-    except OSError as error:
-        if not is_disk_error(error):
-            raise
-        raise StartupError(f"The predictions cannot be written: {error}. Make room there, and in TMPDIR.") from None
     tally.conclude()
 
 

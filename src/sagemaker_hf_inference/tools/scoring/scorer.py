@@ -51,7 +51,7 @@ class Scorer:
 
         `returns` is the form of an answer, such as {"label": str, "score": float}. `env` has variables for the script.
         """
-        self._model, self._column = _absolute(model), column
+        self._model = _absolute(model)
         self._returns = None if returns is None else Returns(returns)
         self._adapter_column, self._with_columns = adapter_column, with_columns
         self._flags = {name: _as_text(value) for name, value in flags.items()} | {"code": code and _absolute(code)}

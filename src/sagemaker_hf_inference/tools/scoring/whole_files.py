@@ -49,7 +49,7 @@ def request_for(fetched: AbstractContextManager[Path], settings: Settings, readi
 
 
 class FileNames:
-    """What `write_scored` needs of a table."""
+    """What `Scored` needs of a table."""
 
     format, delimiter, is_plain_utf8 = Format.JSON_LINES, ",", True
 

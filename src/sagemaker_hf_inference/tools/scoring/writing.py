@@ -5,6 +5,7 @@ import gzip
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from sagemaker_hf_inference.codecs import sheets
 from sagemaker_hf_inference.codecs.columns import free_names
 from sagemaker_hf_inference.codecs.csv_writer import as_one_dict, cell_text
 from sagemaker_hf_inference.codecs.tables import Format, TableFile, json_value, plain_name
+from sagemaker_hf_inference.core.errors import StartupError, is_disk_error
 from sagemaker_hf_inference.core.schemas import Kind
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
 from sagemaker_hf_inference.tools.scoring.returns import ERROR, Returns, arrow_type
@@ -35,6 +37,16 @@ def format_for(output: Path | None, table: Table) -> Format:
     if named and (named in _BINARY or table.format in _BINARY or isinstance(table, FileNames)):
         return named
     return Format.CSV if table.format in (Format.CSV, Format.WORKBOOK) else Format.JSON_LINES
+
+
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_disk_error(error):
+            raise
+        raise StartupError(f"The predictions cannot be written: {error}. Make room there, and in TMPDIR.") from None
 
 
 @dataclass
