@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.messages import Streamed
 from sagemaker_hf_inference.handler.scheduler import Scheduler
 from tests.support import models
@@ -68,6 +69,12 @@ def test_an_exported_decoder_is_not_compiled_again(load, on_cpu, llama, tmp_path
     assert load(tmp_path).ask(["Once", "In the end"], **GREEDY) == original.ask(["Once", "In the end"], **GREEDY)
     assert len(compiled) == 1
 
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 0.2}')
+    with pytest.raises(StartupError, match="cannot follow its default repetition_penalty") as refusal:
+        load(tmp_path)
+    advised = str(refusal.value).split("'")[-2]
+    assert load(tmp_path, SAGEMAKER_HF_PARAMETERS=advised).ask("Once", **GREEDY) == original.ask("Once", **GREEDY)
+
 
 def test_what_the_chip_would_ignore_is_refused(load, llama):
     service = load(llama, **SHAPE)
@@ -108,13 +115,21 @@ def test_where_the_host_draws_every_option_holds(load, on_cpu, qwen, monkeypatch
     assert service.ask("Once", **seeded) == service.ask("Once", **seeded) != service.ask("Once", **seeded | {"seed": 4})
 
 
-def test_the_models_own_end_token_is_followed(load, tmp_path, caplog):
+def test_the_models_own_end_token_is_followed(load, tmp_path):
     models.tiny_writer("LlamaForCausalLM", tmp_path)
     third = streams(load(tmp_path, **SHAPE), "Once upon a time")[0][2]["token"]["id"]
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [third], "repetition_penalty": 1.1}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [third], "repetition_penalty": 1.0}))
     (tokens,) = streams(load(tmp_path, **SHAPE), "Once upon a time")
     assert (len(tokens), tokens[-1]["details"]["finish_reason"]) == (3, "eos_token")
-    assert "default repetition_penalty is not followed" in caplog.text
+    assert tokens[-1]["token"]["logprob"] is None  # a neutral penalty leaves the drawing to the chip
+
+
+def test_the_models_own_penalty_is_followed(load, on_cpu, tmp_path):
+    models.tiny_writer("LlamaForCausalLM", tmp_path)
+    longer = GREEDY | {"max_new_tokens": 20}
+    plain = on_cpu(tmp_path).ask("Once", **longer)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 0.2}')
+    assert load(tmp_path, **SHAPE).ask("Once", **longer) == on_cpu(tmp_path).ask("Once", **longer) != plain
 
 
 def test_a_scripts_streamer_gets_the_tokens(load, on_cpu, llama, tmp_path):

@@ -1,5 +1,6 @@
 """Pipelines over a compiled graph and not transformers' own model: ONNX, a SavedModel, or one for Inferentia."""
 
+import json
 import logging
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,11 +35,15 @@ _ONLY_ARCHITECTURES = {
     "audio-classification": "ASTForAudioClassification",
     "image-segmentation": "ForSemanticSegmentation",
 }
-# The defaults of a model that still hold where the chip draws the tokens.
-_FOLLOWED_ON_CHIP = (
-    *("do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
-)
+# Options that work on a step's scores, which a chip that draws the tokens does not give. Each has its neutral value.
+_NEED_SCORES = {
+    **dict.fromkeys(["repetition_penalty", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(
+        ["min_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"], 0
+    ),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+}
 
 
 def exported_pipeline(task: str, folder: Path, settings: Settings, options: EngineOptions) -> Any:
@@ -118,21 +123,26 @@ def _optimum_pipeline(task: str, loader: neuron.Loader) -> Any:
         model = loader.spectrogram_model(features.max_length, features.num_mel_bins)
     else:
         parts["tokenizer"] = load_part("AutoTokenizer", folder, settings)
-        model = loader.decoder()
-        _take_defaults(model, folder)
+        model = _decoder(loader)
     # In batches it would pad prompts on the left, which its own models refuse.
     return neuron.sdk().pipeline(task, model=model, batch_size=1, **parts)
 
 
-def _take_defaults(model: Any, folder: Path) -> None:
-    """Follow generation_config.json, which optimum-neuron does not read, though it may hold a chat's end token."""
-    stored = read_settings(folder / "generation_config.json")
+def _decoder(loader: neuron.Loader) -> Any:
+    """A decoder that follows generation_config.json, which optimum-neuron does not read."""
+    stored, given = read_settings(loader.folder / "generation_config.json"), loader.settings.parameters or {}
     defaults = {name: value for name, value in stored.items() if not name.startswith(("_", "transformers_"))}
-    if model.neuron_config.on_device_sampling:
-        if left := [name for name in defaults if name not in _FOLLOWED_ON_CHIP]:
-            logger.warning("The chip draws the tokens, so the model's default %s is not followed", ", ".join(left))
-        defaults = {name: value for name, value in defaults.items() if name not in left}
+    defaults |= {name: given[name] for name in _NEED_SCORES if name in given}
+    needs = [name for name, neutral in _NEED_SCORES.items() if defaults.get(name) not in (None, [], neutral)]
+    model = loader.decoder(needs_scores=bool(needs))
+    if needs and model.neuron_config.on_device_sampling:
+        raise StartupError(
+            f"The model was compiled to draw tokens on the chip, which cannot follow its default {', '.join(needs)}. "
+            "Serve the original model, which is then compiled to draw them on the host, or do without: "
+            f"SAGEMAKER_HF_PARAMETERS='{json.dumps({name: _NEED_SCORES[name] for name in needs})}'."
+        )
     model.generation_config.update(**defaults)
+    return model
 
 
 def _sample_rows(parts: dict[str, Any], config: Any, own: list[Any] | None) -> list[Arrays]:

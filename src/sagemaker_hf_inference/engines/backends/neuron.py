@@ -124,13 +124,17 @@ class Loader:
         rows = [{"input_values": row} for row in noise]
         return self._load(model_class, lambda: self._trace(model_class, head, lambda _: rows))
 
-    def decoder(self) -> Any:
-        """A decoder, compiled for all this worker's cores. It is not checked, as the host may not hold the original."""
+    def decoder(self, *, needs_scores: bool = False) -> Any:
+        """A decoder, compiled for all this worker's cores. It is not checked, as the host may not hold the original.
+
+        With `needs_scores`, one that is compiled here leaves it to the host to draw the tokens.
+        """
         model_class = sdk().NeuronModelForCausalLM
 
         def compile_decoder() -> Any:
             shapes = {"batch_size": self.settings.neuron_batch_size, "sequence_length": self._length()}
             config = model_class.get_neuron_config(str(self.folder), **shapes)
+            config.on_device_sampling = config.on_device_sampling and not needs_scores
             return model_class.export(str(self.folder), neuron_config=config, load_weights=True)
 
         return self._load(model_class, compile_decoder)
