@@ -148,6 +148,16 @@ def test_what_cannot_be_read_is_named_and_costs_the_rest_nothing(tmp_path, name,
     assert re.search(words, f"{bad.name} {bad.fault}") and json.loads(good.body) == {"inputs": "good"}
 
 
+def test_a_folder_has_the_files_that_transform_would_score(tmp_path):
+    (tmp_path / "_day=1").mkdir()
+    for name in ("_DSC0001.jpg", "_day=1/a.txt", "README.md", "Thumbs.db", "_SUCCESS", "report.html"):
+        (tmp_path / name).write_text("good")
+    assert [(record.place, record.fault) for record in read(tmp_path)] == [
+        ("_DSC0001.jpg", None),
+        ("_day=1/a.txt, row 1", None),
+    ]
+
+
 class Answering:
     """A target that answers with a function of the request."""
 

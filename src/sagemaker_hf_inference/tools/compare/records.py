@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import msgspec
@@ -23,6 +23,7 @@ from sagemaker_hf_inference.codecs.tables import Reading, TableFile
 from sagemaker_hf_inference.codecs.text import UTF8
 from sagemaker_hf_inference.core.errors import AwsError, StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.tools.scoring.listing import is_data
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", "")
 _STARTS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
@@ -192,8 +193,8 @@ def _as_plain_file(file: _File, scratch: Path) -> Path:
 
 
 def _is_wanted(name: str) -> bool:
-    """Hidden files, markers such as _SUCCESS, and a report of ours are no records."""
-    return not (any(part.startswith((".", "_")) for part in name.split("/")) or name.lower().endswith((".html", "/")))
+    """What `transform` would score, less a report of ours."""
+    return is_data(PurePosixPath(name)) and not name.lower().endswith((".html", "/"))
 
 
 def _on_disk(source: str) -> list[_File]:

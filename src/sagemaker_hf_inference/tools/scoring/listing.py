@@ -28,7 +28,7 @@ def find_inputs(source: str, output: str) -> tuple[Storage, list[File]]:
     earlier = tuple(states | {f"{output}/".removeprefix(inputs.place_of(""))} - {""})
     wanted = [one for one in found if not f"{one.name}/".startswith(earlier) and _matches(one.name.split("/"), pattern)]
     is_named = not any(map(glob.has_magic, pattern))
-    files = [one for one in wanted if is_named or _is_data(PurePosixPath(one.name))]
+    files = [one for one in wanted if is_named or is_data(PurePosixPath(one.name))]
     if skipped := [one.name for one in set(wanted) - set(files) if not re.search(r"(^|/)\.", one.name)]:
         print(f"Skipped, as no data: {listed(sorted(skipped))}", file=sys.stderr)
     if not files:
@@ -65,7 +65,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
-def _is_data(path: PurePosixPath) -> bool:
+def is_data(path: PurePosixPath) -> bool:
     """As Spark has it, but that cameras name pictures such as _DSC0001.jpg."""
     if any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in path.parts[:-1]):
         return False
