@@ -4,6 +4,7 @@ import datetime
 import gzip
 import json
 import os
+import shutil
 import subprocess
 
 import pyarrow.dataset
@@ -11,7 +12,10 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.tools.scoring import workers
 from sagemaker_hf_inference.tools.scoring.listing import find_inputs
+from sagemaker_hf_inference.tools.scoring.tuning import with_large_batches
 from tests.support import models, reference
 from tests.support.commands import column_of
 from tests.support.data_sets import NOTING, lines_in, predicted, write_parts
@@ -213,3 +217,12 @@ def test_the_files_that_a_source_stands_for(tmp_path, source, expected):
     (tmp_path / "linked").symlink_to("deep")
     (tmp_path / "deep/up").symlink_to("." if source.startswith("deep") else "..")
     assert [file.name for file in find_inputs(f"{tmp_path}/{source}", f"{tmp_path}/out")[1]] == expected
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, 256), ("32", 32)])
+def test_an_archive_gets_large_batches_too_unless_their_size_is_chosen(tmp_path, monkeypatch, chosen, expected):
+    models.tiny("BertForSequenceClassification", folder := tmp_path / "model")
+    archive = shutil.make_archive(str(folder), "gztar", folder)
+    monkeypatch.setenv("SAGEMAKER_HF_BATCH_SIZE", chosen or "")
+    with workers.started(archive, Settings(engine="torch"), 1, with_large_batches) as running:
+        assert running._model.at_once == expected

@@ -11,13 +11,7 @@ from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.hardware import Gpu
 from sagemaker_hf_inference.core.settings import MIB, Settings
 from sagemaker_hf_inference.models.source import LocalModel
-from sagemaker_hf_inference.workers.sizing import (
-    Machine,
-    Placement,
-    require_room,
-    roomiest_first,
-    size,
-)
+from sagemaker_hf_inference.workers.sizing import Machine, Placement, require_room, roomiest_first, size
 from tests.support import models
 from tests.support.fake_driver import nvidia_smi
 

@@ -12,13 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from sagemaker_hf_inference.core.errors import InferenceError, StartupError, is_out_of_memory
-from sagemaker_hf_inference.core.messages import (
-    AdapterChanges,
-    AdapterCheck,
-    AdapterFacts,
-    AdapterSource,
-    AdapterTable,
-)
+from sagemaker_hf_inference.core.messages import AdapterChanges, AdapterCheck, AdapterFacts, AdapterSource, AdapterTable
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.engines.adapters.engine import AdaptedEngine
 from sagemaker_hf_inference.engines.adapters.lora import Lora

@@ -12,23 +12,12 @@ from msgspec.structs import replace
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import (
-    Delta,
-    GenerationRequest,
-    Token,
-    ToolCall,
-    pack,
-    read_deltas,
-)
+from sagemaker_hf_inference.core.generation import Delta, GenerationRequest, Token, ToolCall, pack, read_deltas
 from sagemaker_hf_inference.core.limits import Budget
 from sagemaker_hf_inference.core.messages import Request, Response
 from sagemaker_hf_inference.generation.history import CALL_ID_LENGTH
 from sagemaker_hf_inference.generation.tools import Tools
-from sagemaker_hf_inference.server.calls import (
-    Reply,
-    StreamedBody,
-    require_answer,
-)
+from sagemaker_hf_inference.server.calls import Reply, StreamedBody, require_answer
 from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
 
 _Deltas = AsyncGenerator[Delta, None]

@@ -17,12 +17,7 @@ from sagemaker_hf_inference.engines.discovery import writes_text
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.generation import generate
 from sagemaker_hf_inference.generation.loading import open_generators
-from sagemaker_hf_inference.tasks.base import (
-    Call,
-    Prediction,
-    Task,
-    flattened,
-)
+from sagemaker_hf_inference.tasks.base import Call, Prediction, Task, flattened
 
 _MIN_FREE_PER_WEIGHT = 8  # bytes, for its copy in fp32 and the engine's
 

@@ -13,6 +13,7 @@ import uvloop
 
 from sagemaker_hf_inference.core.errors import StartupError
 from sagemaker_hf_inference.core.settings import Settings
+from sagemaker_hf_inference.server.models.deployer import Tune
 from sagemaker_hf_inference.server.models.registry import open_registry
 from sagemaker_hf_inference.server.models.served_model import ServedModel
 from sagemaker_hf_inference.workers import link, process
@@ -20,11 +21,13 @@ from sagemaker_hf_inference.workers.supervisor import Supervisor
 
 
 @asynccontextmanager
-async def local_model(source: str, settings: Settings, workers: int | None = 1) -> AsyncIterator[ServedModel]:
+async def local_model(
+    source: str, settings: Settings, workers: int | None = 1, tune: Tune | None = None
+) -> AsyncIterator[ServedModel]:
     """Load a model in its workers. What those print goes to standard error, leaving standard output to the command."""
     settings = replace(settings, server="native", workers=workers)
     async with open_registry(settings, keep_stdout_clean=True) as registry:
-        yield await registry.load(settings.name, source, settings)
+        yield await registry.load(settings.name, source, settings, tune)
 
 
 def run_in_process(

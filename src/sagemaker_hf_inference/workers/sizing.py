@@ -73,7 +73,7 @@ class Sizing:
 
 def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     runs_alone = may_run_alone(model, settings)
-    task = None if runs_alone else _task_of(model, settings)  # such an engine is an encoder's
+    task = None if runs_alone else task_of(model, settings)  # such an engine is an encoder's
     if machine.neuron_cores:
         return _by_neuron_cores(model, task, settings, machine)
     by_cpus = machine.cpus // (settings.threads or _threads_that_pay(model, task))
@@ -90,7 +90,8 @@ def size(model: LocalModel, settings: Settings, machine: Machine) -> Sizing:
     return Sizing(workers, threads, placement, runs_alone=runs_alone, adapter_bytes=adapter_bytes)
 
 
-def _task_of(model: LocalModel, settings: Settings) -> "TaskSpec | None":
+def task_of(model: LocalModel, settings: Settings) -> "TaskSpec | None":
+    """The task that the settings or the model's files name. This loads nothing."""
     # Not at the top: the tasks import NumPy, which must wait until a worker has its threads and its own packages.
     from sagemaker_hf_inference.tasks.catalogue import infer_task
     from sagemaker_hf_inference.tasks.spec import TaskSpec, spec_named

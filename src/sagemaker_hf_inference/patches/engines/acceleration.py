@@ -11,10 +11,7 @@ from sagemaker_hf_inference.core.errors import InferenceError
 from sagemaker_hf_inference.engines import select
 from sagemaker_hf_inference.engines.backends import eager
 from sagemaker_hf_inference.engines.base import Engine, UnusualModelError, first_line
-from sagemaker_hf_inference.engines.discovery import (
-    models_within,
-    modules_within,
-)
+from sagemaker_hf_inference.engines.discovery import models_within, modules_within
 from sagemaker_hf_inference.engines.options import EngineOptions
 from sagemaker_hf_inference.engines.parts import NOT_STOCK, Encoder, encoders_of, writers_of
 from sagemaker_hf_inference.engines.stock import is_stock

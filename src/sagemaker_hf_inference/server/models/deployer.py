@@ -24,6 +24,7 @@ from sagemaker_hf_inference.workers.sizing import Machine, require_room, roomies
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Tune = Callable[[Settings, LocalModel], Settings]  # for settings that depend on what has been fetched
 
 
 class Deployer:
@@ -34,7 +35,7 @@ class Deployer:
         self._live: set[Deployment] = set()
 
     async def deploy(
-        self, name: str, source: str, settings: Settings, replaces: Deployment | None = None
+        self, name: str, source: str, settings: Settings, replaces: Deployment | None = None, tune: Tune | None = None
     ) -> Deployment:
         """Fetch a model and start it. Raises StartupError if not all its workers can answer."""
         scratch, watch = self._backend.supervisor.new_folder(), self._backend.supervisor.watching
@@ -47,7 +48,8 @@ class Deployer:
             )
 
         try:
-            return await self.start(name, await in_thread(prepare), settings, replaces)
+            version = await in_thread(prepare)
+            return await self.start(name, version, tune(settings, version.files) if tune else settings, replaces)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)
             raise

@@ -14,7 +14,7 @@ from sagemaker_hf_inference.core.errors import InferenceError, StartupError
 from sagemaker_hf_inference.core.logs import listed
 from sagemaker_hf_inference.core.messages import Description
 from sagemaker_hf_inference.core.settings import Settings
-from sagemaker_hf_inference.server.models.deployer import Deployer
+from sagemaker_hf_inference.server.models.deployer import Deployer, Tune
 from sagemaker_hf_inference.server.models.served_model import Deployment, ServedModel
 from sagemaker_hf_inference.server.telemetry import Metrics
 from sagemaker_hf_inference.workers.mms.pool import MmsBackend
@@ -89,12 +89,12 @@ class Registry:
         if name in self._changing:
             raise InferenceError(f"{name[:100]!r} is being loaded, scaled or unloaded. Try again shortly.", 409)
 
-    async def load(self, name: str, source: str, settings: Settings) -> ServedModel:
+    async def load(self, name: str, source: str, settings: Settings, tune: Tune | None = None) -> ServedModel:
         """Load a new model, and wait until all its workers can answer. Raises StartupError if they cannot."""
         if name in self.models or name in self._changing:
             raise InferenceError(f"A model named {name[:100]!r} is there already. Unload it first.", 409)
         async with self._change(name):
-            deployment = await self._deployer.deploy(name, source, settings)
+            deployment = await self._deployer.deploy(name, source, settings, tune=tune)
             self.models[name] = ServedModel(name, deployment, self.metrics, partial(self._lose, name))
         _log_steps(deployment)
         return self.models[name]

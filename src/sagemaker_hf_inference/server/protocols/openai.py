@@ -13,23 +13,12 @@ from msgspec.structs import replace
 
 from sagemaker_hf_inference.codecs import media_types
 from sagemaker_hf_inference.core.errors import InferenceError
-from sagemaker_hf_inference.core.generation import (
-    Delta,
-    Finish,
-)
+from sagemaker_hf_inference.core.generation import Delta, Finish
 from sagemaker_hf_inference.core.messages import Description, Request
-from sagemaker_hf_inference.server.calls import (
-    Call,
-    Reply,
-)
+from sagemaker_hf_inference.server.calls import Call, Reply
 from sagemaker_hf_inference.server.choices import Asked, Indexed, chat_logprobs, new_call_id, reply
 from sagemaker_hf_inference.server.models.served_model import ServedModel, Version
-from sagemaker_hf_inference.server.protocols.openai_requests import (
-    ChatBody,
-    CompletionBody,
-    read_chat,
-    read_completion,
-)
+from sagemaker_hf_inference.server.protocols.openai_requests import ChatBody, CompletionBody, read_chat, read_completion
 from sagemaker_hf_inference.server.protocols.tgi import generates
 from sagemaker_hf_inference.server.routes import ErrorBody, NoRouteError, Route
 
@@ -127,7 +116,7 @@ async def complete(call: Call) -> Reply:
 
 
 async def answer(model: ServedModel, empty: Request, asked: Asked, pin: Version | None = None) -> Reply:
-    """A chat pins a version itself."""
+    """Answer a chat or a completion. `pin` is not needed, as `reply` keeps one version for all the choices."""
     empty = model.choosing(empty, asked.model)
     return await reply(model, empty, asked, _Writer(asked, model.name_for(empty), empty.id))
 

@@ -13,12 +13,7 @@ from sagemaker_hf_inference.core.messages import Response
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.server.calls import Call, invocation, listed, reply_from
 from sagemaker_hf_inference.server.protocols.openai import OpenAIError
-from sagemaker_hf_inference.server.protocols.tei import (
-    EmbeddingOptions,
-    TeiError,
-    embeds_densely,
-    require_vectors,
-)
+from sagemaker_hf_inference.server.protocols.tei import EmbeddingOptions, TeiError, embeds_densely, require_vectors
 from sagemaker_hf_inference.server.protocols.tei_answers import WRONG_MODEL, write_vectors
 from sagemaker_hf_inference.server.routes import Route
 

@@ -34,11 +34,7 @@ from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.core.validation import convert
 from sagemaker_hf_inference.generation.chat_format import REASONING_KEYS
 from sagemaker_hf_inference.generation.tools import Tools
-from sagemaker_hf_inference.server.calls import (
-    Body,
-    listed,
-    without_nulls,
-)
+from sagemaker_hf_inference.server.calls import Body, listed, without_nulls
 from sagemaker_hf_inference.server.choices import Asked
 
 _COMPLETION_TOKENS = 16  # OpenAI's default

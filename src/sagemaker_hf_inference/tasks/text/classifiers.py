@@ -19,9 +19,7 @@ from sagemaker_hf_inference.tasks.parameters import struct
 from sagemaker_hf_inference.tasks.spec import Source, TaskSpec
 from sagemaker_hf_inference.tasks.text.causal_ranking import CausalReranker, TemplateClassifier, load_with_template
 from sagemaker_hf_inference.tasks.text.classification import CrossEncoder, LibraryCrossEncoder, TextClassification
-from sagemaker_hf_inference.tasks.text.sentence_library import (
-    load_sentence_model,
-)
+from sagemaker_hf_inference.tasks.text.sentence_library import load_sentence_model
 from sagemaker_hf_inference.tasks.text.setfit import load_setfit
 
 

@@ -25,7 +25,7 @@ from sagemaker_hf_inference.tools.scoring.parts import Job, Part, parts_of
 from sagemaker_hf_inference.tools.scoring.returns import Returns
 from sagemaker_hf_inference.tools.scoring.storage import Folder, Storage, storage_at
 from sagemaker_hf_inference.tools.scoring.tally import Tally
-from sagemaker_hf_inference.tools.scoring.tuning import tuned
+from sagemaker_hf_inference.tools.scoring.tuning import with_large_batches
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
 from sagemaker_hf_inference.tools.scoring.writing import Scored, format_named, reporting_full_disk
 
@@ -56,7 +56,7 @@ class _Here:
 
 @contextmanager
 def on_this_machine(model: str, options: Options) -> Iterator[Runner]:
-    with workers.started(model, tuned(model, options.settings), options.settings.workers) as running:
+    with workers.started(model, options.settings, options.settings.workers, with_large_batches) as running:
         yield _Here(running, running.files)
 
 

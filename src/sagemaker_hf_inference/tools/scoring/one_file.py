@@ -20,7 +20,7 @@ from sagemaker_hf_inference.tools.scoring.predicting import predict_files, predi
 from sagemaker_hf_inference.tools.scoring.requests import adapter_key
 from sagemaker_hf_inference.tools.scoring.storage import Folder
 from sagemaker_hf_inference.tools.scoring.tally import Tally
-from sagemaker_hf_inference.tools.scoring.tuning import tuned
+from sagemaker_hf_inference.tools.scoring.tuning import with_large_batches
 from sagemaker_hf_inference.tools.scoring.whole_files import FileNames
 from sagemaker_hf_inference.tools.scoring.writing import Scored, Table, format_for, reporting_full_disk
 
@@ -42,7 +42,7 @@ def score_file(model: str, source: Path, output: Path | None, options: Options, 
     adapter_key(options.adapter_column, table.titles, source, "--adapter-column")
     try:
         with reporting_full_disk(), journal.opened(journal_path) as outcomes:
-            with workers.started(model, tuned(model, settings), 1) as running:
+            with workers.started(model, settings, 1, with_large_batches) as running:
                 if output and not _is_earlier_output(output, table, running.files, options):
                     require_outside(output, model, running.files)
                 done = outcomes.begin(_digests(source, output, running.files, options), resumes=resumes)

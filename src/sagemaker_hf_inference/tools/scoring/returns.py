@@ -12,7 +12,7 @@ from sagemaker_hf_inference.core.schemas import FLOAT32, Kind
 from sagemaker_hf_inference.core.settings import Settings
 from sagemaker_hf_inference.models.source import LocalModel
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
-from sagemaker_hf_inference.tools.scoring.tuning import built_in_task
+from sagemaker_hf_inference.workers.sizing import task_of
 
 ERROR = "error"
 JSON = "json"  # a kind: any answer, as JSON text
@@ -43,7 +43,7 @@ class Returns:
     @classmethod
     def of_task(cls, model: LocalModel, settings: Settings) -> "Returns | None":
         """Those of the model's task, unless a script may change its answers. This loads nothing."""
-        task = built_in_task(model, settings)
+        task = None if model.script else task_of(model, settings)
         kind = task and task.rows and task.rows(settings.parameters or {}, Path(model.folder))
         return cls(kind) if kind else None
 

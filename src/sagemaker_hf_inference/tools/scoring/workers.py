@@ -11,6 +11,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from sagemaker_hf_inference.core.messages import Request, Response, message_in
 from sagemaker_hf_inference.core.settings import MIB, Settings
+from sagemaker_hf_inference.server.models.deployer import Tune
 from sagemaker_hf_inference.server.models.served_model import WORKER_DIED, ServedModel
 from sagemaker_hf_inference.tools.local_model import local_model
 from sagemaker_hf_inference.tools.scoring.journal import Outcome
@@ -80,10 +81,11 @@ class Workers:
 
 
 @contextmanager
-def started(source: str, settings: Settings, workers: int | None) -> Iterator[Workers]:
+def started(source: str, settings: Settings, workers: int | None, tune: Tune | None = None) -> Iterator[Workers]:
     """Without `workers`, as many as a server would have. Their front runs in a thread."""
+    loading = local_model(source, replace(settings, text_lines=False), workers, tune)
     with (
         start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
-        portal.wrap_async_context_manager(local_model(source, replace(settings, text_lines=False), workers)) as model,
+        portal.wrap_async_context_manager(loading) as model,
     ):
         yield Workers(model, portal)
