@@ -27,6 +27,8 @@ pytestmark = pytest.mark.both_transformers
         ("Wav2Vec2ForSequenceClassification", {}, "audio-classification"),
         ("MPNetForMaskedLM", {"modules.json": "[]"}, "sentence-embeddings"),
         ("Novel", {"README.md": "---\npipeline_tag: depth-estimation\n---"}, "depth-estimation"),
+        ("", {"config.json": '{"pretrained_cfg": {}, "num_classes": 1000}'}, "image-classification"),
+        ("", {"config.json": '{"pretrained_cfg": {}, "num_classes": 0}'}, "image-feature-extraction"),
         ("", {"model_index.json": "{}"}, "text-to-image"),
     ],
 )

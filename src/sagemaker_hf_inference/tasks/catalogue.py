@@ -135,6 +135,8 @@ def infer_task(folder: Path, *, by_architecture_alone: bool = False, architectur
         return "image-text-to-text"
     if task := task or _model_card_task(folder) or next(iter(config.get("custom_pipelines", ())), None):
         return canonical(task)
+    if "pretrained_cfg" in config:  # as timm saves a model, which has no head if it has no classes
+        return "image-classification" if config.get("num_classes") else "image-feature-extraction"
     if architecture.endswith("Model"):
         return "image-feature-extraction" if "num_channels" in config else "feature-extraction"
     raise StartupError(
