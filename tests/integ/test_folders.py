@@ -226,3 +226,9 @@ def test_an_archive_gets_large_batches_too_unless_their_size_is_chosen(tmp_path,
     monkeypatch.setenv("SAGEMAKER_HF_BATCH_SIZE", chosen or "")
     with workers.started(archive, Settings(engine="torch"), 1, with_large_batches) as running:
         assert running._model.at_once == expected
+
+
+def test_rows_that_fail_alike_are_logged_once(transform, tmp_path):
+    (tmp_path / "in/a.csv").write_text("text\n" + "bad\n" * 20)
+    result = transform("in", "--output", "out")
+    assert (result.stderr.count("WARNING"), "20 of 20 rows have an error" in result.stderr) == (1, True)

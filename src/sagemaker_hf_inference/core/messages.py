@@ -68,6 +68,7 @@ class Request(msgspec.Struct):
     query: str = ""  # of the URL, which may hold the parameters for a body that cannot
     only_tokenizes: bool = False  # no hook and no model then sees it
     checks_adapter: bool = False  # the body is an `AdapterCheck`, and the answer `AdapterFacts`
+    is_row: bool = False  # of a data set, whose output has each row's error
     adapters: AdapterTable | None = None  # as of its arrival
 
 

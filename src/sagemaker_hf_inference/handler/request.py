@@ -42,6 +42,8 @@ _NOT_IN_NAME = re.compile(r"[^\w!#$%&'*+.^`|~-]", re.ASCII)
 _NPY_NUMBER_BYTES, _TEXT_NUMBER_BYTES = 4, 16  # the second is low: a float32 takes about 20 in JSON
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
+_failures_of_rows: set[tuple[str, type, int]] = set()  # that have been logged, by step, type and status
+
 
 class _Dropped(InferenceError):
     """Ends the step of requests that nobody waits for any more. It is no failure, and is not logged."""
@@ -262,6 +264,9 @@ class Step:
             if transformers4.may_be_the_cause(error):
                 verdict = InferenceError(f"{verdict.message.rstrip('.')}. {transformers4.ADVICE}", verdict.status)
         level = logging.ERROR if verdict.status >= 500 else logging.WARNING
+        if state.request.is_row:  # of which millions may fail alike
+            level = logging.DEBUG if (kind := (name, type(error), verdict.status)) in _failures_of_rows else level
+            _failures_of_rows.add(kind)
         hides_a_fault = not is_ours and verdict.status >= 500 and error.__cause__
         if isinstance(error, InferenceError) and not hides_a_fault:
             logger.log(level, "%s refused the request with %d: %s", name, verdict.status, verdict.message)

@@ -30,7 +30,7 @@ class RowRequests:
         headers = {"content-type": "application/json"}
         if self._adapter_key and (name := row.record.get(self._adapter_key)) is not None and name == name:  # not NaN
             headers[ADAPTER_HEADER] = str(int(name) if isinstance(name, float) and name.is_integer() else name)
-        return Request("transform", json.dumps(value, default=json_value).encode(), headers)
+        return Request("transform", json.dumps(value, default=json_value).encode(), headers, is_row=True)
 
 
 def adapter_key(column: str | None, titles: dict[str, str], table: object, flag: str) -> str | None:

@@ -45,7 +45,7 @@ def request_for(fetched: AbstractContextManager[Path], settings: Settings, readi
     is_text = name.suffix.lower() in (".txt", *_DOCUMENTS)
     by_name = media_types.TEXT if is_text else media_types.content_type_of_file(name, b"")
     charset = f"; charset={reading.encoding}" if reading.encoding else ""
-    return Request("transform", body, {"content-type": (reading.content_type or by_name) + charset})
+    return Request("transform", body, {"content-type": (reading.content_type or by_name) + charset}, is_row=True)
 
 
 class FileNames:
