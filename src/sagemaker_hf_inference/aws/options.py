@@ -141,7 +141,7 @@ class EndpointOptions(Options):
     component: str | None = _option("The one to add or update.", _COMPONENTS, metavar="NAME")
     adapter_of: str | None = _option("MODEL is a LoRA adapter for this one.", _COMPONENTS, metavar="COMPONENT")
     min_copies: Annotated[int, Meta(ge=0)] | None = _option(
-        "Of its model.", _COMPONENTS, default="1, or 0 as instances"
+        "The fewest that run.", _COMPONENTS, default="1; 0 if the endpoint scales to zero"
     )
     max_copies: Count | None = _option("Scale with the load up to this.", _COMPONENTS)
     cpus: Annotated[float, Meta(ge=0.25)] | None = _option("Set aside for each copy.", _COMPONENTS)

@@ -28,7 +28,7 @@ def bench(
         str, Argument(metavar="URL_OR_NAME", help="A running server, such as http://127.0.0.1:8080, or an endpoint.")
     ],
     body: Annotated[str, Argument(help="JSON, or a plain text.")] = "The parcel came a day early, well packed.",
-    file: call.File = None,
+    file: Annotated[Path | None, call.file_option(help="A file with the body, or with one on each line.")] = None,
     clients: Annotated[list[int], Option(min=1, help="Callers at once. May be repeated.")] = [1, 32],  # noqa: B006
     requests: Annotated[int, Option(min=1, help="How many to send, for each number of clients.")] = 200,
     endpoint: call.IsEndpoint = False,

@@ -1,6 +1,7 @@
 """`sagemaker-hf invoke`, and how a command names what it sends requests to."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
@@ -16,10 +17,7 @@ from sagemaker_hf_inference.core.settings import Settings
 if TYPE_CHECKING:
     from sagemaker_hf_inference.aws.endpoints.invocation import Endpoint
 
-File = Annotated[
-    Path | None,
-    Option("--file", "-f", exists=True, dir_okay=False, help="The body. For bench, a text file has one on each line."),
-]
+file_option = partial(Option, "--file", "-f", exists=True, dir_okay=False)
 IsEndpoint = Annotated[bool, Option("--endpoint", help="Call the SageMaker endpoint of that name.")]
 TargetModel = Annotated[str | None, Option(help="On a multi-model endpoint, such as one.tar.gz.")]
 
@@ -28,7 +26,7 @@ TargetModel = Annotated[str | None, Option(help="On a multi-model endpoint, such
 def invoke(
     target: Annotated[str, Argument(metavar="MODEL_OR_URL", help="A model, a server's URL, or an endpoint's name.")],
     body: Annotated[str | None, Argument(help="JSON, or a plain text. Without it or --file, standard input.")] = None,
-    file: File = None,
+    file: Annotated[Path | None, file_option(help="A file with the body.")] = None,
     content_type: Annotated[str | None, Option(show_default="by the file's ending, or the body")] = None,
     accept: Annotated[str, Option(help="The type of the answer.", show_default="application/json")] = "*/*",
     endpoint: IsEndpoint = False,

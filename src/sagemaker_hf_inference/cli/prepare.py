@@ -85,6 +85,6 @@ def package(
     settings = common.start(**flags)
     output = packaging.package(model, output, settings, Selection(exclude or (), include or ()), checks=check)
     more = f"--task {settings.task} " if settings.task else ""
-    more += "--name NAME --role ROLE --image IMAGE --instance-type ml.c7i.xlarge --dry-run"
+    more += "--name NAME --role ROLE --instance-type ml.c7i.xlarge --dry-run"
     print(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB. Next:")
     print(f"  sagemaker-hf deploy {shlex.quote(str(output))} {more}")

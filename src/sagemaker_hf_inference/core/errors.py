@@ -34,8 +34,8 @@ class AwsError(Exception):
 class MissingExtraError(StartupError):
     def __init__(self, purpose: str, extra: str) -> None:
         super().__init__(
-            f"{purpose} needs the '{extra}' extra. Add it with `pip install \".[{extra}]\"` "
-            "in your checkout of sagemaker-hf-inference."
+            f"{purpose} needs the '{extra}' extra. Install sagemaker-hf-inference again with [{extra}] after its name "
+            f'or path, as in `pip install ".[{extra}]"` in a checkout.'
         )
 
 

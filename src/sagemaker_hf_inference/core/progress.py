@@ -36,16 +36,20 @@ def progress_bar(
     `count` gives the units that are done, if their total is not known and the bar measures something else.
     """
     from rich.console import Console
+    from rich.filesize import decimal
     from rich.progress import BarColumn, Progress, ProgressColumn, Task
+
+    def written(amount: float, name: str = f" {unit}", digits: int = 0) -> str:
+        return decimal(int(amount)) if unit == "bytes" else f"{amount:,.{digits}f}{name}"
 
     def text() -> str:
         seconds, share = time.monotonic() - started, task.completed / (total or 1)
-        amount = f"{count():,}" if count else f"{int(task.completed):,} of {total:,}"
+        amount = written(count()) if count else f"{written(task.completed, '')} of {written(total)}"
         if (moved := task.completed - done) <= 0:
-            return f"{amount} {unit} ({int(100 * share)}%)"
+            return f"{amount} ({int(100 * share)}%)"
         rate, left = (count() if count else moved) / seconds, round((total - task.completed) * seconds / moved)
         rest = f", about {timedelta(seconds=left)} left" if left > 0 else ""
-        return f"{amount} {unit} ({int(100 * share + 1e-6)}%), {rate:,.{int(rate < 10)}f} {unit}/s{rest}"
+        return f"{amount} ({int(100 * share + 1e-6)}%), {written(rate, digits=int(rate < 10))}/s{rest}"
 
     class Figures(ProgressColumn):
         def render(self, task: Task) -> str:

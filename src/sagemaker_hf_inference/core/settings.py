@@ -162,7 +162,7 @@ class Settings:
     # The server
     host: str | None = _setting(None, "SAGEMAKER_HF_HOST", flag=Flag("The address to listen on.", "127.0.0.1"))
     port: tuple[Port, ...] = _setting(
-        (8080,), "SAGEMAKER_HF_PORT", "SAGEMAKER_BIND_TO_PORT", flag=Flag("To listen on.", "8080")
+        (8080,), "SAGEMAKER_HF_PORT", "SAGEMAKER_BIND_TO_PORT", flag=Flag("To listen on.", "8080", "PORT")
     )
     management_host: str = _setting("127.0.0.1", "SAGEMAKER_HF_MANAGEMENT_HOST", flag=Flag("For --management-port."))
     management_port: Port | None = _setting(

@@ -7,6 +7,7 @@ import os
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -94,9 +95,20 @@ def write(files: Files, output: Path, title: str) -> None:
         tar.addfile(_member(ARCHIVE_NOTE, len(note), 0o644), io.BytesIO(note))
         for name, path in sorted(files.items()):
             status = path.stat()
-            with path.open("rb") as content:
+            with _ReportingFile(path, advance) as content:
                 tar.addfile(_member(name, status.st_size, 0o755 if status.st_mode & 0o100 else 0o644), content)
-            advance(status.st_size)
+
+
+class _ReportingFile(io.BufferedReader):
+    """Moves a bar as it is read, since one file of weights is most of a model."""
+
+    def __init__(self, path: Path, advance: Callable[[float], None]) -> None:
+        super().__init__(io.FileIO(path))
+        self._advance = advance
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._advance(len(data := super().read(size)))
+        return data
 
 
 def _member(name: str, size: int, mode: int) -> tarfile.TarInfo:
