@@ -10,7 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,8 @@ def environment(name: str, *requirements: str) -> str:
     return str(folder / "bin/python")
 
 
-def ours(name: str, model: Path, *flags: str, **environ: str) -> Contender:
-    command = [*PROGRAM, "serve", str(model), *flags]
+def ours(name: str, model: Path, *flags: str, program: Sequence[str] = PROGRAM, **environ: str) -> Contender:
+    command = [*program, "serve", str(model), *flags]
     return Contender(name, lambda port, _: [*command, "--port", str(port)], environ, errs_while_loading=False)
 
 

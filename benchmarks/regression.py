@@ -6,6 +6,7 @@ It takes about ten minutes on two cores. The status is 1 if a case has lost more
 import argparse
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,13 @@ _GENERATING_CLIENTS, _NEW_TOKENS = 16, 32
 _LARGE_TEXTS, _SMALL_REQUESTS = 20_000, 20
 
 
+def _program_in(source: Path) -> list[str]:
+    """The command as that commit declares it, since not all can be run with -m."""
+    declared = (source.parent / "pyproject.toml").read_text()
+    ((module, function),) = re.findall(r'^sagemaker-hf = "(.+):(.+)"', declared, re.MULTILINE)
+    return [sys.executable, "-c", f"from {module} import {function}; {function}()"]
+
+
 @dataclass
 class Comparison:
     sources: dict[str, Path]  # the earlier commit's src/, and then this checkout's
@@ -42,7 +50,14 @@ class Comparison:
         """Each has its own cache, so that neither runs an engine that the other compiled."""
         folder, flags = fetched(model), ("--server", self.server, *flags)
         return [
-            contenders.ours(name, folder, *flags, PYTHONPATH=str(source), SAGEMAKER_HF_CACHE=str(self.scratch / name))
+            contenders.ours(
+                name,
+                folder,
+                *flags,
+                program=_program_in(source),
+                PYTHONPATH=str(source),
+                SAGEMAKER_HF_CACHE=str(self.scratch / name),
+            )
             for name, source in self.sources.items()
         ]
 
@@ -169,7 +184,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "src"], cwd=contenders.ROOT)
+        archive = subprocess.check_output(
+            ["git", "archive", arguments.commit, "src", "pyproject.toml"], cwd=contenders.ROOT
+        )
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         sources = {"earlier": Path(folder, "src"), "now": contenders.ROOT / "src"}
         comparison = Comparison(sources, Path(folder), arguments.server, read_texts(arguments.texts), arguments.rounds)
